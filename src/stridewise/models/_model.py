@@ -1,0 +1,113 @@
+"""A loaded classifier."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+import stridewise as sw
+from stridewise.errors import DTypeError, ShapeError
+from stridewise.models._catalog import Architecture
+from stridewise.models._errors import WeightsError
+from stridewise.models._images import ImageSource
+from stridewise.models._layers import Array, Layers, Slot
+from stridewise.models._preprocess import Preprocessing
+from stridewise.models._weights import misfits
+
+IMAGENET_CLASSES = 1000
+
+
+class Model:
+    """An image classifier with its weights, preprocessing and class names. `load` makes one."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        slots: Mapping[str, Slot],
+        arrays: Mapping[str, np.ndarray],
+        preprocessing: Preprocessing,
+        labels: tuple[str, ...] | None = None,
+    ) -> None:
+        num_classes = slots[architecture.head_keys[0]].shape[0]
+
+        def forward(images: Array) -> Array:  # Holds no `self`, so that dropping a model frees it at once.
+            return architecture.logits(Layers(lambda key, _: arrays[key]), images, num_classes)
+
+        self.name = architecture.name
+        self.num_classes = num_classes
+        self.input_shape = (3, *preprocessing.size)
+        self._architecture = architecture
+        self._slots = slots
+        self._arrays = arrays
+        self._preprocessing = preprocessing
+        self._labels = labels
+        self._compiled = sw.compile(forward)
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name}: {self.num_classes} classes, input {self.input_shape}>"
+
+    def __call__(self, images: Array) -> Array:
+        """The logits, (batch, classes), of images of any size, with the weights as loaded."""
+        _check(images)
+        return self._compiled(images)
+
+    def explain(self, images: Array) -> str:
+        """The fused steps that a call on `images` runs."""
+        _check(images)
+        return self._compiled.explain(images)
+
+    def preprocess(self, images: ImageSource | Iterable[ImageSource]) -> np.ndarray:
+        """One or several PIL images or paths, as a float32 array of shape (batch, *input_shape)."""
+        return self._preprocessing(images)
+
+    def apply(
+        self, params: Mapping[str, Array], state: Mapping[str, Array], images: Array
+    ) -> tuple[Array, dict[str, Array]]:
+        """The logits and the state, as a pure function of the weights. It also works inside `sw.compile`."""
+        _check(images)
+        arrays = {**params, **state}
+        if problems := misfits(self._slots, arrays):
+            raise WeightsError(f"params and state do not fit {self.name}: {'; '.join(problems)}")
+        net = Layers(lambda key, _: arrays[key])
+        return self._architecture.logits(net, images, self.num_classes), dict(state)
+
+    @cached_property
+    def params(self) -> dict[str, np.ndarray]:
+        """The trainable arrays under timm's keys. They are copies: edits do not reach `model(images)`."""
+        return {key: self._arrays[key].copy() for key, slot in self._slots.items() if slot.trainable}
+
+    @cached_property
+    def state(self) -> dict[str, np.ndarray]:
+        """The running means and variances of the batch norms, copied like `params`."""
+        return {key: self._arrays[key].copy() for key, slot in self._slots.items() if not slot.trainable}
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        """A name for each class: those that came with the weights, else ImageNet's, else numbers."""
+        labels = self._labels
+        if labels is None:
+            labels = tuple(Path(__file__).with_name("imagenet_labels.txt").read_text("utf-8").splitlines())
+        if len(labels) == self.num_classes:
+            return labels
+        return tuple(f"class {index}" for index in range(self.num_classes))
+
+
+def _check(images: Array) -> None:
+    shape = getattr(images, "shape", None)
+    if shape is None:
+        raise DTypeError(
+            f"images must be an array, not {type(images).__name__}: model.preprocess makes one from "
+            "PIL images or paths"
+        )
+    if len(shape) == 4 and shape[1] == 3:
+        return
+    if len(shape) == 4 and shape[3] == 3:
+        remedy = "put the channels first with images.transpose(0, 3, 1, 2)"
+    elif len(shape) == 3 and shape[0] == 3:
+        remedy = "add a batch axis with images[None]"
+    else:
+        remedy = "model.preprocess makes such an array from PIL images or paths"
+    raise ShapeError(f"images must have shape (batch, 3, height, width), not {tuple(shape)}: {remedy}")
