@@ -1,0 +1,62 @@
+"""The command line's grammar. Each option becomes a keyword argument of its subcommand's `run`."""
+
+import argparse
+from collections.abc import Sequence
+from typing import NoReturn
+
+import stridewise as sw
+from stridewise.cli._terminal import printable
+
+_MODEL = "an architecture's name in timm, such as efficientnet_b0; 'stridewise info' lists them"
+_WEIGHTS = "a safetensors file, a folder, a Hugging Face repository id, or 'random'"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # argparse quotes unknown arguments as they came.
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="stridewise", description="Run and profile image classifiers.")
+    parser.add_argument("--version", action="version", version=f"stridewise {sw.__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+
+    option = command("classify", "print the five likeliest classes of each image").add_argument
+    option("images", nargs="+", metavar="IMAGE", help="a file in any format that Pillow reads")
+    option("--model", dest="name", default="resnet18", help=f"{_MODEL} (default: resnet18)")
+    option("--weights", metavar="W", help=f"{_WEIGHTS} (default: timm's ImageNet weights)")
+    option("--device", metavar="D", default="cpu", help="where to run (default: cpu)")
+    option("--profile", action="store_true", help="then print the time that each step took")
+
+    option = command("profile", "time each step of a model").add_argument
+    option("name", metavar="MODEL", help=_MODEL)
+    option("--weights", metavar="W", default="random", help=f"{_WEIGHTS} (default: random)")
+    option("--shape", type=_shape, metavar="N,C,H,W", help="of the input (default: one image, at its size)")
+    option("--calls", type=_positive, metavar="N", default=20, help="how many calls to time (default: 20)")
+    option("--trace", metavar="FILE", help="also write a Chrome trace to this file")
+
+    command("info", "print the version, the CPU, the threads, the cache and the models")
+
+    option = command("cache", "show or clear the cache of compiled kernels").add_argument
+    option("action", nargs="?", choices=["clear"], help="remove every compiled kernel")
+
+    return parser.parse_args(argv)
+
+
+def _positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = text.split(",")
+    if len(sizes) != 4:
+        raise argparse.ArgumentTypeError(f"{text!r} is not four sizes, such as 1,3,224,224")
+    shape = tuple(map(_positive, sizes))
+    if shape[1] != 3:
+        raise argparse.ArgumentTypeError(f"the models take 3 channels, not {shape[1]}")
+    return shape
