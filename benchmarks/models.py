@@ -1,0 +1,71 @@
+"""Whole networks on 224×224 images, beside ONNX Runtime, OpenVINO and PyTorch."""
+
+from argparse import ArgumentParser, Namespace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import networks
+from benchmarks.harness import OURS, compare_all
+from benchmarks.options import add_comparison_options, count
+from benchmarks.report import Report, report_comparisons
+from benchmarks.runtimes import RUNTIMES, Runtime
+from benchmarks.worker import Call, Contender
+
+DEFAULT_MODELS = ["efficientnet_b0", "mobilenetv2_100", "resnext50_32x4d", "resnet18"]
+# Which layout suits PyTorch depends on the network, so it enters once in each.
+PYTORCH_LAYOUTS = {"pytorch": "contiguous_format", "pytorch-last": "channels_last"}
+
+
+def with_stridewise(name: str, weights: Path, x: np.ndarray, threads: int) -> Call:
+    import stridewise.models
+
+    model = stridewise.models.load(name, weights=str(weights))
+    return lambda: model(x)
+
+
+def with_pytorch(name: str, weights: Path, layout: str, x: np.ndarray, threads: int) -> Call:
+    import torch
+
+    torch.set_num_threads(threads)
+    memory_format = getattr(torch, layout)
+    network = networks.load(name, weights).to(memory_format=memory_format)
+
+    @torch.inference_mode()
+    def call() -> np.ndarray:
+        return network(torch.from_numpy(x).contiguous(memory_format=memory_format)).numpy()
+
+    return call
+
+
+def with_runtime(runtime: Runtime, graph: Path, x: np.ndarray, threads: int) -> Call:
+    return partial(runtime(graph.read_bytes(), threads), x)
+
+
+def contenders(name: str, batch: int, folder: Path) -> dict[str, Contender]:
+    weights = networks.weights_file(name, folder)
+    graph = networks.onnx_file(name, weights, batch)
+    x = networks.images(batch)
+    return {
+        OURS: partial(with_stridewise, name, weights, x),
+        **{key: partial(with_pytorch, name, weights, layout, x) for key, layout in PYTORCH_LAYOUTS.items()},
+        **{key: partial(with_runtime, runtime, graph, x) for key, runtime in RUNTIMES.items()},
+    }
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "models",
+        nargs="*",
+        default=DEFAULT_MODELS,
+        metavar="MODEL",
+        help=f"any of stridewise.models.names() ({', '.join(DEFAULT_MODELS)})",
+    )
+    parser.add_argument("--batch", type=count, default=1, help="images in each call (%(default)s)")
+    add_comparison_options(parser, [OURS, *PYTORCH_LAYOUTS, *RUNTIMES], seconds=0.5)
+
+
+def run(options: Namespace) -> Report:
+    cases = {name: partial(contenders, name, options.batch, options.work) for name in options.models}
+    return report_comparisons(compare_all(cases, options))

@@ -1,0 +1,45 @@
+"""The peers that run an ONNX graph of one input and one output, each set up to do its best."""
+
+import os
+from collections.abc import Callable
+
+import numpy as np
+
+from benchmarks import BenchmarkError
+from benchmarks.machine import installed_version
+
+Function = Callable[[np.ndarray], np.ndarray]
+Runtime = Callable[[bytes, int], Function]  # Takes a serialised graph and a thread count.
+
+
+def load_onnxruntime(graph: bytes, threads: int) -> Function:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is on by default, and read as the library starts.
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    name = session.get_inputs()[0].name
+    return lambda x: session.run(None, {name: x})[0]
+
+
+def load_openvino(graph: bytes, threads: int) -> Function:
+    if installed_version("openvino-telemetry"):  # Before the import, which is enough to start it.
+        raise BenchmarkError(
+            "OpenVINO is not run while its telemetry is installed: "
+            "remove that with `pip uninstall openvino-telemetry`"
+        )
+    import openvino
+
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",  # Its default is bfloat16 where the processor has that.
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+    }
+    core = openvino.Core()
+    request = core.compile_model(core.read_model(graph), "CPU", settings).create_infer_request()
+    return lambda x: request.infer(x, share_inputs=True, share_outputs=True)[0]
+
+
+RUNTIMES: dict[str, Runtime] = {"onnxruntime": load_onnxruntime, "openvino": load_openvino}
