@@ -1,0 +1,144 @@
+"""Tracing a kernel. A Python `for` or `if` runs while tracing; `k.loop` and `k.when` run on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .program import (
+    INDEX,
+    POINTER,
+    Branch,
+    Instruction,
+    Literal,
+    Loop,
+    Operand,
+    Program,
+    Register,
+    Repeat,
+    Statement,
+    Type,
+)
+from .values import Int, Value, fma
+
+
+class Variable:
+    """A value that can change inside loops and branches."""
+
+    def __init__(self, k: Builder, initial: Value) -> None:
+        self._k, self._slot = k, k.register(initial.type)
+        k.program.variables.append(self._slot)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return self._k.read(self._slot.type, "get", detail=self._slot)
+
+    @value.setter
+    def value(self, value: Value | float) -> None:
+        self._k.do("set", self._k.convert(value, self._slot.type), detail=self._slot)
+
+    def add_product(self, a: Value, b: Value) -> None:
+        self.value = fma(a, b, self.value)
+
+
+class Builder:
+    """Collects the statements of one program."""
+
+    def __init__(self) -> None:
+        self.program = Program()
+        self._block = self.program.body
+        self._known: dict[object, Value] = {}
+        self._registers = 0
+
+    def register(self, type: Type) -> Register:
+        self._registers += 1
+        return Register(type, self._registers)
+
+    def parameter(self, type: Type = POINTER) -> Value:
+        self.program.parameters.append(self.register(type))
+        return Value(self, self.program.parameters[-1])
+
+    def convert(self, value: Value | float, type: Type = INDEX) -> Value:
+        """A number or a scalar as a value of `type`. Elements are never converted silently."""
+        if not isinstance(value, Value):
+            return Value(self, Literal(type, float(value) if type.is_float else int(value)))
+        if value.type == type:
+            return value
+        if value.type != Type(type.element):
+            raise TypeError(f"a kernel uses {value.type} where {type} is needed: cast it")
+        if isinstance(value.operand, Literal):
+            return Value(self, Literal(type, value.operand.value))
+        return self.compute(type, "splat", value)
+
+    def variable(self, initial: Value | float, type: Type = INDEX) -> Variable:
+        return Variable(self, initial if isinstance(initial, Value) else self.convert(initial, type))
+
+    def compute(self, type: Type, operation: str, *values: Value, detail: Any = None) -> Value:
+        """An instruction that depends on its operands alone. One already in scope is reused."""
+        key = (type, operation, detail, *(value.key for value in values))
+        if key not in self._known:
+            self._known[key] = self.read(type, operation, *values, detail=detail)
+        return self._known[key]
+
+    def read(self, type: Type, operation: str, *values: Value, detail: Any = None) -> Value:
+        """An instruction whose result depends on memory or on a variable."""
+        result = self.register(type)
+        self._block.append(Instruction(result, operation, _operands(*values), detail))
+        return Value(self, result)
+
+    def do(self, operation: str, *values: Value, detail: Any = None) -> None:
+        """An instruction with no result."""
+        self._block.append(Instruction(None, operation, _operands(*values), detail))
+
+    @contextmanager
+    def loop(self, start: Int, stop: Int | None = None, step: Int = 1) -> Iterator[Value]:
+        """Like `range`, at run time."""
+        bounds = (0, start, step) if stop is None else (start, stop, step)
+        first, last, stride = _operands(*map(self.convert, bounds))
+        loop = Loop(self.register(INDEX), first, last, stride, [])
+        self._block.append(loop)
+        with self._inside(loop.body):
+            yield Value(self, loop.counter)
+
+    @contextmanager
+    def when(self, condition: Value | bool) -> Iterator[None]:
+        branch = Branch(self.convert(condition, Type("bool")).operand, [], [])
+        self._block.append(branch)
+        with self._inside(branch.body):
+            yield
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        branch = self._block[-1] if self._block else None
+        if not isinstance(branch, Branch):
+            raise TypeError("k.otherwise() must directly follow a k.when() block")
+        with self._inside(branch.otherwise):
+            yield
+
+    @contextmanager
+    def repeat(self) -> Iterator[None]:
+        """Runs its body until `leave_if` ends it."""
+        body: list[Statement] = []
+        self._block.append(Repeat(body))
+        with self._inside(body):
+            yield
+
+    def leave_if(self, condition: Value | bool) -> None:
+        """Ends the innermost `repeat`."""
+        with self.when(condition):
+            self.do("leave")
+
+    @contextmanager
+    def _inside(self, block: list[Statement]) -> Iterator[None]:
+        outer, known = self._block, len(self._known)
+        self._block = block
+        yield
+        self._block = outer
+        while len(self._known) > known:  # What the block computed goes out of scope with it.
+            self._known.popitem()
+
+
+def _operands(*values: Value) -> tuple[Operand, ...]:
+    return tuple(value.operand for value in values)

@@ -1,0 +1,66 @@
+"""Pointers. An array's storage type may be narrower than the type that a kernel computes in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from . import half
+from .program import ANY_LANE, POINTER, Type
+from .values import Int, Value
+
+_STORED_AS = {"bool": "uint8", "float16": "uint16", "bfloat16": "uint16"}
+
+
+def compute_element(storage: str) -> str:
+    """The type in which values of a storage type are held in registers."""
+    return "float32" if storage in half.FORMATS else storage
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    address: Value
+    storage: str
+
+    def __add__(self, elements: Int) -> Pointer:
+        offset = self.address.k.convert(elements)
+        if offset.literal == 0:
+            return self
+        moved = self.address.k.compute(POINTER, "offset", self.address, offset, detail=self._stored_as)
+        return Pointer(moved, self.storage)
+
+    def load(self, lanes: int = 1, count: Int | None = None) -> Value:
+        """A vector of which only the first `count` lanes touch memory. The others hold any value."""
+        k = self.address.k
+        if isinstance(count, Value):
+            value = k.read(Type(self._stored_as, lanes), "load_first", self.address, count)
+        else:
+            count = count or lanes
+            value = k.read(Type(self._stored_as, count), "load", self.address)
+            value = value.shuffle([lane if lane < count else ANY_LANE for lane in range(lanes)])
+        return half.widen(value, self.storage) if self.storage in half.FORMATS else value.cast(self.storage)
+
+    def store(self, value: Value, count: Int | None = None) -> None:
+        """Writes the first `count` lanes."""
+        if value.type.element != compute_element(self.storage):
+            raise TypeError(f"a kernel stores {value.type.element} into {self.storage}: cast it")
+        stored = self._stored_as
+        value = half.narrow(value, self.storage) if self.storage in half.FORMATS else value.cast(stored)
+        if isinstance(count, Value):
+            value.k.do("store_first", self.address, value, count)
+        else:
+            value.k.do("store", self.address, value.shuffle(range(count or value.type.lanes)))
+
+    def prefetch(self) -> None:
+        """A hint, which is safe at any address."""
+        self.address.k.do("prefetch", self.address)
+
+    def viewed_as(self, storage: str) -> Pointer:
+        return Pointer(self.address, storage)
+
+    def follow(self, storage: str) -> Pointer:
+        """The pointer that is stored here."""
+        return Pointer(self.viewed_as("pointer").load(), storage)
+
+    @property
+    def _stored_as(self) -> str:
+        return _STORED_AS.get(self.storage, self.storage)

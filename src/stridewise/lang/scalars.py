@@ -1,0 +1,73 @@
+"""The body of each elementwise primitive, shared by every back end."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+
+from . import functions, half
+from .memory import compute_element
+from .values import Value, at_least, at_most, select, sqrt
+
+
+def cast(x: Value, storage: str) -> Value:
+    """`x` rounded to a storage type, and held in that type's compute type."""
+    x = x.cast(compute_element(storage))
+    return half.widen(half.narrow(x, storage), storage) if storage in half.FORMATS else x
+
+
+def _keeping_nan(extreme: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    """Makes a NaN in the second operand pass through, as one in the first does."""
+
+    def body(a: Value, b: Value) -> Value:
+        if not a.type.is_float or (b.literal is not None and not math.isnan(b.literal)):
+            return extreme(a, b)
+        # All bits set is a NaN and is what a comparison yields, so this costs an `or`, not a blend.
+        bits = extreme(a, b).bitcast(f"int{a.type.bits}")
+        return (bits | -(b != b).cast(bits.type.element)).bitcast(a.type.element)
+
+    return body
+
+
+def _add(a: Value, b: Value) -> Value:
+    return a | b if a.type.element == "bool" else a + b
+
+
+def _sign(x: Value) -> Value:
+    return select(x > 0, 1, select(x < 0, -1, abs(x)))
+
+
+BODIES: dict[str, Callable[..., Value]] = {
+    "copy": lambda x: x,
+    "add": _add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "power": functions.power,
+    "maximum": _keeping_nan(at_least),
+    "minimum": _keeping_nan(at_most),
+    "negative": operator.neg,
+    "absolute": abs,
+    "sign": _sign,
+    "sqrt": sqrt,
+    "exp": functions.exp,
+    "expm1": functions.expm1,
+    "log": functions.log,
+    "log1p": functions.log1p,
+    "tanh": functions.tanh,
+    "erf": functions.erf,
+    "sigmoid": lambda x: 1 / functions.one_plus_exp_of_minus(x),
+    "silu": lambda x: x / functions.one_plus_exp_of_minus(x),
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "invert": operator.invert,
+    "where": select,
+}
