@@ -1,0 +1,1 @@
+"""Back ends: kernels, the schedules that size them, and the runtime that launches them."""

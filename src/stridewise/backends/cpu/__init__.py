@@ -1,0 +1,13 @@
+"""The CPU back end. Importing this package alone loads no LLVM."""
+
+
+def describe() -> dict[str, str]:
+    """What kernels are compiled for, and by what."""
+    from . import isa, jit
+
+    target = isa.current()
+    return {
+        "CPU": f"{isa.host_cpu()} ({isa.ARCHITECTURE})",
+        "Instruction set": f"{target.name} ({target.vector_bytes * 8}-bit vectors)",
+        "LLVM": jit.LLVM_VERSION,
+    }

@@ -1,0 +1,58 @@
+"""Steps that are elementwise alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ....ir.layout import ceil_div, merge_axes, order_of
+from ....ir.plan import Operand, Step
+from ..kernels.loops import Grid
+from ..kernels.map import MapArguments, TransposeArguments, elementwise, transposing
+from ..launch import Fixed, Launch
+from .base import TASK_ELEMENTS, Run, bind, extent, lanes_for_formulas, stride_along
+
+# A transposing task covers this many rows and columns: 32 KB of float32 each way, in whole cache lines.
+_BLOCK = 64, 128
+
+
+def launch_map(step: Step) -> Launch:
+    shape, y = step.shape, step.epilogue
+    lanes = lanes_for_formulas(y)
+    runs = merge_axes(
+        shape, order_of(shape, y.results[0].strides), [array.strides for array in y.arrays]
+    ) or [()]
+    if extent(shape, runs[-1]) <= lanes // 2 and len(runs) > 1 and extent(shape, runs[-2]) >= 4 * lanes:
+        runs[-2:] = runs[-1], runs[-2]  # Strided lanes that are all used beat a vector that is mostly masked.
+    elif extent(shape, runs[-1]) >= lanes and (across := _crossing_run(y.operands, runs, lanes)):
+        return _launch_transposing(
+            step, [*(run for run in runs[:-1] if run != across), across, runs[-1]], lanes
+        )
+    runs = [()] * (2 - len(runs)) + runs  # One kernel serves one and two axes.
+    fused = bind(y, lambda array: tuple(stride_along(array, run) for run in runs))
+    size = math.prod(shape)
+    arguments = MapArguments(fused, tuple(extent(shape, run) for run in runs), size, TASK_ELEMENTS)
+    return Launch(elementwise, lanes, arguments, ceil_div(size, TASK_ELEMENTS))
+
+
+def _crossing_run(operands: Sequence[Operand], runs: Sequence[Run], lanes: int) -> Run | None:
+    """An axis along which some operand is contiguous, though it is not along the result's last."""
+    for array in operands:
+        if stride_along(array, runs[-1]) not in (0, 1):
+            for run in runs[:-1]:
+                if stride_along(array, run) == 1 and extent(array.shape, run) >= lanes:
+                    return run
+    return None
+
+
+def _launch_transposing(step: Step, runs: Sequence[Run], side: int) -> Launch:
+    runs = [()] * (3 - len(runs)) + list(runs)
+    *outer, rows, columns = (extent(step.shape, run) for run in runs)
+
+    def strides(array: Operand) -> tuple[int, ...]:
+        *others, row, column = (stride_along(array, run) for run in runs)
+        return *others, Fixed(1) if row == 1 else row, column
+
+    extents = [*outer, *(max(1, length // block) for length, block in zip((rows, columns), _BLOCK))]
+    arguments = TransposeArguments(bind(step.epilogue, strides), Grid.of(extents), rows, columns)
+    return Launch(transposing, side, arguments, math.prod(extents))

@@ -1,0 +1,58 @@
+"""Padding as a step of its own."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from ....ir.layout import ceil_div, order_of
+from ....ir.node import Node, apply
+from ....ir.plan import Expression, Step
+from ....primitives.pad import Pad
+from ..kernels.pad import PadArguments, Padder, pad
+from ..launch import Launch
+from .base import TASK_ELEMENTS, CpuAlgorithm, Run, extent, identity_of, lanes_for, stride_along, tensor
+
+
+@dataclass(frozen=True)
+class Border(CpuAlgorithm):
+    padding: Pad
+
+    @property
+    def name(self) -> str:
+        return "copy"
+
+    def launch(self, step: Step, load: Expression) -> Launch:
+        (x,), (fill,), (y,) = load.operands, step.weights, step.epilogue.results
+        widths, mode = self.padding.widths, self.padding.mode
+        # An axis with no padding joins the one outside it, so that a few channels do not make short runs.
+        runs: list[Run] = [()]
+        for axis in order_of(y.shape, y.strides):
+            last = runs[-1]
+            follows = (
+                last and stride_along(x, last) == x.strides[axis] * x.shape[axis] and not any(widths[axis])
+            )
+            if follows and (mode == "constant" or not any(widths[last[0]])):
+                runs[-1] += (axis,)
+            elif y.shape[axis] > 1:
+                runs.append((axis,))
+        runs = runs[1:] if len(runs) > 2 else [(), *runs][-2:]
+        size = math.prod(y.shape)
+        arguments = PadArguments(
+            tensor(x, tuple(stride_along(x, run) for run in runs)),
+            tensor(fill, (0,)),
+            tensor(y, (*(stride_along(y, run) for run in runs[:-1]), stride_along(y, runs[-1]) or 1)),
+            lengths=tuple(extent(x.shape, run) for run in runs),
+            before=tuple(widths[run[0]][0] * extent(x.shape, run[1:]) if run else 0 for run in runs),
+            extents=tuple(extent(y.shape, run) for run in runs),
+            size=size,
+            task_size=TASK_ELEMENTS,
+        )
+        return Launch(pad, Padder(mode, lanes_for(y.dtype)), arguments, ceil_div(size, TASK_ELEMENTS))
+
+
+def lower(node: Node) -> Node:
+    """Constants are left for folding, and so is a node that needed no padding."""
+    if node.is_constant or not isinstance(node.primitive, Pad):
+        return node
+    return apply(Border(*identity_of(node), node.primitive), *node.inputs)

@@ -1,0 +1,118 @@
+"""Reductions, in stages where they are long. Where they are cut depends on the shape alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ....ir.dtypes import name_of
+from ....ir.layout import Strides, ceil_div, merge_axes, round_up
+from ....ir.node import Node, Spec, apply
+from ....ir.plan import Expression, Operand, Step
+from ....primitives.elementwise import Elementwise
+from ....primitives.reduction import Reduce
+from ..kernels.access import INTERLEAVED
+from ..kernels.reduce import ReduceArguments, Reducer, reduce_inner, reduce_outer
+from ..launch import Launch
+from .base import TASK_ELEMENTS, CpuAlgorithm, bind, extent, lanes_for_formulas, stride_along
+
+# The most terms in one part, along the vectors and across them. Either way an accumulator adds up a few
+# hundred, which bounds the rounding error, and a long reduction becomes many tasks.
+_INNER_TERMS, _OUTER_TERMS = 16384, 256
+
+
+@dataclass(frozen=True)
+class Reduction(CpuAlgorithm):
+    """With several parts, the first reduced axis of the result counts them, and a later stage joins them."""
+
+    reduce: Reduce
+    is_last_stage: bool
+
+    @property
+    def name(self) -> str:
+        return "reduce"
+
+    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+        return True
+
+    def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
+        return True
+
+    def launch(self, step: Step, load: Expression) -> Launch:
+        assert step.anchor
+        x, y, axes = step.anchor.inputs[0], step.epilogue, self.reduce.axes
+        arrays = [array.strides for array in load.operands]
+        reduced = merge_axes(x.shape, (a for a in x.order if a in axes), arrays) or [()]
+        arrays += [array.strides for array in y.arrays]
+        kept = merge_axes(x.shape, (a for a in x.order if a not in axes), arrays)
+        kept = [()] * (2 - len(kept)) + kept  # One kernel serves a batch of one and of many.
+        inner, lanes = _reduces_inner_axis(x, axes), lanes_for_formulas(load, y)
+        walked = [*kept, *reduced] if inner else [*kept[:-1], *reduced, kept[-1]]
+
+        def result_strides(array: Operand) -> Strides:
+            return array.strides[axes[0]], *(stride_along(array, run) for run in kept)
+
+        parts, terms, results = step.shape[axes[0]], extent(x.shape, axes), math.prod(step.shape)
+        task_size = ceil_div(TASK_ELEMENTS, ceil_div(terms, parts))
+        task_size = task_size if inner else round_up(task_size, INTERLEAVED * lanes)
+        arguments = ReduceArguments(
+            bind(load, lambda array: (0, *(stride_along(array, run) for run in walked))),
+            bind(y, result_strides),
+            kept=(parts, *(extent(x.shape, run) for run in kept)),
+            reduced=tuple(extent(x.shape, run) for run in reduced),
+            terms=terms,
+            results=results,
+            task_size=task_size,
+        )
+        reducer = Reducer(self.reduce.kind, name_of(x.dtype), lanes)
+        return Launch(
+            reduce_inner if inner else reduce_outer, reducer, arguments, ceil_div(results, task_size)
+        )
+
+
+def lower(node: Node, reduce: Reduce) -> Node:
+    (x,) = node.inputs
+    if parts := _parts_of_producer(x, reduce):
+        x = _stage(x, reduce, parts)
+    while (terms := extent(x.shape, reduce.axes)) > (most := _most_terms(x, reduce)):
+        x = _stage(x, reduce, ceil_div(terms, most))
+    return _stage(x, reduce)
+
+
+def is_side_sum(node: Node, reduction: Node) -> bool:
+    """Whether `reduction` is the first stage that was cut to fit the tasks of `node`."""
+    stage, producer = reduction.primitive, node.primitive
+    if not (isinstance(stage, Reduction) and isinstance(producer, CpuAlgorithm)) or stage.is_last_stage:
+        return False
+    return _is_spatial_sum(node, stage.reduce) and reduction.shape[2] == producer.partial_sums(node)
+
+
+def _stage(x: Node, reduce: Reduce, parts: int | None = None) -> Node:
+    shape = [1 if axis in reduce.axes else length for axis, length in enumerate(x.shape)]
+    shape[reduce.axes[0]] = parts or 1
+    spec = Spec.dense(tuple(shape), x.dtype, x.order)
+    return apply(Reduction(reduce.label(), x.size, spec, reduce, is_last_stage=parts is None), x)
+
+
+def _reduces_inner_axis(x: Node, axes: Sequence[int]) -> bool:
+    return next((axis in axes for axis in reversed(x.order) if x.shape[axis] > 1), True)
+
+
+def _most_terms(x: Node, reduce: Reduce) -> int:
+    return _INNER_TERMS if _reduces_inner_axis(x, reduce.axes) else _OUTER_TERMS
+
+
+def _is_spatial_sum(x: Node, reduce: Reduce) -> bool:
+    return reduce.kind == "sum" and reduce.axes == tuple(range(2, x.ndim))
+
+
+def _parts_of_producer(x: Node, reduce: Reduce) -> int | None:
+    """The parts in which the step that is likely to make `x` could sum it on the side."""
+    if not _is_spatial_sum(x, reduce):
+        return None
+    source = x
+    while isinstance(source.primitive, Elementwise):
+        source = max(source.inputs, key=lambda node: (node.size, node.depth))
+    is_anchor = isinstance(source.primitive, CpuAlgorithm) and source.shape == x.shape
+    return source.primitive.partial_sums(source) if is_anchor else None  # type: ignore[attr-defined]

@@ -1,0 +1,69 @@
+"""Ways to walk an index space that several kernels share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ....lang.builder import Builder
+from ....lang.values import Int, Value, at_least, at_most
+from .access import INTERLEAVED
+
+
+class Grid(NamedTuple):
+    """Numbers tasks by several coordinates. Their order is a run-time choice, so it costs no new kernel."""
+
+    extents: tuple[Int, ...]
+    steps: tuple[Int, ...]
+
+    @staticmethod
+    def of(extents: Sequence[int], order: Sequence[int] | None = None) -> Grid:
+        """`order` lists the coordinates from the slowest to the fastest."""
+        axes = list(range(len(extents)) if order is None else order)
+        steps = (math.prod(extents[a] for a in axes[axes.index(axis) + 1 :]) for axis in range(len(extents)))
+        return Grid(tuple(extents), tuple(steps))
+
+    def coordinates(self, task: Value) -> list[Value]:
+        return [task // step % extent for extent, step in zip(self.extents, self.steps)]
+
+
+def unravel(index: Value, extents: Sequence[Int]) -> list[Value]:
+    coordinates = []
+    for extent in reversed(extents[1:]):
+        coordinates.append(index % extent)
+        index = index // extent
+    return [index, *reversed(coordinates)][: len(extents)]
+
+
+def share(part: Value, parts: Int, total: Int) -> tuple[Value, Value]:
+    """The start and end of one of `parts` nearly equal parts."""
+    return part * total // parts, (part + 1) * total // parts
+
+
+@contextmanager
+def runs(
+    k: Builder, start: Value, end: Value, extents: Sequence[Int]
+) -> Iterator[tuple[list[Value], Value, Value]]:
+    """Walks a range of a row-major index space, one run of its last axis at a time.
+
+    Yields the index of the other axes, and where the run starts and ends.
+    """
+    *outer, length = extents
+    with k.loop(start // length, (end + length - 1) // length) as run:
+        yield unravel(run, outer), at_least(start - run * length, 0), at_most(end - run * length, length)
+
+
+def sweep(
+    k: Builder, start: Value, end: Value, lanes: int, body: Callable[[Value, int, Value | None], None]
+) -> None:
+    """Covers a range with `body(position, lanes, count)`: several vectors at once, then one, then a part."""
+    position = start
+    for width in (INTERLEAVED * lanes, lanes):
+        stop = end - ((end - position) & (width - 1))
+        with k.loop(position, stop, width) as at:
+            body(at, width, None)
+        position = stop
+    with k.when(position < end):
+        body(position, lanes, end - position)

@@ -1,0 +1,86 @@
+"""The process's one thread pool.
+
+Its workers are native threads that never hold the GIL. They are started, put to sleep and woken through
+CPython's own thread functions, which need no GIL either and exist on every platform.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+
+from ...ir.arrays import address_of, aligned_bytes
+from . import jit, scheduler, threads
+from .scheduler import PoolWord, ThreadWord
+
+
+def _c_function(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+_new_lock = _c_function("PyThread_allocate_lock", ctypes.c_void_p)
+_acquire = _c_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+_release = _c_function("PyThread_release_lock", None, ctypes.c_void_p)
+_start_thread = _c_function("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
+_yield = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+
+
+class Pool:
+    """Its size is fixed, and its few kilobytes are never freed, so no thread can outlive them."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        words = jit.immortal(
+            aligned_bytes(8 * (PoolWord.RECORDS + size * ThreadWord.SIZE), 128).view(np.int64)
+        )
+        words[:] = 0
+        self._words, self.address = words, address_of(words)
+        words[PoolWord.THREADS] = size
+        for word, function in (
+            (PoolWord.ACQUIRE, _acquire),
+            (PoolWord.RELEASE, _release),
+            (PoolWord.YIELD, _yield),
+        ):
+            words[word] = ctypes.cast(function, ctypes.c_void_p).value
+        self._records = words[PoolWord.RECORDS :].reshape(size, ThreadWord.SIZE)
+        for number, record in enumerate(self._records[1:], 1):
+            lock = _new_lock()
+            _acquire(lock, 1)
+            record[[ThreadWord.LOCK, ThreadWord.POOL, ThreadWord.NUMBER]] = lock, self.address, number
+            # If the system refuses a thread, the others claim its share.
+            _start_thread(jit.function("serve", (), scheduler.serve), address_of(record))
+
+    def retire(self) -> None:
+        """Ends the workers. A caller that is still inside finishes its tasks alone."""
+        self._words[PoolWord.QUIT] = 1
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(jit.function("wake", (), scheduler.wake))(self.address)
+
+
+_pool: Pool | None = None
+_lock = threading.Lock()
+
+
+def current() -> Pool:
+    global _pool
+    if (pool := _pool) is None or pool.size != threads.get_num_threads():
+        with _lock:
+            if _pool is not None and _pool.size != threads.get_num_threads():
+                _pool.retire()
+                _pool = None
+            pool = _pool = _pool or Pool(threads.get_num_threads())
+    return pool
+
+
+def _forget() -> None:
+    """A forked child has none of the workers, so it starts its own."""
+    global _pool, _lock
+    _pool, _lock = None, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

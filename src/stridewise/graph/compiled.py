@@ -1,0 +1,196 @@
+"""`compile`: traces a function once for each set of argument specs, and runs its plan from then on."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import time
+import types
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from ..errors import DTypeError
+from ..ir.arrays import ArrayKind, addressable, host_view, kind_of
+from ..ir.node import Argument, Host, Node, Spec, apply
+from . import trees
+from .capture import Captures
+from .program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
+from .tracing import Trace, Traced
+
+_STATIC = (int, str, type(None), np.integer, np.bool_)
+
+# How many different values, or shapes, of one argument earn a warning.
+_MANY_VALUES, _MANY_SHAPES = 8, 32
+
+
+class _Static(NamedTuple):
+    type: type
+    value: Any
+
+
+class _Call(NamedTuple):
+    """The leaves of a call's arguments. A leaf's key is `float`, a `_Static`, or an array's layout."""
+
+    structure: trees.Structure
+    keys: tuple[Any, ...]
+    arrays: list[Host]
+    kind: ArrayKind | None
+
+
+class _Entry(NamedTuple):
+    program: Program
+    structure: trees.Structure
+    leaves: list[int | _Static]  # For an array, its position among the program's results.
+
+
+class Explanation(str):
+    """Text that shows as it is at the interactive prompt too."""
+
+    __repr__ = str.__str__
+
+
+class Compiled:
+    """A function that runs as fused native steps. See `compile`."""
+
+    def __init__(self, fn: Callable[..., Any], reference: bool) -> None:
+        if not callable(fn):
+            raise TypeError(f"compile takes a function, not {type(fn).__name__}")
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._reference = fn, reference
+        self._captures = Captures()
+        self._entries = PlanCache[_Entry]()
+        self._seen: defaultdict[str, set[Any]] | None = defaultdict(set)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """As a method, it is compiled for each instance, whose arrays are then its constants."""
+        if instance is None:
+            return self
+        bound = Compiled(types.MethodType(self._fn, instance), self._reference)
+        return vars(instance).setdefault(f"_compiled_{id(self)}", bound)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = self._read(args, kwargs)
+        if call is None:  # Inside another trace this function is just more of that graph.
+            return self._fn(*args, **kwargs)
+        program, structure, leaves = self._entry(call)
+        results = program.allocate()
+        program.run(call.arrays, results)
+        if call.kind:
+            results = list(map(call.kind.wrap, results))
+        return trees.unflatten(structure, (results[i] if isinstance(i, int) else i.value for i in leaves))
+
+    def explain(self, *args: Any, **kwargs: Any) -> Explanation:
+        """Prints the steps that a call with these arguments runs, and returns that text."""
+        call = self._read(args, kwargs)
+        if call is None:
+            raise TypeError("explain takes real arrays, not traced ones: call it outside compile")
+        text = Explanation(self._entry(call).program.explain())
+        print(text)
+        return text
+
+    def _read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
+        leaves: list[Any] = []
+        structure = trees.flatten((args, kwargs), leaves)
+        keys: list[Any] = []
+        arrays, kind = [], None
+        for leaf in leaves:
+            if isinstance(leaf, Traced):
+                return None
+            if isinstance(leaf, _STATIC):
+                keys.append(_Static(type(leaf), leaf))
+            elif isinstance(leaf, (float, np.floating)):
+                keys.append(float)
+                arrays.append(np.array(leaf, np.float64))
+            else:
+                try:
+                    array = addressable(host_view(leaf, "{}"))
+                except DTypeError as error:
+                    raise DTypeError(str(error).replace("{}", self._names(structure)[len(keys)], 1)) from None
+                keys.append((array.shape, array.strides, array.dtype))
+                arrays.append(array)
+                kind = kind or kind_of(leaf)
+        return _Call(structure, tuple(keys), arrays, kind)
+
+    def _entry(self, call: _Call) -> _Entry:
+        key = call.structure, call.keys
+        return self._entries.get(key) or self._entries.keep(key, self._trace(call))
+
+    def _trace(self, call: _Call) -> _Entry:
+        started = time.perf_counter()
+        self._notice_retracing(call)
+        trace = Trace(self._captures)
+        nodes = (apply(Argument(position, Spec.of(array))) for position, array in enumerate(call.arrays))
+        traced = (
+            k.value if isinstance(k, _Static) else Traced(trace, next(nodes), k is float) for k in call.keys
+        )
+        args, kwargs = trees.unflatten(call.structure, traced)
+        returned: list[Any] = []
+        positions: dict[Node, int] = {}
+        leaves: list[int | _Static] = []
+        try:
+            structure = trees.flatten(self._fn(*args, **kwargs), returned)
+            for leaf in returned:
+                if isinstance(leaf, (*_STATIC, float)):
+                    leaves.append(_Static(type(leaf), leaf))
+                else:
+                    leaves.append(positions.setdefault(trace.array(leaf, "a result").node, len(positions)))
+        finally:
+            trace.is_open = False
+            self._captures.forget_temporaries()
+        outputs, specs = list(positions), list(map(result_spec, positions))
+        if self._reference:
+            return _Entry(ReferenceProgram(outputs, specs), structure, leaves)
+        return _Entry(NativeProgram(outputs, specs, len(call.arrays), started), structure, leaves)
+
+    def _names(self, structure: Any) -> list[str]:
+        """What the user calls each leaf of the arguments."""
+        (_, _, positional), (_, keywords, named) = structure[2]
+        try:
+            parameters = list(inspect.signature(self._fn).parameters.values())
+        except (TypeError, ValueError):
+            parameters = []
+        roots = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][: len(positional)]
+        roots += [f"argument {i}" for i in range(len(roots), len(positional))]
+        return [
+            path
+            for root, tree in zip([*roots, *keywords], positional + named)
+            for path in trees.paths(tree, root)
+        ]
+
+    def _notice_retracing(self, call: _Call) -> None:
+        if (seen := self._seen) is None:
+            return
+        for name, key in zip(self._names(call.structure), call.keys):
+            seen[name].add(key)
+            is_static = isinstance(key, _Static)
+            if len(seen[name]) >= (_MANY_VALUES if is_static else _MANY_SHAPES):
+                self._seen = None
+                cause, remedy = (
+                    ("values", "pass it as a 0-d array or a float, which are read afresh on every call")
+                    if is_static
+                    else ("shapes or layouts", "pad or resize it to a few shapes if tracing takes too long")
+                )
+                function = getattr(self, "__name__", "a compiled function")
+                message = f"{function} has been traced for {len(seen[name])} {cause} of `{name}`: {remedy}"
+                warnings.warn(message, RuntimeWarning, stacklevel=5)
+                return
+
+
+@overload
+def compile(fn: Callable[..., Any], *, reference: bool = False) -> Compiled: ...
+@overload
+def compile(*, reference: bool = False) -> Callable[[Callable[..., Any]], Compiled]: ...
+def compile(fn: Callable[..., Any] | None = None, *, reference: bool = False) -> Any:
+    """Traces `fn`, fuses its operations and runs them in one native call. It also works as a decorator.
+
+    Arguments and results may be nested dicts, lists and tuples. Arrays and floats are read afresh on every
+    call; ints, bools, strings and None are fixed, and a new value traces `fn` again, as a new shape does.
+    Arrays that `fn` closes over are copied at first use, and later edits to them are not seen.
+
+    With `reference=True` the same graph runs through the plain NumPy formulas.
+    """
+    return functools.partial(Compiled, reference=reference) if fn is None else Compiled(fn, reference)

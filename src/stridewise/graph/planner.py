@@ -1,0 +1,128 @@
+"""Runs the passes in order, and writes their outcome down as a plan."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from ..ir.backend import Backend
+from ..ir.dtypes import name_of
+from ..ir.layout import Shape, broadcast_strides
+from ..ir.node import Argument, Node, Scalar, Spec
+from ..ir.plan import Buffer, Expression, Formula, Operand, Plan, Step, Term
+from ..primitives.views import View, base_of
+from . import arena
+from .affine import fold_affine
+from .evaluate import fold
+from .fuse import Group, fuse
+from .lower import deliver, lower
+
+
+def make_plan(
+    outputs: Sequence[Node], specs: Sequence[Spec], arguments: int, backend: Backend
+) -> tuple[Plan, list[Node]]:
+    """The plan that computes `outputs` into arrays with these specs, and the constant nodes that it uses."""
+    homes = deliver(lower(fold_affine(outputs), backend), specs)
+    groups = [group for group in fuse(homes) if group.first.size]
+    memory = _Memory(groups, homes)
+    steps = tuple(_step(group, memory) for group in groups)
+    constants = tuple(map(fold, memory.constants))
+    return Plan(steps, arguments, tuple(specs), constants, memory.arena_bytes), list(memory.constants)
+
+
+class _Memory:
+    """Where each node that is not held in registers lives."""
+
+    def __init__(self, groups: Sequence[Group], homes: Sequence[Node]) -> None:
+        self.constants: dict[Node, int] = {}
+        self._results = {node: position for position, node in enumerate(homes)}
+        last_reads: dict[Node, int] = {}
+        for step, group in enumerate(groups):
+            nodes = group.nodes
+            sources = {base_of(source) for node in nodes for source in node.inputs}
+            last_reads.update(dict.fromkeys(sources.difference(nodes), step))
+        temporaries = last_reads.keys() - self._results.keys()
+        writes = [[node for node in group.nodes if node in temporaries] for group in groups]
+        self._offsets, self.arena_bytes = arena.place(writes, last_reads)
+
+    def holds(self, node: Node) -> bool:
+        return node in self._offsets or node in self._results
+
+    def operand(self, node: Node, shape: Shape | None = None) -> Operand:
+        """The node's memory, broadcast to `shape`."""
+        base, offset = node, 0
+        while isinstance(base.primitive, View):
+            offset += base.primitive.offset(base.inputs[0]) * base.dtype.itemsize
+            (base,) = base.inputs
+        if isinstance(base.primitive, Argument):
+            buffer = Buffer("argument", base.primitive.position)
+        elif base.is_constant:
+            buffer = Buffer("constant", self.constants.setdefault(base, len(self.constants)))
+        elif base in self._results:
+            buffer = Buffer("result", self._results[base])
+        else:
+            buffer, offset = Buffer("arena"), offset + self._offsets[base]
+        shape = node.shape if shape is None else shape
+        return Operand(buffer, offset, shape, node.dtype, broadcast_strides(node.shape, node.strides, shape))
+
+
+def _step(group: Group, memory: _Memory) -> Step:
+    anchor, shape = group.anchor, group.first.shape
+    stored = [node for node in (anchor, *group.epilogue) if node and memory.holds(node)]
+    summed = [node.inputs[0] for node in group.sums]
+    epilogue = _expression(group.epilogue, [*stored, *summed], shape, memory, anchor)._replace(
+        results=tuple(map(memory.operand, stored)), sums=tuple(map(memory.operand, group.sums))
+    )
+    load, weights = None, ()
+    if anchor:
+        load = _expression(group.load, anchor.inputs[:1], anchor.inputs[0].shape, memory)
+        weights = tuple(map(memory.operand, anchor.inputs[1:]))
+    flops = sum(
+        node.size for node in [*group.load, *group.epilogue, *summed] if node.primitive.label() != "copy"
+    )
+    flops += anchor.primitive.flops(anchor) if anchor else 0
+    algorithm = group.algorithm.name if group.algorithm else "map"
+    return Step(anchor, load, weights, epilogue, shape, _name(group), algorithm, flops)
+
+
+def _expression(
+    members: Sequence[Node],
+    results: Sequence[Node],
+    shape: Shape,
+    memory: _Memory,
+    anchor: Node | None = None,
+) -> Expression:
+    terms = [Term("anchor", name_of(anchor.dtype))] if anchor else []
+    positions = {anchor: 0} if anchor else {}
+    operands: list[Operand] = []
+
+    def position(node: Node, reader: str = "") -> int:
+        # Scalars are operands, so that one which follows the size costs no new kernel. Bounds are the
+        # exception: a maximum is one instruction only if its bound is known not to be NaN.
+        if (
+            reader in ("maximum", "minimum")
+            and isinstance(node.primitive, Scalar)
+            and (value := fold(node)) == value
+        ):
+            terms.append(Term("literal", name_of(node.dtype), value=value.item()))
+            return len(terms) - 1
+        if node not in positions:
+            positions[node] = len(terms)
+            terms.append(Term("operand", name_of(node.dtype), value=len(operands)))
+            operands.append(memory.operand(node, shape))
+        return positions[node]
+
+    for node in members:
+        operation = node.primitive.label()
+        arguments = tuple(position(source, operation) for source in node.inputs)
+        positions[node] = len(terms)
+        terms.append(Term(operation, name_of(node.dtype), arguments))
+    outcome = tuple(map(position, results))
+    return Expression(Formula(tuple(terms), outcome), tuple(operands))
+
+
+def _name(group: Group) -> str:
+    """Such as "multiply > conv 1×1 > add, silu"."""
+    stages = (group.load, [group.first] if group.anchor else [], group.epilogue, group.sums)
+    labels = ((node.primitive.label() for node in stage) for stage in stages if stage)
+    return " > ".join(", ".join(label for label, _ in itertools.groupby(stage)) for stage in labels)

@@ -1,0 +1,114 @@
+"""A traced graph made ready to run, for one set of argument specs."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+import numpy as np
+
+from ..ir.node import Host, Node, Spec, walk_variables
+from . import profiling
+from .evaluate import evaluate
+
+if TYPE_CHECKING:
+    from ..ir.backend import Backend
+
+T = TypeVar("T")
+
+
+@functools.cache
+def cpu_backend() -> Backend:
+    from ..backends.cpu.backend import CpuBackend  # LLVM takes 50 ms to load: `import stridewise` does not.
+
+    return CpuBackend()
+
+
+def result_spec(node: Node) -> Spec:
+    """A result has no gaps, and the order that its node has before any algorithm is chosen."""
+    return Spec.dense(node.shape, node.dtype, node.order)
+
+
+class Program:
+    def __init__(self, specs: Sequence[Spec]) -> None:
+        self._blanks = [
+            (shape, dtype, None, 0, tuple(stride * dtype.itemsize for stride in strides))
+            for shape, dtype, strides in specs
+        ]
+
+    def allocate(self) -> list[Host]:
+        """New arrays for the results."""
+        return [np.ndarray(*blank) for blank in self._blanks]
+
+    def run(self, arguments: Sequence[Host], results: Sequence[Host]) -> None:
+        raise NotImplementedError
+
+    def explain(self) -> str:
+        raise NotImplementedError
+
+
+class NativeProgram(Program):
+    def __init__(
+        self, outputs: Sequence[Node], specs: Sequence[Spec], arguments: int, started: float
+    ) -> None:
+        """`started` is when tracing began, for the profile."""
+        from .planner import make_plan
+
+        super().__init__(specs)
+        backend = cpu_backend()
+        before = backend.kernel_counts()
+        # Holding the constant nodes is what lets the next shape find them already folded and packed.
+        self.plan, self._constants = make_plan(outputs, specs, arguments, backend)
+        self._executable = backend.link(self.plan)
+        compiled, loaded = (now - then for now, then in zip(backend.kernel_counts(), before))
+        for profile in profiling.active:
+            profile._record_compile(started, time.perf_counter(), compiled, loaded)
+
+    def run(self, arguments: Sequence[Host], results: Sequence[Host]) -> None:
+        if profiling.active:
+            self._executable.run_timed((*arguments, *results), profiling.recorder(self.plan.steps))
+        else:
+            self._executable.run((*arguments, *results))
+
+    def explain(self) -> str:
+        plan = self.plan
+        rows = [
+            (str(i), s.name, profiling.show_shape(s.shape), s.algorithm) for i, s in enumerate(plan.steps, 1)
+        ]
+        constants = sum(array.nbytes for array in plan.constants)
+        totals = f"{len(rows)} steps, {plan.arena_bytes / 1e6:.2f} MB of buffers, {constants / 1e6:.2f} MB of constants"
+        return f"{profiling.table(('#', 'step', 'result', 'algorithm'), rows, '><<<')}\n{totals}"
+
+
+class ReferenceProgram(Program):
+    """The graph as it was traced, one NumPy formula after another."""
+
+    def __init__(self, outputs: Sequence[Node], specs: Sequence[Spec]) -> None:
+        super().__init__(specs)
+        self._outputs = outputs
+
+    def run(self, arguments: Sequence[Host], results: Sequence[Host]) -> None:
+        for result, value in zip(results, evaluate(self._outputs, arguments)):
+            result[...] = value
+
+    def explain(self) -> str:
+        nodes = [node for node in walk_variables(self._outputs) if node.inputs]
+        rows = [
+            (str(i), n.primitive.label(), profiling.show_shape(n.shape), "reference")
+            for i, n in enumerate(nodes, 1)
+        ]
+        return profiling.table(("#", "step", "result", "algorithm"), rows, "><<<")
+
+
+class PlanCache(dict[object, T], Generic[T]):
+    """Forgets its oldest entry when it is full. Kernels stay loaded, so planning again is quick."""
+
+    CAPACITY = 256
+
+    def keep(self, key: object, value: T) -> T:
+        for oldest in list(self)[: max(0, len(self) + 1 - self.CAPACITY)]:
+            self.pop(oldest, None)
+        self[key] = value
+        return value

@@ -1,0 +1,93 @@
+"""NumPy's ufuncs on nodes: its type promotion, and those that are composed from primitives."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..errors import ShapeError
+from ..ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, compute_dtype, is_float
+from ..ir.node import Node, Scalar, apply, scalar
+from ..primitives.contraction import Matmul
+from ..primitives.elementwise import UFUNCS, cast, elementwise
+from ..primitives.views import reshape
+
+# A Python number's type stands for the number, which then adapts to the arrays that it meets.
+Promotable = DType | type[int] | type[float]
+
+_LARGEST_UNROLLED_POWER = 16
+
+
+def common_dtype(types: Sequence[Promotable]) -> DType:
+    arrays = [t for t in types if isinstance(t, np.dtype)]
+    if arrays and is_float(dtype := np.result_type(*arrays)):
+        return dtype
+    return np.result_type(*(t if isinstance(t, np.dtype) else t(0) for t in types))
+
+
+def operand_dtypes(ufunc: np.ufunc, types: Sequence[Promotable]) -> tuple[DType, ...]:
+    """The types that NumPy converts the operands to."""
+    common = common_dtype(types)
+    return (common,) * len(types) if is_float(common) else ufunc.resolve_dtypes((*types, None))[:-1]
+
+
+def _power(x: Node, y: Node) -> Node:
+    exponent = y.primitive.reference().item() if isinstance(y.primitive, Scalar) else None
+    if exponent == 0.5:
+        return elementwise("sqrt", x)
+    whole = exponent is not None and float(exponent).is_integer()
+    if exponent and whole and 0 < exponent <= _LARGEST_UNROLLED_POWER:
+        return functools.reduce(functools.partial(elementwise, "multiply"), [x] * int(exponent))
+    if not is_float(x.dtype):
+        raise TypeError(
+            f"a traced {x.dtype} array can only be raised to a fixed power from 1 to "
+            f"{_LARGEST_UNROLLED_POWER}: convert it to a float type first"
+        )
+    return elementwise("power", x, y)
+
+
+def _logical(operation: str) -> Callable[..., Node]:
+    return lambda *inputs: elementwise(operation, *(cast(node, BOOL) for node in inputs))
+
+
+def matmul(a: Node, b: Node) -> Node:
+    """`numpy.matmul`, for operands of one type."""
+    if not is_float(a.dtype):
+        raise TypeError(f"matmul takes floats, not {a.dtype}: convert with astype({FLOAT32}) or {FLOAT64}")
+    if not a.ndim or not b.ndim:
+        raise ShapeError(f"matmul needs at least one axis on each side, not shapes {a.shape} and {b.shape}")
+    left = reshape(a, (1, *a.shape)) if a.ndim == 1 else a
+    right = reshape(b, (*b.shape, 1)) if b.ndim == 1 else b
+    if left.shape[-1] != right.shape[-2]:
+        raise ShapeError(
+            f"matmul cannot multiply {a.shape} by {b.shape}: the first has {left.shape[-1]} columns "
+            f"and the second {right.shape[-2]} rows"
+        )
+    if any(1 != m != n != 1 for m, n in zip(left.shape[-3::-1], right.shape[-3::-1])):
+        raise ShapeError(f"matmul cannot broadcast the leading axes of {a.shape} and {b.shape}")
+    wide = compute_dtype(a.dtype)
+    y = cast(apply(Matmul(), cast(left, wide), cast(right, wide)), a.dtype)
+    rows, columns = y.shape[-2:-1] if a.ndim > 1 else (), y.shape[-1:] if b.ndim > 1 else ()
+    return reshape(y, y.shape[:-2] + rows + columns)
+
+
+RULES: dict[str, Callable[..., Node]] = {
+    **{name: functools.partial(elementwise, name) for name in UFUNCS},
+    "power": _power,
+    "matmul": matmul,
+    "positive": lambda x: x,
+    "fabs": lambda x: elementwise("absolute", x),
+    "square": lambda x: elementwise("multiply", x, x),
+    "reciprocal": lambda x: cast(elementwise("divide", *_as_floats(scalar(1, x.dtype), x)), x.dtype),
+    "isnan": lambda x: elementwise("not_equal", x, x),
+    "logical_and": _logical("bitwise_and"),
+    "logical_or": _logical("bitwise_or"),
+    "logical_xor": _logical("bitwise_xor"),
+    "logical_not": _logical("invert"),
+}
+
+
+def _as_floats(*nodes: Node) -> list[Node]:
+    return [node if is_float(node.dtype) else cast(node, FLOAT64) for node in nodes]

@@ -1,0 +1,88 @@
+"""The kinds of array that users pass in and get back."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import DTypeError
+from .dtypes import check_dtype
+from .node import Host
+
+
+class ArrayKind(NamedTuple):
+    """How one library's arrays are shown to a back end, and how results become such arrays. Neither copies."""
+
+    matches: Callable[[Any], bool]
+    unwrap: Callable[[Any, str], Host]
+    wrap: Callable[[Host], Any]
+
+
+def _is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _unwrap_tensor(tensor: Any, what: str) -> Host:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise DTypeError(
+            f"{what} requires a gradient, which Stridewise does not give to torch tensors: "
+            "pass tensor.detach(), or call under torch.no_grad()"
+        )
+    try:
+        array: Host = tensor.detach().numpy()
+    except (TypeError, RuntimeError) as error:
+        raise DTypeError(f"{what} is a torch tensor that Stridewise cannot read in place: {error}") from None
+    return array
+
+
+KINDS = [ArrayKind(_is_tensor, _unwrap_tensor, lambda array: sys.modules["torch"].from_numpy(array))]
+
+
+def kind_of(value: Any) -> ArrayKind | None:
+    """None stands for NumPy, and for whatever NumPy converts."""
+    return next((kind for kind in KINDS if kind.matches(value)), None)
+
+
+def host_view(value: Any, what: str) -> Host:
+    """`value` as a plain NumPy array of a supported type. An array is not copied."""
+    if kind := kind_of(value):
+        value = kind.unwrap(value, what)
+    elif (masked := sys.modules.get("numpy.ma")) and isinstance(value, masked.MaskedArray):
+        raise DTypeError(f"{what} is a masked array, whose mask would be ignored: pass its .filled()")
+    elif hasattr(value, "__cuda_array_interface__") or type(value).__module__.startswith("pyopencl"):
+        raise DTypeError(
+            f"{what} is on a device, and Stridewise has only a CPU back end: copy it to the host"
+        )
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise DTypeError(f"{what} is not an array: {error}") from None
+    check_dtype(array.dtype, what)
+    return array
+
+
+def is_addressable(array: Host) -> bool:
+    """Whether kernels can use it in place, which they do in whole elements of native byte order."""
+    whole = not any(stride % array.itemsize for stride in array.strides)
+    return whole and array.dtype.isnative and array.flags.aligned
+
+
+def addressable(array: Host) -> Host:
+    return array if is_addressable(array) else array.astype(array.dtype.newbyteorder("="), order="K")
+
+
+def aligned_bytes(count: int, alignment: int = 64) -> Host:
+    """Uninitialised memory that starts on a cache line."""
+    raw = np.empty(count + alignment, np.uint8)
+    start = -address_of(raw) % alignment
+    return raw[start : start + count]
+
+
+def address_of(array: Host) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address

@@ -1,0 +1,57 @@
+"""What the graph layer asks of a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from .layout import Strides
+from .node import Node, Primitive
+from .plan import Plan
+
+
+class Algorithm(Primitive):
+    """A back end's way to compute a primitive, on inputs that are laid out and packed as it likes.
+
+    It anchors a step, and says what the step may take in. Strides are given broadcast to the shape of the
+    first input for a load, and to that of the result for an epilogue.
+    """
+
+    foldable = False
+
+    @property
+    def name(self) -> str:
+        """What a profile calls the algorithm."""
+        raise NotImplementedError
+
+    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+        """Whether computing its first input as it is loaded beats storing that input first."""
+        return False
+
+    def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
+        """Whether it can read such operands where it stores its result."""
+        return False
+
+    def takes_sum(self, node: Node, reduction: Node) -> bool:
+        """Whether it can compute that reduction of its epilogue's value on the side."""
+        return False
+
+
+class Executable(Protocol):
+    """A plan with its kernels. Any number of threads may run it at once."""
+
+    def run(self, arrays: tuple[Any, ...]) -> None:
+        """`arrays` holds the plan's arguments and then its results, with just the specs planned for."""
+
+    def run_timed(self, arrays: tuple[Any, ...], record: Callable[[int, float, float], None]) -> None:
+        """Also calls `record(step number, start, end)`, with times on the `perf_counter` clock."""
+
+
+class Backend(Protocol):
+    def lower(self, node: Node) -> Node:
+        """A node that is neither elementwise nor a view nor empty, in terms of algorithms."""
+
+    def link(self, plan: Plan) -> Executable: ...
+
+    def kernel_counts(self) -> tuple[int, int]:
+        """How many kernels this process has compiled, and how many it has loaded from the disk cache."""

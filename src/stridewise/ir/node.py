@@ -1,0 +1,172 @@
+"""The graph: immutable nodes, each a primitive applied to other nodes.
+
+Equal applications are one node. That removes repeated work from a graph, and lets a constant that was
+folded for one input shape be found again for the next.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from .dtypes import DType
+from .layout import Order, Shape, Strides, dense_strides, order_of
+
+Host = np.ndarray[Any, Any]
+
+
+class Spec(NamedTuple):
+    """All there is to know about an array, but for its values."""
+
+    shape: Shape
+    dtype: DType
+    strides: Strides
+
+    @staticmethod
+    def dense(shape: Shape, dtype: DType, order: Order | None = None) -> Spec:
+        return Spec(shape, dtype, dense_strides(shape, order))
+
+    @staticmethod
+    def of(array: Host) -> Spec:
+        return Spec(array.shape, array.dtype, tuple(stride // array.itemsize for stride in array.strides))
+
+
+class Primitive:
+    """An operation with its fixed arguments. Subclasses are frozen dataclasses, so equal ones hash alike."""
+
+    foldable: ClassVar[bool] = True
+
+    def infer(self, *inputs: Node) -> Spec:
+        """What the result will be like."""
+        raise NotImplementedError
+
+    def reference(self, *arrays: Host) -> Host:
+        """The plain NumPy formula."""
+        raise NotImplementedError
+
+    def flops(self, node: Node) -> int:
+        """Arithmetic operations in the plain formula."""
+        return 0
+
+    def label(self) -> str:
+        """What a profile calls it."""
+        return type(self).__name__.lower()
+
+
+class Node:
+    __slots__ = ("__weakref__", "depth", "dtype", "inputs", "is_constant", "primitive", "shape", "strides")
+
+    def __init__(self, primitive: Primitive, inputs: tuple[Node, ...]) -> None:
+        self.primitive, self.inputs = primitive, inputs
+        self.shape, self.dtype, self.strides = primitive.infer(*inputs)
+        self.depth: int = 1 + max((node.depth for node in inputs), default=0)
+        self.is_constant: bool = primitive.foldable and all(node.is_constant for node in inputs)
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype, self.strides)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def order(self) -> Order:
+        return order_of(self.shape, self.strides)
+
+
+_nodes: weakref.WeakValueDictionary[tuple[Primitive, tuple[Node, ...]], Node] = weakref.WeakValueDictionary()
+
+
+def apply(primitive: Primitive, *inputs: Node) -> Node:
+    node = _nodes.get((primitive, inputs))
+    if node is None:
+        node = _nodes[primitive, inputs] = Node(primitive, inputs)
+    return node
+
+
+@dataclass(frozen=True)
+class Argument(Primitive):
+    """The array at a position among those that each call brings."""
+
+    position: int
+    spec: Spec
+    foldable = False
+
+    def infer(self, *inputs: Node) -> Spec:
+        return self.spec
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Primitive):
+    """An array that nobody else holds."""
+
+    array: Host
+
+    def infer(self, *inputs: Node) -> Spec:
+        return Spec.of(self.array)
+
+    def reference(self, *arrays: Host) -> Host:
+        return self.array
+
+
+@dataclass(frozen=True)
+class Scalar(Primitive):
+    """A constant with no axes. It is held as bytes, by which -0.0 differs from 0.0 and NaN equals NaN."""
+
+    data: bytes
+    dtype: DType
+
+    def infer(self, *inputs: Node) -> Spec:
+        return Spec((), self.dtype, ())
+
+    def reference(self, *arrays: Host) -> Host:
+        return np.frombuffer(self.data, self.dtype).reshape(())
+
+
+def scalar(value: Any, dtype: DType) -> Node:
+    with np.errstate(over="ignore"):
+        return apply(Scalar(np.array(value, dtype).tobytes(), dtype))
+
+
+def walk(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Each node that the outputs need, after its inputs. Nodes where `stop` holds are not looked into."""
+    ordered: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(node, False) for node in reversed(list(outputs))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            ordered.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if not (stop and stop(node)):
+                stack += [(source, False) for source in reversed(node.inputs)]
+    return ordered
+
+
+def walk_variables(outputs: Iterable[Node]) -> list[Node]:
+    """`walk`, for the nodes that depend on an argument."""
+    return [node for node in walk(outputs, lambda node: node.is_constant) if not node.is_constant]
+
+
+def rewrite(outputs: Sequence[Node], rule: Callable[[Node, list[Node]], Node]) -> list[Node]:
+    """Replaces each node that depends on an argument by `rule(node, its replaced inputs)`."""
+    replaced: dict[Node, Node] = {}
+    for node in walk_variables(outputs):
+        replaced[node] = rule(node, [replaced.get(source, source) for source in node.inputs])
+    return [replaced.get(node, node) for node in outputs]

@@ -1,0 +1,103 @@
+"""Plans: fused steps over buffers. A plan is immutable and holds offsets, never addresses."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from .dtypes import DType
+from .layout import Shape, Strides
+from .node import Host, Node, Spec
+
+
+class Term(NamedTuple):
+    """One line of a formula. `arguments` are the positions of earlier terms.
+
+    Beside the elementwise operations there are three leaves: "operand" reads operand number `value`,
+    "literal" is the number `value`, and "anchor" is what the step's algorithm has accumulated.
+    """
+
+    operation: str
+    dtype: str
+    arguments: tuple[int, ...] = ()
+    value: float = 0
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Elementwise work with no shape in it, so one kernel serves it at every size."""
+
+    terms: tuple[Term, ...]
+    results: tuple[int, ...]
+
+
+class Buffer(NamedTuple):
+    kind: Literal["arena", "argument", "result", "constant"]
+    number: int = 0
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An array inside a buffer. The offset is in bytes."""
+
+    buffer: Buffer
+    offset: int
+    shape: Shape
+    dtype: DType
+    strides: Strides
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it covers, with broadcast axes counted once."""
+        return math.prod(n for n, stride in zip(self.shape, self.strides) if stride) * self.dtype.itemsize
+
+
+class Expression(NamedTuple):
+    """A formula with the arrays that it reads and writes. Operands are broadcast to the step's shape.
+
+    The formula's results go first to `results`, and the rest are added into `sums`.
+    """
+
+    formula: Formula
+    operands: tuple[Operand, ...]
+    results: tuple[Operand, ...] = ()
+    sums: tuple[Operand, ...] = ()
+
+    @property
+    def arrays(self) -> tuple[Operand, ...]:
+        return self.operands + self.results + self.sums
+
+
+@dataclass(frozen=True)
+class Step:
+    """The contract of every kernel.
+
+    The anchor's algorithm reads its first input through the `load` expression, and its other inputs from
+    `weights`. Each value that it accumulates goes through the `epilogue` on its way to memory, and into
+    the epilogue's side sums. A step with no anchor is an epilogue alone.
+    """
+
+    anchor: Node | None
+    load: Expression | None
+    weights: tuple[Operand, ...]
+    epilogue: Expression
+    shape: Shape
+    name: str
+    algorithm: str
+    flops: int
+
+    @property
+    def nbytes(self) -> int:
+        """What it reads and writes, if each array moves once."""
+        arrays = {*(self.load.arrays if self.load else ()), *self.weights, *self.epilogue.arrays}
+        return sum(array.nbytes for array in arrays)
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: tuple[Step, ...]
+    arguments: int
+    results: tuple[Spec, ...]
+    constants: tuple[Host, ...]
+    arena_bytes: int

@@ -1,0 +1,1 @@
+"""The public operations, one module a family: arguments, checks, and composition from primitives."""

@@ -1,0 +1,161 @@
+"""Activations, as PyTorch defines them. Each turns a NaN into a NaN."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ..errors import ShapeError
+from ..graph.eager import Array, operation
+from ..graph.indexing import axes_of
+from ..primitives.elementwise import elementwise
+from .channels import per_channel
+
+
+def _primitive(name: str, x: Array) -> Array:
+    return x.with_node(elementwise(name, x.node))
+
+
+@operation("x")
+def relu(x: Array, *, out: Array | None = None) -> Array:
+    """`max(x, 0)`."""
+    return np.maximum(x, 0)
+
+
+@operation("x")
+def relu6(x: Array, *, out: Array | None = None) -> Array:
+    """`clip(x, 0, 6)`."""
+    return x.clip(0, 6)
+
+
+@operation("x", floats=("negative_slope",))
+def leaky_relu(x: Array, negative_slope: float = 0.01, *, out: Array | None = None) -> Array:
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+    return np.where(x > 0, x, x * negative_slope)
+
+
+@operation("x", "weight")
+def prelu(x: Array, weight: Array, *, out: Array | None = None) -> Array:
+    """`leaky_relu` with one slope, or one for each channel."""
+    slope = weight.reshape(()) if weight.size == 1 else per_channel(weight, x, "prelu's `weight`")
+    return np.where(x > 0, x, x * slope)
+
+
+@operation("x", floats=("alpha",))
+def elu(x: Array, alpha: float = 1.0, *, out: Array | None = None) -> Array:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    return np.where(x > 0, x, np.expm1(x) * alpha)
+
+
+@operation("x")
+def selu(x: Array, *, out: Array | None = None) -> Array:
+    """`elu`, with the slope and scale that keep a standard normal input's mean and variance."""
+    return elu(x, 1.6732632423543772) * 1.0507009873554805
+
+
+@operation("x", floats=("alpha",))
+def celu(x: Array, alpha: float = 1.0, *, out: Array | None = None) -> Array:
+    """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
+    return np.where(x > 0, x, np.expm1(x / alpha) * alpha)
+
+
+@operation("x")
+def gelu(x: Array, approximate: str = "none", *, out: Array | None = None) -> Array:
+    """`x` times the normal distribution function of `x`, or its "tanh" approximation."""
+    if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 u).
+        return x * sigmoid(x * (x * x * 0.044715 + 1) * (2 * math.sqrt(2 / math.pi)))
+    if approximate != "none":
+        raise ValueError(f"gelu's approximate={approximate!r} is unknown: use 'none' or 'tanh'")
+    return x * 0.5 * (_primitive("erf", x * math.sqrt(0.5)) + 1)
+
+
+@operation("x")
+def silu(x: Array, *, out: Array | None = None) -> Array:
+    """`x * sigmoid(x)`."""
+    return _primitive("silu", x)
+
+
+@operation("x")
+def mish(x: Array, *, out: Array | None = None) -> Array:
+    """`x * tanh(softplus(x))`."""
+    return x * np.tanh(softplus(x))
+
+
+@operation("x")
+def sigmoid(x: Array, *, out: Array | None = None) -> Array:
+    """`1 / (1 + exp(-x))`."""
+    return _primitive("sigmoid", x)
+
+
+@operation("x")
+def hardsigmoid(x: Array, *, out: Array | None = None) -> Array:
+    """`clip(x + 3, 0, 6) / 6`."""
+    return relu6(x + 3) * (1 / 6)
+
+
+@operation("x")
+def hardswish(x: Array, *, out: Array | None = None) -> Array:
+    """`x * hardsigmoid(x)`."""
+    return x * hardsigmoid(x)
+
+
+@operation("x", floats=("min_val", "max_val"))
+def hardtanh(x: Array, min_val: float = -1.0, max_val: float = 1.0, *, out: Array | None = None) -> Array:
+    """`clip(x, min_val, max_val)`."""
+    return x.clip(min_val, max_val)
+
+
+@operation("x")
+def tanh(x: Array, *, out: Array | None = None) -> Array:
+    """The hyperbolic tangent."""
+    return np.tanh(x)
+
+
+@operation("x", floats=("beta", "threshold"))
+def softplus(x: Array, beta: float = 1.0, threshold: float = 20.0, *, out: Array | None = None) -> Array:
+    """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is over `threshold`."""
+    scaled = x * beta
+    return np.where(scaled > threshold, x, np.log1p(np.exp(scaled)) / beta)
+
+
+@operation("x")
+def softsign(x: Array, *, out: Array | None = None) -> Array:
+    """`x / (1 + |x|)`."""
+    return x / (abs(x) + 1)
+
+
+@operation("x")
+def logsigmoid(x: Array, *, out: Array | None = None) -> Array:
+    """`log(sigmoid(x))`, with no overflow."""
+    return np.minimum(x, 0) - np.log1p(np.exp(-abs(x)))
+
+
+@operation("x")
+def glu(x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
+    """The first half of an axis, times the sigmoid of its second half."""
+    (axis,) = axes_of(axis, x.ndim)
+    half, odd = divmod(x.shape[axis], 2)
+    if odd:
+        raise ShapeError(f"glu halves axis {axis} of {x.shape}, so its length must be even")
+    before = (slice(None),) * axis
+    return x[(*before, slice(half))] * sigmoid(x[(*before, slice(half, None))])
+
+
+_BY_NAME: dict[str, Callable[[Array], Array]] = {
+    function.__name__: function
+    for function in (
+        *(relu, relu6, leaky_relu, elu, selu, celu, gelu, silu, mish, sigmoid),
+        *(hardsigmoid, hardswish, hardtanh, tanh, softplus, softsign, logsigmoid),
+    )
+}
+
+
+def activate(x: Array, name: str | None) -> Array:
+    """Applies the elementwise activation of that name, with its defaults."""
+    if name is None:
+        return x
+    if not isinstance(name, str) or name not in _BY_NAME:
+        raise ValueError(f"activation={name!r} is unknown: use one of {', '.join(_BY_NAME)}")
+    return _BY_NAME[name](x)

@@ -1,0 +1,80 @@
+"""Sliding windows: the one description that convolution and pooling share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import ShapeError
+from ..ir.node import Host
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window on one spatial axis of `length` cells, with padding `before` and `after` them."""
+
+    length: int
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    def __post_init__(self) -> None:
+        if (missing := self.reach - self.padded) > 0:
+            dilated = f" (size {self.size}, dilation {self.dilation})" if self.dilation > 1 else ""
+            raise ShapeError(
+                f"a window of {self.reach} cells{dilated} does not fit an axis of length {self.length} with "
+                f"padding ({self.before}, {self.after}): add {missing} more padding or use a smaller window"
+            )
+
+    @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    @property
+    def padded(self) -> int:
+        return self.before + self.length + self.after
+
+    @property
+    def outputs(self) -> int:
+        return (self.padded - self.reach) // self.stride + 1
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.size == 1 and self.stride == 1 and self.padded == self.length
+
+    def taps_between(self, low: int, high: int) -> tuple[Host, Host]:
+        """For each output, the first tap and the end of the taps that land on cells `low` to `high - 1`."""
+        origins = np.arange(self.outputs) * self.stride - self.before
+        first, end = (
+            np.minimum(np.maximum(-((origins - n) // self.dilation), 0), self.size) for n in (low, high)
+        )
+        return first, end
+
+
+Windows = tuple[Window, ...]
+
+
+def describe(windows: Windows) -> str:
+    def numbers(values: Sequence[int]) -> str:
+        return str(values[0]) if len(set(values)) == 1 else "×".join(map(str, values))
+
+    strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
+    words = ["×".join(str(w.size) for w in windows)]
+    words += [f"stride {numbers(strides)}"] if max(strides) > 1 else []
+    words += [f"dilation {numbers(dilations)}"] if max(dilations) > 1 else []
+    return " ".join(words)
+
+
+def taps(x: Host, windows: Windows, fill: float = 0) -> Iterator[tuple[tuple[int, ...], Host]]:
+    """For each cell of the window, in row-major order: its position, and what it sees at every output."""
+    widths = [(0, 0), (0, 0), *((w.before, w.after) for w in windows)]
+    padded = np.pad(x, widths, constant_values=fill)
+    for tap in itertools.product(*(range(w.size) for w in windows)):
+        starts = [position * w.dilation for position, w in zip(tap, windows)]
+        cells = (slice(s, s + (w.outputs - 1) * w.stride + 1, w.stride) for s, w in zip(starts, windows))
+        yield tap, padded[(..., *cells)]

@@ -1,0 +1,109 @@
+"""Other ways to look at the same memory. They cost nothing at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..ir.layout import Shape, broadcast_strides, reshape_strides, same_addresses
+from ..ir.node import Host, Node, Primitive, Spec, apply
+from .elementwise import Copy, in_order
+
+
+class View(Primitive):
+    def offset(self, x: Node) -> int:
+        """From the input's first element to the view's, in elements."""
+        return 0
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    shape: Shape
+
+    def infer(self, *inputs: Node) -> Spec:
+        (x,) = inputs
+        strides = reshape_strides(x.shape, x.strides, self.shape)
+        assert strides is not None, "reshape() copies where strides cannot express it"
+        return Spec(self.shape, x.dtype, strides)
+
+    def reference(self, *arrays: Host) -> Host:
+        return arrays[0].reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Transpose(View):
+    axes: tuple[int, ...]
+
+    def infer(self, *inputs: Node) -> Spec:
+        (x,) = inputs
+        return Spec(tuple(x.shape[a] for a in self.axes), x.dtype, tuple(x.strides[a] for a in self.axes))
+
+    def reference(self, *arrays: Host) -> Host:
+        return arrays[0].transpose(self.axes)
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    """The cells that are kept of each axis."""
+
+    cells: tuple[range, ...]
+
+    def infer(self, *inputs: Node) -> Spec:
+        (x,) = inputs
+        strides = tuple(s * (cells.step if len(cells) > 1 else 1) for s, cells in zip(x.strides, self.cells))
+        return Spec(tuple(map(len, self.cells)), x.dtype, strides)
+
+    def offset(self, x: Node) -> int:
+        return sum(stride * cells.start for stride, cells in zip(x.strides, self.cells) if cells)
+
+    def reference(self, *arrays: Host) -> Host:
+        slices = (
+            slice(c.start, c.stop if c.stop >= 0 else None, c.step) if c else slice(0) for c in self.cells
+        )
+        return arrays[0][(*slices, ...)]
+
+
+@dataclass(frozen=True)
+class Broadcast(View):
+    shape: Shape
+
+    def infer(self, *inputs: Node) -> Spec:
+        (x,) = inputs
+        return Spec(self.shape, x.dtype, broadcast_strides(x.shape, x.strides, self.shape))
+
+    def reference(self, *arrays: Host) -> Host:
+        return np.broadcast_to(arrays[0], self.shape)
+
+
+def reshape(x: Node, shape: Sequence[int]) -> Node:
+    """A view if the strides allow it, and a view of a row-major copy otherwise."""
+    shape = tuple(shape)
+    if x.shape == shape:
+        return x
+    return apply(Reshape(shape), in_order(x) if reshape_strides(x.shape, x.strides, shape) is None else x)
+
+
+def transpose(x: Node, axes: Sequence[int]) -> Node:
+    return x if tuple(axes) == tuple(range(x.ndim)) else apply(Transpose(tuple(axes)), x)
+
+
+def broadcast(x: Node, shape: Shape) -> Node:
+    return x if x.shape == shape else apply(Broadcast(shape), x)
+
+
+def base_of(node: Node) -> Node:
+    """The node whose memory this one looks at."""
+    while isinstance(node.primitive, View):
+        (node,) = node.inputs
+    return node
+
+
+def reapply(primitive: Primitive, inputs: Sequence[Node]) -> Node:
+    """`apply`, for inputs whose strides a pass may have changed, which can call for a copy or spare one."""
+    if isinstance(primitive, Reshape):
+        return reshape(inputs[0], primitive.shape)
+    if isinstance(primitive, Copy) and same_addresses(inputs[0].shape, inputs[0].strides, primitive.strides):
+        return inputs[0]
+    return apply(primitive, *inputs)
