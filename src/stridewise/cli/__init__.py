@@ -1,6 +1,7 @@
 """The `stridewise` command. Each subcommand is a module with a `run` function, imported when it is chosen."""
 
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -18,6 +19,8 @@ _BROKEN_PIPE = 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status. What a user can put right is reported in one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can encode every name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options = vars(parse(argv))
         command = importlib.import_module(f"{__name__}._{options.pop('command')}")

@@ -15,7 +15,7 @@ def run(name: str, weights: str, shape: tuple[int, ...] | None, calls: int, trac
         for _ in range(calls):
             model(images)
 
-    size = "x".join(map(str, images.shape))
+    size = "×".join(map(str, images.shape))
     print(f"{name}, input {size}, {count(calls, 'call')} on {count(threads, 'thread')}\n\n{timings}")
     if trace is not None:
         timings.save(trace)

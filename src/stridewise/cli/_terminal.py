@@ -4,10 +4,8 @@ import sys
 
 
 def printable(text: str) -> str:
-    """`text` with backslash escapes for control characters and for those that stdout cannot encode."""
-    escaped = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return escaped.encode(encoding, "backslashreplace").decode(encoding)
+    """`text` with backslash escapes in place of control characters."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def report(problem: str, severity: str = "error") -> None:

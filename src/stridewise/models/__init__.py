@@ -1,8 +1,6 @@
 """Image classifiers under timm's names, written over the public operations.
 
-model = stridewise.models.load("resnet18")
-logits = model(model.preprocess("cat.jpg"))
-print(model.labels[logits[0].argmax()])
+`load` gives a `Model`, which preprocesses images and computes their logits; `save` writes weights.
 """
 
 from stridewise.models._catalog import names

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -25,6 +26,12 @@ _UNDO_ORIENTATION = {
     7: "TRANSVERSE",
     8: "ROTATE_90",
 }
+
+
+def as_list(images: Any) -> list[ImageSource]:
+    """One image or several, as a list. Text and pixel arrays are iterable, but are not several images."""
+    several = isinstance(images, Iterable) and not isinstance(images, str | bytes | np.ndarray)
+    return list(images) if several else [images]
 
 
 def read_rgb(source: ImageSource) -> Image:

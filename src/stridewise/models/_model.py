@@ -55,7 +55,7 @@ class Model:
         return self._compiled(images)
 
     def explain(self, images: Array) -> str:
-        """The fused steps that a call on `images` runs."""
+        """Print the fused steps that a call on `images` runs, and return that text."""
         _check(images)
         return self._compiled.explain(images)
 

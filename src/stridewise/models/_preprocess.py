@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from stridewise.models._images import ImageSource, read_rgb
+from stridewise.models._images import ImageSource, as_list, read_rgb
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -49,9 +49,7 @@ class Preprocessing:
 
     def __call__(self, images: ImageSource | Iterable[ImageSource]) -> np.ndarray:
         """One image or several, as a float32 array of shape (batch, 3, height, width)."""
-        if isinstance(images, str | bytes | np.ndarray) or not isinstance(images, Iterable):
-            images = [images]
-        sources = list(images)
+        sources = as_list(images)
         batch = np.empty((len(sources), 3, *self.size), np.float32)
         for planes, source in zip(batch, sources):
             planes[...] = np.asarray(self._crop(read_rgb(source))).transpose(2, 0, 1)
