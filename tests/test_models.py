@@ -1,0 +1,143 @@
+"""The architectures against timm, and what a `Model` offers."""
+
+import numpy as np
+import pytest
+import timm_oracle as oracle
+from PIL import Image
+from timm_oracle import CAT, COFFEE, assert_same_logits, timm
+
+import stridewise as sw
+from stridewise import models
+from stridewise.errors import DTypeError, ShapeError
+
+
+@pytest.fixture(scope="module", params=models.names())
+def pair(request, tmp_path_factory):
+    """Our model and timm's, with the same seeded weights."""
+    theirs = oracle.seeded(request.param)
+    path = oracle.save(theirs, tmp_path_factory.mktemp("weights") / "model.safetensors")
+    ours = models.load(request.param, path)
+    path.unlink()
+    return ours, theirs
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    return models.load("resnet18", "random")
+
+
+@pytest.mark.parametrize("size", [(224, 224), (97, 131)], ids=["224x224", "97x131"])
+def test_logits_match_timm(pair, size):
+    ours, theirs = pair
+    x = oracle.images(3, *size)
+    expected = oracle.logits(theirs, x)
+    # The comparison means something only if the logits depend on the image by far more than its tolerance.
+    assert np.abs(expected[0] - expected[1]).max() > 1e-2 * np.abs(expected).max()
+    assert_same_logits(ours(x), expected)
+    assert_same_logits(ours(x[:1]), expected[:1])
+
+
+def test_params_and_state_are_timms(pair):
+    ours, theirs = pair
+    params = {key: t.shape for key, t in theirs.named_parameters()}
+    state = {key: t.shape for key, t in theirs.named_buffers() if "num_batches" not in key}
+    assert {key: array.shape for key, array in ours.params.items()} == params
+    assert {key: array.shape for key, array in ours.state.items()} == state
+
+
+def test_preprocessing_is_timms(pair):
+    ours, theirs = pair
+    cat = Image.open(CAT)
+    for image in (cat, cat.transpose(Image.Transpose.ROTATE_90), cat.resize((61, 47))):
+        x = ours.preprocess(image)
+        assert x.dtype == np.float32
+        assert x.shape == (1, *ours.input_shape)
+        np.testing.assert_array_equal(x[0], oracle.preprocess(theirs.pretrained_cfg, image))
+
+
+@pytest.mark.parametrize("name", models.names())
+def test_default_weights_are_timms(name):
+    assert models._catalog.find(name).repo == timm.get_pretrained_cfg(name).hf_hub_id
+
+
+@pytest.mark.parametrize("name", models.names())
+def test_random_weights_keep_the_signal_alive(name):
+    model = models.load(name, "random")
+    cat, coffee = model(model.preprocess([CAT, COFFEE])[:, :, :97, :131])
+    assert 0.01 < cat.std() < 100
+    assert (cat - coffee).std() > 0.02 * cat.std()
+
+
+def test_random_weights_repeat(resnet):
+    np.testing.assert_equal(models.load("resnet18", "random").params, resnet.params)
+
+
+def test_pretrained_resnet18_knows_a_cat_and_a_coffee():
+    model = models.load("resnet18")
+    x = model.preprocess([CAT, COFFEE])
+    cat, coffee = logits = model(x)
+    assert " cat" in model.labels[cat.argmax()]
+    assert model.labels[coffee.argmax()] == "espresso"
+    assert_same_logits(logits, oracle.logits(timm.create_model("resnet18", pretrained=True).eval(), x))
+
+
+def test_apply_is_pure_and_agrees_with_the_call(resnet):
+    x = oracle.images(1, 97, 131)
+    for apply in (resnet.apply, sw.compile(resnet.apply)):
+        logits, state = apply(resnet.params, resnet.state, x)
+        assert_same_logits(logits, resnet(x))
+        np.testing.assert_equal(state, resnet.state)
+        shifted = resnet.params | {"fc.bias": resnet.params["fc.bias"] + 1}
+        assert_same_logits(apply(shifted, resnet.state, x)[0], logits + 1)
+
+
+def test_apply_names_what_is_missing(resnet):
+    with pytest.raises(models.WeightsError, match=r"missing bn1\.running_mean \(and 39 more\)"):
+        resnet.apply(resnet.params, {}, oracle.images(1, 32, 32))
+
+
+def test_editing_params_leaves_the_call_as_loaded(resnet):
+    edited = models.load("resnet18", "random")
+    edited.params["fc.weight"][...] = 0
+    x = oracle.images(1, 97, 131)
+    np.testing.assert_array_equal(edited(x), resnet(x))
+
+
+def test_channels_last_and_empty_batches(resnet):
+    x = oracle.images(1, 97, 131)
+    channels_last = np.ascontiguousarray(x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+    assert_same_logits(resnet(channels_last), resnet(x))
+    assert resnet(resnet.preprocess([])).shape == (0, 1000)
+
+
+def test_explain_shows_convolutions(resnet):
+    assert resnet.explain(oracle.images(1, 97, 131)).count("conv") >= 20
+
+
+@pytest.mark.parametrize(
+    ("shape", "remedy"),
+    [((3, 32, 32), "batch axis"), ((1, 32, 32, 3), "transpose"), ((1, 1, 32, 32), "preprocess")],
+)
+def test_a_wrong_input_shape_gets_a_remedy(resnet, shape, remedy):
+    with pytest.raises(ShapeError, match=rf"\(batch, 3, height, width\).*{remedy}"):
+        resnet(np.zeros(shape, np.float32))
+
+
+def test_an_image_is_not_an_input(resnet):
+    with pytest.raises(DTypeError, match="preprocess"):
+        resnet(Image.open(CAT))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"name": "efficientnet-b0"}, "Did you mean 'efficientnet_b0'"),
+        ({"name": "ResNet50"}, "Did you mean 'resnet50'"),
+        ({"name": "vgg"}, "unknown model 'vgg'. The models are efficientnet_b0"),
+        ({"name": "resnet18", "device": "cuda"}, "device 'cuda' is not supported"),
+        ({"name": "resnet18", "num_classes": 0}, "num_classes must be at least 1"),
+    ],
+)
+def test_bad_arguments_to_load(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        models.load(weights="random", **arguments)
