@@ -8,7 +8,7 @@ import numpy as np
 
 from stridewise.graph.tracing import placeholder
 from stridewise.models._efficientnet import efficientnet, mobilenetv2
-from stridewise.models._layers import Array, Layers, Slot
+from stridewise.models._layers import Array, Layers, Slot, Survey
 from stridewise.models._preprocess import Preprocessing
 from stridewise.models._resnet import resnet18, resnet50, resnext50_32x4d
 
@@ -43,7 +43,7 @@ class Architecture:
             slots[key] = slot
             return placeholder(slot.shape, float32)
 
-        self.logits(Layers(note), placeholder((1, 3, *self.preprocessing.size), float32), num_classes)
+        self.logits(Survey(note), placeholder((1, 3, *self.preprocessing.size), float32), num_classes)
         return slots
 
 

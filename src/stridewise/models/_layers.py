@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import stridewise as sw
@@ -36,7 +36,7 @@ class Layers:
 
     def under(self, name: str) -> Layers:
         """The layers of the block called `name`."""
-        return Layers(self.supply, f"{self.prefix}{name}.")
+        return replace(self, prefix=f"{self.prefix}{name}.")
 
     def conv(
         self,
@@ -64,7 +64,7 @@ class Layers:
         bias = self._array(name, "bias", Slot(shape, 0.0, 0.1 * scale))
         mean = self._array(name, "running_mean", Slot(shape, 0.0, trainable=False))
         var = self._array(name, "running_var", Slot(shape, 1.0, trainable=False))
-        return sw.batch_norm(x, mean, var, weight, bias, eps=1e-5)
+        return self._normalize(x, mean, var, weight, bias)
 
     def linear(self, name: str, x: Array, features: int) -> Array:
         """A fully connected layer with a bias."""
@@ -74,3 +74,13 @@ class Layers:
 
     def _array(self, layer: str, role: str, slot: Slot) -> Array:
         return self.supply(f"{self.prefix}{layer}.{role}", slot)
+
+    def _normalize(self, x: Array, mean: Array, var: Array, weight: Array, bias: Array) -> Array:
+        return sw.batch_norm(x, mean, var, weight, bias, eps=1e-5)
+
+
+class Survey(Layers):
+    """Layers for finding slots, where only shapes matter. Batch norms keep shapes, and are slow to trace."""
+
+    def _normalize(self, x: Array, mean: Array, var: Array, weight: Array, bias: Array) -> Array:
+        return x
