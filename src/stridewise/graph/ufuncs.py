@@ -30,7 +30,10 @@ def common_dtype(types: Sequence[Promotable]) -> DType:
 def operand_dtypes(ufunc: np.ufunc, types: Sequence[Promotable]) -> tuple[DType, ...]:
     """The types that NumPy converts the operands to."""
     common = common_dtype(types)
-    return (common,) * len(types) if is_float(common) else ufunc.resolve_dtypes((*types, None))[:-1]
+    if not is_float(common):
+        return ufunc.resolve_dtypes((*types, None))[:-1]
+    ufunc.resolve_dtypes((FLOAT32,) * len(types) + (None,))  # Raises if the ufunc is not for floats.
+    return (common,) * len(types)
 
 
 def _power(x: Node, y: Node) -> Node:

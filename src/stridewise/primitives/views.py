@@ -82,6 +82,8 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
     shape = tuple(shape)
     if x.shape == shape:
         return x
+    if isinstance(x.primitive, Reshape):
+        return reshape(x.inputs[0], shape)
     return apply(Reshape(shape), in_order(x) if reshape_strides(x.shape, x.strides, shape) is None else x)
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import hashlib
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -52,7 +53,8 @@ def _load(name: str, parameters: object, trace: Callable[[], Program]) -> int:
     code = cache.read(symbol)
     counts["compiled" if code is None else "loaded"] += 1
     if code is None:
-        code = emit(print_llvm(trace(), symbol, isa.ARCHITECTURE), _host_machine())
+        with optimized(print_llvm(trace(), symbol, isa.ARCHITECTURE), _host_machine()) as module:
+            code = _host_machine().emit_object(module)
         cache.write(symbol, code)
     engine = _engine()
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -61,8 +63,9 @@ def _load(name: str, parameters: object, trace: Callable[[], Program]) -> int:
     return address
 
 
-def emit(text: str, machine: Any) -> bytes:
-    """Object code. Kernels arrive tiled and vectorised, so a few passes do what -O3 would in far more time."""
+@contextlib.contextmanager
+def optimized(text: str, machine: Any) -> Iterator[Any]:
+    """Kernels arrive tiled and vectorised, so three passes do what -O3 would, in far less time."""
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         passes = llvm.create_new_module_pass_manager()
@@ -70,8 +73,7 @@ def emit(text: str, machine: Any) -> bytes:
         passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
-        code: bytes = machine.emit_object(module)
-    return code
+        yield module
 
 
 def target_machine(target: isa.Isa, triple: str = isa.TRIPLE) -> Any:

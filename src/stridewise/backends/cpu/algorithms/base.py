@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ....ir.backend import Algorithm
 from ....ir.dtypes import DType
@@ -102,7 +102,7 @@ def bind(expression: Expression, strides: Callable[[Operand], Strides], tiled: b
         return Tensor(array, (*outer, Fixed(1) if last in (0, 1) else last))  # Only a single cell has a 0.
 
     def partial(array: Operand) -> Tensor:
-        *outer, _, last = strides(array)
+        *outer, _, last = strides(replace(array, strides=array.strides[:2] + (0,) * len(array.strides[2:])))
         return result(array, (array.strides[2], *outer, Fixed(0), last))
 
     return Fused(

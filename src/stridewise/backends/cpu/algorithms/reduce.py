@@ -19,7 +19,7 @@ from .base import TASK_ELEMENTS, CpuAlgorithm, bind, extent, lanes_for_formulas,
 
 # The most terms in one part, along the vectors and across them. Either way an accumulator adds up a few
 # hundred, which bounds the rounding error, and a long reduction becomes many tasks.
-_INNER_TERMS, _OUTER_TERMS = 16384, 256
+_INNER_TERMS, _OUTER_TERMS = 8192, 256
 
 
 @dataclass(frozen=True)

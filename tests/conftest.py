@@ -1,0 +1,65 @@
+"""Every test runs with a kernel cache of its own, and with poisoned results and buffers."""
+
+import os
+import tempfile
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from stridewise.backends.cpu import executable, isa
+from stridewise.graph.program import Program
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--schedules",
+        choices=[target.name for target in isa.ISAS],
+        help="use this instruction set's vector width and tiles, but compile them for the host",
+    )
+    parser.addoption("--draws", type=int, default=1, help="multiply the cases of each property test")
+
+
+def pytest_configure(config):
+    if "STRIDEWISE_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="stridewise-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["STRIDEWISE_CACHE_DIR"] = folder.name
+    if name := config.getoption("--schedules"):
+        wanted = next(target for target in isa.ISAS if target.name == name)
+        target = replace(isa.current(), vector_bytes=wanted.vector_bytes, registers=wanted.registers)
+        isa.current = lambda: target
+    config.addinivalue_line("markers", "draws(n): a property test, run with n seeds")
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("draws"):
+        metafunc.fixturenames.append("draw")
+        metafunc.parametrize("draw", range(marker.args[0] * metafunc.config.getoption("--draws")))
+
+
+@pytest.fixture
+def rng(request):
+    """Seeded by the test's name, so each case repeats and no two are alike."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture(autouse=True)
+def poison(monkeypatch):
+    """Memory that a kernel forgets to write reads as NaN, not as the last call's right answer."""
+    borrow, allocate = executable._borrow, Program.allocate
+
+    def poisoned_arena(size):
+        arena = borrow(size)
+        arena[:size] = 0xFF
+        return arena
+
+    def poisoned_results(program):
+        results = allocate(program)
+        for result in results:
+            result[...] = 85 if result.dtype.kind in "biu" else np.nan
+        return results
+
+    monkeypatch.setattr(executable, "_borrow", poisoned_arena)
+    monkeypatch.setattr(Program, "allocate", poisoned_results)

@@ -1,0 +1,178 @@
+import numpy as np
+import pytest
+import scipy.signal
+import torch.nn.functional as F
+
+import stridewise as sw
+from support import LAYOUTS, assert_close, assert_matches_reference, laid_out, normal, pick, tensor
+
+# Groups, and the inputs and outputs of one. They straddle vectors of 2 to 16 lanes and panels of 2 to 4.
+KINDS = {
+    "dense": lambda rng: (1, pick(rng, 16, 17, 33), pick(rng, 1, 7, 16, 24, 41, 70)),
+    "few channels": lambda rng: (1, pick(rng, 1, 2, 3, 4, 15), pick(rng, 1, 3, 8, 32, 35)),
+    "depthwise": lambda rng: (pick(rng, 2, 8, 13, 32, 67), 1, 1),
+    "multiplier": lambda rng: (pick(rng, 2, 5, 9), 1, pick(rng, 2, 3, 4, 8, 11, 32)),
+    "narrow groups": lambda rng: (pick(rng, 2, 3, 8), pick(rng, 2, 3, 4, 8, 20), pick(rng, 1, 2, 3, 4, 6, 8)),
+    "wide groups": lambda rng: (pick(rng, 2, 3), pick(rng, 5, 16, 24), pick(rng, 16, 20, 32)),
+}
+
+
+def torch_conv(x, w, b=None, *, stride=1, padding, dilation=1, groups=1):
+    padded = F.pad(tensor(x), [cells for pair in reversed(padding) for cells in pair])
+    return (F.conv1d, F.conv2d, F.conv3d)[x.ndim - 3](
+        padded, tensor(w), tensor(b), stride, 0, dilation, groups
+    )
+
+
+def draw_case(rng, kind):
+    rank, dtype = pick(rng, 1, 2, 2, 3), pick(rng, np.float32, np.float32, np.float64)
+    groups, inputs, outputs = KINDS[kind](rng)
+    pointwise = rng.integers(5) == 0
+    window = [
+        1 if pointwise else pick(rng, 1, 2, 3, 3, 5, *([8, 17] if rank == 1 else [])) for _ in range(rank)
+    ]
+    options = {
+        "stride": [1 if pointwise else pick(rng, 1, 1, 2, 3) for _ in window],
+        "dilation": [pick(rng, 1, 1, 2, 3) for _ in window],
+        "padding": [(0, 0) if pointwise else tuple(rng.integers(0, size + 2, 2).tolist()) for size in window],
+        "groups": groups,
+    }
+    least = [
+        max(1, (k - 1) * d + 1 - sum(p)) for k, d, p in zip(window, options["dilation"], options["padding"])
+    ]
+    lengths = [n + int(rng.integers((60, 22, 7)[rank - 1])) for n in least]
+    x = normal(rng, (pick(rng, 1, 2, 3), groups * inputs, *lengths), dtype, layout=None)
+    w = normal(rng, (groups * outputs, inputs, *window), dtype, layout=None)
+    return x, w, normal(rng, groups * outputs, dtype) if rng.integers(2) else None, options
+
+
+@pytest.mark.draws(25)
+@pytest.mark.parametrize("kind", KINDS)
+def test_matches_pytorch_and_the_reference(rng, kind):
+    x, w, b, options = draw_case(rng, kind)
+    want = torch_conv(x, w, b, **options)
+    assert_close(sw.conv(x, w, b, **options), want)
+    assert_close(assert_matches_reference(lambda x: sw.conv(x, w, b, **options), x), want)
+
+
+@pytest.mark.draws(4)
+@pytest.mark.parametrize("kind", KINDS)
+def test_nan_and_inf_spoil_only_the_windows_that_hold_them(rng, kind):
+    x, w, b, options = draw_case(rng, kind)
+    for value in (np.nan, np.inf):
+        x[tuple(rng.integers(x.shape))] = value
+    assert_matches_reference(lambda x: sw.conv(x, w, b, activation="relu", **options), x)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 17, 49])
+@pytest.mark.parametrize("groups", [1, 20])
+def test_every_count_of_rows_in_a_tile(rng, rows, groups):
+    x, w = normal(rng, (2, 20, 1, rows), layout="last"), normal(rng, (20, 20 // groups, 1, 3))
+    want = torch_conv(x, w, padding=[(0, 0), (1, 1)], groups=groups)
+    assert_close(sw.conv(x, w, padding=(0, 1), groups=groups), want)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "options"),
+    [
+        ((2, 64, 40, 40), (200, 64, 3, 3), {"padding": [(1, 1)] * 2}),
+        ((1, 700, 5, 5), (600, 700, 1, 1), {"padding": [(0, 0)] * 2}),
+        ((1, 24, 9000), (24, 1, 40), {"padding": [(39, 0)], "groups": 24}),
+        ((1, 16, 300), (16, 1, 3), {"padding": [(2, 2)], "groups": 16, "stride": 70}),
+        ((1, 16, 33, 33), (16, 1, 31, 31), {"padding": [(15, 15)] * 2, "groups": 16}),
+    ],
+)
+def test_shapes_that_are_cut_into_many_tasks(rng, x, w, options):
+    x, w = normal(rng, x, layout="last"), normal(rng, w)
+    assert_close(sw.conv(x, w, **options), torch_conv(x, w, **options))
+
+
+@pytest.mark.draws(4)
+@pytest.mark.parametrize("mode", ["edge", "wrap", "reflect", "symmetric"])
+def test_padding_modes_follow_numpy(rng, mode):
+    x, w = (
+        normal(rng, (2, 5, pick(rng, 1, 2, 9), pick(rng, 1, 4, 40)), layout=None),
+        normal(rng, (4, 5, 1, 1)),
+    )
+    padding = [tuple(rng.integers(0, 7, 2).tolist()) for _ in range(2)]
+    want = torch_conv(np.pad(x, [(0, 0), (0, 0), *padding], mode), w, padding=[(0, 0)] * 2)
+    assert_close(sw.conv(x, w, padding=padding, padding_mode=mode), want)
+
+
+@pytest.mark.parametrize(
+    ("ours", "same"), [("replicate", "edge"), ("circular", "wrap"), ("constant", "zeros")]
+)
+def test_padding_modes_have_two_names(rng, ours, same):
+    x, w = normal(rng, (1, 2, 6)), normal(rng, (2, 2, 3))
+    assert (sw.conv(x, w, padding=2, padding_mode=ours) == sw.conv(x, w, padding=2, padding_mode=same)).all()
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("mode", ["valid", "same", "full"])
+def test_a_flipped_kernel_is_scipys_convolution(rng, size, mode):
+    x, w = normal(rng, (9, 8)), normal(rng, (size, 3))
+    got = sw.conv(x[None, None], w[None, None], padding=mode, flip_kernel=True)
+    assert_close(got[0, 0], scipy.signal.convolve(x, w, mode, method="direct"))
+
+
+def test_padding_by_name():
+    ones = np.ones((1, 1, 8)), np.ones((1, 1, 3))
+    assert sw.conv(*ones, stride=2, padding="same").ravel().tolist() == [3, 3, 3, 2]
+    assert sw.conv(*ones, dilation=2, padding="causal").ravel().tolist() == [1, 1, 2, 2, 3, 3, 3, 3]
+    squares = sw.conv([[[1, 4, 9, 16, 25]]], [[[1, 2, 3, 4]]], padding="same", flip_kernel=True)
+    assert (squares.ravel().tolist(), squares.dtype) == ([6, 20, 50, 100, 134], np.float32)
+
+
+def test_a_group_reads_its_own_channels():
+    x = np.ones((1, 2, 8, 8), np.float32) * np.float32([1, 2])[:, None, None]
+    assert sw.conv(x, np.ones((32, 1, 3, 3)), groups=2)[0, :, 0, 0].tolist() == [9] * 16 + [18] * 16
+
+
+@pytest.mark.parametrize("channels", [1, 3, 32])
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+def test_the_result_has_the_memory_order_of_x(rng, layout, channels):
+    y = sw.conv(normal(rng, (2, channels, 6, 7), layout=layout), normal(rng, (5, channels, 3, 3)))
+    assert (y if layout == "first" else y.transpose(0, 2, 3, 1)).flags.c_contiguous
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+def test_broadcast_inputs_and_weights(rng, groups):
+    for axis in range(4):
+        x, w = (normal(rng, shape) for shape in ((2, 16, 6, 6), (16, 16 // groups, 3, 3)))
+        x, w = (np.broadcast_to(laid_out(rng, a.take([0], axis)), a.shape) for a in (x, w))
+        assert_close(
+            sw.conv(x, w, padding=1, groups=groups), torch_conv(x, w, padding=[(1, 1)] * 2, groups=groups)
+        )
+
+
+def test_empty_batches_and_channels():
+    assert sw.conv(np.ones((0, 3, 8, 8)), np.ones((4, 3, 3, 3))).shape == (0, 4, 6, 6)
+    assert sw.conv(np.ones((1, 3, 8)), np.ones((0, 3, 3))).shape == (1, 0, 6)
+    assert sw.conv(np.ones((1, 0, 3)), np.ones((2, 0, 3)), [5.0, 7.0]).tolist() == [[[5], [7]]]
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "options", "error", "message"),
+    [
+        ((8, 8), (1, 1, 3, 3), {}, sw.ShapeError, r"batch, channels.*\(8, 8\).*x\[None\]"),
+        ((1, 3, 8, 8), (4, 3, 3), {}, sw.ShapeError, r"\(4, 3, 3\).*2 positive sizes"),
+        ((1, 6, 8, 8), (4, 3, 3, 3), {}, sw.ShapeError, "6 channels.*expects 3.*groups=2"),
+        ((1, 8, 8, 3), (4, 3, 3, 3), {}, sw.ShapeError, r"channels-last.*transpose\(0, 3, 1, 2\)"),
+        ((1, 6, 8, 8), (4, 2, 3, 3), {"groups": 3}, sw.ShapeError, "groups=3 does not divide the 4 output"),
+        ((1, 6, 8, 8), (4, 1, 3, 3), {"groups": 4}, sw.ShapeError, "groups=4 does not divide the 6 channels"),
+        ((1, 1, 8), (1, 1, 3), {"groups": 0}, ValueError, "groups must be at least 1"),
+        ((1, 1, 4), (1, 1, 3), {"dilation": 2}, sw.ShapeError, "5 cells.*length 4.*add 1 more"),
+        ((1, 1, 0), (1, 1, 1), {"padding": 1}, sw.ShapeError, "empty spatial axis"),
+        ((1, 1, 8), (1, 1, 3), {"stride": (1, 1)}, sw.ShapeError, "stride.*2 entries.*1 spatial"),
+        ((1, 1, 8), (1, 1, 3), {"stride": 1.5}, TypeError, "stride must be an integer, not 1.5"),
+        ((1, 1, 8), (1, 1, 3), {"stride": 2**62}, ValueError, "stride must be under"),
+        ((1, 1, 8), (1, 1, 3), {"padding": -1}, ValueError, "padding must be at least 0"),
+        ((1, 1, 8), (1, 1, 3), {"padding": "SAME"}, ValueError, "'SAME' is unknown.*same"),
+        ((1, 1, 8), (1, 1, 3), {"padding_mode": "mirror"}, ValueError, "'mirror' is unknown.*reflect"),
+        ((1, 1, 8), (1, 1, 3), {"activation": "swish"}, ValueError, "'swish' is unknown.*silu"),
+        ((1, 1, 8), (2, 1, 3), {"bias": np.ones(3)}, sw.ShapeError, r"bias.*\(3,\).*2 channels"),
+    ],
+)
+def test_bad_arguments_name_their_cause(x, w, options, error, message):
+    with pytest.raises(error, match=message):
+        sw.conv(np.ones(x), np.ones(w), **options)

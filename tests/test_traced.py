@@ -1,0 +1,158 @@
+"""A traced array follows NumPy: each function here runs on real arrays too, and that is the answer."""
+
+import numpy as np
+import pytest
+
+import stridewise as sw
+from support import assert_close, assert_matches_reference, laid_out, normal, pick
+
+DTYPES = ["bool", "uint8", "int16", "int32", "int64", "float16", "float32", "float64"]
+
+
+def assert_follows_numpy(fn, *args, tolerance=None):
+    with np.errstate(all="ignore"):
+        want = np.asarray(fn(*args))
+    got = assert_matches_reference(fn, *args, tolerance=tolerance)
+    assert got.dtype == want.dtype
+    assert_close(got, want, tolerance)
+
+
+def draw(rng, shape, dtype):
+    return laid_out(
+        rng, np.asarray(rng.uniform(0 if dtype[0] in "ub" else -9, 9, shape) // 1.3).astype(dtype)
+    )
+
+
+BINARY = [
+    np.add,
+    np.multiply,
+    np.divide,
+    np.maximum,
+    np.minimum,
+    np.less,
+    np.greater_equal,
+    np.equal,
+    np.logical_xor,
+]
+
+
+@pytest.mark.draws(50)
+def test_broadcasting_and_promotion(rng):
+    shape = [pick(rng, 1, 2, 3, 9, 37) for _ in range(rng.integers(5))]
+    shapes = ([pick(rng, 1, n, n) for n in shape[rng.integers(len(shape) + 1) * i :]] for i in range(2))
+    assert_follows_numpy(pick(rng, *BINARY), *(draw(rng, s, pick(rng, *DTYPES)) for s in shapes))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x * 2 + 1,
+        lambda x: 1.5 - x / 4,
+        lambda x: x * np.float32(3),
+        lambda x: np.where(x > 2, x, 0.5),
+        lambda x: np.where(x, 1, x),
+        lambda x: np.clip(x, 1, 3),
+        lambda x: abs(x) ** 3,
+        lambda x: ~(x > 1) & (x != 0) | np.isnan(x),
+        lambda x: x.astype(np.int8),
+        lambda x: x.astype(bool),
+        lambda x: x.sum(0),
+        lambda x: x.max(1),
+        lambda x: np.min(x),
+        lambda x: x.mean(),
+    ],
+)
+def test_each_type(rng, fn, dtype):
+    assert_follows_numpy(fn, draw(rng, (5, 43), dtype))
+
+
+@pytest.mark.draws(50)
+def test_reductions(rng):
+    shape = [pick(rng, 1, 2, 5, 33, 70) for _ in range(rng.integers(1, 4))] + [pick(rng, 1, 3, 20)]
+    x = normal(rng, shape, "float64", layout=None)
+    axis = pick(
+        rng, None, int(rng.integers(-len(shape), 0)), tuple(np.flatnonzero(rng.integers(2, size=len(shape))))
+    )
+    function, keepdims = pick(rng, np.sum, np.mean, np.max, np.min, np.var, np.std), bool(rng.integers(2))
+    if rng.integers(4) == 0:
+        x[tuple(rng.integers(x.shape))] = np.nan
+    assert_follows_numpy(lambda x: function(x + 1, axis=axis, keepdims=keepdims) * 2, x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((20_000_000,), 0), ((2_000_000, 3), 0), ((3, 70_000, 30), (0, 2))]
+)
+def test_long_float32_sums_stay_accurate(shape, axis):
+    x = np.full(shape, 0.1, np.float32)
+    assert_close(sw.compile(lambda x: x.sum(axis))(x), x.sum(axis, np.float64), 4e-6)
+
+
+@pytest.mark.parametrize("layout", ["first", "last", "sliced"])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x,
+        lambda x: x.T,
+        lambda x: (x + 1).transpose(0, 2, 3, 1).reshape(2, -1),
+        lambda x: x.reshape(-1, 70).T * 2,
+        lambda x: np.reshape(x * 2, (2, 4, 5, -1)).sum(2),
+        lambda x: (x * 2)[1, ::-3, None, ..., 5:60:7],
+        lambda x: x[:, 3:3],
+        lambda x: x[-1, 0, 2, 3],
+        lambda x: np.flip(-x, (1, 3)) - x,
+        lambda x: (y := np.exp(x[0, :, 0, :20])) + y.T,
+        lambda x: np.broadcast_to(np.expand_dims(x.sum((0, 1)), 0), (3, 9, 70)),
+        lambda x: sum(image for image in x).squeeze(),
+        lambda x: x[:, :0].sum(1),
+    ],
+)
+def test_views(rng, fn, layout):
+    assert_follows_numpy(fn, normal(rng, (2, 20, 9, 70), layout=layout))
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (17, 31), (200, 333), (3, 70, 129)])
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "float64"])
+def test_operands_in_opposite_orders(rng, shape, dtype):
+    a, b = (
+        laid_out(rng, draw(rng, shape, dtype), "first"),
+        laid_out(rng, draw(rng, shape[::-1], dtype), "first"),
+    )
+    assert_follows_numpy(lambda a, b: a * 3 + b.T, a, b)
+
+
+def test_in_place_operators_bind_a_new_array_of_the_same_type():
+    def fn(x):
+        x += np.ones(3)
+        return x
+
+    x = np.ones(3, np.float32)
+    y = sw.compile(fn)(x)
+    assert (y.tolist(), y.dtype, x.tolist()) == ([2, 2, 2], np.float32, [1, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("fn", "error", "message"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, sw.TracingError, "cannot decide a branch.*np.where"),
+        (np.asarray, sw.TracingError, "no values yet"),
+        (np.arctan, sw.TracingError, "numpy.arctan is not available"),
+        (np.sort, sw.TracingError, "numpy.sort is not available"),
+        (lambda x: x.cumsum(), AttributeError, "cumsum"),
+        (lambda x: x[[0, 1]], sw.TracingError, "not list"),
+        (lambda x: x.__setitem__(0, 1), sw.TracingError, "in place"),
+        (lambda x: np.add(x, 1, out=np.ones((2, 3))), sw.TracingError, "no `out`"),
+        (lambda x: x[2], IndexError, "index 2 is out of range for axis 0, of length 2"),
+        (lambda x: x[0, 0, 0], IndexError, "too many"),
+        (lambda x: x + np.ones(2), sw.ShapeError, r"\(2, 3\) and \(2,\)"),
+        (lambda x: x.reshape(4, -1), sw.ShapeError, "6 elements"),
+        (lambda x: x.transpose(0, 0), sw.ShapeError, "twice"),
+        (lambda x: x.sum(2), ValueError, "axis 2 is out of bounds"),
+        (lambda x: x[:0].max(), sw.ShapeError, "empty axis"),
+        (lambda x: x.astype(complex), sw.DTypeError, "complex"),
+        (lambda x: x & x, TypeError, "bitwise_and"),
+    ],
+)
+def test_what_is_missing_or_wrong_is_named(fn, error, message):
+    with pytest.raises(error, match=message):
+        sw.compile(fn)(np.ones((2, 3)))
