@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -30,6 +31,16 @@ class Formula:
 
     terms: tuple[Term, ...]
     results: tuple[int, ...]
+
+    @property
+    def is_light(self) -> bool:
+        return is_light([term.operation for term in self.terms if term.arguments])
+
+
+def is_light(operations: Sequence[str]) -> bool:
+    """Whether they take a few instructions, so that repeating or unrolling them costs little."""
+    light = ("add", "subtract", "multiply", "maximum", "minimum", "cast", "copy")
+    return len(operations) <= 5 and all(operation in light for operation in operations)
 
 
 class Buffer(NamedTuple):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
+from .memory import Pointer
 from .program import (
     INDEX,
     POINTER,
@@ -43,17 +45,30 @@ class Variable:
         self.value = fma(a, b, self.value)
 
 
+@dataclass
+class _Scope:
+    block: list[Statement]
+    is_loop: bool
+    computed: list[object] = field(default_factory=list)
+
+
 class Builder:
     """Collects the statements of one program."""
 
     def __init__(self) -> None:
         self.program = Program()
-        self._block = self.program.body
+        self._scopes = [_Scope(self.program.body, is_loop=False)]
         self._known: dict[object, Value] = {}
+        self._depths: dict[object, int] = {}  # Of the scope that defines each register.
         self._registers = 0
+
+    @property
+    def _block(self) -> list[Statement]:
+        return self._scopes[-1].block
 
     def register(self, type: Type) -> Register:
         self._registers += 1
+        self._depths[self._registers] = len(self._scopes) - 1
         return Register(type, self._registers)
 
     def parameter(self, type: Type = POINTER) -> Value:
@@ -75,12 +90,36 @@ class Builder:
     def variable(self, initial: Value | float, type: Type = INDEX) -> Variable:
         return Variable(self, initial if isinstance(initial, Value) else self.convert(initial, type))
 
+    def array(self, element: str, length: int) -> Pointer:
+        """A little memory of this thread's own, for values that a loop must index."""
+        address = self.register(POINTER)
+        self.program.arrays.append((address, Type(element, length)))
+        return Pointer(Value(self, address), element)
+
     def compute(self, type: Type, operation: str, *values: Value, detail: Any = None) -> Value:
         """An instruction that depends on its operands alone. One already in scope is reused."""
         key = (type, operation, detail, *(value.key for value in values))
         if key not in self._known:
-            self._known[key] = self.read(type, operation, *values, detail=detail)
+            depth, result = self._home(type, operation, values), self.register(type)
+            scope = self._scopes[depth]
+            # In an outer scope it goes before the last statement, which is the one being traced.
+            position = len(scope.block) - (scope is not self._scopes[-1])
+            scope.block.insert(position, Instruction(result, operation, _operands(*values), detail))
+            scope.computed.append(key)
+            self._known[key], self._depths[result.number] = Value(self, result), depth
         return self._known[key]
+
+    def _home(self, type: Type, operation: str, values: Sequence[Value]) -> int:
+        """The scope for an instruction. Index arithmetic leaves each loop that it does not depend on.
+
+        LLVM would leave it inside once registers are short, though a spill costs one load. Divisions stay,
+        since the loop's bounds may be what keeps the divisor from 0.
+        """
+        innermost = len(self._scopes) - 1
+        if type not in (INDEX, POINTER, Type("bool")) or operation in ("divide", "remainder"):
+            return innermost
+        needed = max(self._depths.get(value.key, 0) for value in values)
+        return next((d for d in range(needed, innermost) if self._scopes[d + 1].is_loop), innermost)
 
     def read(self, type: Type, operation: str, *values: Value, detail: Any = None) -> Value:
         """An instruction whose result depends on memory or on a variable."""
@@ -99,7 +138,8 @@ class Builder:
         first, last, stride = _operands(*map(self.convert, bounds))
         loop = Loop(self.register(INDEX), first, last, stride, [])
         self._block.append(loop)
-        with self._inside(loop.body):
+        with self._inside(loop.body, is_loop=True):
+            self._depths[loop.counter.number] += 1
             yield Value(self, loop.counter)
 
     @contextmanager
@@ -122,7 +162,7 @@ class Builder:
         """Runs its body until `leave_if` ends it."""
         body: list[Statement] = []
         self._block.append(Repeat(body))
-        with self._inside(body):
+        with self._inside(body, is_loop=True):
             yield
 
     def leave_if(self, condition: Value | bool) -> None:
@@ -131,13 +171,11 @@ class Builder:
             self.do("leave")
 
     @contextmanager
-    def _inside(self, block: list[Statement]) -> Iterator[None]:
-        outer, known = self._block, len(self._known)
-        self._block = block
+    def _inside(self, block: list[Statement], is_loop: bool = False) -> Iterator[None]:
+        self._scopes.append(_Scope(block, is_loop))
         yield
-        self._block = outer
-        while len(self._known) > known:  # What the block computed goes out of scope with it.
-            self._known.popitem()
+        for key in self._scopes.pop().computed:
+            del self._known[key]
 
 
 def _operands(*values: Value) -> tuple[Operand, ...]:

@@ -46,6 +46,7 @@ def print_llvm(program: Program, name: str, architecture: str) -> str:
     printer.block(program.body)
     parameters = ", ".join(map(_typed, program.parameters))
     slots = [f"{_name(variable)} = alloca {_type(variable.type)}" for variable in program.variables]
+    slots += [f"{_name(address)} = alloca {_type(type)}, align 64" for address, type in program.arrays]
     head = f"define void @{name}({parameters}) nounwind {{"
     return "\n".join(
         [*printer.declarations, head, "%mode = alloca i32", *slots, *printer.lines, "ret void", "}"]
@@ -259,7 +260,7 @@ class _Printer:
         return f"<{type.lanes} x i1> {self._let(f'icmp slt {_indices(range(type.lanes))}, {counts}')}"
 
     def _print_prefetch(self, _: Instruction, address: Operand) -> str:
-        return self._intrinsic("void", "prefetch.p0", _typed(address), "i32 0", "i32 3", "i32 1")
+        return self._intrinsic("void", "prefetch.p0", _typed(address), "i32 0", "i32 2", "i32 1")
 
     # What the thread pool needs
 

@@ -43,10 +43,6 @@ class Window:
     def outputs(self) -> int:
         return (self.padded - self.reach) // self.stride + 1
 
-    @property
-    def is_pointwise(self) -> bool:
-        return self.size == 1 and self.stride == 1 and self.padded == self.length
-
     def taps_between(self, low: int, high: int) -> tuple[Host, Host]:
         """For each output, the first tap and the end of the taps that land on cells `low` to `high - 1`."""
         origins = np.arange(self.outputs) * self.stride - self.before

@@ -66,12 +66,6 @@ def with_channels_inside(x: Node) -> Node:
     return x if x.strides[1] == 1 or x.shape[1] == 1 else in_order(x, channels_last(x.ndim))
 
 
-def is_light(operations: Sequence[str]) -> bool:
-    """Whether a load expression is cheap enough to compute several times for each element."""
-    light = ("add", "subtract", "multiply", "maximum", "minimum", "cast")
-    return len(operations) <= 4 and all(operation in light for operation in operations)
-
-
 Run = tuple[int, ...]
 
 

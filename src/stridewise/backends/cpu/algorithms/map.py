@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ....ir.layout import ceil_div, merge_axes, order_of
 from ....ir.plan import Operand, Step
-from ..kernels.loops import Grid
+from ..kernels.loops import Cut, Grid
 from ..kernels.map import MapArguments, TransposeArguments, elementwise, transposing
 from ..launch import Fixed, Launch
 from .base import TASK_ELEMENTS, Run, bind, extent, lanes_for_formulas, stride_along
@@ -54,5 +54,6 @@ def _launch_transposing(step: Step, runs: Sequence[Run], side: int) -> Launch:
         return *others, Fixed(1) if row == 1 else row, column
 
     extents = [*outer, *(max(1, length // block) for length, block in zip((rows, columns), _BLOCK))]
-    arguments = TransposeArguments(bind(step.epilogue, strides), Grid.of(extents), rows, columns)
+    cuts = Cut.of(rows // side, extents[-2]), Cut.of(columns // side, extents[-1])
+    arguments = TransposeArguments(bind(step.epilogue, strides), Grid.of(extents), rows, columns, *cuts)
     return Launch(transposing, side, arguments, math.prod(extents))

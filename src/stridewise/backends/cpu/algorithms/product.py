@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....ir.layout import Strides, broadcast_strides, ceil_div, merge_axes, round_up
+from ....ir.layout import Strides, broadcast_strides, ceil_div, channels_last, merge_axes, round_up
 from ....ir.node import Host, Node, apply
 from ....ir.plan import Expression, Operand, Step
 from ....primitives.contraction import Conv
 from ....primitives.elementwise import in_order
 from ....primitives.geometry import Windows
 from ....primitives.pad import pad
-from ....primitives.views import broadcast, reshape, transpose
+from ....primitives.views import Slice, broadcast, reshape, transpose
 from .. import isa
 from ..kernels.access import Tensor
-from ..kernels.loops import Grid
+from ..kernels.loops import Cut, Grid
 from ..kernels.product import ProductArguments, ProductSchedule, Reading, Tile, WindowAxis, product
 from ..launch import Fixed, Launch
 from . import pad as padding
@@ -192,6 +192,8 @@ class Product(CpuAlgorithm):
         table = np.zeros(depth, x.dtype) if reading == "windows" else None
         if reading == "offsets":
             table = _offsets(windows, depth, load.operands[0].strides)
+        steps = len(table) if table is not None else depth
+        unroll = next(n for n in (4, 3, 2, 1) if steps % n == 0) if tile.rows > 1 else 1
         grid = [*extents, self._groups, blocks.tile_blocks, blocks.panel_blocks]
         *images, group, tile_block, panel_block = range(len(grid))
         order = (
@@ -205,16 +207,20 @@ class Product(CpuAlgorithm):
             Tensor(w, (*stack_strides, w.strides[0] if self.conv else 0, w.strides[stack], Fixed(1))),
             bind(step.epilogue, y_strides, tiled=True),
             Grid.of(grid, order),
-            blocks.tiles,
-            *divmod(rows, blocks.tiles),
-            depth=len(table) if table is not None else depth,
+            Cut.of(rows, blocks.tiles),
+            Cut.of(blocks.tiles, blocks.tile_blocks),
+            Cut.of(w.shape[stack], blocks.panel_blocks),
+            prefetch_bytes=min(
+                64, ceil_div(unroll * tile.columns * x.dtype.itemsize, blocks.tiles // blocks.tile_blocks)
+            ),
+            depth=steps,
             panels=w.shape[stack],
             windows=tuple(
                 WindowAxis(a.outputs, a.length, a.size, a.stride, a.dilation, a.before) for a in windows
             ),
             table=table,
         )
-        schedule = ProductSchedule(tile, reading, columns >= tile.columns, columns % tile.columns)
+        schedule = ProductSchedule(tile, reading, columns >= tile.columns, columns % tile.columns, unroll)
         staged_rows = ceil_div(blocks.tiles, blocks.tile_blocks) * tile.rows if reading == "staged" else 0
         scratch = staged_rows * depth * x.dtype.itemsize
         return Launch(product, schedule, arguments, math.prod(grid), scratch, flushes_denormals=True)
@@ -249,10 +255,12 @@ def lower_conv(node: Node, conv: Conv) -> Node:
     x, w = node.inputs
     tile = choose_tile(w.shape[0] // conv.groups, lanes_for(node.dtype))
     reading: Reading
-    if all(window.is_pointwise for window in conv.windows):
-        reading, x = "rows", with_channels_inside(x)
+    if all(a.size == 1 and a.padded == a.length for a in conv.windows):
+        # A stride only picks pixels. Gathered first, they fill the cache's sets evenly and tiles need no taps.
+        picked = Slice((*map(range, x.shape[:2]), *(range(0, a.length, a.stride) for a in conv.windows)))
+        reading, x = "rows", with_channels_inside(x if x.shape[2:] == node.shape[2:] else apply(picked, x))
         if len(merge_axes(x.shape, range(2, x.ndim), [x.strides])) > 1:
-            reading = "windows"
+            x = in_order(x, channels_last(x.ndim))
     elif w.shape[1] >= _FEW_CHANNELS:
         reading, x = "windows", with_channels_inside(x)
     else:

@@ -12,7 +12,7 @@ from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, Operand, Step
 from ....primitives.elementwise import Elementwise
 from ....primitives.reduction import Reduce
-from ..kernels.access import INTERLEAVED
+from ..kernels.loops import INTERLEAVED, Cut
 from ..kernels.reduce import ReduceArguments, Reducer, reduce_inner, reduce_outer
 from ..launch import Launch
 from .base import TASK_ELEMENTS, CpuAlgorithm, bind, extent, lanes_for_formulas, stride_along
@@ -61,7 +61,7 @@ class Reduction(CpuAlgorithm):
             bind(y, result_strides),
             kept=(parts, *(extent(x.shape, run) for run in kept)),
             reduced=tuple(extent(x.shape, run) for run in reduced),
-            terms=terms,
+            parts=Cut.of(terms, parts),
             results=results,
             task_size=task_size,
         )

@@ -11,7 +11,7 @@ import numpy as np
 from ....ir.dtypes import name_of
 from ....ir.layout import Strides, ceil_div
 from ....ir.node import Host, Node, apply
-from ....ir.plan import Expression, Operand, Step
+from ....ir.plan import Expression, Operand, Step, is_light
 from ....primitives.contraction import Conv
 from ....primitives.elementwise import in_order
 from ....primitives.geometry import Window, Windows
@@ -19,12 +19,12 @@ from ....primitives.pad import pad
 from ....primitives.reduction import Kind, Pool
 from ....primitives.views import reshape, transpose
 from .. import isa
-from ..kernels.loops import Grid
+from ..kernels.loops import Cut, Grid
 from ..kernels.reduce import Reducer
 from ..kernels.strips import StripArguments, StripSchedule, strips
 from ..launch import Launch
 from . import pad as padding
-from .base import MANY_TASKS, CpuAlgorithm, bind, identity_of, is_light, lanes_for, with_channels_inside
+from .base import MANY_TASKS, CpuAlgorithm, bind, identity_of, lanes_for, with_channels_inside
 from .reduce import is_side_sum
 
 # Enough independent sums for two pipes with a latency of four cycles. More would only lengthen the code.
@@ -73,6 +73,7 @@ class Strips(CpuAlgorithm):
         assert step.anchor
         *others, window = self.windows
         grid, table = self._grid(step.anchor), _strips(window, self.schedule.outputs)
+        vectors = ceil_div(step.shape[1], self.schedule.channels)
         w = step.weights[0] if step.weights else None
 
         def strides(array: Operand) -> Strides:
@@ -87,10 +88,11 @@ class Strips(CpuAlgorithm):
             sizes=tuple(other.size for other in others),
             dilations=tuple(other.dilation for other in others),
             strips=table,
-            strip_count=len(table),
+            strip_blocks=Cut.of(len(table), grid[-2]),
+            vector_blocks=Cut.of(vectors, grid[-1]),
             spacing=_spacing(window),
             dilation=window.dilation,
-            vectors=ceil_div(step.shape[1], self.schedule.channels),
+            vectors=vectors,
             vector_weights=math.prod(w.shape[1:]) if w else 0,
         )
         return Launch(strips, self.schedule, arguments, math.prod(grid), flushes_denormals=w is not None)

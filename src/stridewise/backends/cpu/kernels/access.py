@@ -16,11 +16,7 @@ from ....lang.builder import Builder
 from ....lang.memory import compute_element
 from ....lang.program import Type
 from ....lang.scalars import BODIES, cast
-from ....lang.values import Int, Value, at_most, join, select, split
-
-# An activation is a long chain of dependent instructions. Four vectors side by side keep the core's
-# pipes full, and their temporaries still fit in 16 registers.
-INTERLEAVED = 4
+from ....lang.values import Int, Value, at_most, join, select
 
 
 def is_fixed(number: Int, value: int) -> bool:
@@ -70,14 +66,6 @@ class Tensor(NamedTuple):
         # Backwards, so that lanes past the count are overwritten by the last one that counts.
         for lane in reversed(range(value.type.lanes)):
             (self.data + _clamp(lane, count) * stride).store(value.shuffle([lane]))
-
-    def load_rows(self, rows: Sequence[Int], lanes: int, count: int) -> Value:
-        """Those rows, joined into one vector."""
-        if isinstance(self.data, Value):
-            return self.data
-        if is_fixed(self.strides[0], 0):
-            return join([self.load(lanes, count).spread(lanes)] * len(rows))
-        return join([self.at(row).load(lanes, count).spread(lanes) for row in rows])
 
 
 def _clamp(index: int, count: Int | None) -> Int:
@@ -148,34 +136,41 @@ class Fused(NamedTuple):
     ) -> None:
         """Runs an epilogue on the first `rows` rows and `columns` lanes of a tile of accumulated vectors.
 
-        Tiles are cut so that all but their last row are nearly always there. So only the last is behind a
-        branch, and any other that is missing lands on the last real row before that one overwrites it.
         `is_first` says that the sums start afresh.
         """
-        height, lanes = len(tile), sum(vector.type.lanes for vector in tile[0])
-        totals = []
-        for tensor in self.sums:
-            totals.append(k.variable(select(is_first, 0.0, tensor.load(lanes, columns))))
+        element, lanes = tile[0][0].type
+        counts = {start: min(lanes, columns - start) for start in range(0, columns, lanes)}
+        totals = {
+            start: [
+                k.variable(select(is_first, 0.0, t.moved(0, start).load(lanes, count))) for t in self.sums
+            ]
+            for start, count in counts.items()
+        }
 
-        def finish(batch: Sequence[int], index: Sequence[Int], may_be_missing: bool) -> None:
-            operands = [tensor.load_rows(index, lanes, columns) for tensor in self.operands]
-            values = self.evaluate(k, operands, join([vector for row in batch for vector in tile[row]]))
-            by_row = [split(value.spread(lanes * len(batch)), len(batch)) for value in values]
-            for tensor, parts in zip(self.results, by_row):
-                for row, part in zip(index, parts):
-                    tensor.at(row).store(part, columns)
-            for total, parts in zip(totals, by_row[len(self.results) :]):
-                if may_be_missing:
-                    parts = [
-                        select(row < rows, part, 0.0) if row else part for row, part in zip(batch, parts)
-                    ]
-                total.value += functools.reduce(operator.add, parts)
+        def finish(row: Fused, vectors: Sequence[Value]) -> None:
+            for (start, count), vector in zip(counts.items(), vectors):
+                place = row.moved(0, start)
+                values = self.evaluate(k, [tensor.load(lanes, count) for tensor in place.operands], vector)
+                for tensor, value in zip(place.results, values):
+                    tensor.store(value.spread(lanes), count)
+                for total, value in zip(totals[start], values[len(self.results) :]):
+                    total.value += value
 
-        with k.when(rows == height):
-            finish([height - 1], [height - 1], may_be_missing=False)
-        size = max(1, INTERLEAVED // len(tile[0]))
-        for end in range(height - 1, 0, -size):
-            batch = range(end - 1, max(end - size, 0) - 1, -1)
-            finish(batch, [_clamp(row, rows) for row in batch], may_be_missing=True)
-        for tensor, total in zip(self.sums, totals):
-            tensor.store(total.value, columns)
+        if len(tile) > 1 and not self.formula.is_light:
+            # A loop over a copy of the tile has registers left for its constants, and compiles far sooner.
+            width = len(counts) * lanes
+            copy = Tensor(k.array(element, len(tile) * width), (width, 1))
+            for number, vectors in enumerate(tile):
+                for start, vector in zip(counts, vectors):
+                    copy.moved(number, start).store(vector)
+            with k.loop(rows) as index:
+                finish(self.moved(index), [copy.moved(index, start).load(lanes) for start in counts])
+        else:
+            row = self
+            for number, vectors in enumerate(tile):
+                with k.when(number < rows if number else True):
+                    finish(row, vectors)
+                row = row.moved(1)
+        for start, count in counts.items():
+            for tensor, total in zip(self.sums, totals[start]):
+                tensor.moved(0, start).store(total.value, count)

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from ....lang.builder import Builder
 from ....lang.values import Int, Value, at_least, at_most
-from .access import INTERLEAVED
+
+# A sweep takes this many vectors at once, so that a sum has independent chains to keep two pipes busy.
+INTERLEAVED = 4
 
 
 class Grid(NamedTuple):
@@ -26,7 +28,11 @@ class Grid(NamedTuple):
         return Grid(tuple(extents), tuple(steps))
 
     def coordinates(self, task: Value) -> list[Value]:
-        return [task // step % extent for extent, step in zip(self.extents, self.steps)]
+        narrow = task.cast("uint32")  # Dividing 64 bits is slower, and takes LLVM a branch.
+        steps, extents = (
+            [task.k.convert(n).cast("uint32") for n in part] for part in (self.steps, self.extents)
+        )
+        return [(narrow // step % extent).cast("int64") for step, extent in zip(steps, extents)]
 
 
 def unravel(index: Value, extents: Sequence[Int]) -> list[Value]:
@@ -37,9 +43,24 @@ def unravel(index: Value, extents: Sequence[Int]) -> list[Value]:
     return [index, *reversed(coordinates)][: len(extents)]
 
 
-def share(part: Value, parts: Int, total: Int) -> tuple[Value, Value]:
-    """The start and end of one of `parts` nearly equal parts."""
-    return part * total // parts, (part + 1) * total // parts
+class Cut(NamedTuple):
+    """A range in nearly equal parts. The first `longer` of them have one more than `each`."""
+
+    each: Int
+    longer: Int
+
+    @staticmethod
+    def of(total: int, parts: int) -> Cut:
+        return Cut(*divmod(total, parts))
+
+    def start(self, part: Value) -> Value:
+        return part * self.each + at_most(part, self.longer)
+
+    def length(self, part: Value) -> Value:
+        return (part < self.longer).cast("int64") + self.each
+
+    def span(self, part: Value) -> tuple[Value, Value]:
+        return self.start(part), self.start(part) + self.length(part)
 
 
 @contextmanager

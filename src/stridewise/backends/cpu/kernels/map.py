@@ -8,7 +8,7 @@ from ....lang.builder import Builder
 from ....lang.values import Int, Value, at_most, select, transpose
 from ..launch import Tasks
 from .access import Fused, Tensor, is_fixed
-from .loops import Grid, runs, share, sweep
+from .loops import Cut, Grid, runs, sweep
 
 
 class MapArguments(NamedTuple):
@@ -35,14 +35,16 @@ class TransposeArguments(NamedTuple):
     grid: Grid  # The outer axes, blocks of rows and blocks of columns.
     rows: Int
     columns: Int
+    row_blocks: Cut  # Of the whole squares. The last block also takes what is left.
+    column_blocks: Cut
 
 
 def transposing(k: Builder, tasks: Tasks, side: int, a: TransposeArguments) -> None:
     """For operands that run along the rows, where the result runs along the columns: by squares."""
     y = a.y.with_scalars_loaded()
 
-    def span(block: Value, blocks: Int, length: Int) -> tuple[Value, Value]:
-        low, high = share(block, blocks, length // side)
+    def span(block: Value, cut: Cut, blocks: Int, length: Int) -> tuple[Value, Value]:
+        low, high = cut.span(block)
         return low * side, select(block + 1 == blocks, length, high * side)
 
     def square(tensor: Tensor) -> list[Value]:
@@ -54,8 +56,8 @@ def transposing(k: Builder, tasks: Tasks, side: int, a: TransposeArguments) -> N
 
     with k.loop(tasks.first, tasks.end) as task:
         *outer, row_block, column_block = a.grid.coordinates(task)
-        top, bottom = span(row_block, a.grid.extents[-2], a.rows)
-        left, right = span(column_block, a.grid.extents[-1], a.columns)
+        top, bottom = span(row_block, a.row_blocks, a.grid.extents[-2], a.rows)
+        left, right = span(column_block, a.column_blocks, a.grid.extents[-1], a.columns)
         plane = y.at(*outer)
         with k.loop(top, bottom, side) as row, k.loop(left, right, side) as column:
             # The last square slides back over the one before, which the same task has just written.

@@ -5,13 +5,15 @@ are packed in *panels* of a few vectors' width. A *tile* is some rows of one pan
 each step of depth it loads the panel's vectors, and multiplies them by one broadcast value of each row.
 A task is a block of tiles by a block of panels.
 
+Rows are cut into tiles of full height and of one row less, so that 49 rows waste no work on a 50th.
 Only the way to a row's values differs from one use to the next, and no use unfolds its input.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from ....ir.layout import ceil_div
@@ -21,7 +23,7 @@ from ....lang.program import Type
 from ....lang.values import Int, Value, at_most, select
 from ..launch import Tasks
 from .access import Fused, Tensor
-from .loops import Grid, share, sweep, unravel
+from .loops import Cut, Grid, sweep, unravel
 
 # "rows":    each row is a run of memory.
 # "staged":  likewise, once the load expression has been computed into scratch for a block of rows.
@@ -45,6 +47,7 @@ class ProductSchedule(NamedTuple):
     reading: Reading
     has_full_panels: bool
     tail: int  # Columns in a last, narrower panel.
+    unroll: int  # Steps of depth in one turn of the inner loop. It divides the depth.
 
 
 class WindowAxis(NamedTuple):
@@ -61,16 +64,14 @@ class ProductArguments(NamedTuple):
     w: Tensor  # (*outer, panel, packed weights)
     y: Fused  # (*outer, row, column)
     grid: Grid  # (*outer, block of tiles, block of panels)
-    tiles: Int
-    rows_each: Int
-    longer_tiles: Int  # So many tiles, the first ones, have one row more.
+    tiles: Cut
+    tile_blocks: Cut
+    panel_blocks: Cut
     depth: Int
     panels: Int
+    prefetch_bytes: Int  # Of the next panel, for each turn of the inner loop.
     windows: tuple[WindowAxis, ...]
     table: Any  # Zeros for "windows", and the offsets for "offsets".
-
-    def first_row(self, tile: Value) -> Value:
-        return tile * self.rows_each + at_most(tile, self.longer_tiles)
 
 
 def product(k: Builder, tasks: Tasks, schedule: ProductSchedule, a: ProductArguments) -> None:
@@ -78,33 +79,33 @@ def product(k: Builder, tasks: Tasks, schedule: ProductSchedule, a: ProductArgum
     staged = k.variable(-1)
     with k.loop(tasks.first, tasks.end) as task:
         *outer, tile_block, panel_block = a.grid.coordinates(task)
-        first_tile, end_tile = share(tile_block, a.grid.extents[-2], a.tiles)
-        first_panel, end_panel = share(panel_block, a.grid.extents[-1], a.panels)
+        first_tile, end_tile = a.tile_blocks.span(tile_block)
+        first_panel, end_panel = a.panel_blocks.span(panel_block)
         w, y = a.w.at(*outer), epilogue.for_part(tile_block).at(*outer)
         x = source.at(*outer).operands[0]
         if schedule.reading == "staged":
-            top, bottom = a.first_row(first_tile), a.first_row(end_tile)
+            top, bottom = a.tiles.start(first_tile), a.tiles.start(end_tile)
             x = Tensor(tasks.scratch.viewed_as(w.data.storage), (a.depth, 1)).moved(-top)
             block = task - panel_block * a.grid.steps[-1]
             with k.when(block != staged.value):  # The tasks of one claim often share their rows.
                 staged.value = block
                 _stage(k, source.at(*outer), x, top, bottom, a.depth, schedule.tile.lanes)
 
-        def panel(number: Value, columns: int) -> None:
+        def run_panel(number: Value, columns: int) -> None:
+            panel = _Panel(
+                k, schedule, a, w.at(number).data, columns, k.variable(w.at(number + 1).data.address)
+            )
             with k.loop(first_tile, end_tile) as tile:
-                row = a.first_row(tile)
-                rows = a.first_row(tile + 1) - row
-                totals = _accumulate(k, schedule, a, x, w.at(number).data, row, rows, columns)
-                y.moved(row, number * schedule.tile.columns).store_tile(
-                    k, totals, rows, columns, tile == first_tile
-                )
+                row, rows = a.tiles.start(tile), a.tiles.length(tile)
+                here = y.moved(row, number * schedule.tile.columns)
+                here.store_tile(k, panel.times(x, row, rows), rows, columns, is_first=tile == first_tile)
 
         if schedule.has_full_panels:
             with k.loop(first_panel, at_most(end_panel, a.panels - bool(schedule.tail))) as number:
-                panel(number, schedule.tile.columns)
+                run_panel(number, schedule.tile.columns)
         if schedule.tail:
             with k.when(end_panel == a.panels):
-                panel(end_panel - 1, schedule.tail)
+                run_panel(end_panel - 1, schedule.tail)
 
 
 def _stage(k: Builder, source: Fused, x: Tensor, top: Value, bottom: Value, depth: Int, lanes: int) -> None:
@@ -116,69 +117,65 @@ def _stage(k: Builder, source: Fused, x: Tensor, top: Value, bottom: Value, dept
         sweep(k, k.convert(0), k.convert(depth), lanes, copy)
 
 
-def _accumulate(
-    k: Builder,
-    schedule: ProductSchedule,
-    a: ProductArguments,
-    x: Tensor,
-    panel: Pointer,
-    row: Value,
-    rows: Value,
-    columns: int,
-) -> list[list[Value]]:
-    """One tile. Rows that it lacks read the last one that it has."""
-    tile = schedule.tile
-    vectors = ceil_div(columns, tile.lanes)
-    totals = [
-        [k.variable(0.0, Type(panel.storage, tile.lanes)) for _ in range(vectors)] for _ in range(tile.rows)
-    ]
+@dataclass
+class _Panel:
+    k: Builder
+    schedule: ProductSchedule
+    a: ProductArguments
+    weights: Pointer
+    columns: int
+    ahead: Variable  # How far the next panel has been prefetched, a little by each tile of this one.
 
-    def run(starts: Sequence[Pointer], w: Pointer) -> None:
-        offset = (
-            (lambda step: (a.table + step).load())
-            if schedule.reading == "offsets"
-            else (lambda step: step * x.strides[-1])
-        )
-        with k.when(rows == tile.rows):
-            _multiply(k, totals, starts, w, a.depth, tile, offset)
-        if tile.rows > 1:
-            with k.otherwise():
-                _multiply(k, totals[:-1], starts, w, a.depth, tile, offset)
+    def times(self, x: Tensor, row: Value, rows: Value) -> list[list[Value]]:
+        """One tile. Rows that it lacks read the last one that it has."""
+        k, a, tile = self.k, self.a, self.schedule.tile
+        vector, vectors = Type(self.weights.storage, tile.lanes), ceil_div(self.columns, tile.lanes)
+        totals = [[k.variable(0.0, vector) for _ in range(vectors)] for _ in range(tile.rows)]
 
-    if schedule.reading in ("rows", "staged"):
-        run([x.at(row + at_most(rows - 1, i)).data for i in range(tile.rows)], panel)
-    else:
-        origins = _window_origins(row, rows, tile.rows, a.windows)
-        corners = [x.at(*origin).data for origin in origins]
-        if schedule.reading == "offsets":
-            run(corners, panel)
+        def add(starts: Sequence[Pointer], w: Pointer) -> None:
+            with k.when(rows == tile.rows if tile.rows > 1 else True):
+                self._add_depth(totals, starts, x.strides[-1], w)
+            if tile.rows > 1:
+                with k.otherwise():
+                    self._add_depth(totals[:-1], starts, x.strides[-1], w)
+
+        if not a.windows:
+            starts = [x.at(row).data]
+            for i in range(1, tile.rows):
+                starts.append(starts[-1] + select(i < rows, x.strides[0], 0))
+            add(starts, self.weights)
         else:
-            with _taps(k, a.windows, x.strides, origins) as (tap, offset, inside):
-                starts = [_choose(ok, corner + offset, a.table) for ok, corner in zip(inside, corners)]
-                run(starts, panel + tap * (a.depth * tile.columns))
-    return [[total.value for total in line] for line in totals]
+            origins = _window_origins(row, rows, tile.rows, a.windows)
+            corners = [x.at(*origin).data for origin in origins]
+            if self.schedule.reading == "offsets":
+                add(corners, self.weights)
+            else:
+                with _taps(k, a.windows, x.strides, origins) as (tap, offset, inside):
+                    starts = [_choose(ok, corner + offset, a.table) for ok, corner in zip(inside, corners)]
+                    add(starts, self.weights + tap * (a.depth * tile.columns))
+        return [[total.value for total in line] for line in totals]
 
-
-def _multiply(
-    k: Builder,
-    totals: Sequence[Sequence[Variable]],
-    starts: Sequence[Pointer],
-    w: Pointer,
-    depth: Int,
-    tile: Tile,
-    offset: Callable[[Value], Value],
-) -> None:
-    with k.loop(depth) as step:
-        at, weights_at = offset(step), w + step * tile.columns
-        weights = [(weights_at + vector * tile.lanes).load(tile.lanes) for vector in range(len(totals[0]))]
-        for line, start in zip(totals, starts):
-            value = (start + at).load()
-            for total, weight in zip(line, weights):
-                total.add_product(value, weight)
+    def _add_depth(
+        self, totals: Sequence[Sequence[Variable]], starts: Sequence[Pointer], stride: Int, w: Pointer
+    ) -> None:
+        a, (tile, reading, *_, unroll) = self.a, self.schedule
+        with self.k.loop(0, a.depth, unroll) as first:
+            if unroll > 1:
+                ahead = Pointer(self.ahead.value, "uint8")
+                ahead.prefetch()
+                self.ahead.value = (ahead + a.prefetch_bytes).address
+            for step in range(unroll):
+                at = (a.table + first + step).load() if reading == "offsets" else (first + step) * stride
+                packed = w + first * tile.columns + step * tile.columns
+                weights = [(packed + i * tile.lanes).load(tile.lanes) for i in range(len(totals[0]))]
+                for line, start in zip(totals, starts):
+                    value = (start + at).load()
+                    for total, weight in zip(line, weights):
+                        total.add_product(value, weight)
 
 
 def _window_origins(row: Value, rows: Value, height: int, windows: Sequence[WindowAxis]) -> list[list[Value]]:
-    """For each row of a tile, the input cell under its window's first tap. It divides once, and then counts."""
+    """For each row of a tile, the input cell under its window's first tap. It divides once, then counts."""
     pixel, origins = unravel(row, [axis.outputs for axis in windows]), []
     for i in range(height):
         origins.append([p * axis.stride - axis.before for p, axis in zip(pixel, windows)])
@@ -194,16 +191,15 @@ def _window_origins(row: Value, rows: Value, height: int, windows: Sequence[Wind
 def _taps(
     k: Builder, windows: Sequence[WindowAxis], strides: Sequence[Int], origins: Sequence[Sequence[Value]]
 ) -> Iterator[tuple[Int, Int, list[Value]]]:
-    """Loops over a window. Yields the tap's number, its offset, and whether it is inside x for each origin."""
+    """Loops over a window. Yields the tap's number, its offset, and for each origin whether it is inside."""
     if not windows:
         yield 0, 0, [k.convert(True, Type("bool"))] * len(origins)
         return
     *outer, axis = windows
     with _taps(k, outer, strides, origins) as (tap, offset, inside), k.loop(axis.size) as position:
         shift = position * axis.dilation
-        inside = [
-            ok & (origin[len(outer)] + shift).within(axis.length) for ok, origin in zip(inside, origins)
-        ]
+        cells = [origin[len(outer)] + shift for origin in origins]
+        inside = [ok & cell.within(axis.length) for ok, cell in zip(inside, cells)]
         yield position + axis.size * tap, shift * strides[len(outer)] + offset, inside
 
 

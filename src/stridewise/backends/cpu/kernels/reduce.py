@@ -13,8 +13,8 @@ from ....lang.scalars import BODIES
 from ....lang.values import Int, Value, at_most, first_lanes, select, split
 from ....primitives.reduction import UFUNCS, Kind, identity
 from ..launch import Tasks
-from .access import INTERLEAVED, Fused
-from .loops import runs, share, sweep, unravel
+from .access import Fused
+from .loops import INTERLEAVED, Cut, runs, sweep, unravel
 
 
 class Reducer(NamedTuple):
@@ -39,7 +39,7 @@ class ReduceArguments(NamedTuple):
     y: Fused
     kept: tuple[Int, ...]  # The first counts the parts.
     reduced: tuple[Int, ...]
-    terms: Int  # For each result, over all its parts.
+    parts: Cut
     results: Int
     task_size: Int  # In results.
 
@@ -50,7 +50,7 @@ def reduce_inner(k: Builder, tasks: Tasks, reducer: Reducer, a: ReduceArguments)
     with k.loop(tasks.first * a.task_size, at_most(tasks.end * a.task_size, a.results)) as result:
         kept = unravel(result, a.kept)
         totals = {width: reducer.start(k, width) for width in (INTERLEAVED * lanes, lanes)}
-        with runs(k, *share(kept[0], a.kept[0], a.terms), a.reduced) as (index, low, high):
+        with runs(k, *a.parts.span(kept[0]), a.reduced) as (index, low, high):
             line = x.at(*kept, *index)
 
             def gather(at: Value, width: int, count: Value | None) -> None:
@@ -73,7 +73,7 @@ def reduce_outer(k: Builder, tasks: Tasks, reducer: Reducer, a: ReduceArguments)
         left,
         right,
     ):
-        start, end = share(kept[0], a.kept[0], a.terms)
+        start, end = a.parts.span(kept[0])
 
         def columns(at: Value, width: int, count: Value | None) -> None:
             total = reducer.start(k, width)

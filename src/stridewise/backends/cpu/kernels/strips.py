@@ -20,7 +20,7 @@ from ....lang.memory import Pointer
 from ....lang.values import Int, Value, at_least, at_most
 from ..launch import Tasks
 from .access import Fused
-from .loops import Grid, share
+from .loops import Cut, Grid
 from .reduce import Reducer
 
 
@@ -45,7 +45,8 @@ class StripArguments(NamedTuple):
     sizes: tuple[Int, ...]
     dilations: tuple[Int, ...]
     strips: Any  # Rows of (first output, outputs, origin, first column inside x, end).
-    strip_count: Int
+    strip_blocks: Cut
+    vector_blocks: Cut
     spacing: Int  # Between the outputs of a strip.
     dilation: Int
     vectors: Int
@@ -56,8 +57,8 @@ def strips(k: Builder, tasks: Tasks, schedule: StripSchedule, a: StripArguments)
     source, epilogue = a.x.with_scalars_loaded(), a.y.with_scalars_loaded()
     with k.loop(tasks.first, tasks.end) as task:
         image, *line, strip_block, vector_block = a.grid.coordinates(task)
-        first_strip, end_strip = share(strip_block, a.grid.extents[-2], a.strip_count)
-        first_vector, end_vector = share(vector_block, a.grid.extents[-1], a.vectors)
+        first_strip, end_strip = a.strip_blocks.span(strip_block)
+        first_vector, end_vector = a.vector_blocks.span(vector_block)
         part = k.convert(0)
         for position, extent in zip([*line, strip_block], a.grid.extents[1:]):
             part = part * extent + position
