@@ -63,7 +63,7 @@ def add_options(parser: ArgumentParser) -> None:
         help=f"any of stridewise.models.names() ({', '.join(DEFAULT_MODELS)})",
     )
     parser.add_argument("--batch", type=count, default=1, help="images in each call (%(default)s)")
-    add_comparison_options(parser, [OURS, *PYTORCH_LAYOUTS, *RUNTIMES], seconds=0.5)
+    add_comparison_options(parser, [OURS, *PYTORCH_LAYOUTS, *RUNTIMES], seconds=0.1)
 
 
 def run(options: Namespace) -> Report:

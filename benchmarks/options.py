@@ -23,7 +23,7 @@ def pattern(text: str) -> re.Pattern[str]:
 def add_common_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--threads", type=count, default=usable_cores(), help="threads for each contender (%(default)s)")
-    add("--rounds", type=count, default=7, help="turns that each contender takes (%(default)s)")
+    add("--rounds", type=count, default=21, help="turns that each contender takes (%(default)s)")
     add("--work", type=Path, metavar="DIR", help="keep the model files here, and reuse them")
     add("--json", type=Path, metavar="FILE", help="also write the results and their conditions here")
 

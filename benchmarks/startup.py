@@ -52,6 +52,7 @@ def time_round(weights: Path, threads: int) -> dict[str, float]:
     first_result = FIRST_RESULT.format(model=MODEL, weights=str(weights), shape=(1, *networks.IMAGE_SHAPE))
     with TemporaryDirectory(prefix="stridewise-cache-") as cache:
         variables = environment(threads) | {"STRIDEWISE_CACHE_DIR": cache}
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
         cold, _ = run_program(first_result, variables)
         warm, _ = run_program(first_result, variables)
         _, import_time = run_program(IMPORT_TIME, variables)

@@ -30,7 +30,6 @@ def pytest_configure(config):
         wanted = next(target for target in isa.ISAS if target.name == name)
         target = replace(isa.current(), vector_bytes=wanted.vector_bytes, registers=wanted.registers)
         isa.current = lambda: target
-    config.addinivalue_line("markers", "draws(n): a property test, run with n seeds")
 
 
 def pytest_generate_tests(metafunc):

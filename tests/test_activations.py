@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support import assert_close, assert_matches_reference, normal, tensor
 
 import stridewise as sw
-from support import assert_close, assert_matches_reference, normal, tensor
+
+pytestmark = pytest.mark.kernels
 
 NAMES = [
     *("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "sigmoid"),

@@ -1,7 +1,6 @@
 import os
 
 import pytest
-
 from support import run_python
 
 CALL = """

@@ -6,9 +6,9 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from support import assert_close, normal
 
 import stridewise as sw
-from support import assert_close, normal
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -62,8 +62,7 @@ def test_ints_bools_and_shapes_trace_again():
 def test_repeated_tracing_warns_once_and_names_the_argument():
     fn = sw.compile(lambda x, options: x + options["step"])
     with pytest.warns(RuntimeWarning, match=r"values of `options\['step'\]`.*0-d array") as caught:
-        for step in range(20):
-            fn(np.ones(1), {"step": step})
+        assert [fn(np.zeros(1), {"step": step})[0] for step in range(20)] == list(range(20))
     assert [warning.filename for warning in caught] == [__file__]
 
 

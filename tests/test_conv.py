@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 import scipy.signal
 import torch.nn.functional as F
+from support import LAYOUTS, assert_close, assert_matches_reference, laid_out, normal, pick, tensor
 
 import stridewise as sw
-from support import LAYOUTS, assert_close, assert_matches_reference, laid_out, normal, pick, tensor
+
+pytestmark = pytest.mark.kernels
 
 # Groups, and the inputs and outputs of one. They straddle vectors of 2 to 16 lanes and panels of 2 to 4.
 KINDS = {

@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from support import LAYOUTS, assert_close, normal
 
 import stridewise as sw
-from support import LAYOUTS, assert_close, normal
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ import scipy.special
 import stridewise as sw
 from stridewise.primitives.elementwise import elementwise
 
+pytestmark = pytest.mark.kernels
+
 
 def erf(x):
     return x.with_node(elementwise("erf", x.node))

@@ -2,16 +2,17 @@
 
 import numpy as np
 import pytest
+from support import assert_matches_reference, normal, pick, steps
 
 import stridewise as sw
-from support import assert_matches_reference, normal, pick, steps
+
+pytestmark = pytest.mark.kernels
 
 
 def norm(rng, channels):
     mean, weight, bias = normal(rng, (3, channels))
-    return lambda x, statistics=(mean, rng.uniform(0.5, 2, channels)): sw.batch_norm(
-        x, *statistics, weight, bias
-    )
+    variance = rng.uniform(0.5, 2, channels)
+    return lambda x: sw.batch_norm(x, mean, variance, weight, bias)
 
 
 def test_an_inverted_residual_block_is_six_steps(rng):
@@ -107,7 +108,7 @@ def test_buffers_are_reused(rng, capsys):
 def test_a_deep_graph_needs_no_deep_stack():
     def fn(x):
         for i in range(2500):
-            x = np.maximum(x + 1, 0) if i % 2 else -(-x)
+            x = np.maximum(x + 1, 0) if i % 2 else x * 1
         return x
 
     assert sw.compile(fn)(np.zeros(3)).tolist() == [1250] * 3

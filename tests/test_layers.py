@@ -4,8 +4,9 @@ import ast
 import importlib.util
 from pathlib import Path
 
-import stridewise
 from support import run_python
+
+import stridewise
 
 # From the bottom up. Packages on one level do not import each other.
 LEVELS = [

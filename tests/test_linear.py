@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+from support import assert_close, assert_matches_reference, normal, pick
 
 import stridewise as sw
-from support import assert_close, assert_matches_reference, normal, pick
+
+pytestmark = pytest.mark.kernels
 
 
 @pytest.mark.draws(40)

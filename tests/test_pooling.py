@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 import torch.nn.functional as F
+from support import assert_close, assert_matches_reference, normal, pick, tensor
 
 import stridewise as sw
-from support import assert_close, assert_matches_reference, normal, pick, tensor
+
+pytestmark = pytest.mark.kernels
 
 
 def draw_case(rng, dilations):

@@ -2,9 +2,9 @@ import json
 
 import numpy as np
 import pytest
+from support import normal, run_python
 
 import stridewise as sw
-from support import normal, run_python
 
 
 @pytest.fixture

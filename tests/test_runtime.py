@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support import normal, run_python
 
 import stridewise as sw
 from stridewise.backends.cpu import executable
-from support import normal, run_python
 
 NETWORK = """
     rng = np.random.default_rng(0)
@@ -89,7 +89,8 @@ def test_workers_work_then_sleep_and_end_with_their_pool():
     def workers():
         time.sleep(0.3)
         tasks = [f"/proc/self/task/{t}" for t in os.listdir("/proc/self/task") if int(t) != os.getpid()]
-        return [(open(f"{t}/stat").read().split()[2], int(open(f"{t}/schedstat").read().split()[0])) for t in tasks]
+        word = lambda path, position: open(path).read().split()[position]
+        return [(word(f"{t}/stat", 2), int(word(f"{t}/schedstat", 0))) for t in tasks]
     ((state, before),) = workers()
     for _ in range(50):
         network(x)

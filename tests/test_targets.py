@@ -5,12 +5,12 @@ import re
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from support import normal, run_python
 
 import stridewise as sw
 from stridewise.backends.cpu import isa, jit, scheduler
 from stridewise.lang.builder import Builder
 from stridewise.lang.llvm import print_llvm
-from support import normal, run_python
 
 TARGETS = {
     "avx512": ("x86_64-unknown-linux-gnu", r"vfmadd\w+ps.*zmm"),

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from support import assert_close, assert_matches_reference, laid_out, normal, pick
 
 import stridewise as sw
-from support import assert_close, assert_matches_reference, laid_out, normal, pick
+
+pytestmark = pytest.mark.kernels
 
 DTYPES = ["bool", "uint8", "int16", "int32", "int64", "float16", "float32", "float64"]
 

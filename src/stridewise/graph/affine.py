@@ -15,7 +15,7 @@ from ..ir.node import Node, apply, rewrite, walk_variables
 from ..primitives.contraction import Conv, Matmul
 from ..primitives.elementwise import Elementwise, elementwise
 from ..primitives.views import reapply, reshape
-from .evaluate import fold
+from .evaluate import evaluate
 
 
 class _Affine(NamedTuple):
@@ -47,7 +47,7 @@ class _Affine(NamedTuple):
 
 def _is_tame(operation: str, constant: Node) -> bool:
     """An infinite factor does not distribute over a sum: the terms' infinities would cancel to NaN."""
-    values = fold(constant)
+    (values,) = evaluate([constant])
     return bool(np.isfinite(values).all() and (operation == "multiply" or values.all()))
 
 

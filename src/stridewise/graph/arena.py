@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..ir.arrays import CACHE_LINE
 from ..ir.layout import round_up
 from ..ir.node import Node
-
-_CACHE_LINE = 64
 
 
 def place(writes: Sequence[Sequence[Node]], last_reads: dict[Node, int]) -> tuple[dict[Node, int], int]:
@@ -22,7 +21,7 @@ def place(writes: Sequence[Sequence[Node]], last_reads: dict[Node, int]) -> tupl
     for step, nodes in enumerate(writes):
         live = [span for span in live if span[2] >= step]
         for node in nodes:
-            length, start = round_up(node.nbytes, _CACHE_LINE), 0
+            length, start = round_up(node.nbytes, CACHE_LINE), 0
             for begin, end, _ in live:
                 if start + length <= begin:
                     break

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-from ..ir.arrays import aligned_bytes
+from ..ir.arrays import CACHE_LINE, aligned_bytes
+from ..ir.layout import round_up
 from ..ir.node import Argument, Constant, Host, Node, walk
 
 _folded: weakref.WeakKeyDictionary[Node, Host] = weakref.WeakKeyDictionary()
@@ -32,13 +34,17 @@ def evaluate(outputs: Sequence[Node], arguments: Sequence[Host] = ()) -> list[Ho
     return [values[node] for node in outputs]
 
 
-def fold(node: Node) -> Host:
-    """A constant node's value, at the node's strides. It is kept for as long as the node is."""
-    if isinstance(node.primitive, Constant):
-        return node.primitive.array
-    if (array := _folded.get(node)) is None:
+def fold(nodes: Sequence[Node]) -> list[Host]:
+    """Constant nodes' values, at the nodes' strides. Each is kept for as long as its node is.
+
+    New values share one block of memory, which the system can back with huge pages.
+    """
+    new = [node for node in nodes if node not in _folded and not isinstance(node.primitive, Constant)]
+    starts = [0, *itertools.accumulate(round_up(node.nbytes, CACHE_LINE) for node in new)]
+    block = aligned_bytes(starts[-1])
+    for node, start in zip(new, starts):
         strides = [stride * node.dtype.itemsize for stride in node.strides]
-        array = np.ndarray(node.shape, node.dtype, aligned_bytes(node.nbytes), strides=strides)
+        array = np.ndarray(node.shape, node.dtype, block, start, strides)
         (array[...],) = evaluate([node])
         _folded[node] = array
-    return array
+    return [n.primitive.array if isinstance(n.primitive, Constant) else _folded[n] for n in nodes]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from ..ir.backend import Backend
@@ -26,7 +27,7 @@ def make_plan(
     groups = [group for group in fuse(homes) if group.first.size]
     memory = _Memory(groups, homes)
     steps = tuple(_step(group, memory) for group in groups)
-    constants = tuple(map(fold, memory.constants))
+    constants = tuple(fold(list(memory.constants)))
     return Plan(steps, arguments, tuple(specs), constants, memory.arena_bytes), list(memory.constants)
 
 
@@ -73,10 +74,9 @@ def _step(group: Group, memory: _Memory) -> Step:
     epilogue = _expression(group.epilogue, [*stored, *summed], shape, memory, anchor)._replace(
         results=tuple(map(memory.operand, stored)), sums=tuple(map(memory.operand, group.sums))
     )
-    load, weights = None, ()
+    load, weights = None, tuple(map(memory.operand, anchor.inputs[1:] if anchor else ()))
     if anchor:
         load = _expression(group.load, anchor.inputs[:1], anchor.inputs[0].shape, memory)
-        weights = tuple(map(memory.operand, anchor.inputs[1:]))
     flops = sum(
         node.size for node in [*group.load, *group.epilogue, *summed] if node.primitive.label() != "copy"
     )
@@ -99,13 +99,11 @@ def _expression(
     def position(node: Node, reader: str = "") -> int:
         # Scalars are operands, so that one which follows the size costs no new kernel. Bounds are the
         # exception: a maximum is one instruction only if its bound is known not to be NaN.
-        if (
-            reader in ("maximum", "minimum")
-            and isinstance(node.primitive, Scalar)
-            and (value := fold(node)) == value
-        ):
-            terms.append(Term("literal", name_of(node.dtype), value=value.item()))
-            return len(terms) - 1
+        if reader in ("maximum", "minimum") and isinstance(node.primitive, Scalar):
+            bound = node.primitive.reference().item()
+            if not math.isnan(bound):
+                terms.append(Term("literal", name_of(node.dtype), value=bound))
+                return len(terms) - 1
         if node not in positions:
             positions[node] = len(terms)
             terms.append(Term("operand", name_of(node.dtype), value=len(operands)))

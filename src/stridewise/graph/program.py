@@ -77,8 +77,8 @@ class NativeProgram(Program):
         rows = [
             (str(i), s.name, profiling.show_shape(s.shape), s.algorithm) for i, s in enumerate(plan.steps, 1)
         ]
-        constants = sum(array.nbytes for array in plan.constants)
-        totals = f"{len(rows)} steps, {plan.arena_bytes / 1e6:.2f} MB of buffers, {constants / 1e6:.2f} MB of constants"
+        buffers, constants = plan.arena_bytes / 1e6, sum(array.nbytes for array in plan.constants) / 1e6
+        totals = f"{len(rows)} steps, {buffers:.2f} MB of buffers, {constants:.2f} MB of constants"
         return f"{profiling.table(('#', 'step', 'result', 'algorithm'), rows, '><<<')}\n{totals}"
 
 

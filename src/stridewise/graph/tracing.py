@@ -115,6 +115,8 @@ class Traced(NDArrayOperatorsMixin):
         return self.reshape([n for a, n in enumerate(self.shape) if n != 1 or a not in axes])
 
     def astype(self, dtype: Any, copy: bool = True) -> Traced:
+        if dtype is self.dtype and not self.weak:
+            return self
         return self.with_node(
             cast(self.node, check_dtype(np.dtype(dtype).newbyteorder("="), "astype's result"))
         )

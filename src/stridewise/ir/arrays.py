@@ -12,9 +12,11 @@ from ..errors import DTypeError
 from .dtypes import check_dtype
 from .node import Host
 
+CACHE_LINE = 64
+
 
 class ArrayKind(NamedTuple):
-    """How one library's arrays are shown to a back end, and how results become such arrays. Neither copies."""
+    """How a library's arrays are shown to a back end, and how results become its arrays, with no copy."""
 
     matches: Callable[[Any], bool]
     unwrap: Callable[[Any, str], Host]
@@ -76,7 +78,7 @@ def addressable(array: Host) -> Host:
     return array if is_addressable(array) else array.astype(array.dtype.newbyteorder("="), order="K")
 
 
-def aligned_bytes(count: int, alignment: int = 64) -> Host:
+def aligned_bytes(count: int, alignment: int = CACHE_LINE) -> Host:
     """Uninitialised memory that starts on a cache line."""
     raw = np.empty(count + alignment, np.uint8)
     start = -address_of(raw) % alignment

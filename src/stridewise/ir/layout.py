@@ -7,12 +7,17 @@ a channels-last image with one channel should give a channels-last result.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]
 Order = tuple[int, ...]
+
+_remembered = functools.lru_cache(maxsize=1024)  # A network asks the same few questions thousands of times.
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -27,7 +32,8 @@ def channels_last(ndim: int) -> Order:
     return (0, *range(2, ndim), 1)
 
 
-def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Strides:
+@_remembered
+def dense_strides(shape: Shape, order: Order | None = None) -> Strides:
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
@@ -35,6 +41,7 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Strides:
     return tuple(strides)
 
 
+@_remembered
 def order_of(shape: Shape, strides: Strides) -> Order:
     """A broadcast axis keeps its place."""
     moving = [axis for axis, stride in enumerate(strides) if stride]
@@ -42,10 +49,16 @@ def order_of(shape: Shape, strides: Strides) -> Order:
     return tuple(next(ranked) if stride else axis for axis, stride in enumerate(strides))
 
 
+@_remembered
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    return np.broadcast_shapes(*shapes)
+
+
 def same_addresses(shape: Shape, a: Strides, b: Strides) -> bool:
     return all(length == 1 or x == y for length, x, y in zip(shape, a, b))
 
 
+@_remembered
 def broadcast_strides(shape: Shape, strides: Strides, target: Shape) -> Strides:
     added = len(target) - len(shape)
     return (0,) * added + tuple(s if n == m else 0 for n, s, m in zip(shape, strides, target[added:]))
@@ -67,6 +80,7 @@ def merge_axes(shape: Shape, axes: Iterable[int], arrays: Sequence[Strides]) -> 
     return runs
 
 
+@_remembered
 def reshape_strides(shape: Shape, strides: Strides, target: Shape) -> Strides | None:
     """The strides that show the same memory with the target shape, if there are any."""
     if 0 in shape:

@@ -59,25 +59,16 @@ class Primitive:
 
 
 class Node:
-    __slots__ = ("__weakref__", "depth", "dtype", "inputs", "is_constant", "primitive", "shape", "strides")
-
     def __init__(self, primitive: Primitive, inputs: tuple[Node, ...]) -> None:
         self.primitive, self.inputs = primitive, inputs
         self.shape, self.dtype, self.strides = primitive.infer(*inputs)
-        self.depth: int = 1 + max((node.depth for node in inputs), default=0)
+        self.ndim, self.size = len(self.shape), math.prod(self.shape)
+        self.depth: int = 1 + max([0, *[node.depth for node in inputs]])
         self.is_constant: bool = primitive.foldable and all(node.is_constant for node in inputs)
 
     @property
     def spec(self) -> Spec:
         return Spec(self.shape, self.dtype, self.strides)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:

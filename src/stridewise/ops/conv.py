@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from ..errors import ShapeError
@@ -60,7 +58,7 @@ def conv(
     source = x.node
     if _MODES[padding_mode] != "constant":
         source = pad(source, [(0, 0), (0, 0), *((w.before, w.after) for w in windows)], _MODES[padding_mode])
-        windows = tuple(replace(w, length=w.padded, before=0, after=0) for w in windows)
+        windows = tuple(window.without_padding() for window in windows)
     y = x.with_node(apply(Conv(windows, groups), source, weight.node))
     if bias is not None:
         y = y + per_channel(bias, y, "conv's `bias`")

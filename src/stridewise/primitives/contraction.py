@@ -28,7 +28,9 @@ class Conv(Primitive):
         w = w.reshape(self.groups, len(w) // self.groups, *w.shape[1:])
         y = np.zeros((batch, *w.shape[:2], math.prod(spatial)), x.dtype)
         for tap, seen in taps(x, self.windows):
-            y += w[(..., *tap)] @ seen.reshape(batch, self.groups, w.shape[2], y.shape[-1])
+            y += np.moveaxis(w, (0, 1, 2), (-3, -2, -1))[tap] @ seen.reshape(
+                batch, self.groups, w.shape[2], y.shape[-1]
+            )
         return y.reshape(batch, self.groups * w.shape[1], *spatial)
 
     def flops(self, node: Node) -> int:

@@ -11,7 +11,15 @@ import numpy as np
 
 from ..errors import ShapeError
 from ..ir.dtypes import BOOL, DType
-from ..ir.layout import Order, Strides, broadcast_strides, dense_strides, order_of, same_addresses
+from ..ir.layout import (
+    Order,
+    Strides,
+    broadcast_shapes,
+    broadcast_strides,
+    dense_strides,
+    order_of,
+    same_addresses,
+)
 from ..ir.node import Host, Node, Primitive, Spec, apply
 
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
@@ -38,17 +46,15 @@ class Elementwise(Primitive):
     operation: str
 
     def infer(self, *inputs: Node) -> Spec:
-        shape = inputs[0].shape
-        if any(node.shape not in (shape, ()) for node in inputs):
-            try:
-                shape = np.broadcast_shapes(*(node.shape for node in inputs))
-            except ValueError:
-                raise ShapeError(
-                    f"{self.operation} cannot broadcast shapes {' and '.join(str(n.shape) for n in inputs)}: "
-                    "counted from the last axis, lengths must be equal or 1"
-                ) from None
         # Of the largest inputs the latest decides the order, since this work can join the step that makes it.
         leader = max(inputs, key=lambda node: (node.size, node.ndim, node.depth))
+        try:
+            shape = broadcast_shapes(*[node.shape for node in inputs])
+        except ValueError:
+            raise ShapeError(
+                f"{self.operation} cannot broadcast shapes {' and '.join(str(n.shape) for n in inputs)}: "
+                "counted from the last axis, lengths must be equal or 1"
+            ) from None
         order = order_of(shape, broadcast_strides(leader.shape, leader.strides, shape))
         return Spec.dense(shape, BOOL if self.operation in COMPARISONS else inputs[-1].dtype, order)
 

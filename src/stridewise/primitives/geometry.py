@@ -43,6 +43,10 @@ class Window:
     def outputs(self) -> int:
         return (self.padded - self.reach) // self.stride + 1
 
+    def without_padding(self) -> Window:
+        """The same window, on an axis that already holds the padding."""
+        return Window(self.padded, self.size, self.stride, self.dilation)
+
     def taps_between(self, low: int, high: int) -> tuple[Host, Host]:
         """For each output, the first tap and the end of the taps that land on cells `low` to `high - 1`."""
         origins = np.arange(self.outputs) * self.stride - self.before
@@ -73,4 +77,4 @@ def taps(x: Host, windows: Windows, fill: float = 0) -> Iterator[tuple[tuple[int
     for tap in itertools.product(*(range(w.size) for w in windows)):
         starts = [position * w.dilation for position, w in zip(tap, windows)]
         cells = (slice(s, s + (w.outputs - 1) * w.stride + 1, w.stride) for s, w in zip(starts, windows))
-        yield tap, padded[(..., *cells)]
+        yield tap, padded[:, :, *cells]

@@ -29,7 +29,7 @@ class CpuBackend:
             case Reduce():
                 return reduce.lower(node, primitive)
             case Pad():
-                return pad.lower(node)
+                return pad.lower(node, primitive)
         raise NotImplementedError(f"the CPU has no algorithm for {primitive.label()}")
 
     def link(self, plan: Plan) -> CpuExecutable:

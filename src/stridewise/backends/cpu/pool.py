@@ -27,7 +27,10 @@ _new_lock = _c_function("PyThread_allocate_lock", ctypes.c_void_p)
 _acquire = _c_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
 _release = _c_function("PyThread_release_lock", None, ctypes.c_void_p)
 _start_thread = _c_function("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
-_yield = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+if sys.platform == "win32":
+    _yield = ctypes.windll.kernel32.SwitchToThread
+else:
+    _yield = ctypes.CDLL(None).sched_yield
 
 
 class Pool:
@@ -46,7 +49,7 @@ class Pool:
             (PoolWord.RELEASE, _release),
             (PoolWord.YIELD, _yield),
         ):
-            words[word] = ctypes.cast(function, ctypes.c_void_p).value
+            words[word] = ctypes.cast(function, ctypes.c_void_p).value or 0
         self._records = words[PoolWord.RECORDS :].reshape(size, ThreadWord.SIZE)
         for number, record in enumerate(self._records[1:], 1):
             lock = _new_lock()

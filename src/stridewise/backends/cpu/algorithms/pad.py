@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ....ir.layout import ceil_div, order_of
 from ....ir.node import Node, apply
 from ....ir.plan import Expression, Step
+from ....primitives.geometry import Windows
 from ....primitives.pad import Pad
+from ....primitives.pad import pad as pad_node
 from ..kernels.pad import PadArguments, Padder, pad
 from ..launch import Launch
 from .base import TASK_ELEMENTS, CpuAlgorithm, Run, extent, identity_of, lanes_for, stride_along, tensor
@@ -51,8 +54,17 @@ class Border(CpuAlgorithm):
         return Launch(pad, Padder(mode, lanes_for(y.dtype)), arguments, ceil_div(size, TASK_ELEMENTS))
 
 
-def lower(node: Node) -> Node:
-    """Constants are left for folding, and so is a node that needed no padding."""
-    if node.is_constant or not isinstance(node.primitive, Pad):
-        return node
-    return apply(Border(*identity_of(node), node.primitive), *node.inputs)
+def lower(node: Node, padding: Pad) -> Node:
+    return apply(Border(*identity_of(node), padding), *node.inputs)
+
+
+def padded(x: Node, widths: Mapping[int, tuple[int, int]]) -> Node:
+    """`x` with zeros before and after some axes, for an algorithm's own use. A constant is left to fold."""
+    y = pad_node(x, [widths.get(axis, (0, 0)) for axis in range(x.ndim)])
+    return lower(y, y.primitive) if isinstance(y.primitive, Pad) and y is not x and not y.is_constant else y
+
+
+def padded_windows(x: Node, windows: Windows) -> tuple[Node, Windows]:
+    """`x` with the windows' padding in memory, and the windows without it."""
+    x = padded(x, {axis: (window.before, window.after) for axis, window in enumerate(windows, 2)})
+    return x, tuple(window.without_padding() for window in windows)

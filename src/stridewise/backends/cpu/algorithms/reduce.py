@@ -114,5 +114,6 @@ def _parts_of_producer(x: Node, reduce: Reduce) -> int | None:
     source = x
     while isinstance(source.primitive, Elementwise):
         source = max(source.inputs, key=lambda node: (node.size, node.depth))
-    is_anchor = isinstance(source.primitive, CpuAlgorithm) and source.shape == x.shape
-    return source.primitive.partial_sums(source) if is_anchor else None  # type: ignore[attr-defined]
+    if isinstance(source.primitive, CpuAlgorithm) and source.shape == x.shape:
+        return source.primitive.partial_sums(source)
+    return None

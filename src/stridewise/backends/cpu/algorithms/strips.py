@@ -15,7 +15,6 @@ from ....ir.plan import Expression, Operand, Step, is_light
 from ....primitives.contraction import Conv
 from ....primitives.elementwise import in_order
 from ....primitives.geometry import Window, Windows
-from ....primitives.pad import pad
 from ....primitives.reduction import Kind, Pool
 from ....primitives.views import reshape, transpose
 from .. import isa
@@ -23,8 +22,8 @@ from ..kernels.loops import Cut, Grid
 from ..kernels.reduce import Reducer
 from ..kernels.strips import StripArguments, StripSchedule, strips
 from ..launch import Launch
-from . import pad as padding
 from .base import MANY_TASKS, CpuAlgorithm, bind, identity_of, lanes_for, with_channels_inside
+from .pad import padded
 from .reduce import is_side_sum
 
 # Enough independent sums for two pipes with a latency of four cycles. More would only lengthen the code.
@@ -166,10 +165,10 @@ def lower_conv(node: Node, conv: Conv) -> Node:
     x, w = node.inputs
     outputs, inputs, *window = w.shape
     schedule = _schedule(node, "sum", conv.windows[-1], inputs, outputs // conv.groups)
-    vectors, rest = ceil_div(outputs, schedule.channels), [(0, 0)] * (w.ndim - 1)
-    w = padding.lower(pad(w, [(0, vectors * schedule.channels - outputs), *rest]))
+    vectors = ceil_div(outputs, schedule.channels)
+    w = padded(w, {0: (0, vectors * schedule.channels - outputs)})
     w = reshape(w, (vectors, schedule.channels, inputs, *window))
-    w = padding.lower(pad(w, [(0, 0), (0, schedule.reducer.lanes - schedule.channels), *rest]))
+    w = padded(w, {1: (0, schedule.reducer.lanes - schedule.channels)})
     w = in_order(transpose(w, (0, *range(3, w.ndim - 1), 2, w.ndim - 1, 1)))
     algorithm = Strips(*identity_of(node, channels_last_result=True), conv.windows, schedule)
     return apply(algorithm, with_channels_inside(x), w)

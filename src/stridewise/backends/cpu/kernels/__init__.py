@@ -1,1 +1,1 @@
-"""What each CPU kernel computes, in the kernel language. How big its tiles and tasks are is decided elsewhere."""
+"""What each CPU kernel computes. How big its tiles and tasks are is decided in `algorithms`."""

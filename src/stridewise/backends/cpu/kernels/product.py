@@ -21,6 +21,7 @@ from ....lang.builder import Builder, Variable
 from ....lang.memory import Pointer
 from ....lang.program import Type
 from ....lang.values import Int, Value, at_most, select
+from ....primitives.geometry import Window
 from ..launch import Tasks
 from .access import Fused, Tensor
 from .loops import Cut, Grid, sweep, unravel
@@ -57,6 +58,10 @@ class WindowAxis(NamedTuple):
     stride: Int
     dilation: Int
     before: Int
+
+    @staticmethod
+    def of(window: Window) -> WindowAxis:
+        return WindowAxis(*(getattr(window, name) for name in WindowAxis._fields))
 
 
 class ProductArguments(NamedTuple):

@@ -163,7 +163,7 @@ def _column(k: Builder, s: StripSchedule, x: Fused, groups: int, member: int) ->
 def _other_taps(
     k: Builder, a: StripArguments, taps: Sequence[Sequence[Value]], axes: int
 ) -> Iterator[tuple[Int, list[Value]]]:
-    """Loops over the taps of the other spatial axes that are inside x. Yields their number, and the shifts."""
+    """Loops over the other spatial axes' taps that are inside x. Yields the tap's number and its shifts."""
     if not axes:
         yield 0, []
         return

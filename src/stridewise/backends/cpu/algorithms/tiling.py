@@ -1,0 +1,66 @@
+"""The sizes of a product's tiles, which follow the registers, and of its tasks, which follow the caches."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ....ir.layout import ceil_div
+from .. import isa
+from ..kernels.product import Tile
+from .base import MANY_TASKS
+
+# Each row of a tile keeps a pointer in a general register, and x86-64 has only 15 of them.
+_MOST_ROWS = 8
+# Two fused multiply-add pipes with a latency of four cycles need this many independent sums.
+SUMS_IN_FLIGHT = 8
+# What a task may keep in the first and in the second cache: half of the smallest in current CPUs.
+NEAR_BYTES, FAR_BYTES = 16 << 10, 128 << 10
+# Vector multiply-adds in the smallest task, about 2 µs.
+_LEAST_WORK = 12_000
+
+
+def choose_tile(columns: int, lanes: int) -> Tile:
+    """The tile that spends the fewest cycles on a row of that many columns."""
+    registers, needed = isa.current().registers, ceil_div(columns, lanes)
+
+    def tile(vectors: int) -> Tile:
+        # Beside the sums, registers hold one step's weights and one broadcast value: on AVX2 that makes
+        # 6 rows of 2 vectors or 4 of 3, on AVX-512 and NEON 8 rows of 3 or 6 of 4.
+        return Tile(min(_MOST_ROWS, (registers - vectors - 1) // vectors), vectors, lanes)
+
+    def step_cost(rows: int, vectors: int) -> float:
+        loads = 0.1 * rows + 0.3 * vectors  # They are cheap, but weights come from further away.
+        return max(rows * vectors, rows + vectors, SUMS_IN_FLIGHT) + loads
+
+    def cost(tile: Tile) -> float:
+        full, tail = divmod(needed, tile.vectors)
+        tail_cost = step_cost(tile.rows, tail) + 2 if tail else 0  # A tail also doubles the code.
+        return (full * step_cost(tile.rows, tile.vectors) + tail_cost) / tile.rows
+
+    return min(map(tile, range(1, min(needed, 3 if registers < 32 else 4) + 1)), key=cost)
+
+
+class Blocks(NamedTuple):
+    tile: Tile
+    tiles: int
+    tile_blocks: int
+    panel_blocks: int
+
+
+def cut_blocks(
+    tile: Tile, products: int, rows: int, row_bytes: int, depth: int, panels: int, itemsize: int
+) -> Blocks:
+    """Cuts each of several products into tasks. A row adds `row_bytes` to what a block of them reads."""
+    tile = tile._replace(rows=1) if rows == 1 else tile
+    tiles, weight_bytes = ceil_div(rows, tile.rows), panels * depth * tile.columns * itemsize
+    # Small weights stay in the second cache while a few rows in the first meet them all. Large ones come
+    # from memory, so as many rows as the second cache holds share the cost of fetching each panel.
+    budget = NEAR_BYTES if weight_bytes <= FAR_BYTES else FAR_BYTES
+    tile_blocks = ceil_div(tiles, max(1, budget // (tile.rows * row_bytes)))
+    work = tiles * panels * depth * max(tile.rows * tile.vectors, SUMS_IN_FLIGHT)
+    wanted = max(1, min(ceil_div(MANY_TASKS, products), work // _LEAST_WORK))
+    if weight_bytes > min(rows * row_bytes, FAR_BYTES):
+        panel_blocks = min(panels, ceil_div(wanted, tile_blocks))
+        return Blocks(tile, tiles, min(tiles, max(tile_blocks, wanted // panel_blocks)), panel_blocks)
+    tile_blocks = min(tiles, max(tile_blocks, wanted))
+    return Blocks(tile, tiles, tile_blocks, min(panels, max(1, wanted // tile_blocks)))

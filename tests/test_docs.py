@@ -1,0 +1,22 @@
+"""The examples in the README and the manual run."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/operations.md"])
+def test_examples_run(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    assert blocks
+    exec(compile("\n".join(blocks), page, "exec"), {})
+
+
+def test_every_public_name_is_in_the_manual():
+    import stridewise
+
+    manual = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
+    assert [name for name in stridewise.__all__ if not re.search(rf"\b{name}\b", manual)] == ["__version__"]
