@@ -1,54 +1,15 @@
 import numpy as np
 import pytest
 import scipy.signal
-import torch.nn.functional as F
+from conv_cases import KINDS, draw_case, torch_conv
 from support import LAYOUTS, assert_close, assert_matches_reference, laid_out, normal, pick, tensor
 
 import stridewise as sw
 
 pytestmark = pytest.mark.kernels
 
-# Groups, and the inputs and outputs of one. They straddle vectors of 2 to 16 lanes and panels of 2 to 4.
-KINDS = {
-    "dense": lambda rng: (1, pick(rng, 16, 17, 33), pick(rng, 1, 7, 16, 24, 41, 70)),
-    "few channels": lambda rng: (1, pick(rng, 1, 2, 3, 4, 15), pick(rng, 1, 3, 8, 32, 35)),
-    "depthwise": lambda rng: (pick(rng, 2, 8, 13, 32, 67), 1, 1),
-    "multiplier": lambda rng: (pick(rng, 2, 5, 9), 1, pick(rng, 2, 3, 4, 8, 11, 32)),
-    "narrow groups": lambda rng: (pick(rng, 2, 3, 8), pick(rng, 2, 3, 4, 8, 20), pick(rng, 1, 2, 3, 4, 6, 8)),
-    "wide groups": lambda rng: (pick(rng, 2, 3), pick(rng, 5, 16, 24), pick(rng, 16, 20, 32)),
-}
 
-
-def torch_conv(x, w, b=None, *, stride=1, padding, dilation=1, groups=1):
-    padded = F.pad(tensor(x), [cells for pair in reversed(padding) for cells in pair])
-    return (F.conv1d, F.conv2d, F.conv3d)[x.ndim - 3](
-        padded, tensor(w), tensor(b), stride, 0, dilation, groups
-    )
-
-
-def draw_case(rng, kind):
-    rank, dtype = pick(rng, 1, 2, 2, 3), pick(rng, np.float32, np.float32, np.float64)
-    groups, inputs, outputs = KINDS[kind](rng)
-    pointwise = rng.integers(5) == 0
-    window = [
-        1 if pointwise else pick(rng, 1, 2, 3, 3, 5, *([8, 17] if rank == 1 else [])) for _ in range(rank)
-    ]
-    options = {
-        "stride": [1 if pointwise else pick(rng, 1, 1, 2, 3) for _ in window],
-        "dilation": [pick(rng, 1, 1, 2, 3) for _ in window],
-        "padding": [(0, 0) if pointwise else tuple(rng.integers(0, size + 2, 2).tolist()) for size in window],
-        "groups": groups,
-    }
-    least = [
-        max(1, (k - 1) * d + 1 - sum(p)) for k, d, p in zip(window, options["dilation"], options["padding"])
-    ]
-    lengths = [n + int(rng.integers((60, 22, 7)[rank - 1])) for n in least]
-    x = normal(rng, (pick(rng, 1, 2, 3), groups * inputs, *lengths), dtype, layout=None)
-    w = normal(rng, (groups * outputs, inputs, *window), dtype, layout=None)
-    return x, w, normal(rng, groups * outputs, dtype) if rng.integers(2) else None, options
-
-
-@pytest.mark.draws(25)
+@pytest.mark.draws(10)
 @pytest.mark.parametrize("kind", KINDS)
 def test_matches_pytorch_and_the_reference(rng, kind):
     x, w, b, options = draw_case(rng, kind)

@@ -6,6 +6,7 @@ The names here and in `stridewise.models` are the public interface. Every other 
 from ._version import __version__
 from .backends.cpu.threads import get_num_threads, set_num_threads
 from .errors import DTypeError, ShapeError, TracingError
+from .graph.autodiff import grad, value_and_grad, vjp
 from .graph.compiled import compile
 from .graph.profiling import profile
 from .graph.trees import tree_map
@@ -30,9 +31,12 @@ from .ops.activations import (
     softsign,
     tanh,
 )
-from .ops.conv import conv
+from .ops.conv import conv, conv_algorithms, conv_grad_input, conv_grad_weight, conv_transpose
+from .ops.indexing import take
 from .ops.linear import linear, matmul
-from .ops.normalization import batch_norm, log_softmax, logsumexp, softmax
+from .ops.losses import cross_entropy
+from .ops.normalization import batch_norm, batch_norm_train, log_softmax, logsumexp, softmax
+from .ops.padding import pad
 from .ops.pooling import avg_pool, max_pool
 
 __all__ = [
@@ -42,13 +46,20 @@ __all__ = [
     "__version__",
     "avg_pool",
     "batch_norm",
+    "batch_norm_train",
     "celu",
     "compile",
     "conv",
+    "conv_algorithms",
+    "conv_grad_input",
+    "conv_grad_weight",
+    "conv_transpose",
+    "cross_entropy",
     "elu",
     "gelu",
     "get_num_threads",
     "glu",
+    "grad",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
@@ -60,6 +71,7 @@ __all__ = [
     "matmul",
     "max_pool",
     "mish",
+    "pad",
     "prelu",
     "profile",
     "relu",
@@ -71,6 +83,9 @@ __all__ = [
     "softmax",
     "softplus",
     "softsign",
+    "take",
     "tanh",
     "tree_map",
+    "value_and_grad",
+    "vjp",
 ]

@@ -9,8 +9,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ..ir.node import Node, apply, rewrite, walk_variables
 from ..primitives.contraction import Conv, Matmul
 from ..primitives.elementwise import Elementwise, elementwise
@@ -46,9 +44,9 @@ class _Affine(NamedTuple):
 
 
 def _is_tame(operation: str, constant: Node) -> bool:
-    """An infinite factor does not distribute over a sum: the terms' infinities would cancel to NaN."""
-    (values,) = evaluate([constant])
-    return bool(np.isfinite(values).all() and (operation == "multiply" or values.all()))
+    """An extreme factor could take a weight out of range, and an infinite one does not distribute over a sum."""
+    sizes = abs(evaluate([constant])[0])
+    return bool((((sizes > 1e-12) & (sizes < 1e12)) | ((sizes == 0) & (operation == "multiply"))).all())
 
 
 def fold_affine(outputs: Sequence[Node]) -> list[Node]:

@@ -21,6 +21,8 @@ def place(writes: Sequence[Sequence[Node]], last_reads: dict[Node, int]) -> tupl
     for step, nodes in enumerate(writes):
         live = [span for span in live if span[2] >= step]
         for node in nodes:
+            if node in offsets:  # An earlier step wrote another part of it.
+                continue
             length, start = round_up(node.nbytes, CACHE_LINE), 0
             for begin, end, _ in live:
                 if start + length <= begin:

@@ -7,6 +7,7 @@ import inspect
 import time
 import types
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple, overload
@@ -14,14 +15,14 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from ..errors import DTypeError
-from ..ir.arrays import ArrayKind, addressable, host_view, kind_of
+from ..ir.arrays import ArrayKind, as_argument, is_plain, kind_of
 from ..ir.node import Argument, Host, Node, Spec, apply
 from . import trees
 from .capture import Captures
 from .program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
 from .tracing import Trace, Traced
 
-_STATIC = (int, str, type(None), np.integer, np.bool_)
+_STATIC = (int, str, type(None), np.integer, np.bool_, np.dtype, type, types.FunctionType)
 
 # How many different values, or shapes, of one argument earn a warning.
 _MANY_VALUES, _MANY_SHAPES = 8, 32
@@ -53,15 +54,29 @@ class Explanation(str):
     __repr__ = str.__str__
 
 
+class _Method(NamedTuple):
+    """Keeps its instance alive, as a bound method does."""
+
+    instance: object
+    compiled: Compiled
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.compiled(*args, **kwargs)
+
+    def explain(self, *args: Any, **kwargs: Any) -> Explanation:
+        return self.compiled.explain(*args, **kwargs)
+
+
 class Compiled:
     """A function that runs as fused native steps. See `compile`."""
 
-    def __init__(self, fn: Callable[..., Any], reference: bool) -> None:
+    def __init__(self, fn: Callable[..., Any], tune: bool, reference: bool) -> None:
         if not callable(fn):
             raise TypeError(f"compile takes a function, not {type(fn).__name__}")
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._reference = fn, reference
+        self._fn, self._tune, self._reference = fn, tune, reference
         self._captures = Captures()
+        self._bound: dict[int, Compiled] = {}
         self._entries = PlanCache[_Entry]()
         self._seen: defaultdict[str, set[Any]] | None = defaultdict(set)
 
@@ -69,14 +84,21 @@ class Compiled:
         """As a method, it is compiled for each instance, whose arrays are then its constants."""
         if instance is None:
             return self
-        bound = Compiled(types.MethodType(self._fn, instance), self._reference)
-        return vars(instance).setdefault(f"_compiled_{id(self)}", bound)
+        if (bound := self._bound.get(id(instance))) is None:
+            # Held here and weakly, so that copying or pickling the instance never meets it.
+            reference, fn = weakref.ref(instance), self._fn
+            method = functools.wraps(fn)(lambda *args, **kwargs: fn(reference(), *args, **kwargs))
+            method.__signature__ = inspect.signature(types.MethodType(fn, instance))  # type: ignore[attr-defined]
+            bound = self._bound[id(instance)] = Compiled(method, self._tune, self._reference)
+            weakref.finalize(instance, self._bound.pop, id(instance), None)
+        return _Method(instance, bound)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self._read(args, kwargs)
         if call is None:  # Inside another trace this function is just more of that graph.
             return self._fn(*args, **kwargs)
         program, structure, leaves = self._entry(call)
+        self._captures.check()
         results = program.allocate()
         program.run(call.arrays, results)
         if call.kind:
@@ -98,18 +120,21 @@ class Compiled:
         keys: list[Any] = []
         arrays, kind = [], None
         for leaf in leaves:
-            if isinstance(leaf, Traced):
+            if is_plain(leaf):
+                keys.append((leaf.shape, leaf.strides, leaf.dtype))
+                arrays.append(leaf)
+            elif isinstance(leaf, Traced):
                 return None
-            if isinstance(leaf, _STATIC):
+            elif isinstance(leaf, _STATIC):
                 keys.append(_Static(type(leaf), leaf))
             elif isinstance(leaf, (float, np.floating)):
                 keys.append(float)
                 arrays.append(np.array(leaf, np.float64))
             else:
                 try:
-                    array = addressable(host_view(leaf, "{}"))
-                except DTypeError as error:
-                    raise DTypeError(str(error).replace("{}", self._names(structure)[len(keys)], 1)) from None
+                    array = as_argument(leaf, "an argument")
+                except DTypeError:  # Finding its name is slow, so it is done only now.
+                    array = as_argument(leaf, self._names(structure)[len(keys)])
                 keys.append((array.shape, array.strides, array.dtype))
                 arrays.append(array)
                 kind = kind or kind_of(leaf)
@@ -131,20 +156,18 @@ class Compiled:
         returned: list[Any] = []
         positions: dict[Node, int] = {}
         leaves: list[int | _Static] = []
-        try:
+        with trace.running():
             structure = trees.flatten(self._fn(*args, **kwargs), returned)
             for leaf in returned:
                 if isinstance(leaf, (*_STATIC, float)):
                     leaves.append(_Static(type(leaf), leaf))
                 else:
                     leaves.append(positions.setdefault(trace.array(leaf, "a result").node, len(positions)))
-        finally:
-            trace.is_open = False
-            self._captures.forget_temporaries()
+        self._captures.settle()
         outputs, specs = list(positions), list(map(result_spec, positions))
         if self._reference:
             return _Entry(ReferenceProgram(outputs, specs), structure, leaves)
-        return _Entry(NativeProgram(outputs, specs, len(call.arrays), started), structure, leaves)
+        return _Entry(NativeProgram(outputs, specs, len(call.arrays), started, self._tune), structure, leaves)
 
     def _names(self, structure: Any) -> list[str]:
         """What the user calls each leaf of the arguments."""
@@ -181,16 +204,21 @@ class Compiled:
 
 
 @overload
-def compile(fn: Callable[..., Any], *, reference: bool = False) -> Compiled: ...
+def compile(fn: Callable[..., Any], *, tune: bool = False, reference: bool = False) -> Compiled: ...
 @overload
-def compile(*, reference: bool = False) -> Callable[[Callable[..., Any]], Compiled]: ...
-def compile(fn: Callable[..., Any] | None = None, *, reference: bool = False) -> Any:
+def compile(*, tune: bool = False, reference: bool = False) -> Callable[[Callable[..., Any]], Compiled]: ...
+def compile(fn: Callable[..., Any] | None = None, *, tune: bool = False, reference: bool = False) -> Any:
     """Traces `fn`, fuses its operations and runs them in one native call. It also works as a decorator.
 
     Arguments and results may be nested dicts, lists and tuples. Arrays and floats are read afresh on every
     call; ints, bools, strings and None are fixed, and a new value traces `fn` again, as a new shape does.
     Arrays that `fn` closes over are copied at first use, and later edits to them are not seen.
 
+    With `tune=True` each convolution that names no algorithm takes the fastest.
     With `reference=True` the same graph runs through the plain NumPy formulas.
     """
-    return functools.partial(Compiled, reference=reference) if fn is None else Compiled(fn, reference)
+    return (
+        functools.partial(Compiled, tune=tune, reference=reference)
+        if fn is None
+        else Compiled(fn, tune, reference)
+    )

@@ -9,35 +9,34 @@ import functools
 import inspect
 import time
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec
 
 import numpy as np
 
-from ..errors import DTypeError, ShapeError, TracingError
-from ..ir.arrays import addressable, host_view, is_addressable, kind_of
+from ..errors import DTypeError, TracingError
+from ..ir.arrays import as_argument, host_view, is_addressable, is_plain, kind_of
 from ..ir.dtypes import FLOAT32, compute_dtype, is_float
-from ..ir.node import Argument, Host, Node, Spec, apply
+from ..ir.node import Argument, Array, Host, Spec, apply
 from .capture import Captures
+from .out import check_fit, writable
 from .program import NativeProgram, PlanCache, Program, result_spec
 from .tracing import Trace, Traced
 
 P = ParamSpec("P")
 
-# Anything that an operation takes or gives as an array. Inside a formula it is always traced.
-Array: TypeAlias = Any
-
 
 def operation(
-    *arrays: str, floats: tuple[str, ...] = ()
+    *arrays: str, as_given: tuple[str, ...] = (), floats: tuple[str, ...] = ()
 ) -> Callable[[Callable[P, Array]], Callable[P, Array]]:
     """Names the formula's array parameters, and the floats that may change without a new plan.
 
-    The formula gets its arrays in one float type, float32 or float64, and never sees `out`. Its result is
-    stored in the type of the first array that holds floats.
+    The formula gets `arrays` in one float type, float32 or float64, and those `as_given` in their own. It
+    never sees `out`. Its first result is stored in the type of the first of `arrays` that holds floats.
     """
 
     def decorate(formula: Callable[P, Array]) -> Callable[P, Array]:
-        call = _Operation(formula, arrays, floats).call
+        call = _Operation(formula, arrays, arrays + as_given, floats).call
 
         @functools.wraps(formula)
         def public(*args: P.args, **kwargs: P.kwargs) -> Array:
@@ -48,123 +47,123 @@ def operation(
     return decorate
 
 
+@dataclass
 class _Operation:
-    def __init__(
-        self, formula: Callable[..., Array], arrays: tuple[str, ...], floats: tuple[str, ...]
-    ) -> None:
-        self._formula, self._arrays, self._floats = formula, arrays, floats
-        self._name = formula.__name__
-        self._positional = formula.__code__.co_varnames[: formula.__code__.co_argcount]
-        self._programs = PlanCache[Program]()
+    formula: Callable[..., Array]
+    converted: tuple[str, ...]
+    arrays: tuple[str, ...]
+    floats: tuple[str, ...]
+    programs: PlanCache[Program] = field(default_factory=PlanCache)
+
+    def __post_init__(self) -> None:
+        self.positional = self.formula.__code__.co_varnames[: self.formula.__code__.co_argcount]
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Array:
-        values = dict(zip(self._positional, args), **kwargs)
+        values = dict(zip(self.positional, args), **kwargs)
         if len(values) != len(args) + len(kwargs):
-            self._formula(*args, **kwargs)  # Raises Python's own error for the surplus argument.
+            self.formula(*args, **kwargs)  # Raises Python's own error for the surplus argument.
         out = values.pop("out", None)
-        for value in values.values():
-            if type(value) is Traced:
-                if out is not None:
-                    raise TracingError(f"{self._name} takes no `out` inside compile: use its result instead")
-                return self._apply(value.trace, values)
-        return self._run(values, out)
-
-    def _apply(self, trace: Trace, values: dict[str, Any]) -> Traced:
-        given = {n: trace.array(values[n], self._what(n)) for n in self._arrays if values.get(n) is not None}
-        if missing := [n for n in self._arrays if n in values and n not in given and self._is_required(n)]:
-            raise DTypeError(f"{self._what(missing[0])} must be an array, not None")
-        dtype = next((x.dtype for x in given.values() if is_float(x.dtype)), FLOAT32)
-        converted = {name: x.astype(compute_dtype(dtype)) for name, x in given.items()}
-        for name in self._floats:
-            if name in values and not isinstance(values[name], Traced):
-                converted[name] = self._float(name, values[name])
-            elif name in values and not values[name].weak:
-                converted[name] = values[name].astype(compute_dtype(dtype))
-        result: Traced = self._formula(**values | converted).astype(dtype)
-        return result
-
-    def _run(self, values: dict[str, Any], out: Any) -> Array:
-        key: list[Any] = []
+        key: list[Any] = [*values]
         arguments: dict[str, Host] = {}
         kind = None
         for name, value in values.items():
-            if name in self._arrays and value is not None:
-                kind = kind or kind_of(value)
-                array = arguments[name] = addressable(host_view(value, self._what(name)))
-                key += name, array.shape, array.strides, array.dtype
-            elif name in self._floats:
+            if name in self.arrays and value is not None:
+                if not is_plain(value):
+                    if type(value) is Traced:
+                        return self._apply(value.trace, values, out)
+                    kind, value = kind or kind_of(value), as_argument(value, self._what(name))
+                arguments[name] = value
+                key.append((value.shape, value.strides, value.dtype))
+            elif name in self.floats:
+                if type(value) is Traced:
+                    return self._apply(value.trace, values, out)
                 arguments[name] = np.array(self._float(name, value))
-                key.append(name)
             else:
-                key += name, _hashable(value)
-        inputs = list(arguments.values())
-        target = None if out is None else self._target(out)
-        # Kernels read their inputs again after they start to write, so an overlapping `out` is filled last.
-        direct = target is not None and is_addressable(target)
-        direct = direct and not any(np.may_share_memory(target, array) for array in inputs)
-        if target is not None:
-            key += target.shape, target.dtype, target.strides if direct else None
+                key.append(value if type(value) is int else _hashable(value))
+        if out is not None:
+            self._run_into(writable(out, self._what("out")), key, values, arguments)
+            if kind := kind_of(out):
+                kind.mark_written(out)
+            return out
+        program = self.programs.get(tuple(key)) or self._plan(key, values, arguments)
+        results = program.allocate()
+        program.run(arguments.values(), results)
+        if kind:
+            results = list(map(kind.wrap, results))
+        return results[0] if len(results) == 1 else tuple(results)
 
-        program = self._programs.get(tuple(key))
-        if program is None:
-            program = self._programs.keep(tuple(key), self._plan(values, arguments, target, direct))
-        results = [target] if target is not None and direct else program.allocate()
-        program.run(inputs, results)
-        if target is None:
-            return kind.wrap(results[0]) if kind else results[0]
+    def _run_into(
+        self, out: Host, key: list[Any], values: dict[str, Any], arguments: dict[str, Host]
+    ) -> None:
+        # Kernels read their inputs again after they start to write, so an overlapping `out` is filled last.
+        # So is that of an operation on indices, which finds a bad one only as it runs.
+        overlaps = any(np.may_share_memory(out, array) for array in arguments.values())
+        direct = is_addressable(out) and not overlaps and len(self.arrays) <= max(len(self.converted), 1)
+        key += out.shape, out.strides, out.dtype, direct
+        program = self.programs.get(tuple(key)) or self._plan(key, values, arguments, out, direct)
+        results = [out] if direct else program.allocate()
+        program.run(arguments.values(), results)
         if not direct:
-            target[...] = results[0]
-        return out
+            out[...] = results[0]
 
     def _plan(
-        self, values: dict[str, Any], arguments: dict[str, Host], out: Host | None, direct: bool
+        self,
+        key: list[Any],
+        values: dict[str, Any],
+        arguments: dict[str, Host],
+        out: Host | None = None,
+        direct: bool = False,
     ) -> Program:
         started, trace = time.perf_counter(), Trace(Captures())
         traced = {
-            name: Traced(trace, apply(Argument(position, Spec.of(array))), weak=name in self._floats)
+            name: Traced(trace, apply(Argument(position, Spec.of(array))), weak=name in self.floats)
             for position, (name, array) in enumerate(arguments.items())
         }
-        node = self._apply(trace, values | traced).node
+        result = self._apply(trace, values | traced)
+        nodes = [x.node for x in result] if isinstance(result, tuple) else [result.node]
         if out is not None:
-            self._check_fit(out, node)
-        spec = Spec.of(out) if out is not None and direct else result_spec(node)
-        return NativeProgram([node], [spec], len(arguments), started)
+            check_fit(out, nodes, self._what("out"))
+        specs = [Spec.of(out)] if out is not None and direct else list(map(result_spec, nodes))
+        return self.programs.keep(tuple(key), NativeProgram(nodes, specs, len(arguments), started))
 
-    def _target(self, out: Any) -> Host:
-        what = self._what("out")
-        if not (isinstance(out, np.ndarray) or kind_of(out)):
-            raise DTypeError(f"{what} must be an array to write into, not {type(out).__name__}")
-        target = host_view(out, what)
-        if not target.flags.writeable:
-            raise ValueError(f"{what} is read-only")
-        return target
-
-    def _check_fit(self, out: Host, result: Node) -> None:
-        what = self._what("out")
-        if out.shape != result.shape:
-            raise ShapeError(f"{what} has shape {out.shape}, and the result {result.shape}")
-        if out.dtype.newbyteorder("=") != result.dtype:
-            raise DTypeError(f"{what} holds {out.dtype}, and the result {result.dtype}")
-        covered = out.itemsize
-        for stride, length in sorted(
-            (abs(s), n) for s, n in zip(out.strides, out.shape) if n > 1 and out.size
-        ):
-            if stride < covered:
-                raise ValueError(
-                    f"{what} has elements that share memory (strides {out.strides}): pass a plain array"
+    def _apply(self, trace: Trace, values: dict[str, Any], out: Any = None) -> Array:
+        if out is not None:
+            raise TracingError(
+                f"{self.formula.__name__} takes no `out` on traced arrays: use its result instead"
+            )
+        given = {n: trace.array(values[n], self._what(n)) for n in self.arrays if values.get(n) is not None}
+        if missing := [n for n in self.arrays if n in values and n not in given and self._is_required(n)]:
+            raise DTypeError(f"{self._what(missing[0])} must be an array, not None")
+        converted = {name: x for name, x in given.items() if name in self.converted}
+        dtype = next((x.dtype for x in converted.values() if is_float(x.dtype)), FLOAT32)
+        for name in self.floats:
+            if name in values and not isinstance(values[name], Traced):
+                given[name] = self._float(name, values[name])
+            elif name in values and values[name].shape:
+                raise TypeError(
+                    f"{self._what(name)} must be a number, not an array of shape {values[name].shape}"
                 )
-            covered += stride * (length - 1)
+            elif name in values and not values[name].weak and self.converted:
+                converted[name] = values[name]
+        result = self.formula(
+            **values | given | {n: x.astype(compute_dtype(dtype)) for n, x in converted.items()}
+        )
+        if not self.converted:
+            return result
+        return (result[0].astype(dtype), *result[1:]) if isinstance(result, tuple) else result.astype(dtype)
 
     def _float(self, name: str, value: Any) -> Any:
-        if isinstance(value, (str, bytes)) or np.ndim(value) or not hasattr(value, "__float__"):
+        if type(value) is not float and (
+            isinstance(value, (str, bytes)) or np.ndim(value) or not hasattr(value, "__float__")
+        ):
             raise TypeError(f"{self._what(name)} must be a number, not {value!r}")
-        return float(value)
+        return float(host_view(value, self._what(name)) if kind_of(value) else value)
 
     def _is_required(self, name: str) -> bool:
-        return inspect.signature(self._formula).parameters[name].default is not None
+        return inspect.signature(self.formula).parameters[name].default is not None
 
     def _what(self, name: str) -> str:
-        return f"{self._name}'s `{name}`"
+        return f"{self.formula.__name__}'s `{name}`"
 
 
 def _hashable(value: Any) -> Any:

@@ -12,9 +12,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..ir.backend import Algorithm
-from ..ir.layout import Shape, Strides, broadcast_strides, same_addresses
+from ..ir.layout import Shape, Strides, broadcast_strides, dense_strides, same_addresses
 from ..ir.node import Node, walk_variables
-from ..primitives.elementwise import Elementwise
+from ..primitives.assemble import Place, is_assembly
+from ..primitives.elementwise import Copy, Elementwise
 from ..primitives.views import base_of
 
 # A longer formula would spill registers and take long to compile, for one pass over memory saved.
@@ -48,7 +49,22 @@ class Group:
         if len(self.epilogue) + len(nodes) > _LONGEST_FORMULA:
             return False
         operands = _operand_strides(nodes, self.first.shape)
+        operands += [node.strides for node in nodes if isinstance(node.primitive, Copy)]
         return self.algorithm is None or self.algorithm.takes_epilogue(self.first, operands)
+
+    def adopt_load(self, nodes: list[Node]) -> bool:
+        operations = [node.primitive.label() for node in nodes]
+        operands = _operand_strides(nodes, self.first.inputs[0].shape)
+        if self.algorithm and self.algorithm.takes_load(self.first, operations, operands):
+            self.load = nodes
+        return self.load is nodes
+
+    def adopt(self, other: Group) -> bool:
+        """Puts an elementwise group at the start of the epilogue, unless broadcasting would repeat its work."""
+        fits = other.first.size in (1, self.first.size) and self.takes_epilogue(other.epilogue)
+        if fits:
+            self.epilogue = other.epilogue + self.epilogue
+        return fits
 
 
 def fuse(outputs: Sequence[Node]) -> list[Group]:
@@ -60,7 +76,7 @@ def fuse(outputs: Sequence[Node]) -> list[Group]:
     for node in owners:
         for source in node.inputs:
             readers[base_of(source)].append(node)
-    results = set(outputs)
+    results = {*outputs, *(node for node in owners if isinstance(node.primitive, Place))}
     return [group for group in groups if not _sink(group, owners, readers, results)]
 
 
@@ -70,7 +86,7 @@ def _join_producers(nodes: Sequence[Node]) -> dict[Node, Group]:
     for node in nodes:
         if not isinstance(node.primitive, (Elementwise, Algorithm)):
             continue
-        producers = [owners[base] for base in map(base_of, node.inputs) if base in owners]
+        producers = [owners[part] for source in node.inputs for part in _parts(source) if part in owners]
         hosts = _hosts(node, owners, producers)
         group = max(hosts, key=lambda host: (host.anchor is not None, host.position), default=None)
         group = owners[node] = group or Group(node, next(clock))
@@ -83,17 +99,25 @@ def _join_producers(nodes: Sequence[Node]) -> dict[Node, Group]:
     return owners
 
 
+def _parts(node: Node) -> Sequence[Node]:
+    """The nodes that write the memory which this one looks at."""
+    base = base_of(node)
+    return base.inputs if is_assembly(base) else [base]
+
+
 def _hosts(node: Node, owners: dict[Node, Group], producers: list[Group]) -> Iterator[Group]:
     """The groups that `node` could join."""
     for group in dict.fromkeys(producers):
-        inside = [source for source in node.inputs if owners.get(base_of(source)) is group]
+        inside = [source for source in node.inputs if group in map(owners.get, _parts(source))]
         if any(source not in owners or source in group.sums for source in inside):
             continue  # It needs a view or a sum of the group's work, which exists only once the step ends.
         if group.is_read and any(other.position > group.position for other in producers):
             continue  # The group cannot wait for the other input, since it may be what that input needs.
         first = group.first
         if isinstance(node.primitive, Elementwise):
-            alike = node.shape == first.shape and same_addresses(node.shape, node.strides, first.strides)
+            # The order must match, but a part of an assembly has gaps.
+            packed = (dense_strides(x.shape, x.order) for x in (node, first))
+            alike = node.shape == first.shape and same_addresses(node.shape, *packed)
             if alike and group.takes_epilogue([node]):
                 yield group
         elif group.algorithm and group.algorithm.takes_sum(first, node):
@@ -108,25 +132,19 @@ def _sink(
     if group.anchor or not results.isdisjoint(members):
         return False
     outside = [reader for node in members for reader in readers[node] if owners[reader] is not group]
-    target = owners[outside[0]]
     used = [source for reader in outside for source in reader.inputs if owners.get(base_of(source)) is group]
-    if any(owners[reader] is not target for reader in outside) or any(node not in owners for node in used):
+    target, *others = {owners[reader] for reader in outside}
+    if others or not set(used) <= set(members):  # What is read through a view must be in memory.
         return False
-
-    if target.algorithm and outside == [target.first] and used == [target.first.inputs[0]]:
-        operations = [node.primitive.label() for node in members]
-        if not target.algorithm.takes_load(
-            target.first, operations, _operand_strides(members, used[0].shape)
-        ):
-            return False
-        target.load = members
-    else:
-        repeats_work = group.first.size not in (1, target.first.size)
-        if repeats_work or not set(outside) <= set(target.epilogue) or not target.takes_epilogue(members):
-            return False
-        target.epilogue = members + target.epilogue
-    owners.update(dict.fromkeys(members, target))
-    return True
+    is_load = outside == [target.anchor] and used == [target.first.inputs[0]]
+    moved = (
+        target.adopt_load(members)
+        if is_load
+        else set(outside) <= set(target.epilogue) and target.adopt(group)
+    )
+    if moved:
+        owners.update(dict.fromkeys(members, target))
+    return moved
 
 
 def _operand_strides(nodes: Sequence[Node], shape: Shape) -> list[Strides]:

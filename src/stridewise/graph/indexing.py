@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ShapeError, TracingError
-from ..ir.node import Node, apply
+from ..ir.node import Node
 from ..primitives import views
 
 
@@ -75,5 +75,4 @@ def indexed(x: Node, index: Any) -> Node:
             cells.append(range(item % length, item % length + 1))
         else:
             raise IndexError(f"index {item} is out of range for axis {len(cells)}, of length {length}")
-    whole = cells == [range(length) for length in x.shape]
-    return views.reshape(x if whole else apply(views.Slice(tuple(cells)), x), shape)
+    return views.reshape(views.cut(x, dict(enumerate(cells))), shape)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..ir.backend import Backend
-from ..ir.layout import Shape, reshape_strides, same_addresses
-from ..ir.node import Argument, Node, Spec, apply, rewrite, scalar
+from ..ir.layout import reshape_strides, same_addresses
+from ..ir.node import Argument, Node, Spec, apply, rewrite, scalar, walk_variables
+from ..primitives.assemble import Assemble, assemble_in_place
+from ..primitives.contraction import Convolution
 from ..primitives.elementwise import Copy, Elementwise
 from ..primitives.pad import Pad
-from ..primitives.views import Reshape, Slice, View, base_of, broadcast, reapply, reshape
+from ..primitives.pool import Pool
+from ..primitives.views import Reshape, Transpose, View, base_of, broadcast, reapply, reshape
 
 
 @dataclass(frozen=True)
@@ -21,36 +24,60 @@ class _Deliver(Copy):
     foldable = False
 
 
-def lower(outputs: Sequence[Node], backend: Backend) -> list[Node]:
+def lower(outputs: Sequence[Node], backend: Backend, tune: bool = False) -> list[Node]:
+    feed_windows = _feeding_windows(outputs)
+
     def rule(node: Node, inputs: list[Node]) -> Node:
         primitive = node.primitive
         if not node.size:
             return broadcast(scalar(0, node.dtype), node.shape)
-        if isinstance(primitive, Elementwise) and (shape := _shape_before_reshape(node, inputs)) is not None:
-            inner = (reshape(source, shape if source.size > 1 else ()) for source in inputs)
-            return reshape(apply(primitive, *inner), node.shape)
+        if isinstance(primitive, Elementwise) and (moved := _before_reshape(node, inputs)):
+            return moved
         if isinstance(primitive, (Argument, Elementwise, View)):
             return reapply(primitive, inputs)
+        if isinstance(primitive, Assemble):
+            return assemble_in_place(node.shape, primitive.parts, inputs)
         if isinstance(primitive, Pad) and not inputs[0].size:
             return broadcast(inputs[1], node.shape)
         if not all(source.size for source in inputs):  # Sums of no terms.
             return broadcast(scalar(0, node.dtype), node.shape)
-        return backend.lower(apply(primitive, *inputs))
+        keep_order = node not in feed_windows
+        if isinstance(primitive, Convolution) and primitive.algorithm in ("fastest", "auto" if tune else ""):
+            from .tuning import fastest  # It runs plans, so it imports this module.
+
+            primitive = replace(primitive, algorithm=fastest(apply(primitive, *inputs), backend, keep_order))
+        return backend.lower(apply(primitive, *inputs), keep_order)
 
     return rewrite(outputs, rule)
 
 
-def _shape_before_reshape(node: Node, inputs: Sequence[Node]) -> Shape | None:
-    """Elementwise work moves ahead of a reshape where it can, to join the step that makes its input."""
+def _feeding_windows(outputs: Sequence[Node]) -> set[Node]:
+    """The nodes that a later convolution or pooling needs. A change of layout pays off over those steps."""
+    feeding: set[Node] = set()
+    for node in reversed(walk_variables(outputs)):
+        if node in feeding or isinstance(node.primitive, (Convolution, Pool)):
+            feeding.update(node.inputs)
+    return feeding
+
+
+def _before_reshape(node: Node, inputs: Sequence[Node]) -> Node | None:
+    """Moves elementwise work ahead of a reshape where it can, to join the step that makes its input."""
     latest = max(inputs, key=lambda source: (source.size, source.depth))
-    if isinstance(node.primitive, Copy) or node.size < 2 or not isinstance(latest.primitive, Reshape):
+    if (
+        isinstance(node.primitive, Copy)
+        or latest.shape != node.shape
+        or not isinstance(latest.primitive, Reshape)
+    ):
         return None
     (made,) = latest.inputs
     if made.is_constant or isinstance(made.primitive, (Argument, View)):
         return None
-    full = [source for source in inputs if source.size > 1]
-    fits = all(x.shape == node.shape and reshape_strides(x.shape, x.strides, made.shape) for x in full)
-    return made.shape if fits else None
+    spread = [broadcast(source, node.shape) if source.shape else source for source in inputs]
+    if any(x.shape and reshape_strides(x.shape, x.strides, made.shape) is None for x in spread):
+        return None
+    return reshape(
+        apply(node.primitive, *(reshape(x, made.shape) if x.shape else x for x in spread)), node.shape
+    )
 
 
 def deliver(outputs: Sequence[Node], specs: Sequence[Spec]) -> list[Node]:
@@ -67,7 +94,7 @@ def deliver(outputs: Sequence[Node], specs: Sequence[Spec]) -> list[Node]:
 
 def _shows_whole_base(node: Node) -> bool:
     while isinstance(node.primitive, View):
-        if isinstance(node.primitive, Slice) or node.size != node.inputs[0].size:
+        if not isinstance(node.primitive, (Reshape, Transpose)):
             return False
         (node,) = node.inputs
     return True

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from ..ir.backend import Backend
 from ..ir.dtypes import name_of
 from ..ir.layout import Shape, broadcast_strides
-from ..ir.node import Argument, Node, Scalar, Spec
+from ..ir.node import Argument, Node, Scalar, Spec, walk_variables
 from ..ir.plan import Buffer, Expression, Formula, Operand, Plan, Step, Term
+from ..primitives.assemble import Place, is_assembly
 from ..primitives.views import View, base_of
 from . import arena
 from .affine import fold_affine
@@ -20,15 +21,23 @@ from .lower import deliver, lower
 
 
 def make_plan(
-    outputs: Sequence[Node], specs: Sequence[Spec], arguments: int, backend: Backend
+    outputs: Sequence[Node],
+    specs: Sequence[Spec | None],
+    arguments: int,
+    backend: Backend,
+    tune: bool = False,
 ) -> tuple[Plan, list[Node]]:
     """The plan that computes `outputs` into arrays with these specs, and the constant nodes that it uses."""
-    homes = deliver(lower(fold_affine(outputs), backend), specs)
+    lowered = lower(fold_affine(outputs), backend, tune)
+    results = tuple(
+        spec or Spec.dense(node.shape, node.dtype, node.order) for spec, node in zip(specs, lowered)
+    )
+    homes = deliver(lowered, results)
     groups = [group for group in fuse(homes) if group.first.size]
     memory = _Memory(groups, homes)
     steps = tuple(_step(group, memory) for group in groups)
     constants = tuple(fold(list(memory.constants)))
-    return Plan(steps, arguments, tuple(specs), constants, memory.arena_bytes), list(memory.constants)
+    return Plan(steps, arguments, results, constants, memory.arena_bytes), list(memory.constants)
 
 
 class _Memory:
@@ -37,17 +46,21 @@ class _Memory:
     def __init__(self, groups: Sequence[Group], homes: Sequence[Node]) -> None:
         self.constants: dict[Node, int] = {}
         self._results = {node: position for position, node in enumerate(homes)}
+        self._wholes = {
+            part: node for node in walk_variables(homes) if is_assembly(node) for part in node.inputs
+        }
         last_reads: dict[Node, int] = {}
         for step, group in enumerate(groups):
             nodes = group.nodes
             sources = {base_of(source) for node in nodes for source in node.inputs}
             last_reads.update(dict.fromkeys(sources.difference(nodes), step))
         temporaries = last_reads.keys() - self._results.keys()
-        writes = [[node for node in group.nodes if node in temporaries] for group in groups]
+        written = ([self._wholes.get(node, node) for node in group.nodes] for group in groups)
+        writes = [[node for node in nodes if node in temporaries] for nodes in written]
         self._offsets, self.arena_bytes = arena.place(writes, last_reads)
 
     def holds(self, node: Node) -> bool:
-        return node in self._offsets or node in self._results
+        return node in self._offsets or node in self._results or node in self._wholes
 
     def operand(self, node: Node, shape: Shape | None = None) -> Operand:
         """The node's memory, broadcast to `shape`."""
@@ -55,6 +68,8 @@ class _Memory:
         while isinstance(base.primitive, View):
             offset += base.primitive.offset(base.inputs[0]) * base.dtype.itemsize
             (base,) = base.inputs
+        if isinstance(base.primitive, Place):
+            base, offset = self._wholes[base], offset + base.primitive.offset * base.dtype.itemsize
         if isinstance(base.primitive, Argument):
             buffer = Buffer("argument", base.primitive.position)
         elif base.is_constant:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
@@ -42,7 +42,7 @@ class Program:
         """New arrays for the results."""
         return [np.ndarray(*blank) for blank in self._blanks]
 
-    def run(self, arguments: Sequence[Host], results: Sequence[Host]) -> None:
+    def run(self, arguments: Iterable[Host], results: Sequence[Host]) -> None:
         raise NotImplementedError
 
     def explain(self) -> str:
@@ -51,22 +51,27 @@ class Program:
 
 class NativeProgram(Program):
     def __init__(
-        self, outputs: Sequence[Node], specs: Sequence[Spec], arguments: int, started: float
+        self,
+        outputs: Sequence[Node],
+        specs: Sequence[Spec | None],
+        arguments: int,
+        started: float,
+        tune: bool = False,
     ) -> None:
-        """`started` is when tracing began, for the profile."""
+        """A result with no spec takes any layout. `started` is when tracing began, for the profile."""
         from .planner import make_plan
 
-        super().__init__(specs)
         backend = cpu_backend()
         before = backend.kernel_counts()
         # Holding the constant nodes is what lets the next shape find them already folded and packed.
-        self.plan, self._constants = make_plan(outputs, specs, arguments, backend)
+        self.plan, self._constants = make_plan(outputs, specs, arguments, backend, tune)
+        super().__init__(self.plan.results)
         self._executable = backend.link(self.plan)
         compiled, loaded = (now - then for now, then in zip(backend.kernel_counts(), before))
         for profile in profiling.active:
             profile._record_compile(started, time.perf_counter(), compiled, loaded)
 
-    def run(self, arguments: Sequence[Host], results: Sequence[Host]) -> None:
+    def run(self, arguments: Iterable[Host], results: Sequence[Host]) -> None:
         if profiling.active:
             self._executable.run_timed((*arguments, *results), profiling.recorder(self.plan.steps))
         else:
@@ -89,8 +94,8 @@ class ReferenceProgram(Program):
         super().__init__(specs)
         self._outputs = outputs
 
-    def run(self, arguments: Sequence[Host], results: Sequence[Host]) -> None:
-        for result, value in zip(results, evaluate(self._outputs, arguments)):
+    def run(self, arguments: Iterable[Host], results: Sequence[Host]) -> None:
+        for result, value in zip(results, evaluate(self._outputs, list(arguments))):
             result[...] = value
 
     def explain(self) -> str:

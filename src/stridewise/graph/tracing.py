@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from ..errors import ShapeError, TracingError
-from ..ir.dtypes import BOOL, FLOAT64, DType, check_dtype, compute_dtype, is_float
+from ..errors import DTypeError, ShapeError, TracingError
+from ..ir.dtypes import FLOAT64, DType, check_dtype, compute_dtype, is_float
 from ..ir.layout import Shape
-from ..ir.node import Argument, Node, Spec, apply, scalar
-from ..primitives import views
-from ..primitives.elementwise import cast, elementwise
+from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, scalar
+from ..primitives.elementwise import COMPARISONS, cast
 from ..primitives.reduction import Kind, Reduce
 from . import indexing, ufuncs
 from .capture import Captures
+from .functions import FUNCTIONS
 
 
 class Trace:
@@ -26,11 +30,33 @@ class Trace:
     def __init__(self, captures: Captures) -> None:
         self.captures = captures
         self.is_open = True
+        self.variables = itertools.count()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        token = current.set(self)
+        try:
+            yield
+        finally:
+            current.reset(token)
+            self.is_open = False
+
+    def capture(self, value: Any, what: str) -> Node:
+        return self.captures.node(value, what)
+
+    def number(self, value: float, dtype: DType) -> Node:
+        return scalar(value, dtype)
+
+    def value(self, node: Node) -> Host:
+        raise TracingError(
+            "a traced array has no values yet, so it cannot decide a branch or become a number or a NumPy "
+            "array: use np.where to choose, or pass an int, bool or string, which compile takes as fixed"
+        )
 
     def array(self, value: Any, what: str = "an operand") -> Traced:
         """`value` as an array of this trace. One that is not traced becomes a constant."""
         if not isinstance(value, Traced):
-            return Traced(self, self.captures.node(value, what))
+            return Traced(self, self.capture(value, what))
         if value.trace is not self or not self.is_open:
             raise TracingError(
                 f"{what} was traced by another call of a compiled function: pass it as an argument or "
@@ -41,13 +67,17 @@ class Trace:
     def node(self, value: Any, dtype: DType) -> Node:
         """An array or a number, converted."""
         is_number = type(value) in (int, float)
-        return scalar(value, dtype) if is_number else cast(self.array(value).node, dtype)
+        return self.number(value, dtype) if is_number else cast(self.array(value).node, dtype)
 
     def operands(self, values: Sequence[Any]) -> tuple[list[Any], list[ufuncs.Promotable]]:
         """The values as traced arrays or Python numbers, and what each brings to type promotion."""
         operands = [value if type(value) in (int, float) else self.array(value) for value in values]
         types = [(float if x.weak else x.dtype) if isinstance(x, Traced) else type(x) for x in operands]
         return operands, types
+
+
+# The trace whose function is running in this thread.
+current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 class Traced(NDArrayOperatorsMixin):
@@ -60,6 +90,13 @@ class Traced(NDArrayOperatorsMixin):
 
     def with_node(self, node: Node) -> Traced:
         return Traced(self.trace, node)
+
+    def constant(self, value: Any) -> Traced:
+        return self.trace.array(value)
+
+    def apply(self, primitive: Primitive, *others: Any) -> Traced:
+        """A primitive, with this array as its first input."""
+        return self.with_node(apply(primitive, self.node, *(self.trace.array(x).node for x in others)))
 
     @property
     def shape(self) -> Shape:
@@ -107,6 +144,15 @@ class Traced(NDArrayOperatorsMixin):
     @property
     def T(self) -> Traced:
         return self.transpose()
+
+    @property
+    def mT(self) -> Traced:
+        return self.swapaxes(-2, -1)
+
+    def swapaxes(self, axis1: int, axis2: int) -> Traced:
+        axes, (a,), (b,) = list(range(self.ndim)), *(indexing.axes_of(x, self.ndim) for x in (axis1, axis2))
+        axes[a], axes[b] = b, a
+        return self.transpose(axes)
 
     def squeeze(self, axis: Any = None) -> Traced:
         axes = indexing.axes_of(axis, self.ndim)
@@ -176,8 +222,24 @@ class Traced(NDArrayOperatorsMixin):
 
     def clip(self, min: Any = None, max: Any = None) -> Any:
         x: Any = self
+        if self.dtype.kind in "iu":  # A bound outside the type's range binds nothing.
+            min = None if type(min) is int and min <= np.iinfo(self.dtype).min else min
+            max = None if type(max) is int and max >= np.iinfo(self.dtype).max else max
         x = x if min is None else np.maximum(x, min)
         return x if max is None else np.minimum(x, max)
+
+    def _rebound(self, result: Traced) -> Traced:
+        """`x += y` binds x to a new array of the same type."""
+        if self.weak:
+            return result
+        if not is_float(self.dtype) and not np.can_cast(result.dtype, self.dtype, "same_kind"):
+            raise DTypeError(f"an in-place operator cannot store {result.dtype} in an array of {self.dtype}")
+        return result.astype(self.dtype)
+
+    __iadd__, __isub__, __imul__, __itruediv__, __ipow__, __imatmul__, __iand__, __ior__, __ixor__ = (
+        lambda self, other, name=name: self._rebound(getattr(operator, name)(self, other))
+        for name in ("add", "sub", "mul", "truediv", "pow", "matmul", "and_", "or_", "xor")
+    )
 
     # NumPy's protocols
 
@@ -185,80 +247,54 @@ class Traced(NDArrayOperatorsMixin):
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         if name not in ufuncs.RULES:
             raise TracingError(f"numpy.{name} is not available on traced arrays")
-        (target,) = options.pop("out", (None,))
-        if options or not (target is None or (target is inputs[0] and isinstance(target, Traced))):
-            option = next(iter(options), "out")
-            raise TracingError(f"numpy.{name} takes no `{option}` with traced arrays: use its result instead")
+        if options:
+            raise TracingError(
+                f"numpy.{name} takes no `{next(iter(options))}` with traced arrays: use its result"
+            )
         operands, types = self.trace.operands(inputs)
-        nodes = map(self.trace.node, operands, ufuncs.operand_dtypes(ufunc, types))
+        dtypes = ufuncs.operand_dtypes(ufunc, types)
+        if name in COMPARISONS and int in types and dtypes[0].kind in "iu" and dtypes[0].itemsize < 8:
+            dtypes = (np.dtype(np.int64),) * 2  # The number may lie outside the array's range.
+        if name == "power" and type(operands[1]) is float:  # Its value decides the formula.
+            operands[1] = self.with_node(scalar(operands[1], dtypes[1]))
+        nodes = map(self.trace.node, operands, dtypes)
         node = ufuncs.RULES[name](*nodes)
         weak = node.dtype == FLOAT64 and not any(isinstance(t, np.dtype) for t in types)
-        if target is not None and not target.weak:  # `x += y` binds x to a new array of the same type.
-            return self.with_node(node).astype(target.dtype if is_float(target.dtype) else node.dtype)
         return Traced(self.trace, node, weak)
 
     def __array_function__(self, function: Callable[..., Any], _: Any, args: Any, options: Any) -> Any:
-        if function not in _FUNCTIONS:
+        if function not in FUNCTIONS:
             raise TracingError(f"{function.__module__}.{function.__name__} is not available on traced arrays")
-        return _FUNCTIONS[function](self.trace.array(args[0]), *args[1:], **options)
+        many = function in (np.concatenate, np.stack)
+        first = list(map(self.trace.array, args[0])) if many else self.trace.array(args[0])
+        return FUNCTIONS[function](first, *args[1:], **options)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"`{name}` is not available on traced arrays")
 
-    def _needs_values(self, *args: Any, **options: Any) -> NoReturn:
-        raise TracingError(
-            "a traced array has no values yet, so it cannot decide a branch or become a number or a NumPy "
-            "array: use np.where to choose, or pass an int, bool or string, which compile takes as fixed"
-        )
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Host:
+        return np.array(self.trace.value(self.node), dtype)
 
-    __bool__ = __int__ = __float__ = __index__ = __array__ = item = _needs_values
+    def item(self) -> Any:
+        return self.trace.value(self.node).item()
+
+    def __bool__(self) -> bool:
+        return bool(self.trace.value(self.node))
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        return operator.index(self.item())
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise TracingError(
             "a traced array cannot be changed in place: build a new one, with np.where for one"
         )
 
-
-def _where(condition: Traced, chosen: Any, other: Any) -> Traced:
-    operands, types = condition.trace.operands([chosen, other])
-    nodes = (condition.trace.node(operand, ufuncs.common_dtype(types)) for operand in operands)
-    return condition.with_node(elementwise("where", cast(condition.node, BOOL), *nodes))
-
-
-def _flip(x: Traced, axis: Any = None) -> Traced:
-    axes = indexing.axes_of(axis, x.ndim)
-    return x[tuple(slice(None, None, -1 if a in axes else 1) for a in range(x.ndim))]
-
-
-def _expand_dims(x: Traced, axis: Any) -> Traced:
-    ndim, lengths = x.ndim + np.size(axis), iter(x.shape)
-    axes = indexing.axes_of(axis, ndim)
-    return x.reshape([1 if a in axes else next(lengths) for a in range(ndim)])
-
-
-def _broadcast_to(x: Traced, shape: Any) -> Traced:
-    target = np.broadcast_shapes(shape)
-    if np.broadcast_shapes(x.shape, target) != target:
-        raise ShapeError(f"cannot broadcast {x.shape} to {target}")
-    return x.with_node(views.broadcast(x.node, target))
-
-
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **{getattr(np, name): getattr(Traced, name) for name in ("sum", "mean", "var", "std", "max", "min")},
-    np.amax: Traced.max,
-    np.amin: Traced.min,
-    np.ravel: Traced.ravel,
-    np.squeeze: Traced.squeeze,
-    np.reshape: lambda x, shape: x.reshape(shape),
-    np.transpose: lambda x, axes=None: x.transpose(axes),
-    np.clip: lambda x, a_min=None, a_max=None, **bounds: x.clip(**{"min": a_min, "max": a_max, **bounds}),
-    np.shape: lambda x: x.shape,
-    np.ndim: lambda x: x.ndim,
-    np.where: _where,
-    np.flip: _flip,
-    np.expand_dims: _expand_dims,
-    np.broadcast_to: _broadcast_to,
-}
 
 _ABSTRACT = Trace(Captures())
 

@@ -8,15 +8,17 @@ from typing import Any, TypeAlias
 # None for a leaf; otherwise the container's type, its keys if it is a dict, and its children.
 Structure: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[Structure, ...]] | None"
 
+_CONTAINERS = (dict, list, tuple)
+
 
 def flatten(tree: Any, leaves: list[Any]) -> Structure:
     """Appends the tree's leaves to `leaves`."""
+    if not isinstance(tree, _CONTAINERS):
+        leaves.append(tree)
+        return None
     if isinstance(tree, dict):
         return type(tree), tuple(tree), tuple([flatten(child, leaves) for child in tree.values()])
-    if isinstance(tree, (list, tuple)):
-        return type(tree), None, tuple([flatten(child, leaves) for child in tree])
-    leaves.append(tree)
-    return None
+    return type(tree), None, tuple([flatten(child, leaves) for child in tree])
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:

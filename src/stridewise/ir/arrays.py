@@ -13,6 +13,7 @@ from .dtypes import check_dtype
 from .node import Host
 
 CACHE_LINE = 64
+_COMMON = frozenset(map(np.dtype, ("float32", "float64", "int64")))
 
 
 class ArrayKind(NamedTuple):
@@ -21,6 +22,8 @@ class ArrayKind(NamedTuple):
     matches: Callable[[Any], bool]
     unwrap: Callable[[Any, str], Host]
     wrap: Callable[[Host], Any]
+    owner: Callable[[Any], Any]  # The array that a view is of.
+    mark_written: Callable[[Any], None]
 
 
 def _is_tensor(value: Any) -> bool:
@@ -42,11 +45,21 @@ def _unwrap_tensor(tensor: Any, what: str) -> Host:
     return array
 
 
-KINDS = [ArrayKind(_is_tensor, _unwrap_tensor, lambda array: sys.modules["torch"].from_numpy(array))]
+KINDS = [
+    ArrayKind(
+        _is_tensor,
+        _unwrap_tensor,
+        wrap=lambda array: sys.modules["torch"].from_numpy(array),
+        owner=lambda tensor: tensor if tensor._base is None else tensor._base,
+        mark_written=lambda tensor: sys.modules["torch"].autograd.graph.increment_version(tensor),
+    )
+]
 
 
 def kind_of(value: Any) -> ArrayKind | None:
     """None stands for NumPy, and for whatever NumPy converts."""
+    if type(value) is np.ndarray:
+        return None
     return next((kind for kind in KINDS if kind.matches(value)), None)
 
 
@@ -74,7 +87,17 @@ def is_addressable(array: Host) -> bool:
     return whole and array.dtype.isnative and array.flags.aligned
 
 
-def addressable(array: Host) -> Host:
+def is_plain(value: Any) -> bool:
+    """A quick test, on every call's path, that passes most arrays which kernels can read as they are."""
+    return type(value) is np.ndarray and value.dtype in _COMMON and value.flags.aligned
+
+
+def as_argument(value: Any, what: str) -> Host:
+    """`value` as an array that kernels can read."""
+    if is_plain(value):
+        plain: Host = value
+        return plain
+    array = host_view(value, what)
     return array if is_addressable(array) else array.astype(array.dtype.newbyteorder("="), order="K")
 
 

@@ -48,8 +48,17 @@ class Executable(Protocol):
 
 
 class Backend(Protocol):
-    def lower(self, node: Node) -> Node:
-        """A node that is neither elementwise nor a view nor empty, in terms of algorithms."""
+    def identity(self) -> str:
+        """Differs between devices on which different algorithms may be the fastest."""
+
+    def algorithms(self, node: Node) -> list[str]:
+        """The names of those that can run a convolution or one of its gradients. The last is "reference"."""
+
+    def lower(self, node: Node, keep_order: bool) -> Node:
+        """A node that is neither elementwise nor a view nor empty, in terms of algorithms.
+
+        With `keep_order`, a result in another memory order than the first input's would be copied back.
+        """
 
     def link(self, plan: Plan) -> Executable: ...
 

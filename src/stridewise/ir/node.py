@@ -10,7 +10,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from .dtypes import DType
 from .layout import Order, Shape, Strides, dense_strides, order_of
 
 Host = np.ndarray[Any, Any]
+# Whatever an operation takes or gives as an array. In formulas and gradient rules it is always traced.
+Array: TypeAlias = Any
 
 
 class Spec(NamedTuple):
@@ -47,6 +49,13 @@ class Primitive:
 
     def reference(self, *arrays: Host) -> Host:
         """The plain NumPy formula."""
+        raise NotImplementedError
+
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array | None:
+        """The gradient of one input, or None for zero. Axes that the input was broadcast along may be left in.
+
+        The arrays are traced, so a rule is made of primitives: it fuses, and has a gradient of its own.
+        """
         raise NotImplementedError
 
     def flops(self, node: Node) -> int:
@@ -153,6 +162,15 @@ def walk(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = None) ->
 def walk_variables(outputs: Iterable[Node]) -> list[Node]:
     """`walk`, for the nodes that depend on an argument."""
     return [node for node in walk(outputs, lambda node: node.is_constant) if not node.is_constant]
+
+
+def substitute(outputs: Sequence[Node], given: dict[Node, Node], build: Callable[..., Node]) -> list[Node]:
+    """Replaces some nodes, and makes those that follow them anew by `build(primitive, inputs)`."""
+    replaced = dict(given)
+    for node in walk(outputs, lambda node: node in given or node.is_constant):
+        if node not in given and not node.is_constant:
+            replaced[node] = build(node.primitive, [replaced.get(source, source) for source in node.inputs])
+    return [replaced.get(node, node) for node in outputs]
 
 
 def rewrite(outputs: Sequence[Node], rule: Callable[[Node, list[Node]], Node]) -> list[Node]:

@@ -8,26 +8,32 @@ from collections.abc import Callable
 import numpy as np
 
 from ..errors import ShapeError
-from ..graph.eager import Array, operation
+from ..graph.eager import operation
 from ..graph.indexing import axes_of
-from ..primitives.elementwise import elementwise
+from ..ir.node import Array
+from ..primitives.elementwise import Bound, Elementwise
 from .channels import per_channel
 
 
-def _primitive(name: str, x: Array) -> Array:
-    return x.with_node(elementwise(name, x.node))
+def _bounded(x: Array, operation: str, bound: Array) -> Array:
+    return x.apply(Bound(operation), x.with_node(x.trace.node(bound, x.dtype)))
+
+
+def _negative_part(x: Array) -> Array:
+    """Keeps exp from overflowing where its branch is not taken, which would make the gradient NaN."""
+    return np.where(x > 0, 0, x)
 
 
 @operation("x")
 def relu(x: Array, *, out: Array | None = None) -> Array:
     """`max(x, 0)`."""
-    return np.maximum(x, 0)
+    return _bounded(x, "maximum", 0)
 
 
 @operation("x")
 def relu6(x: Array, *, out: Array | None = None) -> Array:
     """`clip(x, 0, 6)`."""
-    return x.clip(0, 6)
+    return _bounded(relu(x), "minimum", 6)
 
 
 @operation("x", floats=("negative_slope",))
@@ -46,7 +52,7 @@ def prelu(x: Array, weight: Array, *, out: Array | None = None) -> Array:
 @operation("x", floats=("alpha",))
 def elu(x: Array, alpha: float = 1.0, *, out: Array | None = None) -> Array:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
-    return np.where(x > 0, x, np.expm1(x) * alpha)
+    return np.where(x > 0, x, np.expm1(_negative_part(x)) * alpha)
 
 
 @operation("x")
@@ -58,7 +64,7 @@ def selu(x: Array, *, out: Array | None = None) -> Array:
 @operation("x", floats=("alpha",))
 def celu(x: Array, alpha: float = 1.0, *, out: Array | None = None) -> Array:
     """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
-    return np.where(x > 0, x, np.expm1(x / alpha) * alpha)
+    return np.where(x > 0, x, np.expm1(_negative_part(x) / alpha) * alpha)
 
 
 @operation("x")
@@ -68,13 +74,13 @@ def gelu(x: Array, approximate: str = "none", *, out: Array | None = None) -> Ar
         return x * sigmoid(x * (x * x * 0.044715 + 1) * (2 * math.sqrt(2 / math.pi)))
     if approximate != "none":
         raise ValueError(f"gelu's approximate={approximate!r} is unknown: use 'none' or 'tanh'")
-    return x * 0.5 * (_primitive("erf", x * math.sqrt(0.5)) + 1)
+    return x * 0.5 * ((x * math.sqrt(0.5)).apply(Elementwise("erf")) + 1)
 
 
 @operation("x")
 def silu(x: Array, *, out: Array | None = None) -> Array:
     """`x * sigmoid(x)`."""
-    return _primitive("silu", x)
+    return x.apply(Elementwise("silu"))
 
 
 @operation("x")
@@ -86,7 +92,7 @@ def mish(x: Array, *, out: Array | None = None) -> Array:
 @operation("x")
 def sigmoid(x: Array, *, out: Array | None = None) -> Array:
     """`1 / (1 + exp(-x))`."""
-    return _primitive("sigmoid", x)
+    return x.apply(Elementwise("sigmoid"))
 
 
 @operation("x")
@@ -104,7 +110,7 @@ def hardswish(x: Array, *, out: Array | None = None) -> Array:
 @operation("x", floats=("min_val", "max_val"))
 def hardtanh(x: Array, min_val: float = -1.0, max_val: float = 1.0, *, out: Array | None = None) -> Array:
     """`clip(x, min_val, max_val)`."""
-    return x.clip(min_val, max_val)
+    return _bounded(_bounded(x, "maximum", min_val), "minimum", max_val)
 
 
 @operation("x")
@@ -116,8 +122,8 @@ def tanh(x: Array, *, out: Array | None = None) -> Array:
 @operation("x", floats=("beta", "threshold"))
 def softplus(x: Array, beta: float = 1.0, threshold: float = 20.0, *, out: Array | None = None) -> Array:
     """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is over `threshold`."""
-    scaled = x * beta
-    return np.where(scaled > threshold, x, np.log1p(np.exp(scaled)) / beta)
+    is_linear = x * beta > threshold
+    return np.where(is_linear, x, np.log1p(np.exp(np.where(is_linear, 0, x * beta))) / beta)
 
 
 @operation("x")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..errors import ShapeError
-from ..graph.eager import Array
+from ..ir.node import Array
 
 
 def per_channel(values: Array, x: Array, what: str) -> Array:

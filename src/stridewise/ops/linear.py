@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ..errors import ShapeError
-from ..graph.eager import Array, operation
+from ..graph.eager import operation
+from ..ir.node import Array
 
 
 @operation("a", "b")

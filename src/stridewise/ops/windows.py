@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,7 +39,7 @@ def whole_number(value: Any, name: str, least: int) -> int:
     return int(value)
 
 
-def _per_axis(value: Any, name: str, rank: int) -> Sequence[Any]:
+def per_axis(value: Any, name: str, rank: int) -> Sequence[Any]:
     if not isinstance(value, (tuple, list)):
         return [value] * rank
     if len(value) != rank:
@@ -50,7 +50,7 @@ def _per_axis(value: Any, name: str, rank: int) -> Sequence[Any]:
 
 
 def sizes(value: Sizes, name: str, rank: int) -> list[int]:
-    return [whole_number(entry, name, 1) for entry in _per_axis(value, name, rank)]
+    return [whole_number(entry, name, 1) for entry in per_axis(value, name, rank)]
 
 
 def make_windows(
@@ -62,29 +62,71 @@ def make_windows(
     odd_first: bool = False,
 ) -> Windows:
     """`odd_first` puts the odd cell of "same" padding before the axis."""
-    rank = len(lengths)
-    axes = zip(lengths, size, sizes(stride, "stride", rank), sizes(dilation, "dilation", rank))
+    return tuple(
+        Window(length, cells, step, gap, *padding_pair(wanted, length, (cells - 1) * gap, step, odd_first))
+        for length, cells, step, wanted, gap in by_axis(lengths, size, stride, padding, dilation)
+    )
+
+
+def transposed_windows(
+    lengths: Shape,
+    size: Sequence[int],
+    stride: Sizes,
+    padding: Padding,
+    extra: Sizes,
+    dilation: Sizes,
+    odd_first: bool,
+) -> Windows:
+    """The windows of a convolution whose outputs have these lengths, or more where `extra` reaches a stride."""
     windows = []
-    for (length, cells, step, gap), wanted in zip(axes, _per_axis(padding, "padding", rank)):
-        overhang = (cells - 1) * gap
-        match wanted:
-            case "valid":
-                pair = 0, 0
-            case "full":
-                pair = overhang, overhang
-            case "causal":
-                pair = overhang, 0
-            case "same":
-                total = max(0, (ceil_div(length, step) - 1) * step + overhang + 1 - length)
-                before = (total + odd_first) // 2
-                pair = before, total - before
-            case str():
-                raise ValueError(
-                    f"padding={wanted!r} is unknown: use numbers or one of {', '.join(_PADDING_WORDS)}"
-                )
-            case [before, after]:
-                pair = whole_number(before, "padding", 0), whole_number(after, "padding", 0)
-            case _:
-                pair = (whole_number(wanted, "padding", 0),) * 2
-        windows.append(Window(length, cells, step, gap, *pair))
+    extras = [
+        whole_number(cells, "output_padding", 0) for cells in per_axis(extra, "output_padding", len(lengths))
+    ]
+    for (outputs, cells, step, wanted, gap), added in zip(
+        by_axis(lengths, size, stride, padding, dilation), extras
+    ):
+        before, after = padding_pair(wanted, outputs * step, (cells - 1) * gap, step, odd_first)
+        length = (outputs - 1) * step + (cells - 1) * gap + 1 - before - after + added
+        if wanted == "same":
+            length = outputs * step
+        if added >= (1 if wanted == "same" else max(step, gap)):
+            limit = (
+                '0 with "same" padding' if wanted == "same" else f"less than stride {step} or dilation {gap}"
+            )
+            raise ValueError(f"output_padding must be {limit}, not {added}")
+        if length < 1:
+            raise ShapeError(
+                f"padding {before, after} removes all {length + before + after} cells of the result"
+            )
+        windows.append(Window(length, cells, step, gap, before, after))
     return tuple(windows)
+
+
+def by_axis(
+    lengths: Shape, size: Sequence[int], stride: Sizes, padding: Padding, dilation: Sizes
+) -> Iterator[tuple[int, int, int, Any, int]]:
+    rank = len(lengths)
+    strides, dilations = sizes(stride, "stride", rank), sizes(dilation, "dilation", rank)
+    return zip(lengths, size, strides, per_axis(padding, "padding", rank), dilations)
+
+
+def padding_pair(
+    wanted: Any, length: int, overhang: int, stride: int, odd_first: bool = False
+) -> tuple[int, int]:
+    match wanted:
+        case [before, after]:
+            return whole_number(before, "padding", 0), whole_number(after, "padding", 0)
+        case "valid":
+            return 0, 0
+        case "full":
+            return overhang, overhang
+        case "causal":
+            return overhang, 0
+        case "same":
+            total = max(0, (ceil_div(length, stride) - 1) * stride + overhang + 1 - length)
+            return (total + odd_first) // 2, (total + 1 - odd_first) // 2
+        case str():
+            raise ValueError(
+                f"padding={wanted!r} is unknown: use numbers or one of {', '.join(_PADDING_WORDS)}"
+            )
+    return (whole_number(wanted, "padding", 0),) * 2

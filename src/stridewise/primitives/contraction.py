@@ -1,22 +1,58 @@
-"""Sums of products: convolution and the matrix product. Both inputs are float32, or both float64."""
+"""Sums of products: convolution with its two gradients, and the matrix product.
+
+Both inputs are float32, or both float64. The three convolutions are the three ways to leave one factor out of
+
+    sum over n, o, c, p, t of  dy[n, o, p] * w[o, c, t] * x[n, group(o) + c, p * stride + t * dilation - before]
+
+so they share one geometry, and the gradients of each are the other two.
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
-from ..ir.node import Host, Node, Primitive, Spec
-from .geometry import Windows, describe, taps
+from ..ir.node import Array, Host, Node, Primitive, Spec
+from .geometry import Windows, describe, inside, padded, taps
+
+C = TypeVar("C", bound="Convolution")
 
 
 @dataclass(frozen=True)
-class Conv(Primitive):
-    """y[n, o, p] = sum over c, t of x[n, group(o) + c, p * stride + t * dilation - before] * w[o, c, t]."""
+class Convolution(Primitive):
+    """`algorithm` is "auto", "fastest", or the name of one. Where that one cannot run, "auto" does."""
 
     windows: Windows
     groups: int
+    algorithm: str = "auto"
+
+    def sibling(self, kind: type[C]) -> C:
+        return kind(self.windows, self.groups, self.algorithm)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(window.size for window in self.windows)
+
+    def _label(self, name: str) -> str:
+        return f"{name} {describe(self.windows)}" + (f" groups {self.groups}" if self.groups > 1 else "")
+
+    def _by_group(self, array: Host) -> Host:
+        """From (batch, channels, *spatial) to (batch, group, channel, pixel)."""
+        batch, channels, *spatial = array.shape
+        return array.reshape(batch, self.groups, channels // self.groups, math.prod(spatial))
+
+    def _by_tap(self, w: Host) -> Host:
+        """From (outputs, channels, *window) to (*window, group, output, channel)."""
+        grouped = w.reshape(self.groups, len(w) // self.groups, *w.shape[1:])
+        return np.moveaxis(grouped, (0, 1, 2), (-3, -2, -1))
+
+
+@dataclass(frozen=True)
+class Conv(Convolution):
+    """y from (x, w)."""
 
     def infer(self, *inputs: Node) -> Spec:
         x, w = inputs
@@ -24,20 +60,81 @@ class Conv(Primitive):
 
     def reference(self, *arrays: Host) -> Host:
         x, w = arrays
-        batch, spatial = len(x), [window.outputs for window in self.windows]
-        w = w.reshape(self.groups, len(w) // self.groups, *w.shape[1:])
-        y = np.zeros((batch, *w.shape[:2], math.prod(spatial)), x.dtype)
-        for tap, seen in taps(x, self.windows):
-            y += np.moveaxis(w, (0, 1, 2), (-3, -2, -1))[tap] @ seen.reshape(
-                batch, self.groups, w.shape[2], y.shape[-1]
-            )
-        return y.reshape(batch, self.groups * w.shape[1], *spatial)
+        y = np.zeros((len(x), len(w), *(window.outputs for window in self.windows)), x.dtype)
+        sums, weights = self._by_group(y), self._by_tap(w)
+        for tap, seen in taps(padded(x, self.windows), self.windows):
+            sums += weights[tap] @ self._by_group(seen)
+        return y
+
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
+        x, w = inputs
+        return (
+            dy.apply(self.sibling(ConvGradWeight), x)
+            if position
+            else dy.apply(self.sibling(ConvGradInput), w)
+        )
 
     def flops(self, node: Node) -> int:
-        return 2 * node.size * math.prod(node.inputs[1].shape[1:])
+        return 2 * node.size * node.inputs[1].shape[1] * self.taps
 
     def label(self) -> str:
-        return f"conv {describe(self.windows)}" + (f" groups {self.groups}" if self.groups > 1 else "")
+        return self._label("conv")
+
+
+@dataclass(frozen=True)
+class ConvGradInput(Convolution):
+    """dx from (dy, w), which is also the transposed convolution."""
+
+    def infer(self, *inputs: Node) -> Spec:
+        dy, w = inputs
+        shape = (dy.shape[0], w.shape[1] * self.groups, *(window.length for window in self.windows))
+        return Spec.dense(shape, dy.dtype, dy.order)
+
+    def reference(self, *arrays: Host) -> Host:
+        dy, w = arrays
+        dx = np.zeros((len(dy), w.shape[1] * self.groups, *(a.padded for a in self.windows)), dy.dtype)
+        weights = self._by_tap(w).swapaxes(-1, -2)
+        for tap, seen in taps(dx, self.windows):
+            seen += (weights[tap] @ self._by_group(dy)).reshape(seen.shape)
+        return inside(dx, self.windows)
+
+    def gradient(self, position: int, ddx: Array, dx: Array, *inputs: Array) -> Array:
+        dy, w = inputs
+        return dy.apply(self.sibling(ConvGradWeight), ddx) if position else ddx.apply(self.sibling(Conv), w)
+
+    def flops(self, node: Node) -> int:
+        dy, w = node.inputs
+        return 2 * dy.size * w.shape[1] * self.taps
+
+    def label(self) -> str:
+        return self._label("conv transpose")
+
+
+@dataclass(frozen=True)
+class ConvGradWeight(Convolution):
+    """dw from (dy, x)."""
+
+    def infer(self, *inputs: Node) -> Spec:
+        dy, x = inputs
+        return Spec.dense((dy.shape[1], x.shape[1] // self.groups, *(a.size for a in self.windows)), dy.dtype)
+
+    def reference(self, *arrays: Host) -> Host:
+        dy, x = arrays
+        dw = np.zeros((dy.shape[1], x.shape[1] // self.groups, *(a.size for a in self.windows)), dy.dtype)
+        sums = self._by_tap(dw)
+        for tap, seen in taps(padded(x, self.windows), self.windows):
+            sums[tap] = (self._by_group(dy) @ self._by_group(seen).swapaxes(-1, -2)).sum(0)
+        return dw
+
+    def gradient(self, position: int, ddw: Array, dw: Array, *inputs: Array) -> Array:
+        dy, x = inputs
+        return dy.apply(self.sibling(ConvGradInput), ddw) if position else x.apply(self.sibling(Conv), ddw)
+
+    def flops(self, node: Node) -> int:
+        return 2 * node.inputs[0].size * node.shape[1] * self.taps
+
+    def label(self) -> str:
+        return self._label("conv weight gradient")
 
 
 @dataclass(frozen=True)
@@ -46,14 +143,22 @@ class Matmul(Primitive):
 
     def infer(self, *inputs: Node) -> Spec:
         a, b = inputs
-        return Spec.dense(
-            (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype
-        )
+        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        return Spec.dense((*stack, a.shape[-2], b.shape[-1]), a.dtype)
 
     def reference(self, *arrays: Host) -> Host:
         a, b = arrays
         product: Host = a @ b
         return product
+
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
+        a, b = inputs
+        if not position:
+            return dy @ b.mT
+        if b.ndim == 2:  # One long product, rather than a stack of them and their sum.
+            rows = math.prod(a.shape[:-1])
+            a, dy = a.reshape(rows, b.shape[0]), dy.reshape(rows, b.shape[1])
+        return (dy.mT @ a).mT if b.node.order[-1] != b.ndim - 1 else a.mT @ dy  # In b's order, with no copy.
 
     def flops(self, node: Node) -> int:
         return 2 * node.size * node.inputs[0].shape[-1]

@@ -20,7 +20,7 @@ from ..ir.layout import (
     order_of,
     same_addresses,
 )
-from ..ir.node import Host, Node, Primitive, Spec, apply
+from ..ir.node import Array, Host, Node, Primitive, Spec, apply
 
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 
@@ -36,6 +36,49 @@ REFERENCES: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "silu": lambda x: x / (1 + np.exp(-x)),
     "where": np.where,
+}
+
+
+def _power_gradients(position: int, dy: Array, y: Array, a: Array, b: Array) -> Array:
+    if position:
+        return dy * np.where(a == 0, 0, y * np.log(np.where(a == 0, 1, a)))
+    return dy * b * a ** np.where(b == 0, 1, b - 1)
+
+
+def _extreme_gradients(position: int, dy: Array, y: Array, a: Array, b: Array) -> Array:
+    """A tie is shared, and a NaN passes the gradient to both."""
+    return np.where(a == b, dy * 0.5, np.where(y == (a, b)[1 - position], 0, dy))
+
+
+def _silu_gradient(_: int, dy: Array, y: Array, x: Array) -> Array:
+    s = x.apply(Elementwise("sigmoid"))
+    return dy * s * (1 + x * (1 - s))
+
+
+# Each takes (the input's position, dy, y, *inputs).
+GRADIENTS: dict[str, Callable[..., Array]] = {
+    "copy": lambda i, dy, y, x: dy,
+    "cast": lambda i, dy, y, x: dy.astype(x.dtype),
+    "add": lambda i, dy, y, a, b: dy,
+    "subtract": lambda i, dy, y, a, b: -dy if i else dy,
+    "multiply": lambda i, dy, y, a, b: dy * (a if i else b),
+    "divide": lambda i, dy, y, a, b: -(dy / b) * y if i else dy / b,
+    "power": _power_gradients,
+    "maximum": _extreme_gradients,
+    "minimum": _extreme_gradients,
+    "negative": lambda i, dy, y, x: -dy,
+    "absolute": lambda i, dy, y, x: dy * np.sign(x),
+    "sign": lambda i, dy, y, x: None,
+    "sqrt": lambda i, dy, y, x: dy / (y + y),
+    "exp": lambda i, dy, y, x: dy * y,
+    "expm1": lambda i, dy, y, x: dy * (y + 1),
+    "log": lambda i, dy, y, x: dy / x,
+    "log1p": lambda i, dy, y, x: dy / (x + 1),
+    "tanh": lambda i, dy, y, x: dy * (1 - y * y),
+    "erf": lambda i, dy, y, x: dy * np.exp(-(x * x)) * (2 / math.sqrt(math.pi)),
+    "sigmoid": lambda i, dy, y, x: dy * y * (1 - y),
+    "silu": _silu_gradient,
+    "where": lambda i, dy, y, condition, a, b: np.where(condition, *((dy, 0) if i == 1 else (0, dy))),
 }
 
 
@@ -62,8 +105,19 @@ class Elementwise(Primitive):
         dtype = BOOL if self.operation in COMPARISONS else arrays[-1].dtype
         return np.asarray(REFERENCES[self.operation](*arrays), dtype)
 
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array | None:
+        return GRADIENTS[self.operation](position, dy, y, *inputs)
+
     def label(self) -> str:
         return self.operation
+
+
+@dataclass(frozen=True)
+class Bound(Elementwise):
+    """A "maximum" or "minimum" as in ReLU: a tie goes to the bound, so the gradient needs only the result."""
+
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
+        return np.where(y == inputs[1], *((dy, 0) if position else (0, dy)))
 
 
 @dataclass(frozen=True)

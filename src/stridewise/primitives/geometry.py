@@ -70,11 +70,18 @@ def describe(windows: Windows) -> str:
     return " ".join(words)
 
 
-def taps(x: Host, windows: Windows, fill: float = 0) -> Iterator[tuple[tuple[int, ...], Host]]:
-    """For each cell of the window, in row-major order: its position, and what it sees at every output."""
-    widths = [(0, 0), (0, 0), *((w.before, w.after) for w in windows)]
-    padded = np.pad(x, widths, constant_values=fill)
+def padded(x: Host, windows: Windows, fill: float = 0) -> Host:
+    return np.pad(x, [(0, 0), (0, 0), *((w.before, w.after) for w in windows)], constant_values=fill)
+
+
+def inside(x: Host, windows: Windows) -> Host:
+    """The inverse of `padded`."""
+    return x[:, :, *(slice(w.before, w.before + w.length) for w in windows)]
+
+
+def taps(x: Host, windows: Windows) -> Iterator[tuple[tuple[int, ...], Host]]:
+    """For each cell of the window, in row-major order: its position, and its view of a padded array."""
     for tap in itertools.product(*(range(w.size) for w in windows)):
         starts = [position * w.dilation for position, w in zip(tap, windows)]
         cells = (slice(s, s + (w.outputs - 1) * w.stride + 1, w.stride) for s, w in zip(starts, windows))
-        yield tap, padded[:, :, *cells]
+        yield tap, x[:, :, *cells]

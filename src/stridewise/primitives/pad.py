@@ -8,7 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from ..ir.node import Host, Node, Primitive, Spec, apply, scalar
+from ..ir.node import Array, Host, Node, Primitive, Spec, apply, scalar
+from .gather import Scatter
 
 Mode = Literal["constant", "edge", "wrap", "reflect", "symmetric"]
 
@@ -31,6 +32,20 @@ class Pad(Primitive):
         y = np.full([n + sum(width) for n, width in zip(x.shape, self.widths)], fill)
         y[tuple(slice(before, before + n) for n, (before, _) in zip(x.shape, self.widths))] = x
         return y
+
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array | None:
+        x, _ = inputs
+        if position:
+            border = np.pad(np.zeros(x.shape, bool), self.widths, constant_values=True)
+            return np.where(dy.constant(border), dy, 0) if self.mode == "constant" else None
+        if self.mode == "constant":
+            return dy[tuple(slice(before, before + n) for n, (before, _) in zip(x.shape, self.widths))]
+        for axis, (length, width) in enumerate(zip(x.shape, self.widths)):
+            if any(width):
+                sources = np.pad(np.arange(length), width, self.mode)
+                sources = sources.reshape([-1 if a == axis else 1 for a in range(x.ndim)])
+                dy = dy.apply(Scatter(axis, length, "a border's source"), sources)
+        return dy
 
 
 def pad(x: Node, widths: Sequence[tuple[int, int]], mode: Mode = "constant") -> Node:

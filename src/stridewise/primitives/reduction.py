@@ -1,20 +1,17 @@
-"""Reductions over whole axes, and over sliding windows."""
+"""Reductions over whole axes."""
 
 from __future__ import annotations
 
-import functools
-import math
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from ..ir.node import Host, Node, Primitive, Spec
-from .geometry import Windows, describe, taps
+from ..ir.node import Array, Host, Node, Primitive, Spec
 
 Kind = Literal["sum", "max", "min"]
 
-UFUNCS: dict[Kind, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+COMBINERS: dict[Kind, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
 def identity(kind: Kind, dtype: str) -> float:
@@ -41,33 +38,17 @@ class Reduce(Primitive):
     def reference(self, *arrays: Host) -> Host:
         (x,) = arrays
         wide = np.float64 if x.dtype == np.float32 else x.dtype  # NumPy sums outer axes one term at a time.
-        return np.asarray(UFUNCS[self.kind].reduce(x, self.axes, wide, keepdims=True), x.dtype)
+        return np.asarray(COMBINERS[self.kind].reduce(x, self.axes, wide, keepdims=True), x.dtype)
+
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
+        (x,) = inputs
+        if self.kind == "sum":
+            return np.broadcast_to(dy, x.shape)
+        chosen = x == y  # Ties share.
+        return np.where(chosen, dy / chosen.astype(x.dtype).sum(self.axes, keepdims=True), 0)
 
     def flops(self, node: Node) -> int:
         return node.inputs[0].size
 
     def label(self) -> str:
         return self.kind
-
-
-@dataclass(frozen=True)
-class Pool(Primitive):
-    """A reduction over each window of each channel. Padding takes no part."""
-
-    kind: Kind
-    windows: Windows
-
-    def infer(self, *inputs: Node) -> Spec:
-        (x,) = inputs
-        return Spec.dense((*x.shape[:2], *(window.outputs for window in self.windows)), x.dtype, x.order)
-
-    def reference(self, *arrays: Host) -> Host:
-        (x,) = arrays
-        cells = (seen for _, seen in taps(x, self.windows, identity(self.kind, x.dtype.name)))
-        return functools.reduce(UFUNCS[self.kind], cells)
-
-    def flops(self, node: Node) -> int:
-        return node.size * math.prod(window.size for window in self.windows)
-
-    def label(self) -> str:
-        return f"{self.kind} pool {describe(self.windows)}"

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..ir.layout import Shape, broadcast_strides, reshape_strides, same_addresses
-from ..ir.node import Host, Node, Primitive, Spec, apply
+from ..ir.node import Array, Host, Node, Primitive, Spec, apply
 from .elementwise import Copy, in_order
+from .pad import pad
 
 
 class View(Primitive):
@@ -31,6 +32,9 @@ class Reshape(View):
     def reference(self, *arrays: Host) -> Host:
         return arrays[0].reshape(self.shape)
 
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
+        return dy.reshape(inputs[0].shape)
+
 
 @dataclass(frozen=True)
 class Transpose(View):
@@ -42,6 +46,9 @@ class Transpose(View):
 
     def reference(self, *arrays: Host) -> Host:
         return arrays[0].transpose(self.axes)
+
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
+        return dy.transpose(np.argsort(self.axes).tolist())
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,23 @@ class Slice(View):
         )
         return arrays[0][(*slices, ...)]
 
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array | None:
+        if not dy.size:
+            return None
+        dx = np.flip(dy, tuple(axis for axis, cells in enumerate(self.cells) if cells.step < 0))
+        rising = [cells if cells.step > 0 else cells[::-1] for cells in self.cells]
+        for axis, cells in enumerate(rising):
+            if len(cells) > 1 and cells.step > 1:  # Zeros go between the cells, on an axis of their own.
+                gaps = [(0, cells.step - 1 if a == axis + 1 else 0) for a in range(dx.ndim + 1)]
+                spread = _with_zeros(np.expand_dims(dx, axis + 1), gaps)
+                spread = spread.reshape(*dx.shape[:axis], -1, *dx.shape[axis + 1 :])
+                dx = spread[(slice(None),) * axis + (slice(cells[-1] - cells[0] + 1),)]
+        return _with_zeros(dx, [(cells[0], n - 1 - cells[-1]) for cells, n in zip(rising, inputs[0].shape)])
+
+
+def _with_zeros(x: Array, widths: Sequence[tuple[int, int]]) -> Array:
+    return x.with_node(pad(x.node, widths))
+
 
 @dataclass(frozen=True)
 class Broadcast(View):
@@ -75,6 +99,39 @@ class Broadcast(View):
 
     def reference(self, *arrays: Host) -> Host:
         return np.broadcast_to(arrays[0], self.shape)
+
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
+        return dy
+
+
+@dataclass(frozen=True)
+class Marker(View):
+    """The same array, as far as values go. Planning drops it."""
+
+    def infer(self, *inputs: Node) -> Spec:
+        return inputs[0].spec
+
+    def reference(self, *arrays: Host) -> Host:
+        return arrays[0]
+
+
+@dataclass(frozen=True)
+class Detach(Marker):
+    """For a value that the result does not depend on, such as the shift that keeps softmax in range."""
+
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class Variable(Marker):
+    """What a gradient is taken with respect to. Its number keeps it apart from other uses of the array."""
+
+    number: int
+    foldable = False
+
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
+        return dy
 
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:
@@ -91,6 +148,13 @@ def transpose(x: Node, axes: Sequence[int]) -> Node:
     return x if tuple(axes) == tuple(range(x.ndim)) else apply(Transpose(tuple(axes)), x)
 
 
+def cut(x: Node, cells: Mapping[int, range]) -> Node:
+    """Keeps those cells of some axes."""
+    whole = tuple(map(range, x.shape))
+    kept = tuple(cells.get(axis, cells.get(axis - x.ndim, whole[axis])) for axis in range(x.ndim))
+    return x if kept == whole else apply(Slice(kept), x)
+
+
 def broadcast(x: Node, shape: Shape) -> Node:
     return x if x.shape == shape else apply(Broadcast(shape), x)
 
@@ -104,6 +168,8 @@ def base_of(node: Node) -> Node:
 
 def reapply(primitive: Primitive, inputs: Sequence[Node]) -> Node:
     """`apply`, for inputs whose strides a pass may have changed, which can call for a copy or spare one."""
+    if isinstance(primitive, Marker):
+        return inputs[0]
     if isinstance(primitive, Reshape):
         return reshape(inputs[0], primitive.shape)
     if isinstance(primitive, Copy) and same_addresses(inputs[0].shape, inputs[0].strides, primitive.strides):

@@ -17,7 +17,7 @@ import numpy as np
 
 from ...ir.dtypes import name_of
 from ...ir.node import Host
-from ...ir.plan import Operand
+from ...ir.plan import Buffer, Operand
 from ...lang.builder import Builder
 from ...lang.memory import Pointer
 from ...lang.program import INDEX, Program
@@ -26,6 +26,17 @@ from ...lang.values import Value
 
 class Fixed(int):
     """A number among a kernel's arguments that is compiled in."""
+
+
+# Where a kernel reports a bad index, just before the arena's buffers: a flag, and the index.
+FAULT = Operand(Buffer("arena"), -16, (2,), np.dtype(np.int64), (1,))
+
+
+class LibraryCall(NamedTuple):
+    """A step that runs in Python, on NumPy views of its operands."""
+
+    function: Callable[..., None]
+    operands: tuple[Operand, ...]
 
 
 class Tasks(NamedTuple):
@@ -46,6 +57,7 @@ class Launch:
     tasks: int
     scratch_bytes: int = 0
     flushes_denormals: bool = False
+    error: Callable[[int], Exception] | None = None  # For the index that its kernel reports.
 
     def flatten(self) -> tuple[object, list[int | Operand | Host]]:
         """All that is compiled in, and the leaves that are passed at run time."""

@@ -36,7 +36,8 @@ class PoolWord(IntEnum):
 
 
 class ThreadWord(IntEnum):
-    SHARE = 0
+    """A thread's record starts with its share."""
+
     ASLEEP, LOCK, POOL, NUMBER = range(LINE, LINE + 4)
     SIZE = 2 * LINE
 
@@ -46,7 +47,7 @@ class PlanWord(IntEnum):
 
 
 class LaunchWord(IntEnum):
-    KERNEL, ARGUMENTS, FIRST, END, FLOAT_MODE, SIZE = range(6)
+    KERNEL, ARGUMENTS, FIRST, END, FLOAT_MODE, IS_SHARED, SIZE = range(7)
 
 
 class _Pool:
@@ -154,7 +155,7 @@ def run() -> Program:
     with k.loop(start, stop) as number:
         launch = plan + (PlanWord.LAUNCHES + number * LaunchWord.SIZE)
         first, end = (launch + LaunchWord.FIRST).load(), (launch + LaunchWord.END).load()
-        divisible = (end - first > 1) & (pool.threads > 1)
+        divisible = (end - first > 1) & (pool.threads > 1) & ((launch + LaunchWord.IS_SHARED).load() != 0)
         with k.when(divisible & (owns.value == 0)), k.when(pool[PoolWord.OWNED].replace(0, 1)):
             owns.value = 1
             (pool.words + PoolWord.BASES).viewed_as("pointer").store(bases.address)

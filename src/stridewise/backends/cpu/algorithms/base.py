@@ -7,14 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ....ir.backend import Algorithm
-from ....ir.dtypes import DType
-from ....ir.layout import Shape, Strides, channels_last
+from ....ir.dtypes import DType, name_of
+from ....ir.layout import Order, Shape, Strides, channels_last
 from ....ir.node import Node, Spec
-from ....ir.plan import Expression, Operand, Step
+from ....ir.plan import Expression, Formula, Operand, Step, Term
 from ....primitives.elementwise import in_order
+from ....primitives.geometry import Window, Windows
 from .. import isa
 from ..kernels.access import Fused, Tensor
-from ..launch import Fixed, Launch
+from ..launch import Fixed, Launch, LibraryCall
 
 # A large step offers at least this many tasks, so that it fills a large machine and balances on a small one.
 MANY_TASKS = 64
@@ -37,7 +38,7 @@ class CpuAlgorithm(Algorithm):
     def flops(self, node: Node) -> int:
         return self.work
 
-    def launch(self, step: Step, load: Expression) -> Launch:
+    def launch(self, step: Step, load: Expression) -> Launch | LibraryCall:
         raise NotImplementedError
 
     def partial_sums(self, node: Node) -> int | None:
@@ -45,9 +46,9 @@ class CpuAlgorithm(Algorithm):
         return None
 
 
-def identity_of(node: Node, channels_last_result: bool = False) -> tuple[str, int, Spec]:
-    """The first three fields of an algorithm that stands for `node`."""
-    spec = Spec.dense(node.shape, node.dtype, channels_last(node.ndim)) if channels_last_result else node.spec
+def identity_of(node: Node, order: Order | None = None) -> tuple[str, int, Spec]:
+    """The first three fields of an algorithm that stands for `node`, and leaves its result in that order."""
+    spec = node.spec if order is None else Spec.dense(node.shape, node.dtype, order)
     return node.primitive.label(), node.primitive.flops(node), spec
 
 
@@ -59,6 +60,18 @@ def lanes_for_formulas(*expressions: Expression) -> int:
     """A vector of the widest type in them."""
     wide = any(term.dtype.endswith("64") for expression in expressions for term in expression.formula.terms)
     return isa.current().lanes(8 if wide else 4)
+
+
+def has_few_channels(channels: int, dtype: DType) -> bool:
+    return 2 * channels <= lanes_for(dtype) or channels < 4 <= lanes_for(dtype)
+
+
+def is_channels_first(x: Node) -> bool:
+    return x.strides[-1] == 1 and x.order[-1] != 1
+
+
+def in_three_axes(windows: Windows) -> Windows:
+    return (Window(1, 1),) * (3 - len(windows)) + windows
 
 
 def with_channels_inside(x: Node) -> Node:
@@ -78,14 +91,23 @@ def stride_along(array: Operand, run: Run) -> int:
     return array.strides[(moving or run)[-1]] if run else 0
 
 
+def small_stride(stride: int) -> int:
+    """Compiled in if a vector at that stride is a few whole vectors and a shuffle."""
+    return Fixed(stride) if 0 <= stride <= 4 else stride
+
+
+def reading(array: Operand) -> Expression:
+    return Expression(Formula((Term("operand", name_of(array.dtype)),), (0,)), (array,))
+
+
 def tensor(array: Operand, strides: Strides, tiled: bool = False) -> Tensor:
-    """Compiles in what changes the instructions: a last stride of 0 or 1, and in a tile a row stride of 0."""
+    """Compiles in what changes the instructions: a small last stride, and in a tile a row stride of 0."""
     if not any(strides):
         return Tensor(array, (Fixed(0),) * len(strides))
     *outer, last = strides
     if tiled and outer[-1] == 0:
         outer[-1] = Fixed(0)
-    return Tensor(array, (*outer, Fixed(last) if last in (0, 1) else last))
+    return Tensor(array, (*outer, small_stride(last)))
 
 
 def bind(expression: Expression, strides: Callable[[Operand], Strides], tiled: bool = False) -> Fused:

@@ -17,7 +17,7 @@ from ....ir.plan import Expression, Operand, Step
 from ....primitives.contraction import Conv
 from ....primitives.elementwise import in_order
 from ....primitives.geometry import Windows
-from ....primitives.views import Slice, broadcast, reshape, transpose
+from ....primitives.views import broadcast, cut, reshape, transpose
 from ..kernels.access import Tensor
 from ..kernels.loops import Cut, Grid
 from ..kernels.product import ProductArguments, ProductSchedule, Reading, Tile, WindowAxis, product
@@ -25,7 +25,7 @@ from ..launch import Fixed, Launch
 from .base import CpuAlgorithm, Run, bind, extent, identity_of, lanes_for, stride_along, with_channels_inside
 from .pad import padded, padded_windows
 from .reduce import is_side_sum
-from .tiling import FAR_BYTES, Blocks, choose_tile, cut_blocks
+from .tiling import FAR_BYTES, Blocks, choose_tile, cut_blocks, unroll_for
 
 # With fewer channels than this, finding each tap's rows costs more than padding the input first.
 _FEW_CHANNELS = 16
@@ -43,7 +43,7 @@ class Product(CpuAlgorithm):
 
     @property
     def name(self) -> str:
-        return "direct" if self.windows else "product"
+        return "direct" if self.reading in ("windows", "offsets") else "matmul"
 
     def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         along_depth = all(strides[self.column_axis] in (0, 1) for strides in operands)
@@ -62,7 +62,11 @@ class Product(CpuAlgorithm):
     def _blocks(self, node: Node, products: int, rows: int) -> Blocks:
         x, w = node.inputs
         products *= self.groups
-        row_bytes = max(x.nbytes // (products * rows), 1)
+        row_bytes = (
+            w.shape[-2] * x.dtype.itemsize
+            if self.reading == "staged"
+            else max(x.nbytes // (products * rows), 1)
+        )
         return cut_blocks(self.tile, products, rows, row_bytes, w.shape[-2], w.shape[-3], x.dtype.itemsize)
 
     def launch(self, step: Step, load: Expression) -> Launch:
@@ -80,10 +84,12 @@ class Product(CpuAlgorithm):
 
         tile, tiles, tile_blocks, panel_blocks = self._blocks(step.anchor, math.prod(extents), rows)
         reading = "staged" if len(load.formula.terms) > 1 else self.reading
-        table, depth = np.zeros(channels, x.dtype) if reading == "windows" else None, channels
+        table, depth = (
+            (np.zeros(channels, x.dtype), channels) if reading == "windows" else (None, w.shape[-2])
+        )
         if reading == "offsets":
-            table, depth = _offsets(self.windows, channels, load.operands[0].strides), w.shape[-2]
-        unroll = next(n for n in (4, 3, 2, 1) if depth % n == 0) if tile.rows > 1 else 1
+            table = _offsets(self.windows, channels, load.operands[0].strides)
+        unroll = unroll_for(depth) if tile.rows > 1 else 1
 
         # Threads take neighbouring tasks. Where x fits each one's cache, they divide the weights instead.
         grid = [*extents, self.groups, tile_blocks, panel_blocks]
@@ -106,6 +112,7 @@ class Product(CpuAlgorithm):
             prefetch_bytes=min(CACHE_LINE, ceil_div(turn_bytes, tiles // tile_blocks)),
             windows=tuple(map(WindowAxis.of, self.windows)),
             table=table,
+            channels=channels,
         )
         schedule = ProductSchedule(tile, reading, columns >= tile.columns, columns % tile.columns, unroll)
         staged_rows = ceil_div(tiles, tile_blocks) * tile.rows if reading == "staged" else 0
@@ -152,28 +159,36 @@ def pack(w: Node, stack: int, tile: Tile) -> Node:
     return reshape(w, (*panels, math.prod(depth), tile.columns))
 
 
+def _pads_cheaply(x: Node, windows: Windows) -> bool:
+    return math.prod(window.padded for window in windows) <= 4 * math.prod(x.shape[2:]) + 1024
+
+
 def lower_matmul(node: Node) -> Node:
     a, b = node.inputs
     *stack, depth, columns = b.shape
     tile = choose_tile(columns, lanes_for(node.dtype))
     w = reshape(transpose(b, (*range(len(stack)), b.ndim - 1, b.ndim - 2)), (*stack, 1, columns, depth))
     w = pack(w, len(stack) + 1, tile)
-    a = broadcast(a if a.strides[-1] == 1 else in_order(a), (*node.shape[:-1], depth))
+    # Rows are read value by value, so any strides do. But a value a cache line is too slow to repeat.
+    a = broadcast(a if a.strides[-1] == 1 or w.shape[-3] == 1 else in_order(a), (*node.shape[:-1], depth))
     return apply(Product(*identity_of(node), tile), a, broadcast(w, (*node.shape[:-2], *w.shape[-4:])))
 
 
-def lower_conv(node: Node, conv: Conv) -> Node:
+def lower_conv(node: Node, conv: Conv, unfolds: bool = False) -> Node:
+    """With `unfolds`, each task copies its windows into scratch as the rows of a matrix."""
     x, w = node.inputs
     tile = choose_tile(w.shape[0] // conv.groups, lanes_for(node.dtype))
-    algorithm = ConvProduct(*identity_of(node, channels_last_result=True), tile, conv.groups)
+    algorithm = ConvProduct(*identity_of(node, channels_last(node.ndim)), tile, conv.groups)
     if all(window.size == 1 and window.padded == window.length for window in conv.windows):
         # A stride only picks pixels. Gathered first, they fill the cache's sets evenly and need no taps.
-        picked = Slice((*map(range, x.shape[:2]), *(range(0, a.length, a.stride) for a in conv.windows)))
-        x = with_channels_inside(x if x.shape[2:] == node.shape[2:] else apply(picked, x))
+        x = with_channels_inside(
+            cut(x, {i: range(0, a.length, a.stride) for i, a in enumerate(conv.windows, 2)})
+        )
         if not algorithm.takes_epilogue(x, [x.strides]):
             x = in_order(x, channels_last(x.ndim))
-    elif w.shape[1] >= _FEW_CHANNELS:
-        x, algorithm = with_channels_inside(x), replace(algorithm, reading="windows", windows=conv.windows)
+    elif unfolds or w.shape[1] >= _FEW_CHANNELS or not _pads_cheaply(x, conv.windows):
+        reading: Reading = "staged" if unfolds else "windows"
+        x, algorithm = with_channels_inside(x), replace(algorithm, reading=reading, windows=conv.windows)
     else:
         x, windows = padded_windows(x, conv.windows)
         algorithm = replace(algorithm, reading="offsets", windows=windows)

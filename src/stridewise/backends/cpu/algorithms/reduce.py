@@ -12,6 +12,7 @@ from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, Operand, Step
 from ....primitives.elementwise import Elementwise
 from ....primitives.reduction import Reduce
+from ....primitives.views import reshape
 from ..kernels.loops import INTERLEAVED, Cut
 from ..kernels.reduce import ReduceArguments, Reducer, reduce_inner, reduce_outer
 from ..launch import Launch
@@ -80,6 +81,12 @@ def lower(node: Node, reduce: Reduce) -> Node:
     return _stage(x, reduce)
 
 
+def sum_parts(x: Node) -> Node:
+    """The sum over a first axis of partial results, without that axis."""
+    reduce = Reduce("sum", (0,))
+    return reshape(lower(apply(reduce, x), reduce) if x.shape[0] > 1 else x, x.shape[1:])
+
+
 def is_side_sum(node: Node, reduction: Node) -> bool:
     """Whether `reduction` is the first stage that was cut to fit the tasks of `node`."""
     stage, producer = reduction.primitive, node.primitive
@@ -96,7 +103,14 @@ def _stage(x: Node, reduce: Reduce, parts: int | None = None) -> Node:
 
 
 def _reduces_inner_axis(x: Node, axes: Sequence[int]) -> bool:
-    return next((axis in axes for axis in reversed(x.order) if x.shape[axis] > 1), True)
+    """Whether vectors run along a reduced axis: the innermost, unless it is short and a kept one is not."""
+    runs = [
+        merge_axes(x.shape, (a for a in x.order if (a in axes) == kind), [x.strides])
+        for kind in (True, False)
+    ]
+    reduced, kept = (extent(x.shape, part[-1]) if part else 1 for part in runs)
+    is_inner = next((axis in axes for axis in reversed(x.order) if x.shape[axis] > 1), True)
+    return is_inner and not (1 < reduced <= 4 and kept > 4)
 
 
 def _most_terms(x: Node, reduce: Reduce) -> int:

@@ -1,30 +1,39 @@
-"""Depthwise and narrow-group convolution, and pooling."""
+"""Depthwise and narrow-group convolution with both gradients, and pooling."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from ....ir.dtypes import name_of
-from ....ir.layout import Strides, ceil_div
-from ....ir.node import Host, Node, apply
+from ....ir.layout import Shape, Strides, ceil_div, channels_last, merge_axes
+from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, Operand, Step, is_light
-from ....primitives.contraction import Conv
+from ....primitives.contraction import Convolution
 from ....primitives.elementwise import in_order
-from ....primitives.geometry import Window, Windows
-from ....primitives.reduction import Kind, Pool
-from ....primitives.views import reshape, transpose
+from ....primitives.pool import Pool
+from ....primitives.reduction import Kind
+from ....primitives.views import cut, reshape, transpose
 from .. import isa
+from ..kernels.access import Tensor
 from ..kernels.loops import Cut, Grid
 from ..kernels.reduce import Reducer
-from ..kernels.strips import StripArguments, StripSchedule, strips
-from ..launch import Launch
-from .base import MANY_TASKS, CpuAlgorithm, bind, identity_of, lanes_for, with_channels_inside
+from ..kernels.strips import StripArguments, StripSchedule, strip_gradients, strips
+from ..launch import Fixed, Launch
+from .base import (
+    MANY_TASKS,
+    CpuAlgorithm,
+    bind,
+    identity_of,
+    lanes_for,
+    reading,
+    stride_along,
+    with_channels_inside,
+)
 from .pad import padded
-from .reduce import is_side_sum
+from .reduce import is_side_sum, sum_parts
+from .strip_tables import Axis, Tables, cut_into_blocks, other_axes
 
 # Enough independent sums for two pipes with a latency of four cycles. More would only lengthen the code.
 _OUTPUTS = 8
@@ -32,149 +41,271 @@ _OUTPUTS = 8
 _MOST_COLUMNS = 62
 # Vector operations in the smallest task, about 2 µs.
 _LEAST_WORK = 8_000
+# A turned block of this size stays in the second cache beside its sources. One far larger is not turned.
+_TURNED_BYTES, _MOST_TURNED_BYTES = 128 << 10, 4 << 20
+# The most outputs that one side sum or one part of a weight gradient adds up, which bounds the rounding error.
+_MOST_TERMS = 4096
 
 
 @dataclass(frozen=True)
 class Strips(CpuAlgorithm):
-    windows: Windows
+    """Inputs: x, and packed weights unless it pools."""
+
+    axes: tuple[Axis, ...]
     schedule: StripSchedule
+    images: int
+    channels: int
 
     @property
     def name(self) -> str:
-        return "strips"
+        return "turned strips" if self.schedule.is_turned else "strips"
 
     def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+        if self.schedule.is_turned:  # Each value is loaded once, but for the edges of blocks.
+            return all(strides[-1] in (0, 1) for strides in operands) and _is_flat(
+                node.inputs[0].shape, operands
+            )
         is_depthwise = self.schedule.group_inputs == 1
         return is_depthwise and is_light(operations) and all(strides[1] in (0, 1) for strides in operands)
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
-        return True
+        return not self.schedule.is_turned or _is_flat(node.shape, operands)
 
     def takes_sum(self, node: Node, reduction: Node) -> bool:
         return is_side_sum(node, reduction)
 
-    def partial_sums(self, node: Node) -> int:
-        return math.prod(self._grid(node)[1:-1])
+    def partial_sums(self, node: Node) -> int | None:
+        return None if self.schedule.is_turned else len(self.tables().blocks)
 
-    def _grid(self, node: Node) -> list[int]:
-        """A task is one line, or where lines are few, some of a line's channels and then of its strips."""
-        images, channels, *lines, _ = node.shape
-        s, window = self.schedule, self.windows[-1]
-        vectors, count = ceil_div(channels, s.channels), len(_strips(window, s.outputs))
-        line_work = vectors * window.outputs * s.group_inputs * math.prod(w.size for w in self.windows)
-        wanted = max(1, min(ceil_div(MANY_TASKS, images * math.prod(lines)), line_work // _LEAST_WORK))
-        vector_blocks = min(wanted, ceil_div(vectors, 8))
-        # A side sum adds up a block's strips one by one, so a very long line is always cut.
-        strip_blocks = min(count, max(wanted // vector_blocks, ceil_div(count, 256)))
-        return [images, *lines, strip_blocks, vector_blocks]
+    @property
+    def vectors(self) -> int:
+        return ceil_div(self.channels, self.schedule.channels)
+
+    @property
+    def _cell_work(self) -> int:
+        return self.schedule.group_inputs * math.prod(axis.size for axis in self.axes)
+
+    def tables(self, slides: bool = False) -> Tables:
+        """A block is as large as the cache allows when turned, and otherwise as small as is worth a task."""
+        s, cells = self.schedule, math.prod(axis.outputs for axis in self.axes)
+        if s.is_turned:
+            inputs_each = math.prod(axis.length for axis in self.axes) / cells
+            cell_bytes = (inputs_each * s.turned_width + s.reducer.lanes) * self.result.dtype.itemsize
+            most, wanted = int(_TURNED_BYTES / cell_bytes), ceil_div(MANY_TASKS, self.images * self.vectors)
+            size = max(min(most, max(cells // wanted, _LEAST_WORK // self._cell_work)), s.reducer.lanes)
+        else:
+            size = min(
+                _MOST_TERMS,
+                max(
+                    self.axes[-1].outputs if self.axes[1:] else cells * self.images // MANY_TASKS,
+                    _LEAST_WORK // (self._cell_work * self.vectors),
+                    1,
+                ),
+            )
+        return cut_into_blocks(self.axes, s.outputs, size, s.reducer.lanes if s.is_turned else 0, slides)
+
+    def scratch_bytes(self, tables: Tables) -> int:
+        s, spans = self.schedule, tables.blocks[:, 5::2] - tables.blocks[:, 4::2]
+        return (
+            int((spans @ (s.turned_width, s.reducer.lanes)).max()) * self.result.dtype.itemsize * s.is_turned
+        )
+
+    def _vector_blocks(self, parts: int, cells: int) -> int:
+        if self.schedule.is_turned:
+            return self.vectors
+        worthwhile = cells * self._cell_work * self.vectors // (parts * _LEAST_WORK)
+        return max(1, min(ceil_div(MANY_TASKS, parts), worthwhile, self.vectors // 4))
 
     def launch(self, step: Step, load: Expression) -> Launch:
-        assert step.anchor
-        *others, window = self.windows
-        grid, table = self._grid(step.anchor), _strips(window, self.schedule.outputs)
-        vectors = ceil_div(step.shape[1], self.schedule.channels)
-        w = step.weights[0] if step.weights else None
-
-        def strides(array: Operand) -> Strides:
-            return array.strides[0], *array.strides[2:], array.strides[1]
-
-        arguments = StripArguments(
-            bind(load, strides),
-            w,
-            bind(step.epilogue, strides, tiled=True),
-            Grid.of(grid),
-            taps=tuple(map(_taps, others)),
-            sizes=tuple(other.size for other in others),
-            dilations=tuple(other.dilation for other in others),
-            strips=table,
-            strip_blocks=Cut.of(len(table), grid[-2]),
-            vector_blocks=Cut.of(vectors, grid[-1]),
-            spacing=_spacing(window),
-            dilation=window.dilation,
-            vectors=vectors,
-            vector_weights=math.prod(w.shape[1:]) if w else 0,
+        tables, w = self.tables(), step.weights[0] if step.weights else None
+        parts = self.images * len(tables.blocks)
+        weights = Tensor(w, (Fixed(0), w.strides[0] if w else Fixed(0)))
+        arguments, tasks = self._arguments(
+            tables, load, step.epilogue, weights, parts, self._vector_blocks(parts, step_cells(step.shape))
         )
-        return Launch(strips, self.schedule, arguments, math.prod(grid), flushes_denormals=w is not None)
+        return Launch(
+            strips, self.schedule, arguments, tasks, self.scratch_bytes(tables), flushes_denormals=bool(w)
+        )
+
+    def _arguments(
+        self, tables: Tables, x: Expression, y: Expression, w: Tensor, parts: int, vector_blocks: int
+    ) -> tuple[StripArguments, int]:
+        def strides(array: Operand) -> Strides:
+            image, channel, *spatial = array.strides
+            if self.schedule.is_turned:
+                return image, channel, stride_along(array, tuple(range(2, len(array.shape))))
+            return image, *spatial, channel
+
+        last, blocks = self.axes[-1], len(tables.blocks)
+        # Turned, neighbouring tasks go on through the same planes. Otherwise they share their lines of x.
+        order = (1, 0) if self.schedule.is_turned and blocks > 1 else (0, 1)
+        arguments = StripArguments(
+            bind(x, strides),
+            bind(y, strides, tiled=not self.schedule.is_turned),
+            w,
+            Grid.of((parts, vector_blocks), order),
+            parts=Cut.of(self.images * blocks, parts),
+            vector_blocks=Cut.of(self.vectors, vector_blocks),
+            blocks=tables.blocks,
+            block_count=blocks,
+            others=other_axes(self.axes),
+            strips=tables.strips,
+            spacing=Fixed(1) if last.dilation == 1 else last.spacing,
+            dilation=Fixed(1) if last.dilation == 1 else last.dilation,
+            vectors=self.vectors,
+        )
+        return arguments, parts * vector_blocks
 
 
-def _spacing(window: Window) -> int:
-    """Outputs this far apart have windows on the same lattice of columns."""
-    return window.dilation // math.gcd(window.stride, window.dilation)
+@dataclass(frozen=True)
+class StripGradients(Strips):
+    """Inputs: x and dy. The result is packed weights for each part."""
+
+    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+        return False
+
+    def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
+        return False
+
+    def takes_sum(self, node: Node, reduction: Node) -> bool:
+        return False
+
+    def partial_sums(self, node: Node) -> None:
+        return None
+
+    def division(self) -> tuple[int, int]:
+        """Parts, and blocks of vectors. A block's weights stay in the first cache."""
+        units, cells = (
+            self.images * len(self.tables(slides=True).blocks),
+            self.images * math.prod(a.outputs for a in self.axes),
+        )
+        vector_bytes = self._cell_work * isa.current().vector_bytes
+        blocks = (
+            self.vectors
+            if self.schedule.is_turned
+            else ceil_div(self.vectors, max(2, (16 << 10) // vector_bytes))
+        )
+        wanted = min(
+            ceil_div(MANY_TASKS, blocks),
+            cells * self._cell_work * self.vectors // (blocks * _LEAST_WORK),
+            cells // 64,
+        )
+        return min(units, max(1, wanted, ceil_div(cells, _MOST_TERMS))), blocks
+
+    def launch(self, step: Step, load: Expression) -> Launch:
+        tables, (dw,) = self.tables(slides=True), step.epilogue.results
+        arguments, tasks = self._arguments(
+            tables, load, reading(step.weights[0]), Tensor(dw, dw.strides[:2]), *self.division()
+        )
+        return Launch(
+            strip_gradients,
+            self.schedule,
+            arguments,
+            tasks,
+            self.scratch_bytes(tables),
+            flushes_denormals=True,
+        )
 
 
-def _column_stride(window: Window) -> int:
-    return window.stride * _spacing(window) // window.dilation
+def step_cells(shape: Shape) -> int:
+    return shape[0] * math.prod(shape[2:])
 
 
-def _taps(window: Window) -> Host:
-    origins = np.arange(window.outputs) * window.stride - window.before
-    return np.stack([origins, *window.taps_between(0, window.length)], axis=1).astype(np.int64)
-
-
-def _strips(window: Window, most: int) -> Host:
-    """Cuts a line into strips of nearly equal length."""
-    rows = []
-    for phase in range(min(_spacing(window), window.outputs)):
-        outputs = range(phase, window.outputs, _spacing(window))
-        count = ceil_div(len(outputs), most)
-        for strip in range(count):
-            cells = outputs[strip * len(outputs) // count : (strip + 1) * len(outputs) // count]
-            origin = cells[0] * window.stride - window.before
-            needed = (len(cells) - 1) * _column_stride(window) + window.size
-            first, end = (
-                min(max(ceil_div(edge - origin, window.dilation), 0), needed) for edge in (0, window.length)
-            )
-            rows.append((cells[0], len(cells), origin, first, end))
-    return np.array(rows, np.int64)
+def _is_flat(shape: Shape, arrays: Sequence[Strides]) -> bool:
+    return len(merge_axes(shape, range(2, len(shape)), arrays)) <= 1
 
 
 def _schedule(
-    node: Node, kind: Kind, window: Window, group_inputs: int = 1, group_outputs: int = 1
+    y: Spec, kind: Kind, axis: Axis, group: tuple[int, int], most_outputs: int = _OUTPUTS
 ) -> StripSchedule:
-    lanes, stride = lanes_for(node.dtype), _column_stride(window)
-    # Beside the sums, registers hold a chunk's weights, the column, and the column permuted.
-    most_taps = min(isa.current().registers - _OUTPUTS - 1 - (group_inputs * group_outputs > 1), 16)
-    chunk = ceil_div(window.size, ceil_div(window.size, most_taps))
-    outputs = min(_OUTPUTS, (_MOST_COLUMNS - chunk) // stride + 1)
-    channels = lanes // group_outputs * group_outputs or lanes
+    lanes, (inputs, outputs) = lanes_for(y.dtype), group
+    # Beside the strip, registers hold a chunk's weights, the column, and the column permuted.
+    most_taps = (
+        min(isa.current().registers - _OUTPUTS - 1 - (inputs * outputs > 1), 16) // axis.spread * axis.spread
+    )
+    chunk = (
+        axis.size
+        if axis.size <= most_taps
+        else most_taps
+        if axis.spread > 1
+        else ceil_div(axis.size, ceil_div(axis.size, most_taps))
+    )
+    strip = min(most_outputs // axis.spread * axis.spread, (_MOST_COLUMNS - chunk) // axis.column_stride + 1)
+    channels = lanes // outputs * outputs or lanes
     return StripSchedule(
-        Reducer(kind, name_of(node.dtype), lanes),
-        outputs,
-        stride,
-        window.size,
+        Reducer(kind, name_of(y.dtype), lanes),
+        strip,
+        axis.column_stride,
+        axis.size,
         chunk,
-        group_inputs,
-        group_outputs,
+        axis.spread,
+        axis.before % axis.spread,
+        inputs,
+        outputs,
         channels,
-        tail=node.shape[1] % channels,
+        tail=y.shape[1] % channels,
+        is_turned=False,
     )
 
 
-def suits(node: Node, conv: Conv) -> bool:
-    """Whether the groups are too narrow for a product's tile, which spreads one input over all lanes."""
-    outputs, inputs, *_ = node.inputs[1].shape
-    outputs, lanes = outputs // conv.groups, lanes_for(node.dtype)
-    if conv.groups == 1:
+def _turned(algorithm: Strips, *arrays: Node) -> Strips | None:
+    """The algorithm for channels-first arrays, if these are such and their planes are neither tiny nor vast."""
+    s, axes = algorithm.schedule, algorithm.axes
+    cells = min(math.prod(axis.length for axis in axes), math.prod(axis.outputs for axis in axes))
+    if cells < s.reducer.lanes or not all(
+        x.strides[-1] == 1 and _is_flat(x.shape, [x.strides]) and x.strides[1] != 1 for x in arrays
+    ):
+        return None
+    turned = replace(algorithm, schedule=s._replace(is_turned=True))
+    return turned if turned.scratch_bytes(turned.tables()) <= _MOST_TURNED_BYTES else None
+
+
+def _lower(
+    node: Node, x: Node, axes: Sequence[Axis], schedule: StripSchedule, keep_order: bool, *w: Node
+) -> Node:
+    algorithm = Strips(*identity_of(node, channels_last(node.ndim)), tuple(axes), schedule, *node.shape[:2])
+    if keep_order and (turned := _turned(algorithm, x)):
+        return apply(replace(turned, result=Spec.dense(node.shape, node.dtype)), x, *w)
+    return apply(algorithm, with_channels_inside(x), *w)
+
+
+def suits(groups: int, inputs: int, outputs: int, lanes: int) -> bool:
+    """Whether groups of that size are too narrow for a product's tile, which spreads one input over all lanes."""
+    if groups == 1:
         return False
     if outputs > lanes:
         return outputs % lanes == 0 and inputs < lanes // 2
     return inputs <= lanes or 2 * outputs > lanes
 
 
-def lower_conv(node: Node, conv: Conv) -> Node:
-    x, w = node.inputs
+def lower_conv(node: Node, x: Node, w: Node, axes: Sequence[Axis], groups: int, keep_order: bool) -> Node:
+    """`node` is a convolution of x with w along these axes, or a transposed one that amounts to it."""
     outputs, inputs, *window = w.shape
-    schedule = _schedule(node, "sum", conv.windows[-1], inputs, outputs // conv.groups)
-    vectors = ceil_div(outputs, schedule.channels)
-    w = padded(w, {0: (0, vectors * schedule.channels - outputs)})
-    w = reshape(w, (vectors, schedule.channels, inputs, *window))
-    w = padded(w, {1: (0, schedule.reducer.lanes - schedule.channels)})
+    s = _schedule(node.spec, "sum", axes[-1], (inputs, outputs // groups))
+    vectors = ceil_div(outputs, s.channels)
+    w = reshape(padded(w, {0: (0, vectors * s.channels - outputs)}), (vectors, s.channels, inputs, *window))
+    w = padded(w, {1: (0, s.reducer.lanes - s.channels)})
     w = in_order(transpose(w, (0, *range(3, w.ndim - 1), 2, w.ndim - 1, 1)))
-    algorithm = Strips(*identity_of(node, channels_last_result=True), conv.windows, schedule)
-    return apply(algorithm, with_channels_inside(x), w)
+    return _lower(node, x, axes, s, keep_order, w)
 
 
-def lower_pool(node: Node, pool: Pool) -> Node:
-    schedule = _schedule(node, pool.kind, pool.windows[-1])
-    algorithm = Strips(*identity_of(node, channels_last_result=True), pool.windows, schedule)
-    return apply(algorithm, with_channels_inside(node.inputs[0]))
+def lower_pool(node: Node, pool: Pool, keep_order: bool) -> Node:
+    axes = [Axis.of(window) for window in pool.windows]
+    return _lower(node, node.inputs[0], axes, _schedule(node.spec, pool.kind, axes[-1], (1, 1)), keep_order)
+
+
+def lower_grad_weight(node: Node, conv: Convolution) -> Node:
+    (dy, x), (outputs, inputs, *window), axes = node.inputs, node.shape, tuple(map(Axis.of, conv.windows))
+    shortest = max(1, axes[-1].outputs // axes[-1].spacing)
+    s = _schedule(dy.spec, "sum", axes[-1], (inputs, outputs // conv.groups), min(_OUTPUTS, shortest))
+    algorithm: Strips = StripGradients(*identity_of(node), axes, s, *dy.shape[:2])
+    if turned := _turned(algorithm, x, dy):
+        algorithm = turned
+    else:
+        x, dy = with_channels_inside(x), with_channels_inside(dy)
+    assert isinstance(algorithm, StripGradients)
+    packed = (algorithm.vectors, *window[:-1], inputs, window[-1], s.reducer.lanes)
+    algorithm = replace(algorithm, result=Spec.dense((algorithm.division()[0], *packed), node.dtype))
+    dw = cut(sum_parts(apply(algorithm, x, dy)), {-1: range(s.channels)})
+    dw = transpose(dw, (0, dw.ndim - 1, dw.ndim - 3, *range(1, dw.ndim - 3), dw.ndim - 2))
+    return cut(reshape(dw, (algorithm.vectors * s.channels, inputs, *window)), {0: range(outputs)})

@@ -16,7 +16,7 @@ SUMS_IN_FLIGHT = 8
 # What a task may keep in the first and in the second cache: half of the smallest in current CPUs.
 NEAR_BYTES, FAR_BYTES = 16 << 10, 128 << 10
 # Vector multiply-adds in the smallest task, about 2 µs.
-_LEAST_WORK = 12_000
+LEAST_WORK = 12_000
 
 
 def choose_tile(columns: int, lanes: int) -> Tile:
@@ -40,6 +40,11 @@ def choose_tile(columns: int, lanes: int) -> Tile:
     return min(map(tile, range(1, min(needed, 3 if registers < 32 else 4) + 1)), key=cost)
 
 
+def unroll_for(depth: int) -> int:
+    """Four steps a turn make the loop's own instructions a twentieth of the rest."""
+    return next(steps for steps in (4, 3, 2, 1) if depth % steps == 0)
+
+
 class Blocks(NamedTuple):
     tile: Tile
     tiles: int
@@ -58,7 +63,7 @@ def cut_blocks(
     budget = NEAR_BYTES if weight_bytes <= FAR_BYTES else FAR_BYTES
     tile_blocks = ceil_div(tiles, max(1, budget // (tile.rows * row_bytes)))
     work = tiles * panels * depth * max(tile.rows * tile.vectors, SUMS_IN_FLIGHT)
-    wanted = max(1, min(ceil_div(MANY_TASKS, products), work // _LEAST_WORK))
+    wanted = max(1, min(ceil_div(MANY_TASKS, products), work // LEAST_WORK))
     if weight_bytes > min(rows * row_bytes, FAR_BYTES):
         panel_blocks = min(panels, ceil_div(wanted, tile_blocks))
         return Blocks(tile, tiles, min(tiles, max(tile_blocks, wanted // panel_blocks)), panel_blocks)

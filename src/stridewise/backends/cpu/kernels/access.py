@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ....ir.plan import Formula
+from ....ir.plan import Formula, Term
 from ....lang.builder import Builder
 from ....lang.memory import compute_element
 from ....lang.program import Type
@@ -56,6 +56,11 @@ class Tensor(NamedTuple):
         if is_fixed(stride, 1):
             vector: Value = self.data.load(lanes, count)
             return vector
+        if isinstance(stride, int) and (count is None or is_fixed(count, lanes)):  # Whole vectors, of which the last slides back.
+            starts = [*range(0, (stride - 1) * lanes, lanes), (lanes - 1) * stride + 1 - lanes]
+            cells = [start + lane for start in starts for lane in range(lanes)]
+            whole = join([(self.data + start).load(lanes) for start in starts])
+            return whole.shuffle([cells.index(lane * stride) for lane in range(lanes)])
         return join([(self.data + _clamp(lane, count) * stride).load() for lane in range(lanes)])
 
     def store(self, value: Value, count: Int | None = None) -> None:
@@ -80,6 +85,14 @@ class Fused(NamedTuple):
     results: tuple[Tensor, ...]
     sums: tuple[Tensor, ...]
 
+    @staticmethod
+    def reading(tensor: Tensor) -> Fused:
+        return Fused(Formula((Term("operand", tensor.data.storage),), (0,)), (tensor,), (), ())
+
+    @staticmethod
+    def writing(tensor: Tensor) -> Fused:
+        return Fused(Formula((Term("anchor", tensor.data.storage),), (0,)), (), (tensor,), ())
+
     def _each(self, change: Callable[[Tensor], Tensor]) -> Fused:
         return Fused(
             self.formula, *(tuple(map(change, part)) for part in (self.operands, self.results, self.sums))
@@ -93,6 +106,9 @@ class Fused(NamedTuple):
 
     def every(self, step: Int) -> Fused:
         return self._each(lambda tensor: tensor.every(step))
+
+    def without_axis(self, axis: int) -> Fused:
+        return self._each(lambda t: Tensor(t.data, t.strides[:axis] + t.strides[axis + 1 :]))
 
     def for_part(self, part: Int) -> Fused:
         return self._replace(sums=tuple(tensor.at(part) for tensor in self.sums))

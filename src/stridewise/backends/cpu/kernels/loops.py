@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from ....lang.builder import Builder
+from ....lang.memory import Pointer
 from ....lang.values import Int, Value, at_least, at_most
 
 # A sweep takes this many vectors at once, so that a sum has independent chains to keep two pipes busy.
@@ -41,6 +42,10 @@ def unravel(index: Value, extents: Sequence[Int]) -> list[Value]:
         coordinates.append(index % extent)
         index = index // extent
     return [index, *reversed(coordinates)][: len(extents)]
+
+
+def table_row(table: Pointer, row: Value, length: int) -> list[Value]:
+    return [(table + row * length + column).load() for column in range(length)]
 
 
 class Cut(NamedTuple):

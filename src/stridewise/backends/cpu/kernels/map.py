@@ -49,7 +49,7 @@ def transposing(k: Builder, tasks: Tasks, side: int, a: TransposeArguments) -> N
 
     def square(tensor: Tensor) -> list[Value]:
         rows, columns = tensor.strides
-        if is_fixed(rows, 1) and not isinstance(columns, int):
+        if is_fixed(rows, 1) and not (is_fixed(columns, 0) or is_fixed(columns, 1)):
             turned = Tensor(tensor.data, (columns, rows))
             return transpose([turned.at(column).load(side) for column in range(side)])
         return [tensor.at(row).load(side) for row in range(side)]

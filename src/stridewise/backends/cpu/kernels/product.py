@@ -6,7 +6,7 @@ each step of depth it loads the panel's vectors, and multiplies them by one broa
 A task is a block of tiles by a block of panels.
 
 Rows are cut into tiles of full height and of one row less, so that 49 rows waste no work on a 50th.
-Only the way to a row's values differs from one use to the next, and no use unfolds its input.
+Only the way to a row's values differs from one use to the next.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from .access import Fused, Tensor
 from .loops import Cut, Grid, sweep, unravel
 
 # "rows":    each row is a run of memory.
-# "staged":  likewise, once the load expression has been computed into scratch for a block of rows.
+# "staged":  likewise, once a block of rows has been unfolded, or its load expression computed, into scratch.
 # "windows": a row is a run of channels at each tap of a window, or of zeros where the tap is on padding.
 # "offsets": a row is a window with few channels and no padding, read through a table of offsets.
 Reading = Literal["rows", "staged", "windows", "offsets"]
@@ -77,6 +77,7 @@ class ProductArguments(NamedTuple):
     prefetch_bytes: Int  # Of the next panel, for each turn of the inner loop.
     windows: tuple[WindowAxis, ...]
     table: Any  # Zeros for "windows", and the offsets for "offsets".
+    channels: Int = 0  # At each tap of a window that is staged.
 
 
 def product(k: Builder, tasks: Tasks, schedule: ProductSchedule, a: ProductArguments) -> None:
@@ -94,7 +95,7 @@ def product(k: Builder, tasks: Tasks, schedule: ProductSchedule, a: ProductArgum
             block = task - panel_block * a.grid.steps[-1]
             with k.when(block != staged.value):  # The tasks of one claim often share their rows.
                 staged.value = block
-                _stage(k, source.at(*outer), x, top, bottom, a.depth, schedule.tile.lanes)
+                _stage(k, a, source.at(*outer), x, top, bottom, schedule.tile.lanes)
 
         def run_panel(number: Value, columns: int) -> None:
             panel = _Panel(
@@ -113,13 +114,27 @@ def product(k: Builder, tasks: Tasks, schedule: ProductSchedule, a: ProductArgum
                 run_panel(end_panel - 1, schedule.tail)
 
 
-def _stage(k: Builder, source: Fused, x: Tensor, top: Value, bottom: Value, depth: Int, lanes: int) -> None:
+def _stage(
+    k: Builder, a: ProductArguments, source: Fused, x: Tensor, top: Value, bottom: Value, lanes: int
+) -> None:
+    def copy(target: Tensor, cells: Fused | None, length: Int) -> None:
+        def vector(at: Value, width: int, count: Value | None) -> None:
+            zero = k.convert(0, Type(target.data.storage, width))
+            target.moved(at).store(cells.moved(at).load(k, width, count) if cells else zero, count)
+
+        sweep(k, k.convert(0), k.convert(length), lanes, vector)
+
     with k.loop(top, bottom) as row:
-
-        def copy(at: Value, width: int, count: Value | None) -> None:
-            x.moved(row, at).store(source.moved(row, at).load(k, width, count), count)
-
-        sweep(k, k.convert(0), k.convert(depth), lanes, copy)
+        if not a.windows:
+            copy(x.at(row), source.at(row), a.depth)
+            return
+        origins = _window_origins(row, k.convert(1), 1, a.windows)
+        with _taps(k, a.windows, source.operands[0].strides, origins) as (tap, offset, (is_inside,)):
+            cells = Tensor(source.at(*origins[0]).operands[0].data + offset, source.operands[0].strides[-1:])
+            with k.when(is_inside):
+                copy(x.at(row).moved(tap * a.channels), Fused.reading(cells), a.channels)
+            with k.otherwise():
+                copy(x.at(row).moved(tap * a.channels), None, a.channels)
 
 
 @dataclass
@@ -144,7 +159,7 @@ class _Panel:
                 with k.otherwise():
                     self._add_depth(totals[:-1], starts, x.strides[-1], w)
 
-        if not a.windows:
+        if self.schedule.reading in ("rows", "staged"):
             starts = [x.at(row).data]
             for i in range(1, tile.rows):
                 starts.append(starts[-1] + select(i < rows, x.strides[0], 0))
@@ -171,12 +186,19 @@ class _Panel:
                 self.ahead.value = (ahead + a.prefetch_bytes).address
             for step in range(unroll):
                 at = (a.table + first + step).load() if reading == "offsets" else (first + step) * stride
-                packed = w + first * tile.columns + step * tile.columns
-                weights = [(packed + i * tile.lanes).load(tile.lanes) for i in range(len(totals[0]))]
-                for line, start in zip(totals, starts):
-                    value = (start + at).load()
-                    for total, weight in zip(line, weights):
-                        total.add_product(value, weight)
+                add_step(
+                    totals, [start + at for start in starts], w + first * tile.columns + step * tile.columns
+                )
+
+
+def add_step(totals: Sequence[Sequence[Variable]], values: Sequence[Pointer], w: Pointer) -> None:
+    """One step of depth: a value of each row, times the panel's vectors."""
+    lanes = totals[0][0].value.type.lanes
+    weights = [(w + i * lanes).load(lanes) for i in range(len(totals[0]))]
+    for line, place in zip(totals, values):
+        value = place.load()
+        for total, weight in zip(line, weights):
+            total.add_product(value, weight)
 
 
 def _window_origins(row: Value, rows: Value, height: int, windows: Sequence[WindowAxis]) -> list[list[Value]]:

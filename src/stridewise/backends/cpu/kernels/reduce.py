@@ -11,7 +11,7 @@ from ....lang.builder import Builder, Variable
 from ....lang.program import Type
 from ....lang.scalars import BODIES
 from ....lang.values import Int, Value, at_most, first_lanes, select, split
-from ....primitives.reduction import UFUNCS, Kind, identity
+from ....primitives.reduction import COMBINERS, Kind, identity
 from ..launch import Tasks
 from .access import Fused
 from .loops import INTERLEAVED, Cut, runs, sweep, unravel
@@ -26,7 +26,7 @@ class Reducer(NamedTuple):
         return k.variable(identity(self.kind, self.element), Type(self.element, lanes))
 
     def combine(self, total: Value, value: Value) -> Value:
-        return BODIES[UFUNCS[self.kind].__name__](total, value)
+        return BODIES[COMBINERS[self.kind].__name__](total, value)
 
     def halve(self, vector: Value, lanes: int) -> Value:
         while vector.type.lanes > lanes:

@@ -1,0 +1,124 @@
+"""Which algorithm runs a convolution or one of its gradients, and which kernel the direct one takes."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from ....ir.layout import ceil_div
+from ....ir.node import Node
+from ....primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution
+from ....primitives.elementwise import in_order
+from ....primitives.views import cut
+from . import fft, planes, product, strips, transposed, weight_product, winograd
+from .base import has_few_channels, is_channels_first, lanes_for, with_channels_inside
+from .library import lower_reference
+from .strip_tables import Axis
+
+# A larger channels-last input with few outputs is read where it lies, since a copy would be as large.
+_MOST_COPIED = 32 << 20
+# The longest stride whose phases one strip covers.
+_MOST_SPREAD = 4
+
+
+def names(conv: Convolution) -> list[str]:
+    if isinstance(conv, ConvGradWeight):
+        return ["direct", "reference"]
+    special = {"winograd": winograd.can_run(conv.windows), "fft": fft.can_run(conv.windows)}
+    return ["direct", "matmul", *(name for name, can_run in special.items() if can_run), "reference"]
+
+
+def lower(node: Node, keep_order: bool) -> Node:
+    conv = node.primitive
+    assert isinstance(conv, Convolution)
+    name = conv.algorithm if conv.algorithm in names(conv) else "auto"
+    if name == "reference":
+        return lower_reference(node)
+    if isinstance(conv, ConvGradWeight):
+        return _grad_weight(node, conv)
+    if isinstance(conv, ConvGradInput):
+        return _grad_input(node, conv, name, keep_order)
+    assert isinstance(conv, Conv)
+    match _cheapest(node, conv) if name == "auto" else name:
+        case "winograd":
+            return winograd.lower(node, conv)
+        case "fft":
+            return fft.lower(node, conv)
+        case "matmul":
+            return product.lower_conv(node, conv, unfolds=True)
+    return _direct(node, conv, keep_order)
+
+
+def _cheapest(node: Node, conv: Conv) -> str:
+    """The rule behind "auto". Costs are in vector multiply-adds."""
+    w, lanes = node.inputs[1], lanes_for(node.dtype)
+    costs = {"direct": conv.flops(node) / (2 * lanes)}
+    if winograd.can_run(conv.windows) and min(w.shape[1], w.shape[0] // conv.groups) >= lanes:
+        costs["winograd"] = winograd.cost(node, conv)
+    if fft.can_run(conv.windows):
+        costs["fft"] = fft.cost(node, conv)
+    return min(costs, key=costs.__getitem__)
+
+
+def _direct(node: Node, conv: Conv, keep_order: bool) -> Node:
+    (x, w), lanes = node.inputs, lanes_for(node.dtype)
+    inputs, outputs = w.shape[1], w.shape[0] // conv.groups
+    if _needs_planes(x, conv, outputs) and (y := planes.lower_conv(node, conv, keep_order, _for_planes(x))):
+        return y
+    if strips.suits(conv.groups, inputs, outputs, lanes):
+        return strips.lower_conv(node, x, w, list(map(Axis.of, conv.windows)), conv.groups, keep_order)
+    row = math.prod(node.shape[2:]) if conv.taps == 1 else node.shape[-1]
+    fills_vectors = row >= 0.8 * lanes * ceil_div(row, lanes)
+    if (
+        keep_order
+        and is_channels_first(x)
+        and fills_vectors
+        and (y := planes.lower_conv(node, conv, True, x))
+    ):
+        return y
+    return product.lower_conv(node, conv)
+
+
+def _needs_planes(x: Node, conv: Convolution, outputs: int) -> bool:
+    """Whether vectors of channels would be mostly empty. With few taps, that still beats turning many inputs."""
+    if not has_few_channels(outputs * conv.groups, x.dtype):
+        return False
+    return is_channels_first(x) or x.shape[1] < lanes_for(x.dtype) or conv.taps >= 4
+
+
+def _for_planes(x: Node) -> Node:
+    """Staging gathers a few channels well, and a transposing step many."""
+    return x if is_channels_first(x) or x.shape[1] <= 4 or x.nbytes > _MOST_COPIED else in_order(x)
+
+
+def _grad_input(node: Node, conv: ConvGradInput, name: str, keep_order: bool) -> Node:
+    (dy, w), last, lanes = node.inputs, conv.windows[-1], lanes_for(node.dtype)
+    inputs, outputs = w.shape[0] // conv.groups, w.shape[1]
+    has_phases = any(window.stride > 1 for window in conv.windows)
+    if _needs_planes(dy, conv, outputs):
+        dy = _for_planes(dy) if has_phases else dy
+    elif (
+        has_phases
+        and name in ("auto", "direct")
+        and strips.suits(conv.groups, inputs, outputs, lanes)
+        and (last.stride == 1 or (last.dilation == 1 and last.stride <= _MOST_SPREAD))
+    ):
+        flipped = cut(
+            transposed.swapped(w, conv.groups),
+            {axis: range(w.shape[axis])[::-1] for axis in range(2, w.ndim)},
+        )
+        return strips.lower_conv(
+            node, dy, flipped, list(map(Axis.transposed, conv.windows)), conv.groups, keep_order
+        )
+    elif has_phases:  # Channels-last phases are whole runs of memory, and share one copy of dy.
+        dy, keep_order = with_channels_inside(dy), False
+    return transposed.lower(node, conv, dy, functools.partial(lower, keep_order=keep_order))
+
+
+def _grad_weight(node: Node, conv: ConvGradWeight) -> Node:
+    x, inputs, outputs = node.inputs[1], node.shape[1], node.shape[0] // conv.groups
+    if _needs_planes(x, conv, outputs) and (dw := planes.lower_grad_weight(node, conv, _for_planes(x))):
+        return dw
+    if strips.suits(conv.groups, inputs, outputs, lanes_for(node.dtype)):
+        return strips.lower_grad_weight(node, conv)
+    return weight_product.lower(node, conv)

@@ -1,0 +1,2 @@
+def can_run(windows):
+    return False

@@ -1,0 +1,68 @@
+"""Gather and scatter."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from ....ir.dtypes import compute_dtype
+from ....ir.layout import broadcast_strides, ceil_div, merge_axes, order_of
+from ....ir.node import Node, apply
+from ....ir.plan import Expression, Operand, Step
+from ....primitives.elementwise import cast
+from ....primitives.gather import Indexed, Scatter
+from ..kernels.access import Tensor
+from ..kernels.gather import IndexArguments, IndexSchedule, gather, scatter
+from ..kernels.loops import Cut, Grid
+from ..launch import FAULT, Fixed, Launch
+from .base import TASK_ELEMENTS, CpuAlgorithm, extent, identity_of, lanes_for, stride_along, tensor
+
+# The narrowest range of the inner axis: whole cache lines.
+_LEAST_INNER = 32
+
+
+@dataclass(frozen=True)
+class Indexing(CpuAlgorithm):
+    indexed: Indexed
+
+    @property
+    def name(self) -> str:
+        return "index"
+
+    def launch(self, step: Step, load: Expression) -> Launch:
+        (x,), (indices,), (y,), axis = load.operands, step.weights, step.epilogue.results, self.indexed.axis
+        count, adds = indices.shape[axis], isinstance(self.indexed, Scatter)
+        spread = broadcast_strides(
+            indices.shape, indices.strides, (*y.shape[:axis], count, *y.shape[axis + 1 :])
+        )
+        indices = Operand(indices.buffer, indices.offset, y.shape, indices.dtype, spread)
+        order = order_of(y.shape, y.strides)
+        outer = merge_axes(y.shape, (a for a in order if a != axis), [x.strides, spread, y.strides])
+        inner = outer.pop() if outer and order.index(outer[-1][-1]) > order.index(axis) else ()
+        outer = outer or [()]
+
+        def view(array: Operand) -> Tensor:
+            along = array.strides[axis]
+            strides = *(stride_along(array, run) for run in outer), Fixed(1) if along == 1 else along
+            return tensor(array, (*strides, stride_along(array, inner)))
+
+        width = extent(y.shape, inner)
+        pieces = ceil_div(max(count, y.shape[axis]) * width, TASK_ELEMENTS)
+        index_ranges = 1 if adds else min(count, pieces)
+        inner_ranges = max(1, min(width // _LEAST_INNER, pieces // index_ranges))
+        grid = [*(extent(y.shape, run) for run in outer), index_ranges, inner_ranges]
+        cuts = Cut.of(count, index_ranges), Cut.of(width, inner_ranges)
+        arguments = IndexArguments(
+            *map(view, (x, indices, y)), FAULT, Grid.of(grid), *cuts, self.indexed.length
+        )
+        schedule = IndexSchedule(lanes_for(y.dtype), self.indexed.wraps, bool(inner))
+        return Launch(
+            scatter if adds else gather, schedule, arguments, math.prod(grid), error=self.indexed.error
+        )
+
+
+def lower(node: Node, indexed: Indexed) -> Node:
+    x, indices = node.inputs
+    if isinstance(indexed, Scatter) and (wide := compute_dtype(x.dtype)) != x.dtype:
+        return cast(lower(apply(indexed, cast(x, wide), indices), indexed), x.dtype)
+    return apply(Indexing(*identity_of(node), indexed), x, indices)

@@ -1,0 +1,66 @@
+"""The input gradient, which is the transposed convolution, as forward convolutions with no inserted zeros.
+
+Outputs a stride apart form a *phase*. Each phase is a convolution of dy, with no stride, by those taps that
+reach it, and is written to its own cells of the result.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ....ir.node import Node, apply, scalar
+from ....primitives.assemble import assemble_in_place
+from ....primitives.contraction import Conv, ConvGradInput
+from ....primitives.geometry import Window
+from ....primitives.views import broadcast, cut, reshape, transpose
+
+
+class _Phase(NamedTuple):
+    cells: range
+    taps: range  # Last first, since the weights are flipped.
+    sources: range
+    window: Window | None  # None if nothing reaches it.
+
+
+def _phases(w: Window) -> list[_Phase]:
+    common, phases = math.gcd(w.stride, w.dilation), []
+    for first in range(min(w.stride, w.length)):
+        cells, gap = range(first, w.length, w.stride), w.dilation // common
+        reaching = (t for t in reversed(range(w.size)) if (first + w.before - t * w.dilation) % w.stride == 0)
+        taps = range(next(reaching, -1), -1, -(w.stride // common))
+        start = (first + w.before - taps.start * w.dilation) // w.stride
+        end = start + len(cells) + (len(taps) - 1) * gap
+        sources = range(max(start, 0), min(end, w.outputs))
+        window = (
+            Window(len(sources), len(taps), 1, gap, sources.start - start, end - sources.stop)
+            if taps and sources
+            else None
+        )
+        phases.append(_Phase(cells, taps, sources, window))
+    return phases
+
+
+def swapped(w: Node, groups: int) -> Node:
+    """The weights with each group's inputs and outputs exchanged."""
+    outputs, inputs, *window = w.shape
+    w = reshape(w, (groups, outputs // groups, inputs, *window))
+    return reshape(transpose(w, (0, 2, 1, *range(3, w.ndim))), (groups * inputs, outputs // groups, *window))
+
+
+def lower(node: Node, conv: ConvGradInput, dy: Node, lower_conv: Callable[[Node], Node]) -> Node:
+    w, cells, parts = swapped(node.inputs[1], conv.groups), [], []
+    for phases in itertools.product(*map(_phases, conv.windows)):
+        cells.append((*map(range, node.shape[:2]), *(phase.cells for phase in phases)))
+        windows = tuple(phase.window for phase in phases if phase.window)
+        if len(windows) < len(phases):
+            parts.append(broadcast(scalar(0, node.dtype), tuple(map(len, cells[-1]))))
+            continue
+        sources, taps = (
+            cut(x, dict(enumerate(ranges, 2)))
+            for x, ranges in ((dy, (p.sources for p in phases)), (w, (p.taps for p in phases)))
+        )
+        parts.append(lower_conv(apply(Conv(windows, conv.groups, conv.algorithm), sources, taps)))
+    return assemble_in_place(node.shape, cells, parts) if len(parts) > 1 else parts[0]

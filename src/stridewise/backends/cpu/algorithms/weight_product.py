@@ -1,0 +1,139 @@
+"""The weight gradient of wide groups, as a product.
+
+dw[c, t, o] = sum over pixels p of x[c, p + t] * dy[p, o]: each (channel, tap) is a row, the pixels are the
+depth, and dy is packed as the weights would be. The pixels are cut into equal parts that fit the cache, each
+a product of its own, and a later step adds those up.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ....ir.arrays import CACHE_LINE
+from ....ir.layout import Shape, Strides, ceil_div
+from ....ir.node import Host, Node, Spec, apply
+from ....ir.plan import Expression, Operand, Step
+from ....primitives.contraction import ConvGradWeight
+from ....primitives.elementwise import elementwise, in_order
+from ....primitives.geometry import Windows
+from ....primitives.views import cut, reshape, transpose
+from ..kernels.access import Tensor
+from ..kernels.loops import Cut, Grid
+from ..kernels.product import ProductArguments, ProductSchedule, Tile, WindowAxis, product
+from ..launch import Fixed, Launch
+from .base import CpuAlgorithm, bind, lanes_for
+from .pad import padded_windows
+from .product import pack
+from .reduce import sum_parts
+from .tiling import FAR_BYTES, choose_tile, cut_blocks, unroll_for
+
+
+@dataclass(frozen=True)
+class WeightProduct(CpuAlgorithm):
+    """Inputs: x with its padding, and dy as (images, band, group, panel, pixel, column), by part.
+
+    The result is (part, group, row, output).
+    """
+
+    windows: Windows
+    tile: Tile
+    part: Shape  # Images, and outputs along each spatial axis.
+
+    @property
+    def name(self) -> str:
+        return "direct"
+
+    def launch(self, step: Step, load: Expression) -> Launch:
+        (x,), (dy,), (_, groups, rows, outputs) = load.operands, step.weights, step.shape
+        (batches, bands, _, panels, depth, _), itemsize = dy.shape, x.dtype.itemsize
+        channels, (image, channel, *spatial) = x.shape[1] // groups, x.strides
+        steps = [image, *(stride * window.stride for stride, window in zip(spatial, self.windows))]
+        offsets: Host = functools.reduce(np.add.outer, [np.arange(n) * s for n, s in zip(self.part, steps)])
+
+        def x_strides(_: Operand) -> Strides:
+            taps = (stride * window.dilation for stride, window in zip(spatial, self.windows))
+            return *(n * s for n, s in zip(self.part[:2], steps)), channels * channel, channel, *taps, 1
+
+        def y_strides(array: Operand) -> Strides:
+            return bands * array.strides[0], *array.strides
+
+        row_bytes = ceil_div(depth * itemsize * channels, rows)
+        tile, tiles, tile_blocks, panel_blocks = cut_blocks(
+            self.tile, batches * bands * groups, rows, row_bytes, depth, panels, itemsize
+        )
+        grid, unroll = (batches, bands, groups, tile_blocks, panel_blocks), unroll_for(depth)
+        sizes = (channels, *(window.size for window in self.windows))
+        arguments = ProductArguments(
+            bind(load, x_strides),
+            Tensor(dy, (*dy.strides[:4], Fixed(1))),
+            bind(step.epilogue, y_strides, tiled=True),
+            Grid.of(grid, (0, 1, 2, 4, 3)),
+            tiles=Cut.of(rows, tiles),
+            tile_blocks=Cut.of(tiles, tile_blocks),
+            panel_blocks=Cut.of(panels, panel_blocks),
+            depth=depth,
+            panels=panels,
+            prefetch_bytes=min(CACHE_LINE, ceil_div(unroll * tile.columns * itemsize, tiles // tile_blocks)),
+            windows=tuple(WindowAxis(size, size, Fixed(1), Fixed(1), Fixed(1), Fixed(0)) for size in sizes),
+            table=offsets.ravel().astype(np.int64),
+        )
+        schedule = ProductSchedule(tile, "offsets", outputs >= tile.columns, outputs % tile.columns, unroll)
+        return Launch(product, schedule, arguments, math.prod(grid), flushes_denormals=True)
+
+
+def lower(node: Node, conv: ConvGradWeight) -> Node:
+    (dy, x), (outputs, inputs, *window), groups = node.inputs, node.shape, conv.groups
+    is_pointwise = all(w.size == 1 == w.stride and w.padded == w.length for w in conv.windows)
+    if (
+        is_pointwise and inputs < outputs // groups and inputs >= 2 * lanes_for(node.dtype)
+    ):  # Packs the smaller.
+        swapped = reshape(lower(apply(conv, x, dy), conv), (groups, inputs, outputs // groups))
+        return reshape(transpose(swapped, (0, 2, 1)), node.shape)
+    # A tile's rows are then the taps of one or two planes, which stay in the first cache.
+    x, windows = padded_windows(
+        x if is_pointwise or inputs < 4 or x.strides[-1] == 1 else in_order(x), conv.windows
+    )
+    dw = _summed(x, dy, windows, groups, conv.label())
+    return reshape(transpose(dw, (0, 2, 1)), (outputs, inputs, *window))
+
+
+def _summed(x: Node, dy: Node, windows: Windows, groups: int, title: str) -> Node:
+    """As (group, row, output). Images or lines that are left over from equal parts are a sum of their own."""
+    images, channels, lines, *rest = dy.shape
+    tile = choose_tile(channels // groups, lanes_for(x.dtype))
+    most = FAR_BYTES // (tile.columns * x.dtype.itemsize)  # Pixels in a panel that the second cache holds.
+    part = (
+        _equal_part(images, most // (lines * math.prod(rest))),
+        _equal_part(lines, most // math.prod(rest)),
+        *rest,
+    )
+    for axis, count, size in ((0, images, part[0]), (2, lines, part[1])):
+        if count % size:
+            whole = count // size * size
+            halves = (_slices(x, dy, windows, axis, cells) for cells in (range(whole), range(whole, count)))
+            return elementwise("add", *(_summed(*half, groups, title) for half in halves))
+
+    batches, bands = images // part[0], lines // part[1]
+    packed = reshape(dy, (batches, part[0], groups, channels // groups, bands, *part[1:]))
+    packed = pack(transpose(packed, (0, 4, 2, 3, 1, *range(5, packed.ndim))), 3, tile)
+    rows = x.shape[1] // groups * math.prod(window.size for window in windows)
+    result = Spec.dense((batches * bands, groups, rows, channels // groups), x.dtype)
+    return sum_parts(apply(WeightProduct(title, 2 * dy.size * rows, result, windows, tile, part), x, packed))
+
+
+def _equal_part(count: int, most: int) -> int:
+    """A divisor of `count` that is near `most` if there is one, and otherwise `most`."""
+    most = max(1, min(most, count))
+    return next((size for size in range(most, most // 2, -1) if count % size == 0), most)
+
+
+def _slices(x: Node, dy: Node, windows: Windows, axis: int, cells: range) -> tuple[Node, Node, Windows]:
+    if axis == 0:
+        return cut(x, {0: cells}), cut(dy, {0: cells}), windows
+    first = windows[0]
+    under = range(cells.start * first.stride, cells[-1] * first.stride + first.reach)
+    return cut(x, {2: under}), cut(dy, {2: cells}), (replace(first, length=len(under)), *windows[1:])

@@ -1,0 +1,203 @@
+"""`vjp`, `grad` and `value_and_grad`. Inside another trace they only add nodes to it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ..errors import DTypeError, ShapeError, TracingError
+from ..ir.dtypes import FLOAT64, is_float
+from ..ir.node import Argument, Node, apply, scalar, substitute, walk
+from ..primitives.views import Variable, broadcast, reapply
+from . import tracing, trees
+from .backward import Nodes, backward, worth_keeping
+from .concrete import ConcreteTrace
+from .tracing import Trace, Traced
+
+
+@contextmanager
+def _tracing(fresh: Callable[[], ConcreteTrace]) -> Iterator[tuple[Trace, ConcreteTrace | None]]:
+    """The trace that is running, or else a new one, which is then given twice: its results are ours to compute."""
+    if outer := tracing.current.get():
+        yield outer, None
+    else:
+        with (trace := fresh()).running():
+            yield trace, trace
+
+
+def _variables(trace: Trace, tree: Any, name: str) -> tuple[Any, Nodes]:
+    """The tree with a new variable at each leaf but None, and their nodes."""
+    leaves: list[Any] = []
+    structure = trees.flatten(tree, leaves)
+    variables: list[Traced | None] = []
+    for leaf, path in zip(leaves, trees.paths(structure, name)):
+        if leaf is None:
+            variables.append(None)
+            continue
+        is_number = type(leaf) is float
+        x = Traced(trace, trace.number(leaf, FLOAT64), weak=True) if is_number else trace.array(leaf, path)
+        if not is_float(x.dtype):
+            raise DTypeError(
+                f"{path} holds {x.dtype}, and only floats have gradients: convert it, or leave it out"
+            )
+        variables.append(Traced(trace, apply(Variable(next(trace.variables)), x.node), x.weak))
+    return trees.unflatten(structure, iter(variables)), tuple(x.node for x in variables if x is not None)
+
+
+def _like(tree: Any, trace: Trace, nodes: Sequence[Node]) -> Any:
+    remaining = iter(nodes)
+    return trees.tree_map(lambda _: Traced(trace, next(remaining)), tree)
+
+
+def _computed(tree: Any, trace: ConcreteTrace | None, keep: Sequence[Node] = ()) -> Any:
+    """The tree with real arrays for its traced ones, if the trace is ours."""
+    if trace is None:
+        return tree
+    leaves: list[Any] = []
+    structure = trees.flatten(tree, leaves)
+    nodes = [leaf.node for leaf in leaves if isinstance(leaf, Traced)]
+    arrays = iter(trace.compute(nodes, keep))
+    wrap = trace.kind.wrap if trace.kind else lambda array: array
+    return trees.unflatten(structure, (wrap(next(arrays)) if isinstance(x, Traced) else x for x in leaves))
+
+
+def _traced_leaves(trace: Trace, tree: Any, what: str) -> tuple[Any, list[Traced]]:
+    tree, leaves = trees.tree_map(lambda leaf: trace.array(leaf, what), tree), list[Any]()
+    trees.flatten(tree, leaves)
+    return tree, [leaf for leaf in leaves if leaf is not None]
+
+
+def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+    """Returns `fn(*args)`, and a pullback from a gradient of that result to one gradient for each argument.
+
+    The pullback reads the arguments again, so they must not be changed before it is called.
+    """
+    with _tracing(ConcreteTrace) as (trace, own):
+        arguments, variables = _variables(trace, args, "args")
+        y, results = _traced_leaves(trace, fn(*arguments), "the result")
+    outputs = tuple(result.node for result in results)
+
+    def pullback(dy: Any) -> tuple[Any, ...]:
+        with _tracing(own.fork if own else ConcreteTrace) as (later, ours):
+            cotangents: list[Node] = []
+            trees.tree_map(lambda result, given: cotangents.append(_cotangent(later, result, given)), y, dy)
+            if own and not ours:
+                gradients = _backward_elsewhere(own, later, outputs, cotangents, variables)
+            elif own or later is trace:
+                gradients = backward(outputs, tuple(cotangents), variables)
+            else:
+                raise TracingError("a pullback that was made inside compile or grad can only be called there")
+        answer: tuple[Any, ...] = _computed(_like(arguments, later, gradients), ours)
+        return answer
+
+    return _computed(y, own, _residuals(outputs, variables) if own else ()), pullback
+
+
+@functools.lru_cache(maxsize=32)
+def _residuals(outputs: Nodes, variables: Nodes) -> Nodes:
+    return worth_keeping(backward(outputs, _unknown(outputs), variables), set(walk(outputs)))
+
+
+def _unknown(outputs: Nodes) -> Nodes:
+    """Stand-ins for the outputs' gradients."""
+    return tuple(apply(Argument(-1 - i, output.spec)) for i, output in enumerate(outputs))
+
+
+def _backward_elsewhere(
+    own: ConcreteTrace, other: Trace, outputs: Nodes, cotangents: Sequence[Node], variables: Nodes
+) -> Nodes:
+    """For a pullback that is called inside another trace, which meets its stored values as plain arrays."""
+    given = {node: other.capture(array, "a stored value") for node, array in own.known.items()}
+    given.update(zip(_unknown(outputs), cotangents))
+    return tuple(substitute(backward(outputs, _unknown(outputs), variables), given, reapply))
+
+
+def _cotangent(trace: Trace, result: Traced, given: Any) -> Node:
+    if given is None:
+        return broadcast(scalar(0, result.dtype), result.shape)
+    if np.shape(given) != result.shape:
+        raise ShapeError(
+            f"the pullback got a gradient of shape {np.shape(given)} for a result of {result.shape}"
+        )
+    return trace.node(given, result.dtype)
+
+
+def value_and_grad(
+    fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that returns `fn`'s value, which is one number, and its gradient in the arguments `argnums`.
+
+    With `has_aux`, `fn` returns (value, anything), and that pair takes the value's place.
+    """
+    return _differentiated(
+        fn, argnums, has_aux, lambda value, aux, gradient: ((value, aux) if has_aux else value, gradient)
+    )
+
+
+def grad(
+    fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that returns the gradient of `fn`, whose value is one number, in the arguments `argnums`.
+
+    With `has_aux`, `fn` returns (value, anything), and the function (gradient, anything).
+    """
+    return _differentiated(
+        fn, argnums, has_aux, lambda value, aux, gradient: (gradient, aux) if has_aux else gradient
+    )
+
+
+def _differentiated(
+    fn: Callable[..., Any],
+    argnums: int | Sequence[int],
+    has_aux: bool,
+    answer: Callable[[Any, Any, Any], Any],
+) -> Callable[..., Any]:
+    if not callable(fn):
+        raise TypeError(f"a gradient is taken of a function, not {type(fn).__name__}")
+
+    @functools.wraps(fn, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        arguments, positions = list(args), _positions(argnums, len(args))
+        variables: Nodes = ()
+        with _tracing(ConcreteTrace) as (trace, own):
+            for position in positions:
+                arguments[position], nodes = _variables(trace, args[position], f"argument {position}")
+                variables += nodes
+            value, aux = fn(*arguments, **kwargs), None
+            if has_aux:
+                if not isinstance(value, (tuple, list)) or len(value) != 2:
+                    raise TypeError(f"with has_aux the function must return (value, anything), not {value!r}")
+                value, aux = value
+            value = _scalar_result(trace, value)
+        gradients = backward((value.node,), (broadcast(scalar(1, value.dtype), value.shape),), variables)
+        gradient = _like(tuple(arguments[position] for position in positions), trace, gradients)
+        return _computed(answer(value, aux, gradient if np.iterable(argnums) else gradient[0]), own)
+
+    return differentiated
+
+
+def _positions(argnums: Any, count: int) -> list[int]:
+    given = list(argnums) if np.iterable(argnums) else [argnums]
+    positions = [n % count for n in given if isinstance(n, (int, np.integer)) and -count <= n < count]
+    if len(set(positions)) < len(given):
+        raise ValueError(
+            f"argnums={argnums!r} must name different positional arguments, and the call has {count}"
+        )
+    return positions
+
+
+def _scalar_result(trace: Trace, value: Any) -> Traced:
+    if isinstance(value, (tuple, list, dict)):
+        raise TypeError(
+            f"the function returns a {type(value).__name__}, not one number: pass has_aux=True, or use vjp"
+        )
+    result = trace.array(value, "the function's value")
+    if result.size != 1:
+        raise ShapeError(f"the function returns shape {result.shape}, not one number: sum it, or use vjp")
+    if not is_float(result.dtype):
+        raise DTypeError(f"the function returns {result.dtype}, and only floats have gradients")
+    return result

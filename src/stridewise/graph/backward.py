@@ -1,0 +1,66 @@
+"""Reverse mode on nodes: a gradient is more graph, so it fuses, and can be differentiated again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container
+
+import numpy as np
+
+from ..ir.dtypes import is_float
+from ..ir.node import Node, scalar, walk
+from ..primitives.elementwise import Elementwise, in_order
+from ..primitives.views import View, broadcast
+from .capture import Captures
+from .tracing import Trace, Traced
+
+Nodes = tuple[Node, ...]
+
+
+@functools.lru_cache(maxsize=32)  # A training loop outside `compile` asks the same on every step.
+def backward(outputs: Nodes, cotangents: Nodes, variables: Nodes) -> Nodes:
+    """The gradient of each variable, in its own memory order. Paths to no variable are never built."""
+    nodes, active = walk(outputs, lambda node: node.is_constant or node in variables), set(variables)
+    for node in nodes:
+        if is_float(node.dtype) and not active.isdisjoint(node.inputs):
+            active.add(node)
+
+    traced = functools.partial(Traced, Trace(Captures()))
+    totals: dict[Node, Traced] = {}
+
+    def add(node: Node, gradient: Traced) -> None:
+        gradient = _unbroadcast(gradient, node)
+        totals[node] = totals[node] + gradient if node in totals else gradient
+
+    for output, cotangent in zip(outputs, cotangents):
+        if output in active:
+            add(output, traced(cotangent))
+    for node in reversed(nodes):
+        if node in totals and node not in variables:
+            for position, source in enumerate(node.inputs):
+                if source in active:
+                    gradient = node.primitive.gradient(
+                        position, totals[node], *map(traced, (node, *node.inputs))
+                    )
+                    if gradient is not None:
+                        add(source, gradient)
+    gradients = (totals[v].node if v in totals else broadcast(scalar(0, v.dtype), v.shape) for v in variables)
+    return tuple(in_order(gradient, variable.order) for gradient, variable in zip(gradients, variables))
+
+
+def _unbroadcast(gradient: Traced, node: Node) -> Traced:
+    shape = np.broadcast_shapes(gradient.shape, node.shape)
+    added = len(shape) - node.ndim
+    axes = tuple(a for a, length in enumerate(shape) if a < added or length != node.shape[a - added])
+    gradient = gradient.with_node(broadcast(gradient.node, shape))
+    return gradient.sum(axes).reshape(node.shape) if axes else gradient
+
+
+def worth_keeping(gradients: Nodes, forward: Container[Node]) -> Nodes:
+    """The forward nodes to store for a later backward pass. Elementwise ones are cheaper to compute again."""
+
+    def is_stored(node: Node) -> bool:
+        return node in forward and bool(node.inputs) and not isinstance(node.primitive, (Elementwise, View))
+
+    nodes = walk(gradients, lambda node: node.is_constant or is_stored(node))
+    return tuple(node for node in nodes if is_stored(node) and not node.is_constant)

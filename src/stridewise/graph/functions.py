@@ -1,0 +1,98 @@
+"""NumPy's functions on traced arrays. Each gets its first argument traced."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import ShapeError, TracingError
+from ..ir.dtypes import BOOL
+from ..ir.node import Array
+from ..primitives import views
+from ..primitives.assemble import Assemble
+from ..primitives.elementwise import cast, elementwise
+from . import indexing, ufuncs
+
+
+def _where(condition: Array, chosen: Any = None, other: Any = None) -> Array:
+    if chosen is None or other is None:
+        raise TracingError(
+            "numpy.where needs all three arguments on traced arrays: a shape cannot depend on values"
+        )
+    operands, types = condition.trace.operands([chosen, other])
+    nodes = (condition.trace.node(operand, ufuncs.common_dtype(types)) for operand in operands)
+    return condition.with_node(elementwise("where", cast(condition.node, BOOL), *nodes))
+
+
+def _flip(x: Array, axis: Any = None) -> Array:
+    axes = indexing.axes_of(axis, x.ndim)
+    return x[tuple(slice(None, None, -1 if a in axes else 1) for a in range(x.ndim))]
+
+
+def _expand_dims(x: Array, axis: Any) -> Array:
+    ndim, lengths = x.ndim + np.size(axis), iter(x.shape)
+    axes = indexing.axes_of(axis, ndim)
+    return x.reshape([1 if a in axes else next(lengths) for a in range(ndim)])
+
+
+def _broadcast_to(x: Array, shape: Any) -> Array:
+    target = np.broadcast_shapes(shape)
+    if np.broadcast_shapes(x.shape, target) != target:
+        raise ShapeError(f"cannot broadcast {x.shape} to {target}")
+    return x.with_node(views.broadcast(x.node, target))
+
+
+def _concatenate(arrays: Sequence[Array], axis: int | None = 0) -> Array:
+    if axis is None:
+        arrays, axis = [x.ravel() for x in arrays], 0
+    first, (axis,) = arrays[0], indexing.axes_of(axis, arrays[0].ndim)
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    for x in arrays:
+        if x.ndim != first.ndim or (x.shape[:axis], x.shape[axis + 1 :]) != (before, after):
+            raise ShapeError(
+                f"cannot join {first.shape} and {x.shape} along axis {axis}: the others must match"
+            )
+    dtype = ufuncs.common_dtype([x.dtype for x in arrays])
+    parts = [x.astype(dtype) for x in arrays if x.shape[axis]] or [first.astype(dtype)]
+    edges = [0, *itertools.accumulate(x.shape[axis] for x in parts)]
+    cells = tuple(
+        (*map(range, before), range(*span), *map(range, after)) for span in itertools.pairwise(edges)
+    )
+    assembly = Assemble((*before, edges[-1], *after), cells, max(parts, key=np.size).node.order)
+    return parts[0].apply(assembly, *parts[1:]) if len(parts) > 1 else parts[0]
+
+
+def _split(x: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    (axis,) = indexing.axes_of(axis, x.ndim)
+    pieces = np.split(np.arange(x.shape[axis]), indices_or_sections)
+    return [x[(slice(None),) * axis + (slice(p[0], p[-1] + 1) if p.size else slice(0),)] for p in pieces]
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda x, *args, **options: getattr(x, name)(*args, **options)
+
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    **{
+        getattr(np, name): _method(name)
+        for name in ("sum", "mean", "var", "std", "max", "min", "ravel", "squeeze", "swapaxes")
+    },
+    np.amax: _method("max"),
+    np.amin: _method("min"),
+    np.reshape: lambda x, shape: x.reshape(shape),
+    np.transpose: lambda x, axes=None: x.transpose(axes),
+    np.clip: lambda x, a_min=None, a_max=None, **bounds: x.clip(**{"min": a_min, "max": a_max, **bounds}),
+    np.shape: lambda x: x.shape,
+    np.ndim: lambda x: x.ndim,
+    np.size: lambda x: x.size,
+    np.where: _where,
+    np.flip: _flip,
+    np.expand_dims: _expand_dims,
+    np.broadcast_to: _broadcast_to,
+    np.concatenate: _concatenate,
+    np.stack: lambda arrays, axis=0: _concatenate([_expand_dims(x, axis) for x in arrays], axis),
+    np.split: _split,
+}

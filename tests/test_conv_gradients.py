@@ -1,0 +1,222 @@
+"""Both gradients and the transposed convolution, by every algorithm."""
+
+import tracemalloc
+from functools import partial
+
+import numpy as np
+import pytest
+import torch.nn.functional as F
+
+import stridewise as sw
+from conv_cases import KINDS, draw_case, torch_conv, torch_gradients
+from support import assert_close, assert_matches_reference, normal, pick, run_python, tensor
+
+pytestmark = pytest.mark.kernels
+
+# Winograd's transforms and the FFT round more than a plain sum does.
+TOLERANCES = {"float32": 4e-5, "float64": 1e-12}
+
+
+def like(rng, y):
+    """A random gradient, usually in the result's own layout."""
+    return normal(rng, y.shape, y.dtype, pick(rng, None, *["first" if y.flags.c_contiguous else "last"] * 3))
+
+
+def check_with_gradients(rng, x, w, b, options, algorithm="auto"):
+    tolerance = TOLERANCES[x.dtype.name]
+    y, pullback = sw.vjp(lambda x, w: sw.conv(x, w, b, algorithm=algorithm, **options), x, w)
+    assert_close(y, torch_conv(x, w, b, **options), tolerance)
+    dy = like(rng, y)
+    for got, want in zip(pullback(dy), torch_gradients(dy, x, w, **options), strict=True):
+        assert_close(
+            got, want, tolerance if got.size > 4 else 30 * tolerance
+        )  # A lone sum may nearly cancel.
+
+
+@pytest.mark.draws(25)
+@pytest.mark.parametrize("kind", KINDS)
+def test_values_and_gradients_match_pytorch(rng, kind):
+    x, w, b, options = draw_case(rng, kind)
+    algorithm = pick(rng, "auto", pick(rng, *sw.conv_algorithms(x, w, **options)))
+    check_with_gradients(rng, x, w, b, options, algorithm)
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize(
+    ("x", "w", "options"),
+    [
+        ((2, 12, 150, 131), (12, 1, 3, 3), {"groups": 12, "stride": 2}),
+        ((2, 20, 9001), (20, 1, 5), {"groups": 20, "dilation": 3}),
+        ((1, 16, 12, 40, 40), (16, 1, 3, 3, 3), {"groups": 16}),
+        ((2, 16, 30, 30), (16, 1, 19, 19), {"groups": 16, "stride": 2}),
+        ((2, 3, 130, 1300), (3, 3, 3, 3), {}),
+        ((2, 3, 101, 90), (40, 3, 7, 7), {"stride": 2}),
+        ((7, 40, 23, 23), (24, 40, 3, 3), {}),
+        ((1, 16, 67, 70), (16, 16, 5, 5), {}),
+        ((3, 20, 14, 14), (100, 20, 1, 1), {}),
+    ],
+)
+def test_shapes_that_are_cut_into_many_tasks(rng, x, w, options, layout):
+    options = options | {"padding": [(size // 2, size // 2) for size in w[2:]]}
+    check_with_gradients(rng, normal(rng, x, layout=layout), normal(rng, w), None, options)
+
+
+@pytest.mark.draws(6)
+@pytest.mark.parametrize("kind", KINDS)
+def test_nan_and_inf_spoil_only_what_the_plain_formula_spoils(rng, kind):
+    x, w, _, options = draw_case(rng, kind)
+    dy = like(rng, sw.conv(x, w, **options))
+    spoiled = dy.copy(order="K")
+    for array in (x, spoiled):
+        array[tuple(pick(rng, 0, n - 1, rng.integers(n)) for n in array.shape)] = pick(rng, np.nan, np.inf)
+    calls = [partial(sw.conv, x, w, algorithm=name) for name in sw.conv_algorithms(x, w, **options)]
+    calls += [partial(sw.conv_grad_input, spoiled, w, x.shape), partial(sw.conv_grad_weight, dy, x, w.shape)]
+    for call in calls:
+        got, want = call(**options), call(**options, algorithm="reference")
+        np.testing.assert_array_equal(np.isfinite(got), np.isfinite(want))
+        assert_close(*(np.where(np.isfinite(want), y, 0) for y in (got, want)), 1e-3)
+
+
+@pytest.mark.draws(12)
+def test_winograd_matches_pytorch(rng):
+    groups, rank, dtype = pick(rng, 1, 1, 2), pick(rng, 2, 2, 3), pick(rng, "f4", "f8")
+    lengths = [int(rng.integers(3, 30 if rank == 2 else 9)) for _ in range(rank)]
+    x = normal(rng, (2, groups * pick(rng, 3, 16, 21), *lengths), dtype, layout=None)
+    w = normal(rng, (groups * pick(rng, 5, 32, 70), x.shape[1] // groups, *[2, 3, 3][-rank:]), dtype)
+    options = {"padding": [tuple(rng.integers(0, 3, 2).tolist()) for _ in lengths], "groups": groups}
+    check_with_gradients(rng, x, w, normal(rng, len(w), dtype), options, "winograd")
+
+
+def test_auto_keeps_float32_error_under_1e_4_on_a_deep_sum_far_from_zero(rng):
+    x, w = normal(rng, (2, 256, 28, 28), layout="last") + 3, normal(rng, (64, 256, 3, 3))
+    with sw.profile() as profile:
+        y = sw.conv(x, w, padding=1)
+    assert "winograd" in [step.algorithm for step in profile.steps]
+    assert_close(y, torch_conv(x, w, padding=[(1, 1)] * 2), 1e-4)
+
+
+@pytest.mark.draws(8)
+@pytest.mark.parametrize("kind", KINDS)
+def test_conv_transpose_matches_pytorch(rng, kind):
+    x, w, _, options = draw_case(rng, kind)
+    x = normal(rng, (len(x), len(w), *(min(n, 12) + 2 for n in x.shape[2:])), x.dtype, layout=None)
+    options["padding"] = [min(before, 1) for before, _ in options["padding"]]
+    options["output_padding"] = [
+        int(rng.integers(max(pair))) for pair in zip(options["stride"], options["dilation"])
+    ]
+    b = normal(rng, w.shape[1] * options["groups"], x.dtype)
+    want = getattr(F, f"conv_transpose{x.ndim - 2}d")(tensor(x), tensor(w), tensor(b), **options)
+    tolerance = TOLERANCES[x.dtype.name]
+    assert_close(
+        assert_matches_reference(lambda x: sw.conv_transpose(x, w, b, **options), x, tolerance=tolerance),
+        want,
+        tolerance,
+    )
+
+
+def test_conv_transpose_with_output_padding_beyond_the_stride():
+    y = sw.conv_transpose(
+        np.full((1, 1, 8, 8), 0.5), np.ones((1, 3, 2, 2)), padding=3, dilation=2, output_padding=1
+    )
+    np.testing.assert_array_equal(y, np.full((1, 3, 5, 5), 2.0), strict=True)
+
+
+@pytest.mark.parametrize("flip_kernel", [False, True])
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("padding", ["same", "causal", "full", "valid"])
+def test_conv_transpose_is_the_adjoint(rng, padding, size, flip_kernel):
+    dy, w = normal(rng, (2, 4, 7), "f8"), normal(rng, (4, 3, size), "f8")
+    options = {"stride": 2, "padding": padding, "flip_kernel": flip_kernel}
+    dx = sw.conv_transpose(dy, w, **options)
+    x = normal(rng, dx.shape, "f8")
+    assert (dx * x).sum() == pytest.approx((sw.conv(x, w, **options) * dy).sum())
+    assert padding != "same" or dx.shape == (2, 3, 14)
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect", "circular", "replicate"])
+def test_the_gradient_functions_are_the_pullback(rng, mode):
+    x, w = normal(rng, (2, 4, 9, 8)), normal(rng, (6, 2, 3, 2))
+    options = {"stride": (2, 1), "padding": 2, "groups": 2, "padding_mode": mode, "flip_kernel": True}
+    y, pullback = sw.vjp(partial(sw.conv, **options), x, w)
+    dy = like(rng, y)
+    dx, dw = pullback(dy)
+    assert_close(sw.conv_grad_input(dy, w, x.shape, **options), dx)
+    assert_close(sw.conv_grad_weight(dy, x, w.shape, **options), dw)
+    assert (dx * x).sum() == pytest.approx((dy * y).sum(), rel=1e-4) == (dw * w).sum()
+
+
+def test_bad_arguments_name_their_cause():
+    x, w = np.ones((1, 2, 8)), np.ones((2, 2, 3))
+    for call, message in (
+        (lambda: sw.conv(x, w, algorithm="winograd"), "'winograd' cannot run this call.*direct"),
+        (lambda: sw.conv_transpose(x, np.ones((3, 2, 3))), r"needs \(2, outputs // groups"),
+        (lambda: sw.conv_transpose(x, w, stride=2, output_padding=2), "less than stride 2"),
+        (lambda: sw.conv_transpose(x, w, padding=5), "removes all 10 cells"),
+        (lambda: sw.conv_grad_input(x, w, (1, 2, 8)), r"dy has shape \(1, 2, 8\).*has \(1, 2, 6\)"),
+        (lambda: sw.conv_grad_weight(x, x, (2, 2, 3)), "dy has shape"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def peak_bytes(call):
+    tracemalloc.start()
+    call()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_a_depthwise_call_into_out_needs_under_a_megabyte(layout):
+    """The first call in a process, whose peak counts the arena and scratch. Kernels allocate nothing."""
+    code = f"""
+    import tracemalloc
+    x, out = (np.ones((64, 256, n), np.float32) for n in (1024, 1023))
+    if {layout == "last"}:
+        x, out = (a.transpose(0, 2, 1).copy().transpose(0, 2, 1) for a in (x, out))
+    sw.conv(x[:1, :16, :16], np.ones((16, 1, 2), np.float32), groups=16)
+    sw.compile(sw.conv).explain(x, np.ones((256, 1, 2), np.float32), groups=256)
+    tracemalloc.start()
+    sw.conv(x, np.ones((256, 1, 2), np.float32), groups=256, out=out)
+    print(tracemalloc.get_traced_memory()[1], out.min(), out.max())
+    """
+    peak, low, high = run_python(code, STRIDEWISE_NUM_THREADS=2).stdout.split()[-3:]
+    assert int(peak) < 1e6
+    assert low == high == "2.0"
+
+
+def test_groups_cost_no_allocations_and_no_steps():
+    x, counts = np.ones((4, 256, 64), np.float32), []
+    for groups in (256, 1):
+        call = partial(
+            sw.conv,
+            x,
+            np.ones((256, 256 // groups, 2), np.float32),
+            groups=groups,
+            out=np.empty((4, 256, 63), "f4"),
+        )
+        with sw.profile() as profile:
+            call()
+        counts.append((peak_bytes(call) // 1024, len(profile.steps)))
+    assert counts[0][0] <= counts[1][0]
+    assert counts[0][1] <= 2
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_a_wide_window_to_few_channels_needs_little_scratch(layout):
+    code = f"""
+    import tracemalloc
+    x = np.ones((16, 64, 224, 224), "f4") if {layout == "first"} else np.ones((16, 224, 224, 64), "f4").transpose(0, 3, 1, 2)
+    tracemalloc.start()
+    y = sw.conv(x, np.ones((3, 64, 9, 9), np.float32), padding=4)
+    print(tracemalloc.get_traced_memory()[1] - y.nbytes, y.max())
+    """
+    peak, largest = run_python(code, STRIDEWISE_NUM_THREADS=2).stdout.split()
+    assert int(peak) < 64e6
+    assert float(largest) == 64 * 81
+
+
+def test_a_vast_dilation_pads_nothing_in_memory():
+    y = sw.conv(np.ones((1, 3, 4, 4)), np.ones((8, 3, 3, 3)), padding="same", dilation=10**5)
+    assert (y == 3).all()
