@@ -11,6 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from benchmarks import BenchmarkError
+from benchmarks.options import chosen
 from benchmarks.worker import Contender, Worker
 
 OURS = "stridewise"
@@ -95,9 +96,7 @@ def compare(name: str, case: Case, options: Namespace, progress: tqdm) -> Compar
 
 def compare_all(cases: Mapping[str, Case], options: Namespace) -> list[Comparison]:
     """Runs the cases that pass the filter."""
-    names = list(filter(options.filter.search, cases))
-    if not names:
-        raise BenchmarkError("\n  ".join([f"no case matches {options.filter.pattern!r}. There are:", *cases]))
+    names = chosen(cases, options.filter)
     comparisons = []
     with tqdm(total=len(names) * options.rounds, unit="round", leave=False, disable=None) as progress:
         for name in names:

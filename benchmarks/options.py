@@ -2,8 +2,10 @@
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Collection
 from pathlib import Path
 
+from benchmarks import BenchmarkError
 from benchmarks.machine import usable_cores
 
 
@@ -28,6 +30,19 @@ def add_common_options(parser: ArgumentParser) -> None:
     add("--json", type=Path, metavar="FILE", help="also write the results and their conditions here")
 
 
+def add_filter_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--filter", type=pattern, default="", metavar="REGEX", help="run only the cases whose name matches"
+    )
+
+
+def chosen(names: Collection[str], wanted: re.Pattern[str]) -> list[str]:
+    """The names that pass `--filter`, of which there must be some."""
+    if matches := list(filter(wanted.search, names)):
+        return matches
+    raise BenchmarkError("\n  ".join([f"no case matches {wanted.pattern!r}. There are:", *names]))
+
+
 def add_comparison_options(parser: ArgumentParser, contenders: list[str], seconds: float) -> None:
     """Adds the options of a suite that sets `contenders` against each other."""
 
@@ -39,7 +54,7 @@ def add_comparison_options(parser: ArgumentParser, contenders: list[str], second
 
     add = parser.add_argument
     add("--seconds", type=float, default=seconds, help="length of one contender's turn (%(default)s)")
-    add("--filter", type=pattern, default="", metavar="REGEX", help="run only the cases whose name matches")
+    add_filter_option(parser)
     add(
         "--contenders",
         type=some_contenders,

@@ -51,7 +51,7 @@ def span(values: Sequence[float], decimals: int) -> str:
 
 def comparison_row(comparison: Comparison) -> dict[str, str]:
     row = {"case": comparison.name}
-    row |= {f"{name} (ms)": f"{seconds * 1e3:.2f}" for name, seconds in comparison.medians.items()}
+    row |= {f"{name} (ms)": f"{seconds * 1e3:.3f}" for name, seconds in comparison.medians.items()}
     if comparison.ratio:
         row |= {"ratio": f"{comparison.ratio:.2f}", "by round": span(comparison.round_ratios, 2)}
     return row

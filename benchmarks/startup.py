@@ -1,16 +1,16 @@
-"""How long a new process takes to import Stridewise, and to reach EfficientNet-B0's first result."""
+"""How long a new process takes to import Stridewise, and to reach a first result or gradient."""
 
 import subprocess
 import sys
 import time
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
 from tqdm import trange
 
 from benchmarks import BenchmarkError, networks
+from benchmarks.options import add_filter_option, chosen
 from benchmarks.report import Report, span
 from benchmarks.worker import environment
 
@@ -22,6 +22,16 @@ import stridewise.models
 
 model = stridewise.models.load({model!r}, weights={weights!r})
 print(model(np.ones({shape}, np.float32)).argmax())
+"""
+
+FIRST_GRADIENT = """\
+import stridewise as sw
+from benchmarks.chains import CHAINS
+
+chain = CHAINS["small chain"]
+step = sw.compile(sw.value_and_grad(lambda *arguments: chain.loss(sw, *arguments)))
+value, grads = step(*chain.arguments())
+print(value)
 """
 
 # Timed from the inside: two whole processes differ by more than this in noise alone.
@@ -48,30 +58,39 @@ def run_program(program: str, variables: dict[str, str]) -> tuple[float, str]:
     return seconds, line
 
 
-def time_round(weights: Path, threads: int) -> dict[str, float]:
-    first_result = FIRST_RESULT.format(model=MODEL, weights=str(weights), shape=(1, *networks.IMAGE_SHAPE))
-    with TemporaryDirectory(prefix="stridewise-cache-") as cache:
-        variables = environment(threads) | {"STRIDEWISE_CACHE_DIR": cache}
-        variables.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
-        cold, _ = run_program(first_result, variables)
-        warm, _ = run_program(first_result, variables)
-        _, import_time = run_program(IMPORT_TIME, variables)
-    return {
-        "first result, empty cache": cold,
-        "first result, warm cache": warm,
-        "import stridewise, after numpy": float(import_time),
-    }
+def programs(options: Namespace) -> dict[str, str]:
+    """The programs that pass the filter, by name."""
+
+    def first_result() -> str:
+        weights = networks.weights_file(MODEL, options.work)
+        return FIRST_RESULT.format(model=MODEL, weights=str(weights), shape=(1, *networks.IMAGE_SHAPE))
+
+    writers = {"first result": first_result, "first gradient": lambda: FIRST_GRADIENT}
+    return {name: writers[name]() for name in chosen(writers, options.filter)}
+
+
+def time_round(programs: dict[str, str], threads: int) -> dict[str, float]:
+    variables = environment(threads)
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
+    times = {}
+    for name, program in programs.items():
+        with TemporaryDirectory(prefix="stridewise-cache-") as cache:
+            for state in ["empty", "warm"]:
+                seconds, _ = run_program(program, variables | {"STRIDEWISE_CACHE_DIR": cache})
+                times[f"{name}, {state} cache"] = seconds
+    _, import_time = run_program(IMPORT_TIME, variables)
+    return times | {"import stridewise, after numpy": float(import_time)}
 
 
 def add_options(parser: ArgumentParser) -> None:
-    """The common options are all that this suite needs."""
+    add_filter_option(parser)
 
 
 def run(options: Namespace) -> Report:
-    weights = networks.weights_file(MODEL, options.work)
+    sources = programs(options)
     progress = trange(1 + options.rounds, unit="round", leave=False, disable=None)
     # The first round is dropped: it writes bytecode and brings the files into memory.
-    _, *rounds = [time_round(weights, options.threads) for _ in progress]
+    _, *rounds = [time_round(sources, options.threads) for _ in progress]
     table, cases = [], []
     for name in rounds[0]:
         seconds = [times[name] for times in rounds]
