@@ -87,18 +87,25 @@ def time_calls(call: Call, seconds: float) -> list[float]:
     return times
 
 
+def take_turn(call: Call, seconds: float) -> list[float]:
+    time_calls(call, seconds * WARM_UP_SHARE)
+    return time_calls(call, seconds)
+
+
+def touch_heap() -> None:
+    bytearray(HEAP_BYTES)  # Filled and freed at once, which leaves its pages with malloc.
+
+
 def serve(connection: Connection) -> None:
     """The process's side: answers one `load`, then any number of `take_turn`."""
-    bytearray(HEAP_BYTES)  # Filled and freed at once, which leaves its pages with malloc.
+    touch_heap()
     contender, threads = connection.recv()
     call = contender(threads)
     call()  # The first call may compile. The result to check is that of the path that gets timed.
     result = call()
     connection.send(result if isinstance(result, tuple) else (result,))
     while True:
-        seconds = connection.recv()
-        time_calls(call, seconds * WARM_UP_SHARE)
-        connection.send(time_calls(call, seconds))
+        connection.send(take_turn(call, connection.recv()))
 
 
 if __name__ == "__main__":
