@@ -40,7 +40,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     command("info", "print the version, the CPU, the threads, the cache and the models")
 
-    option = command("cache", "show or clear the cache of compiled kernels").add_argument
+    option = command("cache", "show or clear the compiled kernels and the tuning records").add_argument
     option("action", nargs="?", choices=["clear"], help="remove every compiled kernel")
 
     return parser.parse_args(argv)

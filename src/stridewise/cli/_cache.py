@@ -1,12 +1,14 @@
-"""`stridewise cache`: the compiled kernels on disk."""
+"""`stridewise cache`: the compiled kernels and the tuning records on disk."""
 
 from stridewise.backends.cpu import cache
 from stridewise.cli._terminal import count, printable
+from stridewise.graph import records
 
 
 def run(action: str | None) -> int:
     if action == "clear":
-        print(f"Removed {count(cache.clear(), 'file')} from {printable(str(cache.folder()))}")
+        removed = cache.clear() + records.clear()
+        print(f"Removed {count(removed, 'file')} from {printable(str(cache.folder()))}")
     else:
         print(summary())
     return 0
@@ -14,4 +16,5 @@ def run(action: str | None) -> int:
 
 def summary() -> str:
     entries, size = cache.usage()
-    return f"{printable(str(cache.folder()))} ({count(entries, 'file')}, {size / 1e6:.1f} MB)"
+    kernels = f"{printable(str(cache.folder()))} ({count(entries, 'file')}, {size / 1e6:.1f} MB)"
+    return f"{kernels} and {count(tuned, 'tuning record')}" if (tuned := records.count()) else kernels
