@@ -44,7 +44,7 @@ class _Affine(NamedTuple):
 
 
 def _is_tame(operation: str, constant: Node) -> bool:
-    """An extreme factor could take a weight out of range, and an infinite one does not distribute over a sum."""
+    """An extreme factor could take a weight out of range, and an infinite one does not distribute."""
     sizes = abs(evaluate([constant])[0])
     return bool((((sizes > 1e-12) & (sizes < 1e12)) | ((sizes == 0) & (operation == "multiply"))).all())
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,16 +12,17 @@ import numpy as np
 from ..errors import DTypeError, ShapeError, TracingError
 from ..ir.dtypes import FLOAT64, is_float
 from ..ir.node import Argument, Node, apply, scalar, substitute, walk
+from ..primitives.elementwise import in_order
 from ..primitives.views import Variable, broadcast, reapply
 from . import tracing, trees
-from .backward import Nodes, backward, worth_keeping
+from .backward import Nodes, backward, remembered_backward, worth_keeping
 from .concrete import ConcreteTrace
 from .tracing import Trace, Traced
 
 
 @contextmanager
 def _tracing(fresh: Callable[[], ConcreteTrace]) -> Iterator[tuple[Trace, ConcreteTrace | None]]:
-    """The trace that is running, or else a new one, which is then given twice: its results are ours to compute."""
+    """The trace that is running, or else a new one, given twice because its results are ours to compute."""
     if outer := tracing.current.get():
         yield outer, None
     else:
@@ -48,9 +49,17 @@ def _variables(trace: Trace, tree: Any, name: str) -> tuple[Any, Nodes]:
     return trees.unflatten(structure, iter(variables)), tuple(x.node for x in variables if x is not None)
 
 
-def _like(tree: Any, trace: Trace, nodes: Sequence[Node]) -> Any:
-    remaining = iter(nodes)
-    return trees.tree_map(lambda _: Traced(trace, next(remaining)), tree)
+def _leaves(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    trees.flatten(tree, leaves)
+    return leaves
+
+
+def _refilled(tree: Any, values: Iterable[Any]) -> Any:
+    """The tree with these values for its leaves, but for those that are None."""
+    leaves: list[Any] = []
+    structure, remaining = trees.flatten(tree, leaves), iter(values)
+    return trees.unflatten(structure, (None if leaf is None else next(remaining) for leaf in leaves))
 
 
 def _computed(tree: Any, trace: ConcreteTrace | None, keep: Sequence[Node] = ()) -> Any:
@@ -65,12 +74,6 @@ def _computed(tree: Any, trace: ConcreteTrace | None, keep: Sequence[Node] = ())
     return trees.unflatten(structure, (wrap(next(arrays)) if isinstance(x, Traced) else x for x in leaves))
 
 
-def _traced_leaves(trace: Trace, tree: Any, what: str) -> tuple[Any, list[Traced]]:
-    tree, leaves = trees.tree_map(lambda leaf: trace.array(leaf, what), tree), list[Any]()
-    trees.flatten(tree, leaves)
-    return tree, [leaf for leaf in leaves if leaf is not None]
-
-
 def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
     """Returns `fn(*args)`, and a pullback from a gradient of that result to one gradient for each argument.
 
@@ -78,20 +81,22 @@ def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[
     """
     with _tracing(ConcreteTrace) as (trace, own):
         arguments, variables = _variables(trace, args, "args")
-        y, results = _traced_leaves(trace, fn(*arguments), "the result")
-    outputs = tuple(result.node for result in results)
+        returned = fn(*arguments)
+        results = [trace.array(leaf, "the result") for leaf in _leaves(returned) if leaf is not None]
+    y, outputs = _refilled(returned, results), tuple(result.node for result in results)
 
     def pullback(dy: Any) -> tuple[Any, ...]:
         with _tracing(own.fork if own else ConcreteTrace) as (later, ours):
-            cotangents: list[Node] = []
-            trees.tree_map(lambda result, given: cotangents.append(_cotangent(later, result, given)), y, dy)
-            if own and not ours:
+            cotangents = _cotangents(later, y, dy)
+            if own and ours:
+                gradients = remembered_backward(outputs, cotangents, variables)
+            elif own:
                 gradients = _backward_elsewhere(own, later, outputs, cotangents, variables)
-            elif own or later is trace:
-                gradients = backward(outputs, tuple(cotangents), variables)
+            elif later is trace:
+                gradients = backward(outputs, cotangents, variables)
             else:
                 raise TracingError("a pullback that was made inside compile or grad can only be called there")
-        answer: tuple[Any, ...] = _computed(_like(arguments, later, gradients), ours)
+        answer: tuple[Any, ...] = _computed(_refilled(arguments, (Traced(later, g) for g in gradients)), ours)
         return answer
 
     return _computed(y, own, _residuals(outputs, variables) if own else ()), pullback
@@ -108,12 +113,24 @@ def _unknown(outputs: Nodes) -> Nodes:
 
 
 def _backward_elsewhere(
-    own: ConcreteTrace, other: Trace, outputs: Nodes, cotangents: Sequence[Node], variables: Nodes
+    own: ConcreteTrace, other: Trace, outputs: Nodes, cotangents: Nodes, variables: Nodes
 ) -> Nodes:
     """For a pullback that is called inside another trace, which meets its stored values as plain arrays."""
-    given = {node: other.capture(array, "a stored value") for node, array in own.known.items()}
-    given.update(zip(_unknown(outputs), cotangents))
-    return tuple(substitute(backward(outputs, _unknown(outputs), variables), given, reapply))
+    unknown = _unknown(outputs)
+    gradients = remembered_backward(outputs, unknown, variables)
+    needed = (node for node in walk(gradients, own.known.__contains__) if node in own.known)
+    given = {node: other.capture(own.known[node], "a stored value") for node in needed}
+    moved = substitute(gradients, given | dict(zip(unknown, cotangents)), reapply)
+    return tuple(in_order(gradient, variable.order) for gradient, variable in zip(moved, variables))
+
+
+def _cotangents(trace: Trace, y: Any, dy: Any) -> Nodes:
+    try:
+        matched = trees.tree_map(lambda _, given: given, y, dy)
+    except ValueError as error:
+        raise ShapeError(f"the pullback's gradient must be nested as the result is, but {error}") from None
+    pairs = zip(_leaves(y), _leaves(matched))
+    return tuple(_cotangent(trace, result, given) for result, given in pairs if result is not None)
 
 
 def _cotangent(trace: Trace, result: Traced, given: Any) -> Node:
@@ -173,8 +190,9 @@ def _differentiated(
                     raise TypeError(f"with has_aux the function must return (value, anything), not {value!r}")
                 value, aux = value
             value = _scalar_result(trace, value)
-        gradients = backward((value.node,), (broadcast(scalar(1, value.dtype), value.shape),), variables)
-        gradient = _like(tuple(arguments[position] for position in positions), trace, gradients)
+        one = broadcast(scalar(1, value.dtype), value.shape)
+        gradients = (remembered_backward if own else backward)((value.node,), (one,), variables)
+        gradient = _refilled(tuple(args[p] for p in positions), (Traced(trace, g) for g in gradients))
         return _computed(answer(value, aux, gradient if np.iterable(argnums) else gradient[0]), own)
 
     return differentiated
@@ -182,7 +200,7 @@ def _differentiated(
 
 def _positions(argnums: Any, count: int) -> list[int]:
     given = list(argnums) if np.iterable(argnums) else [argnums]
-    positions = [n % count for n in given if isinstance(n, (int, np.integer)) and -count <= n < count]
+    positions = [int(n) % count for n in given if isinstance(n, (int, np.integer)) and -count <= n < count]
     if len(set(positions)) < len(given):
         raise ValueError(
             f"argnums={argnums!r} must name different positional arguments, and the call has {count}"

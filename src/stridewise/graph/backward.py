@@ -17,7 +17,6 @@ from .tracing import Trace, Traced
 Nodes = tuple[Node, ...]
 
 
-@functools.lru_cache(maxsize=32)  # A training loop outside `compile` asks the same on every step.
 def backward(outputs: Nodes, cotangents: Nodes, variables: Nodes) -> Nodes:
     """The gradient of each variable, in its own memory order. Paths to no variable are never built."""
     nodes, active = walk(outputs, lambda node: node.is_constant or node in variables), set(variables)
@@ -46,6 +45,11 @@ def backward(outputs: Nodes, cotangents: Nodes, variables: Nodes) -> Nodes:
                         add(source, gradient)
     gradients = (totals[v].node if v in totals else broadcast(scalar(0, v.dtype), v.shape) for v in variables)
     return tuple(in_order(gradient, variable.order) for gradient, variable in zip(gradients, variables))
+
+
+# A training loop outside `compile` asks the same on every step. Its graphs have arguments for arrays, whereas
+# a compiled function's would keep its constants alive here.
+remembered_backward = functools.lru_cache(maxsize=32)(backward)
 
 
 def _unbroadcast(gradient: Traced, node: Node) -> Traced:

@@ -71,6 +71,16 @@ def _split(x: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     return [x[(slice(None),) * axis + (slice(p[0], p[-1] + 1) if p.size else slice(0),)] for p in pieces]
 
 
+def _diff(x: Array, n: int = 1, axis: int = -1) -> Array:
+    if n < 0:
+        raise ValueError(f"diff's order must be at least 0, not {n}")
+    (axis,) = indexing.axes_of(axis, x.ndim)
+    before, difference = (slice(None),) * axis, np.not_equal if x.dtype == BOOL else np.subtract
+    for _ in range(n):
+        x = difference(x[*before, 1:], x[*before, :-1])
+    return x
+
+
 def _method(name: str) -> Callable[..., Any]:
     return lambda x, *args, **options: getattr(x, name)(*args, **options)
 
@@ -95,4 +105,5 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.concatenate: _concatenate,
     np.stack: lambda arrays, axis=0: _concatenate([_expand_dims(x, axis) for x in arrays], axis),
     np.split: _split,
+    np.diff: _diff,
 }

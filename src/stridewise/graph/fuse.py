@@ -60,7 +60,7 @@ class Group:
         return self.load is nodes
 
     def adopt(self, other: Group) -> bool:
-        """Puts an elementwise group at the start of the epilogue, unless broadcasting would repeat its work."""
+        """Puts an elementwise group first in the epilogue, unless broadcasting would repeat its work."""
         fits = other.first.size in (1, self.first.size) and self.takes_epilogue(other.epilogue)
         if fits:
             self.epilogue = other.epilogue + self.epilogue

@@ -69,7 +69,8 @@ class _Memory:
             offset += base.primitive.offset(base.inputs[0]) * base.dtype.itemsize
             (base,) = base.inputs
         if isinstance(base.primitive, Place):
-            base, offset = self._wholes[base], offset + base.primitive.offset * base.dtype.itemsize
+            offset += base.primitive.offset * base.dtype.itemsize
+            base = self._wholes[base]
         if isinstance(base.primitive, Argument):
             buffer = Buffer("argument", base.primitive.position)
         elif base.is_constant:

@@ -17,7 +17,7 @@ from ..errors import DTypeError, ShapeError, TracingError
 from ..ir.dtypes import FLOAT64, DType, check_dtype, compute_dtype, is_float
 from ..ir.layout import Shape
 from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, scalar
-from ..primitives.elementwise import COMPARISONS, cast
+from ..primitives.elementwise import COMPARISONS, Bound, Clip, cast
 from ..primitives.reduction import Kind, Reduce
 from . import indexing, ufuncs
 from .capture import Captures
@@ -217,16 +217,22 @@ class Traced(NDArrayOperatorsMixin):
         return variance._finish(dtype, axis, keepdims)
 
     def std(self, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Traced:
-        deviation: Traced = self.var(axis, dtype, ddof=ddof, keepdims=keepdims) ** 0.5
+        variance: Any = self.var(axis, dtype, ddof=ddof, keepdims=keepdims)
+        # The root's slope at 0 is infinite: this way equal values get a gradient of 0 rather than NaN.
+        deviation: Traced = variance.apply(Bound("maximum"), variance.dtype.type(0)) ** 0.5
         return deviation
 
-    def clip(self, min: Any = None, max: Any = None) -> Any:
-        x: Any = self
+    def clip(self, min: Any = None, max: Any = None) -> Traced:
         if self.dtype.kind in "iu":  # A bound outside the type's range binds nothing.
             min = None if type(min) is int and min <= np.iinfo(self.dtype).min else min
             max = None if type(max) is int and max >= np.iinfo(self.dtype).max else max
-        x = x if min is None else np.maximum(x, min)
-        return x if max is None else np.minimum(x, max)
+        return self._clipped(np.maximum, min)._clipped(np.minimum, max)
+
+    def _clipped(self, ufunc: np.ufunc, bound: Any) -> Traced:
+        if bound is None:
+            return self
+        promoted = ufunc(self, bound)
+        return Traced(self.trace, apply(Clip(ufunc.__name__), *promoted.node.inputs), promoted.weak)
 
     def _rebound(self, result: Traced) -> Traced:
         """`x += y` binds x to a new array of the same type."""
@@ -255,7 +261,7 @@ class Traced(NDArrayOperatorsMixin):
         dtypes = ufuncs.operand_dtypes(ufunc, types)
         if name in COMPARISONS and int in types and dtypes[0].kind in "iu" and dtypes[0].itemsize < 8:
             dtypes = (np.dtype(np.int64),) * 2  # The number may lie outside the array's range.
-        if name == "power" and type(operands[1]) is float:  # Its value decides the formula.
+        if name == "power" and type(operands[1]) is float and operands[1] in ufuncs.SIMPLE_POWERS:
             operands[1] = self.with_node(scalar(operands[1], dtypes[1]))
         nodes = map(self.trace.node, operands, dtypes)
         node = ufuncs.RULES[name](*nodes)
@@ -289,6 +295,9 @@ class Traced(NDArrayOperatorsMixin):
 
     def __index__(self) -> int:
         return operator.index(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise TracingError(

@@ -18,6 +18,8 @@ from ..primitives.views import reshape
 Promotable = DType | type[int] | type[float]
 
 _LARGEST_UNROLLED_POWER = 16
+# The exponents that have a formula of their own.
+SIMPLE_POWERS = frozenset([0.5, *range(1, _LARGEST_UNROLLED_POWER + 1)])
 
 
 def common_dtype(types: Sequence[Promotable]) -> DType:
@@ -37,11 +39,9 @@ def operand_dtypes(ufunc: np.ufunc, types: Sequence[Promotable]) -> tuple[DType,
 
 
 def _power(x: Node, y: Node) -> Node:
-    exponent = y.primitive.reference().item() if isinstance(y.primitive, Scalar) else None
-    if exponent == 0.5:
-        return elementwise("sqrt", x)
-    whole = exponent is not None and float(exponent).is_integer()
-    if exponent and whole and 0 < exponent <= _LARGEST_UNROLLED_POWER:
+    if isinstance(y.primitive, Scalar) and (exponent := y.primitive.reference().item()) in SIMPLE_POWERS:
+        if exponent == 0.5:
+            return elementwise("sqrt", x)
         return functools.reduce(functools.partial(elementwise, "multiply"), [x] * int(exponent))
     if not is_float(x.dtype):
         raise TypeError(

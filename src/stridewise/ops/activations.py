@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from ..graph.indexing import axes_of
 from ..ir.node import Array
 from ..primitives.elementwise import Bound, Elementwise
 from .channels import per_channel
+from .checks import checked, is_number
 
 
 def _bounded(x: Array, operation: str, bound: Array) -> Array:
@@ -61,6 +63,12 @@ def selu(x: Array, *, out: Array | None = None) -> Array:
     return elu(x, 1.6732632423543772) * 1.0507009873554805
 
 
+def _check_celu(x: Array = None, alpha: Any = 1.0, *_: Any, **__: Any) -> None:
+    if is_number(alpha) and alpha == 0:
+        raise ValueError("celu divides by `alpha`, so it must not be 0: relu is that limit")
+
+
+@checked(_check_celu)
 @operation("x", floats=("alpha",))
 def celu(x: Array, alpha: float = 1.0, *, out: Array | None = None) -> Array:
     """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
@@ -107,6 +115,12 @@ def hardswish(x: Array, *, out: Array | None = None) -> Array:
     return x * hardsigmoid(x)
 
 
+def _check_hardtanh(x: Array = None, min_val: Any = -1.0, max_val: Any = 1.0, *_: Any, **__: Any) -> None:
+    if is_number(min_val) and is_number(max_val) and min_val > max_val:
+        raise ValueError(f"hardtanh's min_val={min_val} is over its max_val={max_val}: swap them")
+
+
+@checked(_check_hardtanh)
 @operation("x", floats=("min_val", "max_val"))
 def hardtanh(x: Array, min_val: float = -1.0, max_val: float = 1.0, *, out: Array | None = None) -> Array:
     """`clip(x, min_val, max_val)`."""
@@ -135,7 +149,8 @@ def softsign(x: Array, *, out: Array | None = None) -> Array:
 @operation("x")
 def logsigmoid(x: Array, *, out: Array | None = None) -> Array:
     """`log(sigmoid(x))`, with no overflow."""
-    return np.minimum(x, 0) - np.log1p(np.exp(-abs(x)))
+    # Each branch is smooth, so that every derivative is right at 0, as those of `abs` would not be.
+    return _negative_part(x) - np.log1p(np.exp(np.where(x > 0, -x, x)))
 
 
 @operation("x")

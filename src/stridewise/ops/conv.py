@@ -40,9 +40,8 @@ class _Geometry:
         if self.algorithm not in ("auto", "fastest"):
             names = cpu_backend().algorithms(result.node)
             if not isinstance(self.algorithm, str) or self.algorithm not in names:
-                raise ValueError(
-                    f"algorithm={self.algorithm!r} cannot run this call: use auto, fastest, {', '.join(names)}"
-                )
+                choices = ", ".join(["auto", "fastest", *names])
+                raise ValueError(f"algorithm={self.algorithm!r} cannot run this call: use {choices}")
         return result
 
     def bordered(self, x: Array) -> Array:

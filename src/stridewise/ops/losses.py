@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from ..errors import ShapeError
@@ -10,12 +12,19 @@ from ..ir.dtypes import is_float
 from ..ir.node import Array
 from ..primitives.gather import Gather
 from .channels import per_channel
+from .checks import checked, is_number
 from .indexing import as_indices
 from .normalization import log_softmax
 
 _LABELS = "cross_entropy's `labels`"
 
 
+def _check_smoothing(*_: Any, label_smoothing: Any = 0.0, **__: Any) -> None:
+    if is_number(label_smoothing) and not 0 <= label_smoothing <= 1:
+        raise ValueError(f"cross_entropy's label_smoothing must be from 0 to 1, not {label_smoothing}")
+
+
+@checked(_check_smoothing)
 @operation("logits", "weight", as_given=("labels",), floats=("label_smoothing",))
 def cross_entropy(
     logits: Array,
@@ -41,8 +50,8 @@ def cross_entropy(
     rest, is_soft = logits.shape[:axis] + logits.shape[axis + 1 :], is_float(labels.dtype)
     if labels.shape != (logits.shape if is_soft else rest):
         raise ShapeError(
-            f"{_LABELS} holds {labels.dtype} in shape {labels.shape}, and logits of shape {logits.shape} need "
-            f"integers in shape {rest} or probabilities in their own"
+            f"{_LABELS} holds {labels.dtype} in shape {labels.shape}, and logits of shape {logits.shape} "
+            f"need integers in shape {rest} or probabilities in their own"
         )
     if not axis:
         logits, labels = logits[None], labels[None]
@@ -68,9 +77,7 @@ def cross_entropy(
         return losses.sum() if reduction == "sum" else losses.reshape(rest)
     if counted is None:
         return losses.mean()
-    each = (
-        logits.dtype.type(1)
-        if weight is None
-        else logits.constant(np.broadcast_to(weight, logits.shape)).apply(pick, labels)
-    )
-    return losses.sum() / np.where(counted, each, 0).sum()
+    if weight is None:
+        return losses.sum() / counted.sum(dtype=logits.dtype)
+    weights: Array = np.broadcast_to(weight, logits.shape)
+    return losses.sum() / np.where(counted, weights.apply(pick, labels), 0).sum()

@@ -41,7 +41,7 @@ def batch_norm_train(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Array:
-    """Normalises with the batch's own statistics. Returns the result, and the new running mean and variance."""
+    """Normalises with the batch's own statistics. Returns (y, new running mean, new running variance)."""
     for name, values in (("running_mean", running_mean), ("running_var", running_var)):
         per_channel(values, x, f"batch_norm_train's `{name}`")
     if not x.size:
@@ -88,6 +88,6 @@ def log_softmax(x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
 def logsumexp(x: Array, axis: int = -1, *, keepdims: bool = False, out: Array | None = None) -> Array:
     """`log(sum(exp(x)))` along an axis, with no overflow."""
     peak = x.max(axis, keepdims=True) if x.size else x.sum(axis, keepdims=True)
-    peak = np.where(abs(peak) == np.inf, 0, peak).apply(Detach())
+    peak = np.where(abs(peak) == np.inf, 0, peak.apply(Detach()))
     total = np.log(np.exp(x - peak).sum(axis, keepdims=True)) + peak
     return total if keepdims else total.squeeze(axes_of(axis, x.ndim))

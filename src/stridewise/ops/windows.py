@@ -77,7 +77,7 @@ def transposed_windows(
     dilation: Sizes,
     odd_first: bool,
 ) -> Windows:
-    """The windows of a convolution whose outputs have these lengths, or more where `extra` reaches a stride."""
+    """The windows of a convolution with outputs of these lengths, or more where `extra` reaches a stride."""
     windows = []
     extras = [
         whole_number(cells, "output_padding", 0) for cells in per_axis(extra, "output_padding", len(lengths))

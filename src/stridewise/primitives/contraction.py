@@ -2,7 +2,8 @@
 
 Both inputs are float32, or both float64. The three convolutions are the three ways to leave one factor out of
 
-    sum over n, o, c, p, t of  dy[n, o, p] * w[o, c, t] * x[n, group(o) + c, p * stride + t * dilation - before]
+    sum over n, o, c, p, t of
+        dy[n, o, p] * w[o, c, t] * x[n, group(o) + c, p * stride + t * dilation - before]
 
 so they share one geometry, and the gradients of each are the other two.
 """

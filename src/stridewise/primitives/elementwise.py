@@ -121,6 +121,14 @@ class Bound(Elementwise):
 
 
 @dataclass(frozen=True)
+class Clip(Elementwise):
+    """A "maximum" or "minimum" as in `clip`: a tie goes to the array."""
+
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
+        return np.where(y == inputs[0], *((0, dy) if position else (dy, 0)))
+
+
+@dataclass(frozen=True)
 class Cast(Elementwise):
     operation: str = field(default="cast", init=False)
     dtype: DType

@@ -71,7 +71,7 @@ class Pool(Primitive):
 
 @dataclass(frozen=True)
 class Unfold(View):
-    """Shows a padded array as (batch, channels, *outputs, *window). It is only compared, so has no gradient."""
+    """Shows a padded array as (batch, channels, *outputs, *window). Only compared, it needs no gradient."""
 
     windows: Windows
 

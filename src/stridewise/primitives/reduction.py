@@ -44,7 +44,7 @@ class Reduce(Primitive):
         (x,) = inputs
         if self.kind == "sum":
             return np.broadcast_to(dy, x.shape)
-        chosen = x == y  # Ties share.
+        chosen = (x == y) | np.isnan(x)  # Ties share.
         return np.where(chosen, dy / chosen.astype(x.dtype).sum(self.axes, keepdims=True), 0)
 
     def flops(self, node: Node) -> int:

@@ -51,10 +51,9 @@ class Indexing(CpuAlgorithm):
         index_ranges = 1 if adds else min(count, pieces)
         inner_ranges = max(1, min(width // _LEAST_INNER, pieces // index_ranges))
         grid = [*(extent(y.shape, run) for run in outer), index_ranges, inner_ranges]
+        tensors = view(x), view(indices), view(y)
         cuts = Cut.of(count, index_ranges), Cut.of(width, inner_ranges)
-        arguments = IndexArguments(
-            *map(view, (x, indices, y)), FAULT, Grid.of(grid), *cuts, self.indexed.length
-        )
+        arguments = IndexArguments(*tensors, FAULT, Grid.of(grid), *cuts, self.indexed.length)
         schedule = IndexSchedule(lanes_for(y.dtype), self.indexed.wraps, bool(inner))
         return Launch(
             scatter if adds else gather, schedule, arguments, math.prod(grid), error=self.indexed.error
