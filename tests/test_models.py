@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import timm_oracle as oracle
+import torch
 from PIL import Image
+from support import assert_close
 from timm_oracle import CAT, COFFEE, assert_same_logits, timm
 
 import stridewise as sw
@@ -89,6 +91,51 @@ def test_apply_is_pure_and_agrees_with_the_call(resnet):
         np.testing.assert_equal(state, resnet.state)
         shifted = resnet.params | {"fc.bias": resnet.params["fc.bias"] + 1}
         assert_same_logits(apply(shifted, resnet.state, x)[0], logits + 1)
+
+
+def last_stage(layer):
+    return layer.startswith("layer4.")
+
+
+@pytest.mark.parametrize(
+    ("name", "train", "transform"),
+    [
+        pytest.param("resnet18", True, sw.compile, id="resnet18"),
+        pytest.param("resnet18", last_stage, lambda fn: fn, id="resnet18-last-stage-eager"),
+        pytest.param("mobilenetv2_100", True, sw.compile, id="mobilenetv2_100"),
+        pytest.param("efficientnet_b0", True, sw.compile, id="efficientnet_b0"),
+    ],
+)
+def test_training_matches_timm(name, train, transform):
+    """In float64: statistics of a dozen values magnify float32's rounding, and rectifiers flip on it."""
+    ours, theirs = models.load(name, "random", num_classes=5), timm.create_model(name, num_classes=5).double()
+    params, state = sw.tree_map(lambda array: array.astype(np.float64), (ours.params, ours.state))
+    x, labels = oracle.images(3, 40, 56).astype(np.float64), np.array([4, 0, 2])
+    theirs.load_state_dict(sw.tree_map(torch.from_numpy, params | state))
+    for layer, module in theirs.named_modules():
+        module.training = train is True or train(layer)
+    expected = torch.nn.functional.cross_entropy(theirs(torch.from_numpy(x)), torch.from_numpy(labels))
+    expected.backward()
+
+    def loss(params, state, x, seed):
+        logits, state = ours.apply(params, state, x, train=train, seed=seed)
+        return sw.cross_entropy(logits, labels), state
+
+    (value, new_state), grads = transform(sw.value_and_grad(loss, has_aux=True))(
+        params, state, x, np.array(7)
+    )
+    assert_close(value, expected.item(), 1e-9)
+    # A bias that a later batch norm cancels has a gradient of mere rounding, hence the absolute bound.
+    for key, tensor in theirs.named_parameters():
+        np.testing.assert_allclose(grads[key], tensor.grad.numpy(), rtol=1e-7, atol=1e-9, err_msg=key)
+    for key in state:
+        np.testing.assert_allclose(new_state[key], theirs.get_buffer(key).numpy(), atol=1e-9, err_msg=key)
+    np.testing.assert_equal(state, ours.state)
+
+
+def test_train_is_not_a_layer_name(resnet):
+    with pytest.raises(TypeError, match="function of a layer's name, not 'layer4'"):
+        resnet.apply(resnet.params, resnet.state, oracle.images(1, 32, 32), train="layer4")
 
 
 def test_apply_names_what_is_missing(resnet):

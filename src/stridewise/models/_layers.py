@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import stridewise as sw
@@ -29,9 +29,15 @@ class Slot:
 
 @dataclass(frozen=True)
 class Layers:
-    """Layers whose keys start with `prefix`."""
+    """Layers whose names start with `prefix`.
+
+    The batch norms whose names `trains` accepts use the batch's statistics, and leave their new running
+    ones in `updates`, which all blocks share.
+    """
 
     supply: Callable[[str, Slot], Array]
+    trains: Callable[[str], bool] = lambda name: False
+    updates: dict[str, Array] = field(default_factory=dict)
     prefix: str = ""
 
     def under(self, name: str) -> Layers:
@@ -64,7 +70,7 @@ class Layers:
         bias = self._array(name, "bias", Slot(shape, 0.0, 0.1 * scale))
         mean = self._array(name, "running_mean", Slot(shape, 0.0, trainable=False))
         var = self._array(name, "running_var", Slot(shape, 1.0, trainable=False))
-        return self._normalize(x, mean, var, weight, bias)
+        return self._normalize(self.prefix + name, x, mean, var, weight, bias)
 
     def linear(self, name: str, x: Array, features: int) -> Array:
         """A fully connected layer with a bias."""
@@ -75,12 +81,16 @@ class Layers:
     def _array(self, layer: str, role: str, slot: Slot) -> Array:
         return self.supply(f"{self.prefix}{layer}.{role}", slot)
 
-    def _normalize(self, x: Array, mean: Array, var: Array, weight: Array, bias: Array) -> Array:
-        return sw.batch_norm(x, mean, var, weight, bias, eps=1e-5)
+    def _normalize(self, layer: str, x: Array, mean: Array, var: Array, weight: Array, bias: Array) -> Array:
+        if not self.trains(layer):
+            return sw.batch_norm(x, mean, var, weight, bias)
+        y, mean, var = sw.batch_norm_train(x, mean, var, weight, bias)
+        self.updates.update({f"{layer}.running_mean": mean, f"{layer}.running_var": var})
+        return y
 
 
 class Survey(Layers):
     """Layers for finding slots, where only shapes matter. Batch norms keep shapes, and are slow to trace."""
 
-    def _normalize(self, x: Array, mean: Array, var: Array, weight: Array, bias: Array) -> Array:
+    def _normalize(self, layer: str, x: Array, mean: Array, var: Array, weight: Array, bias: Array) -> Array:
         return x

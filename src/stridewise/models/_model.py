@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -64,15 +64,29 @@ class Model:
         return self._preprocessing(images)
 
     def apply(
-        self, params: Mapping[str, Array], state: Mapping[str, Array], images: Array
+        self,
+        params: Mapping[str, Array],
+        state: Mapping[str, Array],
+        images: Array,
+        *,
+        train: bool | Callable[[str], bool] = False,
+        seed: int | Array = 0,
     ) -> tuple[Array, dict[str, Array]]:
-        """The logits and the state, as a pure function of the weights. It also works inside `sw.compile`."""
+        """The logits and the new state, as a pure function of the weights, for `sw.grad` and `sw.compile`.
+
+        `train` says which batch norms use the batch's statistics and update their running ones: all, none,
+        or those whose name, such as "layer4.0.bn1", it accepts. `seed` is for layers that draw random
+        numbers, which no architecture has.
+        """
         _check(images)
+        if not (callable(train) or isinstance(train, bool | np.bool_)):
+            raise TypeError(f"train must be True, False or a function of a layer's name, not {train!r}")
         arrays = {**params, **state}
         if problems := misfits(self._slots, arrays):
             raise WeightsError(f"params and state do not fit {self.name}: {'; '.join(problems)}")
-        net = Layers(lambda key, _: arrays[key])
-        return self._architecture.logits(net, images, self.num_classes), dict(state)
+        net = Layers(lambda key, _: arrays[key], train if callable(train) else lambda _: bool(train))
+        logits = self._architecture.logits(net, images, self.num_classes)
+        return logits, {key: net.updates.get(key, old) for key, old in state.items()}
 
     @cached_property
     def params(self) -> dict[str, np.ndarray]:
