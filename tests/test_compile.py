@@ -1,4 +1,5 @@
 import collections
+import copy
 import gc
 import tracemalloc
 import warnings
@@ -172,3 +173,57 @@ def test_new_sizes_compile_almost_nothing():
                 model(np.zeros((1, 3, height, width), np.float32))
     assert profile.plans == 100
     assert profile.kernels_compiled + profile.kernels_loaded <= 5
+
+
+def test_a_scratch_array_may_be_edited_during_a_trace():
+    def fn(x):
+        scratch = np.zeros(100)
+        for i in range(3):
+            scratch[1] += 10**i  # A cell that a sample of the array would miss.
+            x = x + scratch
+        return x
+
+    assert sw.compile(fn)(np.zeros(100))[:3].tolist() == [0, 123, 0]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "derive"),
+    [(torch.from_numpy, lambda w: w.T), (np.asarray, lambda w: w * 2)],
+    ids=["view", "new"],
+)
+def test_a_weight_that_each_trace_derives_is_kept_once_for_all_shapes(rng, wrap, derive):
+    w = wrap(rng.standard_normal((700, 700)))
+    fn = sw.compile(lambda x: x @ derive(w))
+    fn(np.ones((20, 700)))
+    tracemalloc.start()
+    for rows in (19, 18, 17):
+        x = normal(rng, (rows, 700), "f8")
+        assert_close(fn(x), x @ np.asarray(derive(w)))
+    gc.collect()
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < w.nbytes
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_compiled_method_of_a_copy_uses_the_copys_arrays(duplicate):
+    class Layer:
+        @sw.compile
+        def forward(self, x):
+            return x * self.weight
+
+    layer, x = Layer(), np.ones(2)
+    layer.weight = np.full(2, 2.0)
+    assert layer.forward(x).tolist() == [2, 2]
+    other = duplicate(layer)
+    other.weight = np.full(2, 3.0)
+    assert (other.forward(x).tolist(), layer.forward(x).tolist()) == ([3, 3], [2, 2])
+
+
+def test_a_closed_over_tensor_that_requires_a_gradient_raises_once_gradients_are_on():
+    w = torch.ones(2, requires_grad=True)
+    fn = sw.compile(lambda x: x * w)
+    with torch.no_grad():
+        assert fn(torch.ones(2)).tolist() == [1, 1]
+    with pytest.raises(sw.DTypeError, match="requires a gradient"):
+        fn(torch.ones(2))

@@ -130,3 +130,20 @@ def test_a_new_float_plans_nothing():
     with sw.profile() as profile:
         assert [sw.leaky_relu(x, slope)[0] for slope in (0.5, 2, np.float32(4))] == [-0.5, -2, -4]
     assert profile.plans == 0
+
+
+def test_torch_notices_a_write_into_out():
+    weight, out = torch.ones(3, requires_grad=True), torch.ones(3)
+    loss = (weight * out).sum()
+    sw.relu(torch.zeros(3), out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_floats_that_make_no_sense_are_refused_on_every_call():
+    x = np.ones(3)
+    assert sw.hardtanh(x, 2.0, 3.0).tolist() == [2, 2, 2]
+    with pytest.raises(ValueError, match=r"min_val=2\.0 is over its max_val=1\.0"):
+        sw.hardtanh(x, 2.0, 1.0)
+    with pytest.raises(ValueError, match="must not be 0"):
+        sw.compile(lambda x: sw.celu(x, alpha=0.0))(x)

@@ -164,3 +164,18 @@ def test_random_graphs_match_the_reference(rng):
     for got, want in zip(sw.compile(fn)(x), sw.compile(fn, reference=True)(x), strict=True):
         assert got.strides == want.strides
         np.testing.assert_allclose(got, want, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.draws(12)
+def test_gradients_of_random_graphs_match_the_reference(rng):
+    channels, side = pick(rng, 1, 3, 8, 21), pick(rng, 1, 5, 11)
+    x = normal(rng, (pick(rng, 1, 2), channels, side, side), np.float64, layout=None)
+    fn = random_graph(rng, channels)
+    dy = [normal(rng, y.shape, np.float64, layout=None) for y in sw.compile(fn, reference=True)(x)]
+
+    def gradient(x, dy):
+        return sw.vjp(fn, x)[1](dy)[0]
+
+    want = sw.compile(gradient, reference=True)(x, dy)
+    for got in (gradient(x, dy), sw.compile(gradient)(x, dy)):
+        np.testing.assert_allclose(got, want, rtol=1e-9, atol=1e-9)

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 import torch.nn.functional as F
 from support import assert_close, assert_matches_reference, normal, pick, tensor
 
@@ -75,3 +76,37 @@ def test_bad_arguments_name_their_cause():
         sw.avg_pool(x, 0)
     with pytest.raises(sw.ShapeError, match=r"window of 9 cells.*length 8"):
         sw.avg_pool(x, 9)
+
+
+@pytest.mark.draws(12)
+def test_max_pools_indices_and_both_gradients_match_pytorch(rng):
+    x, window, dilation, options = draw_case(rng, (1, 1, 2))
+    x[...] = np.round(x)  # Most windows hold a tie.
+    theirs = tensor(x).requires_grad_()
+    y, indices = getattr(F, f"max_pool{len(window)}d")(
+        theirs, window, dilation=dilation, return_indices=True, **options
+    )
+    got = sw.max_pool(x, window, dilation=dilation, return_indices=True, **options)
+    assert_close(got[0], y.detach())
+    np.testing.assert_array_equal(got[1], indices.numpy(), strict=True)
+
+    def both(x):
+        return sw.max_pool(x, window, dilation=dilation, **options), sw.avg_pool(x, window, **options)
+
+    results = y, getattr(F, f"avg_pool{len(window)}d")(theirs, window, **options)
+    dy = [normal(rng, tuple(result.shape), x.dtype, layout=None) for result in results]
+    assert_close(sw.vjp(both, x)[1](dy)[0], *torch.autograd.grad(results, theirs, [*map(tensor, dy)]))
+
+
+def test_the_index_of_minus_infinity_is_the_first_cell_and_never_padding():
+    _, indices = sw.max_pool(np.full((1, 1, 4, 4), -np.inf), 3, padding=1, return_indices=True)
+    assert indices.tolist() == [[[[0, 2], [8, 10]]]]
+
+
+def test_ceil_mode_lets_a_window_be_longer_than_the_input():
+    for pool in (sw.max_pool, sw.avg_pool):
+        assert pool(np.ones((1, 1, 2)), 3, stride=2, ceil_mode=True).tolist() == [[[1]]]
+
+
+def test_same_padding_may_be_given_for_each_axis():
+    assert sw.avg_pool(np.ones((1, 1, 5)), 2, padding=("same",)).tolist() == [[[1, 1, 1]]]

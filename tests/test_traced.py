@@ -158,3 +158,16 @@ def test_in_place_operators_bind_a_new_array_of_the_same_type():
 def test_what_is_missing_or_wrong_is_named(fn, error, message):
     with pytest.raises(error, match=message):
         sw.compile(fn)(np.ones((2, 3)))
+
+
+def test_a_ufunc_cannot_write_into_a_traced_array():
+    with pytest.raises(sw.TracingError, match="takes no `out`"):
+        sw.compile(lambda y: np.add(y, 1, out=y))(np.ones(3))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: x < 300, lambda x: x == -1, lambda x: x > -1, lambda x: x != 256, lambda x: x.clip(-5, 300)],
+)
+def test_an_integer_may_lie_outside_the_arrays_range(fn):
+    assert_follows_numpy(fn, np.array([0, 44, 255], np.uint8))

@@ -8,9 +8,10 @@ from collections.abc import Container
 import numpy as np
 
 from ..ir.dtypes import is_float
+from ..ir.layout import Shape
 from ..ir.node import Node, scalar, walk
 from ..primitives.elementwise import Elementwise, in_order
-from ..primitives.views import View, broadcast
+from ..primitives.views import Broadcast, View, broadcast
 from .capture import Captures
 from .tracing import Trace, Traced
 
@@ -29,7 +30,9 @@ def backward(outputs: Nodes, cotangents: Nodes, variables: Nodes) -> Nodes:
 
     def add(node: Node, gradient: Traced) -> None:
         gradient = _unbroadcast(gradient, node)
-        totals[node] = totals[node] + gradient if node in totals else gradient
+        if node in totals:
+            gradient = _spread(_compact(totals[node]) + _compact(gradient), node.shape)
+        totals[node] = gradient
 
     for output, cotangent in zip(outputs, cotangents):
         if output in active:
@@ -37,12 +40,8 @@ def backward(outputs: Nodes, cotangents: Nodes, variables: Nodes) -> Nodes:
     for node in reversed(nodes):
         if node in totals and node not in variables:
             for position, source in enumerate(node.inputs):
-                if source in active:
-                    gradient = node.primitive.gradient(
-                        position, totals[node], *map(traced, (node, *node.inputs))
-                    )
-                    if gradient is not None:
-                        add(source, gradient)
+                if source in active and (gradient := _passed_back(totals[node], node, position)) is not None:
+                    add(source, gradient)
     gradients = (totals[v].node if v in totals else broadcast(scalar(0, v.dtype), v.shape) for v in variables)
     return tuple(in_order(gradient, variable.order) for gradient, variable in zip(gradients, variables))
 
@@ -52,11 +51,30 @@ def backward(outputs: Nodes, cotangents: Nodes, variables: Nodes) -> Nodes:
 remembered_backward = functools.lru_cache(maxsize=32)(backward)
 
 
+def _passed_back(dy: Traced, node: Node, position: int) -> Traced | None:
+    is_elementwise, arrays = isinstance(node.primitive, Elementwise), map(dy.with_node, (node, *node.inputs))
+    gradient = node.primitive.gradient(position, _compact(dy) if is_elementwise else dy, *arrays)
+    return _spread(gradient, node.shape) if is_elementwise and gradient is not None else gradient
+
+
+def _compact(gradient: Traced) -> Traced:
+    """Without the broadcast that a sum's gradient starts as.
+
+    Elementwise work would take that for a large array: it would follow its order, and fold it at full size.
+    """
+    node = gradient.node
+    return gradient.with_node(node.inputs[0]) if isinstance(node.primitive, Broadcast) else gradient
+
+
+def _spread(gradient: Traced, shape: Shape) -> Traced:
+    return gradient.with_node(broadcast(gradient.node, shape))
+
+
 def _unbroadcast(gradient: Traced, node: Node) -> Traced:
     shape = np.broadcast_shapes(gradient.shape, node.shape)
     added = len(shape) - node.ndim
     axes = tuple(a for a, length in enumerate(shape) if a < added or length != node.shape[a - added])
-    gradient = gradient.with_node(broadcast(gradient.node, shape))
+    gradient = _spread(gradient, shape)
     return gradient.sum(axes).reshape(node.shape) if axes else gradient
 
 
