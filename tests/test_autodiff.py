@@ -190,10 +190,26 @@ def test_the_function_may_branch_on_values():
 
 def test_a_value_can_be_printed_or_read_and_then_has_no_gradient():
     def fn(x):
-        return dot(x, np.asarray(x)), f"{x.sum():.1f}"
+        return dot(x, np.array(x.tolist())) * np.asarray(x > 0).all(), f"{x.sum():.1f}"
 
     gradient, text = sw.grad(fn, has_aux=True)(X)
     assert (gradient.tolist(), text) == ([1, 2, 3], "6.0")
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: np.mean([x[0], x[1]]),
+        lambda x: np.asarray(x).sum(),
+        lambda x: sw.softmax([x[0], x[1]])[0],
+        lambda x: dot(x, list(x)),
+        lambda x: Y.dot(x),
+        lambda x: np.zeros(3).__setitem__(..., x),
+    ],
+)
+def test_numpy_cannot_drop_a_gradient_unseen(fn):
+    with pytest.raises(sw.TracingError, match="would lose its gradient"):
+        sw.grad(fn)(X)
 
 
 def test_a_small_array_may_be_refilled_while_the_function_runs():

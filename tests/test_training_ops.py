@@ -132,3 +132,5 @@ def test_bad_arguments_of_cross_entropy_name_their_cause():
     ):
         with pytest.raises(ValueError, match=message):
             sw.cross_entropy(logits, **{"labels": labels} | wrong)
+    with pytest.raises(TypeError, match="ignore_index must be an integer, not None"):
+        sw.cross_entropy(logits, labels, ignore_index=None)

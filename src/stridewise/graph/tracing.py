@@ -59,8 +59,8 @@ class Trace:
             return Traced(self, self.capture(value, what))
         if value.trace is not self or not self.is_open:
             raise TracingError(
-                f"{what} was traced by another call of a compiled function: pass it as an argument or "
-                "return it, rather than keep it in a variable outside the function"
+                f"{what} was traced by another call of a compiled or differentiated function: pass it as an "
+                "argument or return it, rather than keep it in a variable outside the function"
             )
         return value
 
@@ -279,7 +279,16 @@ class Traced(NDArrayOperatorsMixin):
         raise AttributeError(f"`{name}` is not available on traced arrays")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Host:
-        return np.array(self.trace.value(self.node), dtype)
+        value = self.trace.value(self.node)
+        if is_float(self.dtype) and self.trace.is_open:  # NumPy asks unseen, as in np.mean([a, b]).
+            raise TracingError(
+                "a traced array would lose its gradient as a NumPy array: join traced arrays with np.stack, "
+                "and read plain values with item() or tolist(), or return them with has_aux"
+            )
+        return np.array(value, dtype)
+
+    def tolist(self) -> Any:
+        return self.trace.value(self.node).tolist()
 
     def item(self) -> Any:
         return self.trace.value(self.node).item()

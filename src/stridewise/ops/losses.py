@@ -42,6 +42,8 @@ def cross_entropy(
     """
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction={reduction!r} is unknown: use mean, sum or none")
+    if not isinstance(ignore_index, (int, np.integer)):
+        raise TypeError(f"ignore_index must be an integer, not {ignore_index!r}")
     if not logits.ndim or not logits.shape[min(1, logits.ndim - 1)]:
         raise ShapeError(
             f"cross_entropy's logits need an axis with one or more classes, and have {logits.shape}"
