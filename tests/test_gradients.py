@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close, normal, pick, tensor
+from support import assert_close, assert_matches_reference, normal, pick, tensor
 
 import stridewise as sw
 from stridewise.primitives.elementwise import GRADIENTS, REFERENCES
@@ -166,6 +166,19 @@ def test_gradients_match_pytorch(rng, name):
     ):
         args = [normal(rng, shape, dtype, layout) for shape in shapes]
         assert_matches_pytorch(rng, ours, theirs, args, [mode, "reference"])
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize(
+    "name", ["linear", "matmul", "avg_pool", "max_pool", "conv_transpose", "take", "pad reflect", "slices"]
+)
+def test_the_gradient_of_a_plain_sum_reaches_kernels_as_one_broadcast_number(rng, name, layout):
+    ours, _, shapes = CASES[name]
+
+    def gradients(args, scale):
+        return sw.grad(lambda args: ours(*args).sum() * scale)(args)
+
+    assert_matches_reference(gradients, [normal(rng, shape, "f8", layout) for shape in shapes], 2.0)
 
 
 def test_every_elementwise_operation_on_floats_has_a_rule():
