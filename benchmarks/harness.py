@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from statistics import median
 
@@ -78,19 +79,18 @@ def check_agreement(results: Mapping[str, tuple[np.ndarray, ...]]) -> dict[str, 
     return errors
 
 
-def compare(name: str, case: Case, options: Namespace, progress: tqdm) -> Comparison:
+def compare(name: str, case: Case, options: Namespace, worker_for: Callable[[str], Worker], progress: tqdm) -> Comparison:
     contenders = {key: contender for key, contender in case().items() if key in options.contenders}
     if not contenders:
         raise BenchmarkError("none of the chosen contenders runs this case: leave it out with --filter")
-    with ExitStack() as stack:
-        workers = [stack.enter_context(Worker(key, options.threads)) for key in contenders]
-        errors = check_agreement({worker.name: worker.load(contenders[worker.name]) for worker in workers})
-        times = {key: [] for key in contenders}
-        for _ in range(options.rounds):
-            for worker in workers:
-                times[worker.name].append(worker.take_turn(options.seconds))
-            workers.append(workers.pop(0))  # Another goes first in the next round.
-            progress.update()
+    workers = list(map(worker_for, contenders))
+    errors = check_agreement({worker.name: worker.load(contenders[worker.name]) for worker in workers})
+    times = {key: [] for key in contenders}
+    for _ in range(options.rounds):
+        for worker in workers:
+            times[worker.name].append(worker.take_turn(options.seconds))
+        workers.append(workers.pop(0))  # Another goes first in the next round.
+        progress.update()
     return Comparison(name, times, errors)
 
 
@@ -98,11 +98,12 @@ def compare_all(cases: Mapping[str, Case], options: Namespace) -> list[Compariso
     """Runs the cases that pass the filter."""
     names = chosen(cases, options.filter)
     comparisons = []
-    with tqdm(total=len(names) * options.rounds, unit="round", leave=False, disable=None) as progress:
+    with tqdm(total=len(names) * options.rounds, unit="round", leave=False, disable=None) as progress, ExitStack() as stack:
+        worker_for = cache(lambda key: stack.enter_context(Worker(key, options.threads)))
         for name in names:
             progress.set_description(name)
             try:
-                comparisons.append(compare(name, cases[name], options, progress))
+                comparisons.append(compare(name, cases[name], options, worker_for, progress))
             except BenchmarkError as error:
                 raise BenchmarkError(f"{name}: {error}") from None
     return comparisons

@@ -97,15 +97,18 @@ def touch_heap() -> None:
 
 
 def serve(connection: Connection) -> None:
-    """The process's side: answers one `load`, then any number of `take_turn`."""
+    """The process's side: answers each `load`, and each `take_turn` that follows it."""
     touch_heap()
-    contender, threads = connection.recv()
-    call = contender(threads)
-    call()  # The first call may compile. The result to check is that of the path that gets timed.
-    result = call()
-    connection.send(result if isinstance(result, tuple) else (result,))
     while True:
-        connection.send(take_turn(call, connection.recv()))
+        match connection.recv():
+            case contender, threads:
+                call = None  # The last case's sessions and threads go before the next one's come.
+                call = contender(threads)
+                call()  # The first call may compile. The result to check is that of the path that gets timed.
+                result = call()
+                connection.send(result if isinstance(result, tuple) else (result,))
+            case seconds:
+                connection.send(take_turn(call, seconds))
 
 
 if __name__ == "__main__":

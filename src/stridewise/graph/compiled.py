@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from ..errors import DTypeError
+from ..errors import DTypeError, TracingError
 from ..ir.arrays import ArrayKind, as_argument, is_plain, kind_of
 from ..ir.node import Argument, Host, Node, Spec, apply
-from . import trees
+from . import tracing, trees
 from .capture import Captures
 from .program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
 from .tracing import Trace, Traced
@@ -97,7 +97,12 @@ class Compiled:
         call = self._read(args, kwargs)
         if call is None:  # Inside another trace this function is just more of that graph.
             return self._fn(*args, **kwargs)
-        program, structure, leaves = self._entry(call)
+        try:
+            program, structure, leaves = self._entry(call)
+        except TracingError:
+            if tracing.current.get() is None:
+                raise
+            return self._fn(*args, **kwargs)  # It may close over that trace's arrays.
         self._captures.check()
         results = program.allocate()
         program.run(call.arrays, results)
@@ -154,7 +159,7 @@ class Compiled:
         )
         args, kwargs = trees.unflatten(call.structure, traced)
         returned: list[Any] = []
-        positions: dict[Node, int] = {}
+        outputs: list[Node] = []
         leaves: list[int | _Static] = []
         with trace.running():
             structure = trees.flatten(self._fn(*args, **kwargs), returned)
@@ -162,9 +167,10 @@ class Compiled:
                 if isinstance(leaf, (*_STATIC, float)):
                     leaves.append(_Static(type(leaf), leaf))
                 else:
-                    leaves.append(positions.setdefault(trace.array(leaf, "a result").node, len(positions)))
+                    leaves.append(len(outputs))
+                    outputs.append(trace.array(leaf, "a result").node)
         self._captures.settle()
-        outputs, specs = list(positions), list(map(result_spec, positions))
+        specs = list(map(result_spec, outputs))
         if self._reference:
             return _Entry(ReferenceProgram(outputs, specs), structure, leaves)
         return _Entry(NativeProgram(outputs, specs, len(call.arrays), started, self._tune), structure, leaves)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ..ir.backend import Backend
@@ -15,6 +15,9 @@ from ..primitives.pad import Pad
 from ..primitives.pool import Pool
 from ..primitives.views import Reshape, Transpose, View, base_of, broadcast, reapply, reshape
 
+# Names the algorithm for a convolution whose inputs are laid out, given whether its result keeps their order.
+Chooser = Callable[[Node, bool], str]
+
 
 @dataclass(frozen=True)
 class _Deliver(Copy):
@@ -24,7 +27,7 @@ class _Deliver(Copy):
     foldable = False
 
 
-def lower(outputs: Sequence[Node], backend: Backend, tune: bool = False) -> list[Node]:
+def lower(outputs: Sequence[Node], backend: Backend, choose: Chooser) -> list[Node]:
     feed_windows = _feeding_windows(outputs)
 
     def rule(node: Node, inputs: list[Node]) -> Node:
@@ -42,10 +45,8 @@ def lower(outputs: Sequence[Node], backend: Backend, tune: bool = False) -> list
         if not all(source.size for source in inputs):  # Sums of no terms.
             return broadcast(scalar(0, node.dtype), node.shape)
         keep_order = node not in feed_windows
-        if isinstance(primitive, Convolution) and primitive.algorithm in ("fastest", "auto" if tune else ""):
-            from .tuning import fastest  # It runs plans, so it imports this module.
-
-            primitive = replace(primitive, algorithm=fastest(apply(primitive, *inputs), backend, keep_order))
+        if isinstance(primitive, Convolution):
+            primitive = replace(primitive, algorithm=choose(apply(primitive, *inputs), keep_order))
         return backend.lower(apply(primitive, *inputs), keep_order)
 
     return rewrite(outputs, rule)

@@ -17,7 +17,7 @@ from . import arena
 from .affine import fold_affine
 from .evaluate import fold
 from .fuse import Group, fuse
-from .lower import deliver, lower
+from .lower import Chooser, deliver, lower
 
 
 def make_plan(
@@ -25,10 +25,10 @@ def make_plan(
     specs: Sequence[Spec | None],
     arguments: int,
     backend: Backend,
-    tune: bool = False,
+    choose: Chooser,
 ) -> tuple[Plan, list[Node]]:
     """The plan that computes `outputs` into arrays with these specs, and the constant nodes that it uses."""
-    lowered = lower(fold_affine(outputs), backend, tune)
+    lowered = lower(fold_affine(outputs), backend, choose)
     results = tuple(
         spec or Spec.dense(node.shape, node.dtype, node.order) for spec, node in zip(specs, lowered)
     )

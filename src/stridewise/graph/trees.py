@@ -51,22 +51,21 @@ def tree_map(fn: Callable[..., Any], *trees: Any) -> Any:
     if not trees:
         raise TypeError("tree_map needs at least one tree after the function")
 
-    def visit(path: str, first: Any, *others: Any) -> Any:
-        for other in others:
-            if _keys(other) != _keys(first):
-                raise ValueError(
-                    f"tree_map's trees differ at {path}: {_outline(first)} and {_outline(other)}"
-                )
-        if _keys(first) is None:
-            return None if first is None else fn(first, *others)
-        keys = tuple(first) if isinstance(first, dict) else None
-        children = [
-            visit(f"{path}[{key!r}]", first[key], *(other[key] for other in others))
-            for key in keys or range(len(first))
-        ]
-        return unflatten((type(first), keys, (None,) * len(children)), iter(children))
+    return _map(fn, "tree", *trees)
 
-    return visit("tree", *trees)
+
+def _map(fn: Callable[..., Any], path: str, first: Any, *others: Any) -> Any:
+    for other in others:
+        if _keys(other) != _keys(first):
+            raise ValueError(f"tree_map's trees differ at {path}: {_outline(first)} and {_outline(other)}")
+    if _keys(first) is None:
+        return None if first is None else fn(first, *others)
+    keys = tuple(first) if isinstance(first, dict) else None
+    children = [
+        _map(fn, f"{path}[{key!r}]", first[key], *(other[key] for other in others))
+        for key in keys or range(len(first))
+    ]
+    return unflatten((type(first), keys, (None,) * len(children)), iter(children))
 
 
 def _keys(tree: Any) -> set[Any] | int | None:

@@ -29,6 +29,13 @@ _HOPELESS_RATIO, _HOPELESS_SECONDS = 3, 2e-3
 _winners: dict[str, str] = {}
 
 
+def choose(backend: Backend, tune: bool, node: Node, keep_order: bool) -> str:
+    """The algorithm that a convolution names, or the fastest if it asks for that or `tune` overrules "auto"."""
+    assert isinstance(node.primitive, Convolution)
+    name = node.primitive.algorithm
+    return fastest(node, backend, keep_order) if name == "fastest" or (tune and name == "auto") else name
+
+
 def fastest(node: Node, backend: Backend, keep_order: bool) -> str:
     """The algorithm for a convolution or one of its gradients, whose inputs are already laid out."""
     candidates = [name for name in backend.algorithms(node) if name != "reference"]
@@ -78,7 +85,7 @@ def _trials(
     trials: dict[str, Callable[[], None]] = {}
     for name in candidates:
         output = apply(replace(conv, algorithm=name), *inputs)
-        plan, _ = make_plan([output], [wanted], len(arguments), backend)
+        plan, _ = make_plan([output], [wanted], len(arguments), backend, functools.partial(choose, backend, False))
         trials[name] = functools.partial(backend.link(plan).run, (*arguments, *map(result_for, plan.results)))
     return trials
 

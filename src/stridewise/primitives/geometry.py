@@ -43,6 +43,10 @@ class Window:
     def outputs(self) -> int:
         return (self.padded - self.reach) // self.stride + 1
 
+    @property
+    def is_pointwise(self) -> bool:
+        return self.size == 1 == self.stride and self.padded == self.length
+
     def without_padding(self) -> Window:
         """The same window, on an axis that already holds the padding."""
         return Window(self.padded, self.size, self.stride, self.dilation)

@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import math
 
-from ....ir.layout import ceil_div
-from ....ir.node import Node
-from ....primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution
+from ....ir.arrays import CACHE_LINE
+from ....ir.layout import round_up
+from ....ir.node import Node, apply
+from ....primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution, Matmul
 from ....primitives.elementwise import in_order
-from ....primitives.views import cut
+from ....primitives.views import cut, reshape
 from . import fft, planes, product, strips, transposed, weight_product, winograd
 from .base import has_few_channels, is_channels_first, lanes_for, with_channels_inside
 from .library import lower_reference
 from .strip_tables import Axis
+from .tiling import NEAR_BYTES
 
 # A larger channels-last input with few outputs is read where it lies, since a copy would be as large.
 _MOST_COPIED = 32 << 20
@@ -67,16 +69,27 @@ def _direct(node: Node, conv: Conv, keep_order: bool) -> Node:
         return y
     if strips.suits(conv.groups, inputs, outputs, lanes):
         return strips.lower_conv(node, x, w, list(map(Axis.of, conv.windows)), conv.groups, keep_order)
-    row = math.prod(node.shape[2:]) if conv.taps == 1 else node.shape[-1]
-    fills_vectors = row >= 0.8 * lanes * ceil_div(row, lanes)
-    if (
-        keep_order
-        and is_channels_first(x)
-        and fills_vectors
-        and (y := planes.lower_conv(node, conv, True, x))
-    ):
+    if keep_order and is_channels_first(x) and (y := _channels_first(node, conv)):
         return y
     return product.lower_conv(node, conv)
+
+
+def _channels_first(node: Node, conv: Conv) -> Node | None:
+    """A dense convolution with vectors along the pixels, unless transposing both ways is quicker."""
+    (x, w), lanes, last = node.inputs, lanes_for(node.dtype), conv.windows[-1]
+    is_pointwise = all(window.is_pointwise for window in conv.windows)
+    row = math.prod(node.shape[2:]) if is_pointwise else node.shape[-1]
+    if row < 0.8 * round_up(row, lanes):
+        return None
+    # A tile reads about two cache lines of each staged row, and wants them all in the first cache.
+    staged_rows = w.shape[1] * conv.taps // last.size * min(last.stride, last.size)
+    if staged_rows * 2 * CACHE_LINE <= NEAR_BYTES:
+        return planes.lower_conv(node, conv, True, x)
+    if not is_pointwise:
+        return None
+    matrices = reshape(w, (conv.groups, w.shape[0] // conv.groups, w.shape[1]))
+    pixels = reshape(x, (x.shape[0], conv.groups, w.shape[1], row))
+    return reshape(product.lower_matmul(apply(Matmul(), matrices, pixels)), node.shape)
 
 
 def _needs_planes(x: Node, conv: Convolution, outputs: int) -> bool:

@@ -191,15 +191,16 @@ def _plan(
 ) -> Planes | None:
     """`y` is the convolution's result or its gradient."""
     lanes, registers, outputs = lanes_for(x.dtype), isa.current().registers, y.shape[1] // groups
-    is_flat = all(w.size == 1 == w.stride and w.padded == w.length for w in windows)
+    is_flat = all(w.is_pointwise for w in windows)
     is_flat &= len(merge_axes(x.shape, range(2, x.ndim), [x.strides, y.strides])) <= 1
     windows = in_three_axes((Window(math.prod(x.shape[2:]), 1),) if is_flat else windows)
     # Beside the sums, registers hold one vector for each slot (or output, in the gradient) and one more.
-    most = 4 if registers < 32 else 6
-    tile = outputs if outputs <= most else min((most, most - 1), key=lambda n: round_up(outputs, n))
-    width = (registers - 1) // (tile + 1)
+    # A last one is left spare, or LLVM spills a sum.
+    most = 6
+    tile = outputs if outputs <= most else min((most, most - 1, most - 2), key=lambda n: round_up(outputs, n) * (1 + 1 / n))
+    width = (registers - 2) // (tile + 1)
     if kind is PlaneGradients:
-        width = (registers - 1 - tile) // tile
+        width = (registers - 2 - tile) // tile
     is_narrow = windows[2].outputs < lanes
     in_place = x.strides[-1] == 1 == windows[2].stride and all(w.padded == w.length for w in windows)
     is_staged = not in_place or outputs > 2 * tile or (is_narrow and kind is Planes)

@@ -19,14 +19,13 @@ from .. import isa
 from ..kernels.access import Tensor
 from ..kernels.loops import Cut, Grid
 from ..kernels.reduce import Reducer
-from ..kernels.strips import StripArguments, StripSchedule, strip_gradients, strips
+from ..kernels.strips import Stream, StripArguments, StripSchedule, strip_gradients, strips
 from ..launch import Fixed, Launch
 from .base import (
     MANY_TASKS,
     CpuAlgorithm,
     bind,
-    identity_of,
-    lanes_for,
+    identity_of, is_channels_first, lanes_for,
     reading,
     stride_along,
     with_channels_inside,
@@ -43,6 +42,10 @@ _MOST_COLUMNS = 62
 _LEAST_WORK = 8_000
 # A turned block of this size stays in the second cache beside its sources. One far larger is not turned.
 _TURNED_BYTES, _MOST_TURNED_BYTES = 128 << 10, 4 << 20
+# Arrays this large come from beyond the caches.
+_PREFETCHED_BYTES = 8 << 20
+# With this many taps a copy that fills the cache's sets evenly repays itself, even from channels-last.
+_WIDE_WINDOW = 80
 # The most outputs that one side sum or one part of a weight gradient adds up, which bounds the rounding error.
 _MOST_TERMS = 4096
 
@@ -62,9 +65,8 @@ class Strips(CpuAlgorithm):
 
     def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         if self.schedule.is_turned:  # Each value is loaded once, but for the edges of blocks.
-            return all(strides[-1] in (0, 1) for strides in operands) and _is_flat(
-                node.inputs[0].shape, operands
-            )
+            x = node.inputs[0]
+            return is_channels_first(x) and all(s[-1] in (0, 1) for s in operands) and _is_flat(x.shape, operands)
         is_depthwise = self.schedule.group_inputs == 1
         return is_depthwise and is_light(operations) and all(strides[1] in (0, 1) for strides in operands)
 
@@ -127,13 +129,24 @@ class Strips(CpuAlgorithm):
             strips, self.schedule, arguments, tasks, self.scratch_bytes(tables), flushes_denormals=bool(w)
         )
 
+    def _streams(self, x: Operand, y: Operand, covers_lines: bool) -> tuple[Stream, Stream]:
+        if self.schedule.is_turned or not covers_lines or x.nbytes + y.nbytes < _PREFETCHED_BYTES:
+            return Stream(0, 0), Stream(0, 0)
+        *others, last = self.axes
+        visits = math.prod(y.shape[2:-1]) * ceil_div(last.outputs, self.schedule.outputs) * self.vectors * y.shape[0]
+        # The first row of x that this line does not need, or in one dimension two strips ahead.
+        x_lead = sum((a.size - 1) * a.dilation // a.spread * stride for a, stride in zip(others, x.strides[2:]))
+        x_lead += x.strides[-2] if others else (2 * _OUTPUTS * last.stride + last.size) * last.dilation * x.strides[-1]
+        y_lead = y.strides[-2] if others else 2 * _OUTPUTS * last.spacing * y.strides[-1]
+        return Stream(x_lead, ceil_div(x.nbytes, visits)), Stream(y_lead, ceil_div(y.nbytes, visits))
+
     def _arguments(
         self, tables: Tables, x: Expression, y: Expression, w: Tensor, parts: int, vector_blocks: int
     ) -> tuple[StripArguments, int]:
         def strides(array: Operand) -> Strides:
             image, channel, *spatial = array.strides
             if self.schedule.is_turned:
-                return image, channel, stride_along(array, tuple(range(2, len(array.shape))))
+                return image, Fixed(1) if channel == 1 else channel, stride_along(array, tuple(range(2, len(array.shape))))
             return image, *spatial, channel
 
         last, blocks = self.axes[-1], len(tables.blocks)
@@ -153,6 +166,7 @@ class Strips(CpuAlgorithm):
             spacing=Fixed(1) if last.dilation == 1 else last.spacing,
             dilation=Fixed(1) if last.dilation == 1 else last.dilation,
             vectors=self.vectors,
+            streams=self._streams(x.operands[0], (y.results or y.operands)[0], vector_blocks == 1),
         )
         return arguments, parts * vector_blocks
 
@@ -174,7 +188,7 @@ class StripGradients(Strips):
         return None
 
     def division(self) -> tuple[int, int]:
-        """Parts, and blocks of vectors. A block's weights stay in the first cache."""
+        """Parts, and blocks of vectors. A block's weights stay in the second cache."""
         units, cells = (
             self.images * len(self.tables(slides=True).blocks),
             self.images * math.prod(a.outputs for a in self.axes),
@@ -183,7 +197,7 @@ class StripGradients(Strips):
         blocks = (
             self.vectors
             if self.schedule.is_turned
-            else ceil_div(self.vectors, max(2, (16 << 10) // vector_bytes))
+            else ceil_div(self.vectors, max(2, _TURNED_BYTES // vector_bytes))
         )
         wanted = min(
             ceil_div(MANY_TASKS, blocks),
@@ -248,25 +262,26 @@ def _schedule(
     )
 
 
-def _turned(algorithm: Strips, *arrays: Node) -> Strips | None:
-    """The algorithm for channels-first arrays, if these are such and their planes are neither tiny nor vast."""
+def _turned(algorithm: Strips, keep_order: bool, *arrays: Node) -> Strips | None:
+    """The algorithm that works on copies, if the arrays call for it and their planes are neither tiny nor vast."""
     s, axes = algorithm.schedule, algorithm.axes
     cells = min(math.prod(axis.length for axis in axes), math.prod(axis.outputs for axis in axes))
-    if cells < s.reducer.lanes or not all(
-        x.strides[-1] == 1 and _is_flat(x.shape, [x.strides]) and x.strides[1] != 1 for x in arrays
-    ):
+    is_wide = math.prod(axis.size // axis.spread for axis in axes) >= _WIDE_WINDOW
+    is_wanted = is_wide or (keep_order and any(map(is_channels_first, arrays)))
+    is_possible = all(1 in (x.strides[1], x.strides[-1]) and _is_flat(x.shape, [x.strides]) for x in arrays)
+    if not (is_wanted and is_possible and cells >= s.reducer.lanes):
         return None
     turned = replace(algorithm, schedule=s._replace(is_turned=True))
     return turned if turned.scratch_bytes(turned.tables()) <= _MOST_TURNED_BYTES else None
 
 
-def _lower(
-    node: Node, x: Node, axes: Sequence[Axis], schedule: StripSchedule, keep_order: bool, *w: Node
-) -> Node:
+def _lower(node: Node, x: Node, axes: Sequence[Axis], schedule: StripSchedule, keep_order: bool, *w: Node) -> Node:
     algorithm = Strips(*identity_of(node, channels_last(node.ndim)), tuple(axes), schedule, *node.shape[:2])
-    if keep_order and (turned := _turned(algorithm, x)):
-        return apply(replace(turned, result=Spec.dense(node.shape, node.dtype)), x, *w)
-    return apply(algorithm, with_channels_inside(x), *w)
+    if not (turned := _turned(algorithm, keep_order, x)):
+        return apply(algorithm, with_channels_inside(x), *w)
+    if keep_order and is_channels_first(x):
+        turned = replace(turned, result=Spec.dense(node.shape, node.dtype))
+    return apply(turned, x, *w)
 
 
 def suits(groups: int, inputs: int, outputs: int, lanes: int) -> bool:
@@ -299,7 +314,7 @@ def lower_grad_weight(node: Node, conv: Convolution) -> Node:
     shortest = max(1, axes[-1].outputs // axes[-1].spacing)
     s = _schedule(dy.spec, "sum", axes[-1], (inputs, outputs // conv.groups), min(_OUTPUTS, shortest))
     algorithm: Strips = StripGradients(*identity_of(node), axes, s, *dy.shape[:2])
-    if turned := _turned(algorithm, x, dy):
+    if turned := _turned(algorithm, True, x, dy):
         algorithm = turned
     else:
         x, dy = with_channels_inside(x), with_channels_inside(dy)

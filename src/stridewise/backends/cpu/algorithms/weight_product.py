@@ -87,7 +87,7 @@ class WeightProduct(CpuAlgorithm):
 
 def lower(node: Node, conv: ConvGradWeight) -> Node:
     (dy, x), (outputs, inputs, *window), groups = node.inputs, node.shape, conv.groups
-    is_pointwise = all(w.size == 1 == w.stride and w.padded == w.length for w in conv.windows)
+    is_pointwise = all(w.is_pointwise for w in conv.windows)
     if (
         is_pointwise and inputs < outputs // groups and inputs >= 2 * lanes_for(node.dtype)
     ):  # Packs the smaller.

@@ -107,6 +107,9 @@ class Fused(NamedTuple):
     def every(self, step: Int) -> Fused:
         return self._each(lambda tensor: tensor.every(step))
 
+    def transposed(self) -> Fused:
+        return self._each(lambda tensor: Tensor(tensor.data, tensor.strides[::-1]))
+
     def without_axis(self, axis: int) -> Fused:
         return self._each(lambda t: Tensor(t.data, t.strides[:axis] + t.strides[axis + 1 :]))
 

@@ -8,6 +8,7 @@ the patch, and a tile is a few slots by a few output channels. Every array has t
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -150,6 +151,9 @@ def planes(k: Builder, tasks: Tasks, s: PlaneSchedule, a: PlaneArguments) -> Non
             with k.loop(*patch.outputs, s.outputs) as first:
                 count = at_most(patch.outputs[1] - first, s.outputs)
                 totals = [[s.reducer.start(k, lanes) for _ in slots] for _ in range(s.outputs)]
+                if s.outputs > 1:  # A tile writes to too many places for hardware to foresee.
+                    for i, slot in itertools.product(range(s.outputs), (slots[0], slots[-1])):
+                        patch.y.results[0].moved(first + i, *slot).data.prefetch()
                 filters = [patch.w.at(first + at_most(count - 1, i)).data for i in range(s.outputs)]
                 with k.loop(a.taps) as tap:
                     offset = (a.offsets + tap).load()

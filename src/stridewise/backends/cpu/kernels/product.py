@@ -81,7 +81,7 @@ class ProductArguments(NamedTuple):
 
 
 def product(k: Builder, tasks: Tasks, schedule: ProductSchedule, a: ProductArguments) -> None:
-    source, epilogue = a.x.with_scalars_loaded(), a.y.with_scalars_loaded()
+    source, epilogue = a.x, a.y.with_scalars_loaded()
     staged = k.variable(-1)
     with k.loop(tasks.first, tasks.end) as task:
         *outer, tile_block, panel_block = a.grid.coordinates(task)

@@ -10,16 +10,18 @@ axes, and a *block* is some lines, or some strips of one.
 - A transposed convolution sees its input *spread*: only every so many columns exist, and no others are made.
 - The weight gradient swaps the roles: the strip holds dy, and each meeting adds to a weight.
 - Channels-first arrays are *turned*: one vector's channels of a block are transposed into scratch and back,
-  which stays in cache and wastes no lane on any width.
+  which stays in cache and wastes no lane on any width. A wide window is worth such a copy in either layout.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ....ir.arrays import CACHE_LINE
 from ....ir.layout import round_up
 from ....lang.builder import Builder, Variable
 from ....lang.memory import Pointer
@@ -29,7 +31,7 @@ from ..launch import Tasks
 from .access import Fused, Tensor
 from .loops import Cut, Grid, table_row, unravel
 from .reduce import Reducer
-from .turn import turn_in, turn_out
+from .turn import Copy
 
 
 class StripSchedule(NamedTuple):
@@ -68,6 +70,19 @@ class OtherAxis(NamedTuple):
     output_pitch: Int
 
 
+class Stream(NamedTuple):
+    """Prefetches an array front to back, a line ahead. Hardware follows the strips' own order poorly."""
+
+    lead: Int  # In elements, from a line's start.
+    bytes_each: Int  # For each vector of a strip. None at all for an array that the cache holds.
+
+    def advance(self, position: Variable) -> None:
+        start = Pointer(position.value, "uint8")
+        with start.address.k.loop(0, self.bytes_each, CACHE_LINE) as offset:
+            (start + offset).prefetch()
+        position.value = (start + self.bytes_each).address
+
+
 class StripArguments(NamedTuple):
     x: Fused  # Axes (image, *spatial, channel), or when turned (image, channel, cell of the plane).
     y: Fused  # Likewise. For the weight gradient it loads dy.
@@ -82,6 +97,7 @@ class StripArguments(NamedTuple):
     spacing: Int  # Between the outputs of a strip.
     dilation: Int
     vectors: Int
+    streams: tuple[Stream, Stream]  # Of x and y.
 
 
 def strips(k: Builder, tasks: Tasks, s: StripSchedule, a: StripArguments) -> None:
@@ -142,80 +158,98 @@ _Compute = Callable[["_Strip", Fused, Value, Value], None]
 _Column = tuple[Value, list[tuple[int, int]]]  # A column's value, and each (output, tap) that it meets.
 
 
-def _walk(
-    k: Builder, tasks: Tasks, s: StripSchedule, a: StripArguments, compute: _Compute, reads_y: bool
-) -> None:
+def _walk(k: Builder, tasks: Tasks, s: StripSchedule, a: StripArguments, compute: _Compute, reads_y: bool) -> None:
     """Calls `compute(strip, y at the strip, its count, whether it is its block's first)` for each strip."""
-    source, target, lanes = a.x.with_scalars_loaded(), a.y.with_scalars_loaded(), s.reducer.lanes
+    source, target = a.x, a.y if reads_y else a.y.with_scalars_loaded()
     with k.loop(tasks.first, tasks.end) as task:
         part, vector_block = a.grid.coordinates(task)
-        first_vector, end_vector = a.vector_blocks.span(vector_block)
-
-        def each_vector(body: Callable[[Value, int], None]) -> None:
-            with k.loop(first_vector, at_most(end_vector, a.vectors - bool(s.tail))) as vector:
-                body(vector, s.channels)
-            if s.tail:
-                with k.when(end_vector == a.vectors):
-                    body(end_vector - 1, s.tail)
-
         with k.loop(*a.parts.span(part)) as unit:
-            image, block = unravel(unit, (0, a.block_count))
-            *bounds, x_first, x_end, y_first, y_end = table_row(a.blocks, block, 8)
-            x, y, w = source.at(image), target.for_part(block).at(image), a.w.at(part)
-
-            def turned(vector: Value, channels: int) -> None:
-                x_copy = tasks.scratch.viewed_as(s.reducer.element)
-                y_copy, y_planes = x_copy + (x_end - x_first) * s.turned_width, y.moved(vector * s.channels)
-                turn_in(
-                    k,
-                    x.moved(s.first_input(vector)),
-                    s.inputs(channels),
-                    x_first,
-                    x_end,
-                    x_copy,
-                    s.turned_width,
-                    lanes,
-                )
-                if reads_y:
-                    turn_in(k, y_planes, channels, y_first, y_end, y_copy, lanes, lanes)
-                x_view = _view(x_copy, x_first, s.turned_width, [axis.input_pitch for axis in a.others])
-                y_view = _view(y_copy, y_first, lanes, [axis.output_pitch for axis in a.others])
-                views = Fused.reading(x_view), Fused.reading(y_view) if reads_y else Fused.writing(y_view)
-                with _strips_of(k, a, bounds, *views) as (place, *rest):
-                    compute(_Strip(k, s, a, *place, w.at(vector).data, s.channels), *rest)
-                if not reads_y:
-                    turn_out(k, y_copy, y_planes, channels, y_first, y_end, lanes)
-
+            image, number = unravel(unit, (0, a.block_count))
+            arrays = source.at(image), target.for_part(number).at(image), a.w.at(part)
+            block = _Block(k, s, a, *arrays, table_row(a.blocks, number, 8), a.vector_blocks.span(vector_block))
             if s.is_turned:
-                each_vector(turned)
-                return
-            with _strips_of(k, a, bounds, x, y) as ((x_here, *place), y_here, *rest):
-
-                def in_place(vector: Value, channels: int) -> None:
-                    inputs = x_here.moved(*[0] * len(a.others), 0, s.first_input(vector))
-                    strip = _Strip(k, s, a, inputs, *place, w.at(vector).data, channels)
-                    compute(strip, y_here.moved(0, vector * s.channels), *rest)
-
-                each_vector(in_place)
+                block.each_vector(functools.partial(block.run_turned, compute, tasks.scratch, reads_y))
+            else:
+                block.run_in_place(compute)
 
 
-def _view(copy: Pointer, first: Value, width: int, pitches: Sequence[Int]) -> Tensor:
-    """A turned copy of a plane's cells from `first` on, as a channels-last image."""
-    return Tensor(copy + -first * width, (*(pitch * width for pitch in pitches), width, 1))
+class _Place(NamedTuple):
+    """A strip, for all its vectors."""
+
+    x: Fused
+    y: Fused
+    taps: list[list[Value]]
+    inside: list[Value]
+    outputs: Value
+    starts_line: Value
+    starts_block: Value
 
 
-@contextmanager
-def _strips_of(k: Builder, a: StripArguments, bounds: Sequence[Value], x: Fused, y: Fused) -> Iterator[Any]:
-    """Loops over a block. Yields (x at the strip, taps, columns inside), and the rest of `compute`'s arguments."""
-    first_line, end_line, first_strip, end_strip = bounds
-    with k.loop(first_line, end_line) as line:
-        positions = unravel(line, [axis.outputs for axis in a.others])
-        taps = [table_row(axis.taps, position, 3) for axis, position in zip(a.others, positions)]
-        with k.loop(first_strip, end_strip) as strip:
-            output, count, cell, *inside = table_row(a.strips, strip, 5)
-            place = x.moved(*(row[0] for row in taps), cell), taps, inside
-            is_first = (line == first_line) & (strip == first_strip)
-            yield place, y.at(*positions).moved(output).every(a.spacing), count, is_first
+@dataclass
+class _Block:
+    k: Builder
+    s: StripSchedule
+    a: StripArguments
+    x: Fused
+    y: Fused
+    w: Tensor
+    bounds: list[Value]
+    vectors: tuple[Value, Value]
+
+    def each_vector(self, body: Callable[[Value, int], None]) -> None:
+        """Calls `body(vector, its output channels)`."""
+        k, s, (first, end) = self.k, self.s, self.vectors
+        with k.loop(first, at_most(end, self.a.vectors - bool(s.tail))) as vector:
+            body(vector, s.channels)
+        if s.tail:
+            with k.when(end == self.a.vectors):
+                body(end - 1, s.tail)
+
+    def run_in_place(self, compute: _Compute) -> None:
+        k, s, a = self.k, self.s, self.a
+        fetched = [k.variable(self.x.operands[0].data.address) for _ in a.streams]
+        with self._places(self.x, self.y) as place:
+            arrays = place.x.operands[0], (place.y.results or place.y.operands)[0]
+            with k.when(place.starts_line):
+                for position, array, stream in zip(fetched, arrays, a.streams):
+                    position.value = (array.data + stream.lead).address
+
+            def run(vector: Value, channels: int) -> None:
+                for position, stream in zip(fetched, a.streams):
+                    stream.advance(position)
+                x = place.x.moved(*[0] * len(a.others), 0, s.first_input(vector))
+                strip = _Strip(k, s, a, x, place.taps, place.inside, self.w.at(vector).data, channels)
+                compute(strip, place.y.moved(0, vector * s.channels), place.outputs, place.starts_block)
+
+            self.each_vector(run)
+
+    def run_turned(self, compute: _Compute, scratch: Pointer, reads_y: bool, vector: Value, channels: int) -> None:
+        k, s, a, lanes = self.k, self.s, self.a, self.s.reducer.lanes
+        *_, x_first, x_end, y_first, y_end = self.bounds
+        x_copy = Copy(scratch.viewed_as(s.reducer.element), x_first, x_end, s.turned_width, lanes)
+        y_copy = Copy(x_copy.data + (x_end - x_first) * s.turned_width, y_first, y_end, lanes, lanes)
+        planes = self.y.moved(vector * s.channels)
+        x_copy.fill(k, self.x.moved(s.first_input(vector)), s.inputs(channels))
+        if reads_y:
+            y_copy.fill(k, planes, channels)
+        x, y = x_copy.image([o.input_pitch for o in a.others]), y_copy.image([o.output_pitch for o in a.others])
+        with self._places(Fused.reading(x), Fused.reading(y) if reads_y else Fused.writing(y)) as place:
+            strip = _Strip(k, s, a, place.x, place.taps, place.inside, self.w.at(vector).data, s.channels)
+            compute(strip, place.y, place.outputs, place.starts_block)
+        if not reads_y:
+            y_copy.empty(k, planes, channels)
+
+    @contextmanager
+    def _places(self, x: Fused, y: Fused) -> Iterator[_Place]:
+        k, a, (first_line, end_line, first_strip, end_strip, *_) = self.k, self.a, self.bounds
+        with k.loop(first_line, end_line) as line:
+            positions = unravel(line, [axis.outputs for axis in a.others])
+            taps = [table_row(axis.taps, position, 3) for axis, position in zip(a.others, positions)]
+            with k.loop(first_strip, end_strip) as strip:
+                output, count, cell, *inside = table_row(a.strips, strip, 5)
+                arrays = x.moved(*(row[0] for row in taps), cell), y.at(*positions).moved(output).every(a.spacing)
+                starts_line = strip == first_strip
+                yield _Place(*arrays, taps, inside, count, starts_line, starts_line & (line == first_line))
 
 
 @dataclass

@@ -1,35 +1,63 @@
-"""Between a few channels-first planes and a channels-last copy of them in scratch, by transposing squares.
-
-The range of cells is at least a vector long, and the last square slides back over the one before.
-"""
+"""A compact channels-last copy, in scratch, of a few channels of some cells of an image."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from ....lang.builder import Builder
 from ....lang.memory import Pointer
-from ....lang.values import Value, at_most, transpose
-from .access import Fused
+from ....lang.values import Int, Value, at_most, transpose
+from .access import Fused, Tensor, is_fixed
 
 
-def turn_in(
-    k: Builder, planes: Fused, channels: int, first: Value, end: Value, copy: Pointer, width: int, lanes: int
-) -> None:
-    """Each cell of the copy is `width` wide. Lanes past the channels repeat the last."""
-    with k.loop(first, end, lanes) as cell:
-        at = at_most(cell, end - lanes)
-        rows = [planes.at(channel).moved(at).load(k, lanes) for channel in range(channels)]
-        for start in range(0, width, lanes):
-            square = transpose([rows[min(start + lane, channels - 1)] for lane in range(lanes)])
-            for i, vector in enumerate(square):
-                (copy + (at - first) * width + (i * width + start)).store(vector)
+class Copy(NamedTuple):
+    """The arrays that it is filled from and emptied into have axes (channel, cell).
+
+    Channels-first ones are transposed by squares. There are at least a vector's worth of cells, and the last
+    square slides back over the one before.
+    """
+
+    data: Pointer
+    first: Value
+    end: Value
+    width: int  # Lanes for each cell.
+    lanes: int
+
+    def image(self, pitches: Sequence[Int]) -> Tensor:
+        """Indexed as the whole image is, given the cells from one position to the next on its outer axes."""
+        return Tensor(self._cell(0), (*(pitch * self.width for pitch in pitches), self.width, 1))
+
+    def _cell(self, cell: Int) -> Pointer:
+        return self.data + (cell - self.first) * self.width
+
+    def fill(self, k: Builder, planes: Fused, channels: int) -> None:
+        lanes = self.lanes
+        if all(map(_is_channels_last, planes.operands)):
+            with k.loop(self.first, self.end) as cell:
+                self._cell(cell).store(planes.transposed().at(cell).load(k, self.width, channels))
+            return
+        with k.loop(self.first, self.end, lanes) as cell:
+            at = at_most(cell, self.end - lanes)
+            rows = [planes.at(channel).moved(at).load(k, lanes) for channel in range(channels)]
+            for start in range(0, self.width, lanes):
+                square = transpose([rows[min(start + lane, channels - 1)] for lane in range(lanes)])
+                for i, vector in enumerate(square):
+                    (self._cell(at) + (i * self.width + start)).store(vector)
+
+    def empty(self, k: Builder, planes: Fused, channels: int) -> None:
+        """Runs the epilogue on the way."""
+        lanes = self.lanes
+        if _is_channels_last(planes.results[0]):
+            with k.loop(self.first, self.end) as cell:
+                planes.transposed().at(cell).store(k, lanes, channels, self._cell(cell).load(lanes))
+            return
+        with k.loop(self.first, self.end, lanes) as cell:
+            at = at_most(cell, self.end - lanes)
+            square = transpose([(self._cell(at) + i * lanes).load(lanes) for i in range(lanes)])
+            for channel in range(channels):
+                planes.at(channel).moved(at).store(k, lanes, anchor=square[channel])
 
 
-def turn_out(
-    k: Builder, copy: Pointer, planes: Fused, channels: int, first: Value, end: Value, lanes: int
-) -> None:
-    """Runs the epilogue on the way."""
-    with k.loop(first, end, lanes) as cell:
-        at = at_most(cell, end - lanes)
-        square = transpose([(copy + (at - first) * lanes + i * lanes).load(lanes) for i in range(lanes)])
-        for channel in range(channels):
-            planes.at(channel).moved(at).store(k, lanes, anchor=square[channel])
+def _is_channels_last(array: Tensor) -> bool:
+    return is_fixed(array.strides[0], 1)
