@@ -216,12 +216,24 @@ def first_lanes(count: Value, lanes: int) -> Value:
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """Transposes a square of vectors whose side is a power of two, by swapping ever larger blocks."""
+    """Transposes a square of vectors whose side is a power of two, by swapping ever smaller blocks.
+
+    The widest swaps come first, since they fold into loads. Four floats, which share 128 bits, are then
+    transposed by two rounds of interleaving, one instruction each.
+    """
     rows, side = list(rows), len(rows)
-    for block in (1 << stage for stage in range(side.bit_length() - 1)):
-        upper = [side + lane - block if lane & block else lane for lane in range(side)]
-        lower = [side + lane if lane & block else lane + block for lane in range(side)]
-        for i in (i for i in range(side) if not i & block):
-            a, b = rows[i], rows[i + block]
-            rows[i], rows[i + block] = a.shuffle(upper, b), a.shuffle(lower, b)
+
+    def exchange(distance: int, upper: Sequence[int], lower: Sequence[int]) -> None:
+        for i in (i for i in range(side) if not i & distance):
+            a, b = rows[i], rows[i + distance]
+            rows[i], rows[i + distance] = a.shuffle(upper, b), a.shuffle(lower, b)
+
+    interleaves, lanes = rows[0].type.bits == 32 and side >= 4, range(side)
+    for block in (1 << stage for stage in reversed(range(2 * interleaves, side.bit_length() - 1))):
+        upper = [side + lane - block if lane & block else lane for lane in lanes]
+        exchange(block, upper, [lane + block for lane in upper])
+    if interleaves:
+        low_halves = [(lane & ~3) + (lane >> 1 & 1) + side * (lane & 1) for lane in lanes]
+        for distance in (2, 1):
+            exchange(distance, low_halves, [lane + 2 for lane in low_halves])
     return rows

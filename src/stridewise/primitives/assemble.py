@@ -49,9 +49,9 @@ def is_assembly(node: Node) -> bool:
     return isinstance(node.primitive, Assemble) and not node.is_constant
 
 
-def assemble_in_place(shape: Shape, cells: Sequence[Cells], parts: Sequence[Node]) -> Node:
-    """An assembly as a plan runs it, in the order of its largest part."""
-    assembly = Assemble(shape, tuple(cells), max(parts, key=lambda part: (part.size, part.depth)).order)
+def assemble_in_place(shape: Shape, cells: Sequence[Cells], parts: Sequence[Node], order: Order | None = None) -> Node:
+    """An assembly as a plan runs it, by default in the order of its largest part."""
+    assembly = Assemble(shape, tuple(cells), order or max(parts, key=lambda part: (part.size, part.depth)).order)
     whole, places = apply(assembly, *parts), []
     for region, part in zip(cells, parts):
         view = Slice(region)

@@ -83,7 +83,7 @@ def _channels_first(node: Node, conv: Conv) -> Node | None:
         return None
     # A tile reads about two cache lines of each staged row, and wants them all in the first cache.
     staged_rows = w.shape[1] * conv.taps // last.size * min(last.stride, last.size)
-    if staged_rows * 2 * CACHE_LINE <= NEAR_BYTES:
+    if staged_rows * 2 * CACHE_LINE <= 3 * NEAR_BYTES // 2:
         return planes.lower_conv(node, conv, True, x)
     if not is_pointwise:
         return None

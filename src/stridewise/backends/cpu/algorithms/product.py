@@ -11,9 +11,10 @@ from typing import ClassVar
 import numpy as np
 
 from ....ir.arrays import CACHE_LINE
-from ....ir.layout import Strides, ceil_div, channels_last, merge_axes, round_up
+from ....ir.layout import Strides, ceil_div, channels_last, merge_axes
 from ....ir.node import Host, Node, apply
 from ....ir.plan import Expression, Operand, Step
+from ....primitives.assemble import assemble_in_place
 from ....primitives.contraction import Conv
 from ....primitives.elementwise import in_order
 from ....primitives.geometry import Windows
@@ -152,11 +153,23 @@ def _offsets(windows: Windows, channels: int, strides: Strides) -> Host:
 def pack(w: Node, stack: int, tile: Tile) -> Node:
     """From (*stack, column, *depth) to (*stack, panel, depth, column of the panel), ending in zeros."""
     columns, depth = w.shape[stack], w.shape[stack + 1 :]
-    w = padded(w, {stack: (0, round_up(columns, tile.columns) - columns)})
-    panels = (*w.shape[:stack], w.shape[stack] // tile.columns)
-    w = reshape(w, (*panels, tile.columns, *depth))
-    w = in_order(transpose(w, (*range(stack + 1), *range(stack + 2, w.ndim), stack + 1)))
-    return reshape(w, (*panels, math.prod(depth), tile.columns))
+
+    def in_panels(w: Node) -> Node:
+        w = padded(w, {stack: (0, -w.shape[stack] % tile.columns)})
+        w = reshape(w, (*w.shape[:stack], w.shape[stack] // tile.columns, tile.columns, *depth))
+        return transpose(w, (*range(stack + 1), *range(stack + 2, w.ndim), stack + 1))
+
+    full = columns // tile.columns
+    if w.is_constant or w.nbytes <= FAR_BYTES or not full or not columns % tile.columns:
+        packed = in_order(in_panels(w))
+    else:  # Only the last panel is copied twice.
+        split = full * tile.columns
+        parts = [in_panels(cut(w, {stack: cells})) for cells in (range(split), range(split, columns))]
+        shape = (*w.shape[:stack], full + 1, *depth, tile.columns)
+        spans = (range(full), range(full, full + 1))
+        regions = [tuple(span if a == stack else range(n) for a, n in enumerate(shape)) for span in spans]
+        packed = assemble_in_place(shape, regions, parts, tuple(range(len(shape))))
+    return reshape(packed, (*packed.shape[: stack + 1], math.prod(depth), tile.columns))
 
 
 def _pads_cheaply(x: Node, windows: Windows) -> bool:

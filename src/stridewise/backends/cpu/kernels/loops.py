@@ -77,8 +77,21 @@ def runs(
     Yields the index of the other axes, and where the run starts and ends.
     """
     *outer, length = extents
-    with k.loop(start // length, (end + length - 1) // length) as run:
-        yield unravel(run, outer), at_least(start - run * length, 0), at_most(end - run * length, length)
+    first, last = start // length, (end + length - 1) // length
+
+    def bounds(run: Value) -> tuple[Value, Value]:
+        return at_least(start - run * length, 0), at_most(end - run * length, length)
+
+    if len(outer) < 2:
+        with k.loop(first, last) as run:
+            yield [run][: len(outer)], *bounds(run)
+        return
+    with runs(k, first, last, outer) as (index, top, bottom):  # Dividing for each short run would cost more.
+        base = k.convert(0)
+        for position, extent in zip(index, outer[1:]):
+            base = (base + position) * extent
+        with k.loop(top, bottom) as row:
+            yield [*index, row], *bounds(base + row)
 
 
 def sweep(
