@@ -79,7 +79,9 @@ def check_agreement(results: Mapping[str, tuple[np.ndarray, ...]]) -> dict[str, 
     return errors
 
 
-def compare(name: str, case: Case, options: Namespace, worker_for: Callable[[str], Worker], progress: tqdm) -> Comparison:
+def compare(
+    name: str, case: Case, options: Namespace, worker_for: Callable[[str], Worker], progress: tqdm
+) -> Comparison:
     contenders = {key: contender for key, contender in case().items() if key in options.contenders}
     if not contenders:
         raise BenchmarkError("none of the chosen contenders runs this case: leave it out with --filter")
@@ -98,7 +100,10 @@ def compare_all(cases: Mapping[str, Case], options: Namespace) -> list[Compariso
     """Runs the cases that pass the filter."""
     names = chosen(cases, options.filter)
     comparisons = []
-    with tqdm(total=len(names) * options.rounds, unit="round", leave=False, disable=None) as progress, ExitStack() as stack:
+    with (
+        tqdm(total=len(names) * options.rounds, unit="round", leave=False, disable=None) as progress,
+        ExitStack() as stack,
+    ):
         worker_for = cache(lambda key: stack.enter_context(Worker(key, options.threads)))
         for name in names:
             progress.set_description(name)

@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
-
 from support import normal, pick, tensor
 
 # Groups, and the inputs and outputs of one. They straddle vectors of 2 to 16 lanes and panels of 2 to 4.

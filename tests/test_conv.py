@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.signal
 from conv_cases import KINDS, draw_case, torch_conv
-from support import LAYOUTS, assert_close, assert_matches_reference, laid_out, normal, pick, tensor
+from support import LAYOUTS, assert_close, assert_matches_reference, laid_out, normal, pick
 
 import stridewise as sw
 

@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch.nn.functional as F
-
-import stridewise as sw
 from conv_cases import KINDS, draw_case, torch_conv, torch_gradients
 from support import assert_close, assert_matches_reference, normal, pick, run_python, tensor
+
+import stridewise as sw
 
 pytestmark = pytest.mark.kernels
 

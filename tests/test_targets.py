@@ -5,10 +5,10 @@ import re
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
-from support import normal, run_python
+from support import laid_out, normal, run_python
 
 import stridewise as sw
-from stridewise.backends.cpu import isa, jit, scheduler
+from stridewise.backends.cpu import codegen, isa, jit
 from stridewise.lang.builder import Builder
 from stridewise.lang.llvm import print_llvm
 
@@ -26,23 +26,33 @@ def one_of_each_kernel(x, w, narrow, half):
     return sw.log_softmax(sw.mish(h)), (half**0.3).astype(np.int64), np.tanh(x.astype(np.float64)).max(0)
 
 
+def loss(x, w, depthwise, labels):
+    h = sw.conv(sw.conv(x, depthwise, stride=2, groups=32), w, algorithm="winograd")
+    return sw.cross_entropy(sw.max_pool(sw.conv(h, w[:3]), 2).mean((2, 3)), labels)
+
+
 @pytest.mark.parametrize("target", isa.ISAS, ids=lambda target: target.name)
 def test_kernels_use_the_targets_vectors_and_call_no_helper(rng, monkeypatch, target):
-    programs = {"run": scheduler.run(), "serve": scheduler.serve()}
+    programs = {}
     monkeypatch.setattr(isa, "current", lambda: target)
     monkeypatch.setattr(
-        jit, "function", lambda name, key, trace: programs.setdefault((name, key), trace()) and 0
+        jit, "functions", lambda requests: [programs.setdefault(r[:2], r.trace()) and 0 for r in requests]
     )
     monkeypatch.setattr("stridewise.backends.cpu.executable._entry", lambda holds_gil: None)
     shapes = (2, 3, 20, 20), (24, 3, 3, 3), (24, 4, 3, 3)
     sw.compile(one_of_each_kernel).explain(*(normal(rng, shape) for shape in shapes), np.ones(9, np.float16))
 
+    x, w, depthwise = normal(rng, (2, 32, 24, 24)), normal(rng, (32, 32, 3, 3)), normal(rng, (32, 1, 3, 3))
+    for layout in (x, laid_out(rng, x, "last")):
+        sw.compile(sw.grad(loss, (0, 1, 2))).explain(layout, w, depthwise, np.zeros(2, int))
+    sw.compile(sw.conv).explain(x, depthwise, groups=32)
+
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     triple, vector_product = TARGETS[target.name]
-    machine, assembly = jit.target_machine(target, triple), ""
+    machine, assembly = codegen.target_machine(target, triple), ""
     for program in programs.values():
-        with jit.optimized(print_llvm(program, "kernel", triple.split("-")[0]), machine) as module:
+        with codegen.optimized(print_llvm(program, "kernel", triple.split("-")[0]), machine) as module:
             module.verify()
             assembly += machine.emit_assembly(module)
     assert len(programs) > 12

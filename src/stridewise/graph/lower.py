@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ..ir.backend import Backend
 from ..ir.layout import reshape_strides, same_addresses
@@ -19,7 +19,6 @@ from ..primitives.views import Reshape, Transpose, View, base_of, broadcast, rea
 Chooser = Callable[[Node, bool], str]
 
 
-@dataclass(frozen=True)
 class _Deliver(Copy):
     """A copy into one of the call's results, which must happen on every call even if it is constant."""
 
@@ -45,9 +44,10 @@ def lower(outputs: Sequence[Node], backend: Backend, choose: Chooser) -> list[No
         if not all(source.size for source in inputs):  # Sums of no terms.
             return broadcast(scalar(0, node.dtype), node.shape)
         keep_order = node not in feed_windows
-        if isinstance(primitive, Convolution):
-            primitive = replace(primitive, algorithm=choose(apply(primitive, *inputs), keep_order))
-        return backend.lower(apply(primitive, *inputs), keep_order)
+        node = apply(primitive, *inputs)
+        if isinstance(primitive, Convolution) and (name := choose(node, keep_order)) != primitive.algorithm:
+            node = apply(replace(primitive, algorithm=name), *inputs)
+        return backend.lower(node, keep_order)
 
     return rewrite(outputs, rule)
 

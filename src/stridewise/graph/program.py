@@ -65,7 +65,9 @@ class NativeProgram(Program):
         backend = cpu_backend()
         before = backend.kernel_counts()
         # Holding the constant nodes is what lets the next shape find them already folded and packed.
-        self.plan, self._constants = make_plan(outputs, specs, arguments, backend, functools.partial(choose, backend, tune))
+        self.plan, self._constants = make_plan(
+            outputs, specs, arguments, backend, functools.partial(choose, backend, tune)
+        )
         super().__init__(self.plan.results)
         self._executable = backend.link(self.plan)
         compiled, loaded = (now - then for now, then in zip(backend.kernel_counts(), before))

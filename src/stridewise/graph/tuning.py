@@ -85,7 +85,9 @@ def _trials(
     trials: dict[str, Callable[[], None]] = {}
     for name in candidates:
         output = apply(replace(conv, algorithm=name), *inputs)
-        plan, _ = make_plan([output], [wanted], len(arguments), backend, functools.partial(choose, backend, False))
+        plan, _ = make_plan(
+            [output], [wanted], len(arguments), backend, functools.partial(choose, backend, False)
+        )
         trials[name] = functools.partial(backend.link(plan).run, (*arguments, *map(result_for, plan.results)))
     return trials
 

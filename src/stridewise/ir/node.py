@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, TypeAlias, dataclass_transform
 
 import numpy as np
 
@@ -38,10 +38,27 @@ class Spec(NamedTuple):
         return Spec(array.shape, array.dtype, tuple(stride // array.itemsize for stride in array.strides))
 
 
+@dataclass_transform(field_specifiers=(field,))
 class Primitive:
-    """An operation with its fixed arguments. Subclasses are frozen dataclasses, so equal ones hash alike."""
+    """An operation with its fixed arguments. Each subclass is a dataclass that is never changed.
+
+    Equality lives here since generating it for each class would be a third of the package's import time.
+    """
 
     foldable: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        dataclass(eq=False, repr=False)(cls)
+
+    def __post_init__(self) -> None:
+        self._key = type(self), *[getattr(self, name) for name in type(self).__dataclass_fields__]  # type: ignore[attr-defined]
+        self._hash = hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Primitive) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def infer(self, *inputs: Node) -> Spec:
         """What the result will be like."""
@@ -98,7 +115,6 @@ def apply(primitive: Primitive, *inputs: Node) -> Node:
     return node
 
 
-@dataclass(frozen=True)
 class Argument(Primitive):
     """The array at a position among those that each call brings."""
 
@@ -110,11 +126,13 @@ class Argument(Primitive):
         return self.spec
 
 
-@dataclass(frozen=True, eq=False)
 class Constant(Primitive):
     """An array that nobody else holds."""
 
     array: Host
+
+    def __post_init__(self) -> None:
+        self._key, self._hash = (Constant, id(self)), id(self)
 
     def infer(self, *inputs: Node) -> Spec:
         return Spec.of(self.array)
@@ -123,7 +141,6 @@ class Constant(Primitive):
         return self.array
 
 
-@dataclass(frozen=True)
 class Scalar(Primitive):
     """A constant with no axes. It is held as bytes, by which -0.0 differs from 0.0 and NaN equals NaN."""
 

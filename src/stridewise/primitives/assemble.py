@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from .views import Slice
 Cells = tuple[range, ...]
 
 
-@dataclass(frozen=True)
 class Assemble(Primitive):
     """Each input fills its own cells of the result, and together they fill them all."""
 
@@ -36,7 +34,6 @@ class Assemble(Primitive):
         return dy.apply(Slice(self.parts[position]))
 
 
-@dataclass(frozen=True)
 class Place(Copy):
     """A copy whose memory is a part of an assembly's, which therefore needs no step of its own."""
 
@@ -49,9 +46,13 @@ def is_assembly(node: Node) -> bool:
     return isinstance(node.primitive, Assemble) and not node.is_constant
 
 
-def assemble_in_place(shape: Shape, cells: Sequence[Cells], parts: Sequence[Node], order: Order | None = None) -> Node:
+def assemble_in_place(
+    shape: Shape, cells: Sequence[Cells], parts: Sequence[Node], order: Order | None = None
+) -> Node:
     """An assembly as a plan runs it, by default in the order of its largest part."""
-    assembly = Assemble(shape, tuple(cells), order or max(parts, key=lambda part: (part.size, part.depth)).order)
+    assembly = Assemble(
+        shape, tuple(cells), order or max(parts, key=lambda part: (part.size, part.depth)).order
+    )
     whole, places = apply(assembly, *parts), []
     for region, part in zip(cells, parts):
         view = Slice(region)

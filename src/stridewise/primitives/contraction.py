@@ -11,7 +11,6 @@ so they share one geometry, and the gradients of each are the other two.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -22,7 +21,6 @@ from .geometry import Windows, describe, inside, padded, taps
 C = TypeVar("C", bound="Convolution")
 
 
-@dataclass(frozen=True)
 class Convolution(Primitive):
     """`algorithm` is "auto", "fastest", or the name of one. Where that one cannot run, "auto" does."""
 
@@ -51,7 +49,6 @@ class Convolution(Primitive):
         return np.moveaxis(grouped, (0, 1, 2), (-3, -2, -1))
 
 
-@dataclass(frozen=True)
 class Conv(Convolution):
     """y from (x, w)."""
 
@@ -82,7 +79,6 @@ class Conv(Convolution):
         return self._label("conv")
 
 
-@dataclass(frozen=True)
 class ConvGradInput(Convolution):
     """dx from (dy, w), which is also the transposed convolution."""
 
@@ -111,7 +107,6 @@ class ConvGradInput(Convolution):
         return self._label("conv transpose")
 
 
-@dataclass(frozen=True)
 class ConvGradWeight(Convolution):
     """dw from (dy, x)."""
 
@@ -138,7 +133,6 @@ class ConvGradWeight(Convolution):
         return self._label("conv weight gradient")
 
 
-@dataclass(frozen=True)
 class Matmul(Primitive):
     """The product of two stacks of matrices, whose leading axes broadcast."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -82,7 +82,6 @@ GRADIENTS: dict[str, Callable[..., Array]] = {
 }
 
 
-@dataclass(frozen=True)
 class Elementwise(Primitive):
     """Its inputs have one type, but for the condition of "where"."""
 
@@ -112,7 +111,6 @@ class Elementwise(Primitive):
         return self.operation
 
 
-@dataclass(frozen=True)
 class Bound(Elementwise):
     """A "maximum" or "minimum" as in ReLU: a tie goes to the bound, so the gradient needs only the result."""
 
@@ -120,7 +118,6 @@ class Bound(Elementwise):
         return np.where(y == inputs[1], *((dy, 0) if position else (0, dy)))
 
 
-@dataclass(frozen=True)
 class Clip(Elementwise):
     """A "maximum" or "minimum" as in `clip`: a tie goes to the array."""
 
@@ -128,7 +125,6 @@ class Clip(Elementwise):
         return np.where(y == inputs[0], *((0, dy) if position else (dy, 0)))
 
 
-@dataclass(frozen=True)
 class Cast(Elementwise):
     operation: str = field(default="cast", init=False)
     dtype: DType
@@ -140,7 +136,6 @@ class Cast(Elementwise):
         return arrays[0].astype(self.dtype)
 
 
-@dataclass(frozen=True)
 class Copy(Elementwise):
     """The same values at other strides."""
 

@@ -6,14 +6,11 @@ of range raises IndexError, at the latest when the call ends.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from ..ir.node import Array, Host, Node, Primitive, Spec
 
 
-@dataclass(frozen=True)
 class Indexed(Primitive):
     axis: int
     length: int  # Of the axis that is indexed.
@@ -36,7 +33,6 @@ class Indexed(Primitive):
         return *shape[: self.axis], length, *shape[self.axis + 1 :]
 
 
-@dataclass(frozen=True)
 class Gather(Indexed):
     """`numpy.take_along_axis`."""
 
@@ -53,7 +49,6 @@ class Gather(Indexed):
         return dy.apply(Scatter(self.axis, self.length, self.what, self.wraps), inputs[1])
 
 
-@dataclass(frozen=True)
 class Scatter(Indexed):
     """Its adjoint: adds each value into zeros, at its index, in order."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -14,7 +13,6 @@ from .gather import Scatter
 Mode = Literal["constant", "edge", "wrap", "reflect", "symmetric"]
 
 
-@dataclass(frozen=True)
 class Pad(Primitive):
     """`numpy.pad`. The second input is the scalar that the constant mode fills with."""
 

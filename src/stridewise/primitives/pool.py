@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from .reduction import COMBINERS, Kind, identity
 from .views import View
 
 
-@dataclass(frozen=True)
 class Pool(Primitive):
     """A sum or maximum over each window of each channel. Padding takes no part."""
 
@@ -69,7 +67,6 @@ class Pool(Primitive):
         return f"{self.kind} pool {describe(self.windows)}"
 
 
-@dataclass(frozen=True)
 class Unfold(View):
     """Shows a padded array as (batch, channels, *outputs, *window). Only compared, it needs no gradient."""
 

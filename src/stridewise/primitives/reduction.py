@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -24,7 +23,6 @@ def identity(kind: Kind, dtype: str) -> float:
     return lowest if kind == "max" else highest
 
 
-@dataclass(frozen=True)
 class Reduce(Primitive):
     """The reduced axes stay, with length 1."""
 

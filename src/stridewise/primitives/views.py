@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,7 +18,6 @@ class View(Primitive):
         return 0
 
 
-@dataclass(frozen=True)
 class Reshape(View):
     shape: Shape
 
@@ -36,7 +34,6 @@ class Reshape(View):
         return dy.reshape(inputs[0].shape)
 
 
-@dataclass(frozen=True)
 class Transpose(View):
     axes: tuple[int, ...]
 
@@ -51,7 +48,6 @@ class Transpose(View):
         return dy.transpose(np.argsort(self.axes).tolist())
 
 
-@dataclass(frozen=True)
 class Slice(View):
     """The cells that are kept of each axis."""
 
@@ -89,7 +85,6 @@ def _with_zeros(x: Array, widths: Sequence[tuple[int, int]]) -> Array:
     return x.with_node(pad(x.node, widths))
 
 
-@dataclass(frozen=True)
 class Broadcast(View):
     shape: Shape
 
@@ -104,7 +99,6 @@ class Broadcast(View):
         return dy
 
 
-@dataclass(frozen=True)
 class Marker(View):
     """The same array, as far as values go. Planning drops it."""
 
@@ -115,7 +109,6 @@ class Marker(View):
         return arrays[0]
 
 
-@dataclass(frozen=True)
 class Detach(Marker):
     """For a value that the result does not depend on, such as the shift that keeps softmax in range."""
 
@@ -123,7 +116,6 @@ class Detach(Marker):
         return None
 
 
-@dataclass(frozen=True)
 class Variable(Marker):
     """What a gradient is taken with respect to. Its number keeps it apart from other uses of the array."""
 

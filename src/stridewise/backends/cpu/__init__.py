@@ -3,11 +3,11 @@
 
 def describe() -> dict[str, str]:
     """What kernels are compiled for, and by what."""
-    from . import isa, jit
+    from . import codegen, isa
 
     target = isa.current()
     return {
         "CPU": f"{isa.host_cpu()} ({isa.ARCHITECTURE})",
         "Instruction set": f"{target.name} ({target.vector_bytes * 8}-bit vectors)",
-        "LLVM": jit.LLVM_VERSION,
+        "LLVM": codegen.LLVM_VERSION,
     }

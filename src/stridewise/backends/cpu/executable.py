@@ -31,6 +31,8 @@ _TINY_COST = 3e5
 # The floating-point control register with every exception masked: with denormals, and flushing them.
 _FLOAT_MODES = {"x86_64": (0x1F80, 0x9FC0), "aarch64": (0, 1 << 24)}.get(isa.ARCHITECTURE, (0, 0))
 
+_RUNTIME = jit.Request("run", (), scheduler.run), jit.Request("serve", (), scheduler.serve)
+
 # Arenas that no call is using. There are as many as calls have ever run at once.
 _arenas: list[Host] = []
 
@@ -54,6 +56,12 @@ class CpuExecutable:
         self._scratch_bytes = round_up(max((launch.scratch_bytes for launch in native), default=0), 128)
         self._can_fault = any(launch.error for launch in native)
 
+        flattened = [launch.flatten() for launch in native]
+        requests = [
+            jit.Request(launch.kernel.__name__, key, launch.trace)
+            for launch, (key, _) in zip(native, flattened)
+        ]
+        linked = zip(jit.functions([*requests, *_RUNTIME]), (leaves for _, leaves in flattened))
         words = [arrays, *_object_offsets(), self._scratch_at, self._scratch_bytes]
         costs: list[float] = []
         self._steps: list[list[_Segment]] = []
@@ -61,8 +69,7 @@ class CpuExecutable:
             if isinstance(launch, LibraryCall):
                 self._steps.append([_Segment(len(costs), len(costs), functools.partial(self._call, launch))])
                 continue
-            parameters, leaves = launch.flatten()
-            kernel = jit.function(launch.kernel.__name__, parameters, launch.trace)
+            kernel, leaves = next(linked)
             arguments = self._keep(
                 np.array([word for leaf in leaves for word in self._words(leaf)], np.int64)
             )

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import hashlib
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import llvmlite.binding as llvm
 
 from ...lang.llvm import print_llvm
 from ...lang.program import Program
-from . import cache, isa
+from . import cache, codegen, isa, threads
 
 T = TypeVar("T")
-
-LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
 counts: Counter[str] = Counter()
 _addresses: dict[object, int] = {}
@@ -30,16 +27,24 @@ if hasattr(os, "register_at_fork"):  # A child must not inherit LLVM halfway thr
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def function(name: str, parameters: object, trace: Callable[[], Program]) -> int:
-    """The address of a function that `name` and the repr of `parameters` fully determine.
+class Request(NamedTuple):
+    """A function that `name` and the repr of `parameters` fully determine. It is traced only if no cache has it."""
 
-    `trace` is called only if no cache has the function.
-    """
-    if (address := _addresses.get((name, parameters))) is None:
+    name: str
+    parameters: object
+    trace: Callable[[], Program]
+
+
+def function(name: str, parameters: object, trace: Callable[[], Program]) -> int:
+    return _addresses.get((name, parameters)) or functions([Request(name, parameters, trace)])[0]
+
+
+def functions(requests: Sequence[Request]) -> list[int]:
+    """Their addresses."""
+    if missing := {request[:2]: request for request in requests if request[:2] not in _addresses}:
         with _lock:
-            if (address := _addresses.get((name, parameters))) is None:
-                address = _addresses[name, parameters] = _load(name, parameters, trace)
-    return address
+            _load({_symbol(request): request for key, request in missing.items() if key not in _addresses})
+    return [_addresses[request[:2]] for request in requests]
 
 
 def immortal(value: T) -> T:
@@ -48,55 +53,42 @@ def immortal(value: T) -> T:
     return value
 
 
-def _load(name: str, parameters: object, trace: Callable[[], Program]) -> int:
-    symbol = f"{name}_{hashlib.sha256(f'{_environment()} {parameters!r}'.encode()).hexdigest()[:32]}"
-    code = cache.read(symbol)
-    counts["compiled" if code is None else "loaded"] += 1
-    if code is None:
-        with optimized(print_llvm(trace(), symbol, isa.ARCHITECTURE), _host_machine()) as module:
-            code = _host_machine().emit_object(module)
+def _symbol(request: Request) -> str:
+    digest = hashlib.sha256(f"{_environment()} {request.parameters!r}".encode())
+    return f"{request.name}_{digest.hexdigest()[:32]}"
+
+
+def _load(requests: dict[str, Request]) -> None:
+    codes = {symbol: cache.read(symbol) for symbol in requests}
+    new = [symbol for symbol, code in codes.items() if code is None]
+    texts = (print_llvm(requests[symbol].trace(), symbol, isa.ARCHITECTURE) for symbol in new)
+    for symbol, code in zip(new, _compile(texts, min(len(new), threads.get_num_threads()))):
         cache.write(symbol, code)
-    engine = _engine()
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    address: int = engine.get_function_address(symbol)
-    return address
+        codes[symbol] = code
+    counts.update(compiled=len(new), loaded=len(requests) - len(new))
+    for symbol, request in requests.items():
+        _engine().add_object_file(llvm.ObjectFileRef.from_data(codes[symbol]))
+        _engine().finalize_object()
+        _addresses[request[:2]] = _engine().get_function_address(symbol)
 
 
-@contextlib.contextmanager
-def optimized(text: str, machine: Any) -> Iterator[Any]:
-    """Kernels arrive tiled and vectorised, so three passes do what -O3 would, in far less time."""
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
-        yield module
+def _compile(texts: Iterable[str], workers: int) -> list[bytes]:
+    """Later kernels are traced while earlier ones compile. No thread can start once the interpreter is ending."""
+    if workers < 2 or not threading.main_thread().is_alive():
+        return list(map(codegen.object_code, texts))
+    from concurrent.futures import ThreadPoolExecutor
 
-
-def target_machine(target: isa.Isa, triple: str = isa.TRIPLE) -> Any:
-    """The small code model reaches constants without a register. It needs an object's sections to lie
-    together, which llvmlite's own memory manager sees to."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    triple += "-elf" if "windows" in triple else ""  # MCJIT loads no COFF objects.
-    return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small", jit=True
-    )
-
-
-@functools.cache
-def _host_machine() -> Any:
-    return target_machine(isa.current())
+    with ThreadPoolExecutor(workers, "stridewise-compile") as executor:
+        return list(executor.map(codegen.object_code, texts))
 
 
 @functools.cache
 def _engine() -> Any:
     """One engine serves all kernels: an object loads 25 times faster than into a new one."""
     return immortal(
-        llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(isa.current()), use_lmm=True)
+        llvm.create_mcjit_compiler(
+            llvm.parse_assembly(""), codegen.target_machine(isa.current()), use_lmm=True
+        )
     )
 
 
@@ -108,4 +100,4 @@ def _environment() -> str:
     for layer in ("lang", "ir", "primitives", "backends"):
         for source in sorted((package / layer).rglob("*.py")) or sorted((package / layer).rglob("*.pyc")):
             digest.update(source.read_bytes())
-    return f"{digest.hexdigest()} {LLVM_VERSION} {isa.TRIPLE} {isa.current()}"
+    return f"{digest.hexdigest()} {codegen.LLVM_VERSION} {isa.TRIPLE} {isa.current()}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ....ir.backend import Algorithm
 from ....ir.dtypes import DType, name_of
@@ -23,7 +23,6 @@ MANY_TASKS = 64
 TASK_ELEMENTS = 8192
 
 
-@dataclass(frozen=True)
 class CpuAlgorithm(Algorithm):
     title: str
     work: int

@@ -12,7 +12,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +74,6 @@ class _Schedule(NamedTuple):
     cost: float
 
 
-@dataclass(frozen=True)
 class Fft(LibraryAlgorithm):
     windows: Windows
     groups: int

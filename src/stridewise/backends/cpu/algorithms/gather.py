@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from ....ir.dtypes import compute_dtype
 from ....ir.layout import broadcast_strides, ceil_div, merge_axes, order_of
@@ -21,7 +20,6 @@ from .base import TASK_ELEMENTS, CpuAlgorithm, extent, identity_of, lanes_for, s
 _LEAST_INNER = 32
 
 
-@dataclass(frozen=True)
 class Indexing(CpuAlgorithm):
     indexed: Indexed
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from ....ir.node import Host, Node, Primitive, apply
@@ -12,7 +10,6 @@ from ..launch import LibraryCall
 from .base import CpuAlgorithm, identity_of
 
 
-@dataclass(frozen=True)
 class LibraryAlgorithm(CpuAlgorithm):
     def compute(self, y: Host, *inputs: Host) -> None:
         """Fills `y`. The arrays are views of the plan's memory, so none may be kept."""
@@ -22,7 +19,6 @@ class LibraryAlgorithm(CpuAlgorithm):
         return LibraryCall(self.compute, (*step.epilogue.results, *load.operands, *step.weights))
 
 
-@dataclass(frozen=True)
 class Reference(LibraryAlgorithm):
     """The plain formula, for a call that asks for it by name."""
 

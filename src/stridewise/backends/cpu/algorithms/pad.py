@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from ....ir.layout import ceil_div, order_of
 from ....ir.node import Node, apply
@@ -17,7 +16,6 @@ from ..launch import Launch
 from .base import TASK_ELEMENTS, CpuAlgorithm, Run, extent, identity_of, lanes_for, stride_along, tensor
 
 
-@dataclass(frozen=True)
 class Border(CpuAlgorithm):
     padding: Pad
 

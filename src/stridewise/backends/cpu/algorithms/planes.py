@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -47,7 +47,6 @@ _MOST_COLUMNS = 1024
 _MOST_SCRATCH = 4 << 20
 
 
-@dataclass(frozen=True)
 class Planes(CpuAlgorithm):
     """Inputs: x, and row-major weights unless it pools."""
 
@@ -170,7 +169,6 @@ class Planes(CpuAlgorithm):
         return Launch(planes, self.schedule, arguments, tasks, self.scratch_bytes, bool(step.weights))
 
 
-@dataclass(frozen=True)
 class PlaneGradients(Planes):
     """Inputs: x and dy. The result is weights for each part."""
 
@@ -197,7 +195,11 @@ def _plan(
     # Beside the sums, registers hold one vector for each slot (or output, in the gradient) and one more.
     # A last one is left spare, or LLVM spills a sum.
     most = 6
-    tile = outputs if outputs <= most else min((most, most - 1, most - 2), key=lambda n: round_up(outputs, n) * (1 + 1 / n))
+    tile = (
+        outputs
+        if outputs <= most
+        else min((most, most - 1, most - 2), key=lambda n: round_up(outputs, n) * (1 + 1 / n))
+    )
     width = (registers - 2) // (tile + 1)
     if kind is PlaneGradients:
         width = (registers - 2 - tile) // tile

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -32,7 +32,6 @@ from .tiling import FAR_BYTES, Blocks, choose_tile, cut_blocks, unroll_for
 _FEW_CHANNELS = 16
 
 
-@dataclass(frozen=True)
 class Product(CpuAlgorithm):
     """Inputs: x, and weights packed as (*stack, group, panel, depth, column)."""
 
@@ -121,7 +120,6 @@ class Product(CpuAlgorithm):
         return Launch(product, schedule, arguments, math.prod(grid), scratch, flushes_denormals=True)
 
 
-@dataclass(frozen=True)
 class ConvProduct(Product):
     """Pixels are the rows, and channels the columns."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ....ir.dtypes import name_of
 from ....ir.layout import Strides, ceil_div, merge_axes, round_up
@@ -23,7 +22,6 @@ from .base import TASK_ELEMENTS, CpuAlgorithm, bind, extent, lanes_for_formulas,
 _INNER_TERMS, _OUTER_TERMS = 8192, 256
 
 
-@dataclass(frozen=True)
 class Reduction(CpuAlgorithm):
     """With several parts, the first reduced axis of the result counts them, and a later stage joins them."""
 

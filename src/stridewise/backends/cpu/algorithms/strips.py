@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ....ir.dtypes import name_of
 from ....ir.layout import Shape, Strides, ceil_div, channels_last, merge_axes
@@ -25,7 +25,9 @@ from .base import (
     MANY_TASKS,
     CpuAlgorithm,
     bind,
-    identity_of, is_channels_first, lanes_for,
+    identity_of,
+    is_channels_first,
+    lanes_for,
     reading,
     stride_along,
     with_channels_inside,
@@ -50,7 +52,6 @@ _WIDE_WINDOW = 80
 _MOST_TERMS = 4096
 
 
-@dataclass(frozen=True)
 class Strips(CpuAlgorithm):
     """Inputs: x, and packed weights unless it pools."""
 
@@ -66,7 +67,11 @@ class Strips(CpuAlgorithm):
     def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         if self.schedule.is_turned:  # Each value is loaded once, but for the edges of blocks.
             x = node.inputs[0]
-            return is_channels_first(x) and all(s[-1] in (0, 1) for s in operands) and _is_flat(x.shape, operands)
+            return (
+                is_channels_first(x)
+                and all(s[-1] in (0, 1) for s in operands)
+                and _is_flat(x.shape, operands)
+            )
         is_depthwise = self.schedule.group_inputs == 1
         return is_depthwise and is_light(operations) and all(strides[1] in (0, 1) for strides in operands)
 
@@ -133,10 +138,21 @@ class Strips(CpuAlgorithm):
         if self.schedule.is_turned or not covers_lines or x.nbytes + y.nbytes < _PREFETCHED_BYTES:
             return Stream(0, 0), Stream(0, 0)
         *others, last = self.axes
-        visits = math.prod(y.shape[2:-1]) * ceil_div(last.outputs, self.schedule.outputs) * self.vectors * y.shape[0]
+        visits = (
+            math.prod(y.shape[2:-1])
+            * ceil_div(last.outputs, self.schedule.outputs)
+            * self.vectors
+            * y.shape[0]
+        )
         # The first row of x that this line does not need, or in one dimension two strips ahead.
-        x_lead = sum((a.size - 1) * a.dilation // a.spread * stride for a, stride in zip(others, x.strides[2:]))
-        x_lead += x.strides[-2] if others else (2 * _OUTPUTS * last.stride + last.size) * last.dilation * x.strides[-1]
+        x_lead = sum(
+            (a.size - 1) * a.dilation // a.spread * stride for a, stride in zip(others, x.strides[2:])
+        )
+        x_lead += (
+            x.strides[-2]
+            if others
+            else (2 * _OUTPUTS * last.stride + last.size) * last.dilation * x.strides[-1]
+        )
         y_lead = y.strides[-2] if others else 2 * _OUTPUTS * last.spacing * y.strides[-1]
         return Stream(x_lead, ceil_div(x.nbytes, visits)), Stream(y_lead, ceil_div(y.nbytes, visits))
 
@@ -146,7 +162,11 @@ class Strips(CpuAlgorithm):
         def strides(array: Operand) -> Strides:
             image, channel, *spatial = array.strides
             if self.schedule.is_turned:
-                return image, Fixed(1) if channel == 1 else channel, stride_along(array, tuple(range(2, len(array.shape))))
+                return (
+                    image,
+                    Fixed(1) if channel == 1 else channel,
+                    stride_along(array, tuple(range(2, len(array.shape)))),
+                )
             return image, *spatial, channel
 
         last, blocks = self.axes[-1], len(tables.blocks)
@@ -171,7 +191,6 @@ class Strips(CpuAlgorithm):
         return arguments, parts * vector_blocks
 
 
-@dataclass(frozen=True)
 class StripGradients(Strips):
     """Inputs: x and dy. The result is packed weights for each part."""
 
@@ -275,7 +294,9 @@ def _turned(algorithm: Strips, keep_order: bool, *arrays: Node) -> Strips | None
     return turned if turned.scratch_bytes(turned.tables()) <= _MOST_TURNED_BYTES else None
 
 
-def _lower(node: Node, x: Node, axes: Sequence[Axis], schedule: StripSchedule, keep_order: bool, *w: Node) -> Node:
+def _lower(
+    node: Node, x: Node, axes: Sequence[Axis], schedule: StripSchedule, keep_order: bool, *w: Node
+) -> Node:
     algorithm = Strips(*identity_of(node, channels_last(node.ndim)), tuple(axes), schedule, *node.shape[:2])
     if not (turned := _turned(algorithm, keep_order, x)):
         return apply(algorithm, with_channels_inside(x), *w)

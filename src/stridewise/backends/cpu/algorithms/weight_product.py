@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -32,7 +32,6 @@ from .reduce import sum_parts
 from .tiling import FAR_BYTES, choose_tile, cut_blocks, unroll_for
 
 
-@dataclass(frozen=True)
 class WeightProduct(CpuAlgorithm):
     """Inputs: x with its padding, and dy as (images, band, group, panel, pixel, column), by part.
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -35,7 +34,6 @@ from .product import lower_matmul, pack
 from .tiling import FAR_BYTES, choose_tile, unroll_for
 
 
-@dataclass(frozen=True)
 class Winograd(CpuAlgorithm):
     """Inputs: x, the transformed weights and the plain ones, both as (group, panel, position or tap, packed)."""
 

@@ -56,7 +56,9 @@ class Tensor(NamedTuple):
         if is_fixed(stride, 1):
             vector: Value = self.data.load(lanes, count)
             return vector
-        if isinstance(stride, int) and (count is None or is_fixed(count, lanes)):  # Whole vectors, of which the last slides back.
+        if isinstance(stride, int) and (
+            count is None or is_fixed(count, lanes)
+        ):  # Whole vectors, of which the last slides back.
             starts = [*range(0, (stride - 1) * lanes, lanes), (lanes - 1) * stride + 1 - lanes]
             cells = [start + lane for start in starts for lane in range(lanes)]
             whole = join([(self.data + start).load(lanes) for start in starts])

@@ -95,11 +95,16 @@ def runs(
 
 
 def sweep(
-    k: Builder, start: Value, end: Value, lanes: int, body: Callable[[Value, int, Value | None], None]
+    k: Builder,
+    start: Value,
+    end: Value,
+    lanes: int,
+    body: Callable[[Value, int, Value | None], None],
+    unrolls: bool = True,
 ) -> None:
-    """Covers a range with `body(position, lanes, count)`: several vectors at once, then one, then a part."""
+    """Covers a range with `body(position, lanes, count)`: several vectors at once if it `unrolls`, then one, then a part."""
     position = start
-    for width in (INTERLEAVED * lanes, lanes):
+    for width in (INTERLEAVED * lanes, lanes) if unrolls else (lanes,):
         stop = end - ((end - position) & (width - 1))
         with k.loop(position, stop, width) as at:
             body(at, width, None)

@@ -27,7 +27,9 @@ def elementwise(k: Builder, tasks: Tasks, lanes: int, a: MapArguments) -> None:
         high,
     ):
         line = y.at(*index)
-        sweep(k, low, high, lanes, lambda at, width, count: line.moved(at).store(k, width, count))
+        sweep(
+            k, low, high, lanes, lambda at, width, count: line.moved(at).store(k, width, count), unrolls=False
+        )
 
 
 class TransposeArguments(NamedTuple):

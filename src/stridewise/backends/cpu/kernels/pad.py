@@ -64,7 +64,7 @@ def pad(k: Builder, tasks: Tasks, padder: Padder, a: PadArguments) -> None:
             def copy(at: Value, width: int, count: Value | None) -> None:
                 y.moved(at).store(x.moved(at - before).load(width, count).spread(width), count)
 
-            sweep(k, start, end, padder.lanes, copy)
+            sweep(k, start, end, padder.lanes, copy, unrolls=False)
         with k.otherwise():
             sweep(
                 k,
@@ -72,4 +72,5 @@ def pad(k: Builder, tasks: Tasks, padder: Padder, a: PadArguments) -> None:
                 high,
                 padder.lanes,
                 lambda at, width, count: y.moved(at).store(fill.spread(width), count),
+                unrolls=False,
             )

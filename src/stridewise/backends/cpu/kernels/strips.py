@@ -158,7 +158,9 @@ _Compute = Callable[["_Strip", Fused, Value, Value], None]
 _Column = tuple[Value, list[tuple[int, int]]]  # A column's value, and each (output, tap) that it meets.
 
 
-def _walk(k: Builder, tasks: Tasks, s: StripSchedule, a: StripArguments, compute: _Compute, reads_y: bool) -> None:
+def _walk(
+    k: Builder, tasks: Tasks, s: StripSchedule, a: StripArguments, compute: _Compute, reads_y: bool
+) -> None:
     """Calls `compute(strip, y at the strip, its count, whether it is its block's first)` for each strip."""
     source, target = a.x, a.y if reads_y else a.y.with_scalars_loaded()
     with k.loop(tasks.first, tasks.end) as task:
@@ -166,7 +168,9 @@ def _walk(k: Builder, tasks: Tasks, s: StripSchedule, a: StripArguments, compute
         with k.loop(*a.parts.span(part)) as unit:
             image, number = unravel(unit, (0, a.block_count))
             arrays = source.at(image), target.for_part(number).at(image), a.w.at(part)
-            block = _Block(k, s, a, *arrays, table_row(a.blocks, number, 8), a.vector_blocks.span(vector_block))
+            block = _Block(
+                k, s, a, *arrays, table_row(a.blocks, number, 8), a.vector_blocks.span(vector_block)
+            )
             if s.is_turned:
                 block.each_vector(functools.partial(block.run_turned, compute, tasks.scratch, reads_y))
             else:
@@ -223,7 +227,9 @@ class _Block:
 
             self.each_vector(run)
 
-    def run_turned(self, compute: _Compute, scratch: Pointer, reads_y: bool, vector: Value, channels: int) -> None:
+    def run_turned(
+        self, compute: _Compute, scratch: Pointer, reads_y: bool, vector: Value, channels: int
+    ) -> None:
         k, s, a, lanes = self.k, self.s, self.a, self.s.reducer.lanes
         *_, x_first, x_end, y_first, y_end = self.bounds
         x_copy = Copy(scratch.viewed_as(s.reducer.element), x_first, x_end, s.turned_width, lanes)
@@ -232,7 +238,10 @@ class _Block:
         x_copy.fill(k, self.x.moved(s.first_input(vector)), s.inputs(channels))
         if reads_y:
             y_copy.fill(k, planes, channels)
-        x, y = x_copy.image([o.input_pitch for o in a.others]), y_copy.image([o.output_pitch for o in a.others])
+        x, y = (
+            x_copy.image([o.input_pitch for o in a.others]),
+            y_copy.image([o.output_pitch for o in a.others]),
+        )
         with self._places(Fused.reading(x), Fused.reading(y) if reads_y else Fused.writing(y)) as place:
             strip = _Strip(k, s, a, place.x, place.taps, place.inside, self.w.at(vector).data, s.channels)
             compute(strip, place.y, place.outputs, place.starts_block)
@@ -247,7 +256,10 @@ class _Block:
             taps = [table_row(axis.taps, position, 3) for axis, position in zip(a.others, positions)]
             with k.loop(first_strip, end_strip) as strip:
                 output, count, cell, *inside = table_row(a.strips, strip, 5)
-                arrays = x.moved(*(row[0] for row in taps), cell), y.at(*positions).moved(output).every(a.spacing)
+                arrays = (
+                    x.moved(*(row[0] for row in taps), cell),
+                    y.at(*positions).moved(output).every(a.spacing),
+                )
                 starts_line = strip == first_strip
                 yield _Place(*arrays, taps, inside, count, starts_line, starts_line & (line == first_line))
 
