@@ -106,6 +106,19 @@ def test_results_belong_to_the_caller():
     assert all((y == -1).all() for y in first)
 
 
+def test_equal_results_are_separate_arrays():
+    first, second = sw.compile(sw.grad(lambda a, b: (a + b).sum(), (0, 1)))(np.ones(2), np.ones(2))
+    first *= 3
+    assert second.tolist() == [1, 1]
+
+
+def test_a_compiled_function_may_close_over_an_outer_variable():
+    assert sw.grad(lambda a: sw.compile(lambda x: (x * a).sum())(np.full(2, 3.0)))(np.ones(2)).tolist() == [
+        3,
+        3,
+    ]
+
+
 def test_a_compiled_function_inlines_into_another():
     inner = sw.compile(sw.relu)
     with sw.profile() as profile:

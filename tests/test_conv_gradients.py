@@ -49,6 +49,10 @@ def test_values_and_gradients_match_pytorch(rng, kind):
         ((2, 20, 9001), (20, 1, 5), {"groups": 20, "dilation": 3}),
         ((1, 16, 12, 40, 40), (16, 1, 3, 3, 3), {"groups": 16}),
         ((2, 16, 30, 30), (16, 1, 19, 19), {"groups": 16, "stride": 2}),
+        ((2, 27, 20, 20), (18, 3, 9, 9), {"groups": 9}),
+        ((2, 5, 20, 20), (20, 1, 9, 9), {"groups": 5}),
+        ((2, 90, 25, 41), (70, 90, 1, 1), {}),
+        ((2, 300, 15, 15), (20, 300, 1, 1), {}),
         ((2, 3, 130, 1300), (3, 3, 3, 3), {}),
         ((2, 3, 101, 90), (40, 3, 7, 7), {"stride": 2}),
         ((7, 40, 23, 23), (24, 40, 3, 3), {}),
@@ -75,6 +79,23 @@ def test_nan_and_inf_spoil_only_what_the_plain_formula_spoils(rng, kind):
         got, want = call(**options), call(**options, algorithm="reference")
         np.testing.assert_array_equal(np.isfinite(got), np.isfinite(want))
         assert_close(*(np.where(np.isfinite(want), y, 0) for y in (got, want)), 1e-3)
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize(
+    ("channels", "outputs", "groups"), [(16, 16, 16), (16, 16, 1), (3, 3, 1), (3, 32, 1)]
+)
+def test_operands_that_are_one_broadcast_number(layout, channels, outputs, groups, rng):
+    x, w = normal(rng, (2, channels, 9, 10), layout=layout), normal(rng, (outputs, channels // groups, 3, 3))
+    for stride in (1, 2):
+        options = {"groups": groups, "stride": stride, "padding": [(1, 1)] * 2}
+        ones = np.broadcast_to(np.float32(1), x.shape)
+        assert_close(y := sw.conv(ones, w, **options), torch_conv(ones, w, **options))
+        dy = np.broadcast_to(np.float32(2), y.shape)
+        for x_given in (x, ones):
+            dx, dw = torch_gradients(dy, x_given, w, **options)
+            assert_close(sw.conv_grad_weight(dy, x_given, w.shape, **options), dw)
+        assert_close(sw.conv_grad_input(dy, w, x.shape, **options), dx)
 
 
 @pytest.mark.draws(12)
@@ -207,7 +228,8 @@ def test_groups_cost_no_allocations_and_no_steps():
 def test_a_wide_window_to_few_channels_needs_little_scratch(layout):
     code = f"""
     import tracemalloc
-    x = np.ones((16, 64, 224, 224), "f4") if {layout == "first"} else np.ones((16, 224, 224, 64), "f4").transpose(0, 3, 1, 2)
+    x = np.ones((16, 224, 224, 64), np.float32).transpose(0, 3, 1, 2)
+    x = np.ascontiguousarray(x) if {layout == "first"} else x
     tracemalloc.start()
     y = sw.conv(x, np.ones((3, 64, 9, 9), np.float32), padding=4)
     print(tracemalloc.get_traced_memory()[1] - y.nbytes, y.max())

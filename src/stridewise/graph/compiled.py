@@ -64,7 +64,8 @@ class _Method(NamedTuple):
         return self.compiled(*args, **kwargs)
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
-        return self.compiled.explain(*args, **kwargs)
+        text: Explanation = self.compiled.explain(*args, **kwargs)
+        return text
 
 
 class Compiled:

@@ -30,7 +30,7 @@ _winners: dict[str, str] = {}
 
 
 def choose(backend: Backend, tune: bool, node: Node, keep_order: bool) -> str:
-    """The algorithm that a convolution names, or the fastest if it asks for that or `tune` overrules "auto"."""
+    """The algorithm that a convolution names, or the fastest if it says so or `tune` overrules "auto"."""
     assert isinstance(node.primitive, Convolution)
     name = node.primitive.algorithm
     return fastest(node, backend, keep_order) if name == "fastest" or (tune and name == "auto") else name

@@ -51,7 +51,7 @@ class Primitive:
         dataclass(eq=False, repr=False)(cls)
 
     def __post_init__(self) -> None:
-        self._key = type(self), *[getattr(self, name) for name in type(self).__dataclass_fields__]  # type: ignore[attr-defined]
+        self._key: object = type(self), *vars(self).values()  # Only the fields are set yet.
         self._hash = hash(self._key)
 
     def __eq__(self, other: object) -> bool:

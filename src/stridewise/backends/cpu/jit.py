@@ -28,7 +28,7 @@ if hasattr(os, "register_at_fork"):  # A child must not inherit LLVM halfway thr
 
 
 class Request(NamedTuple):
-    """A function that `name` and the repr of `parameters` fully determine. It is traced only if no cache has it."""
+    """A function that `name` and the repr of `parameters` determine. It is traced only on a cache miss."""
 
     name: str
     parameters: object
@@ -73,7 +73,7 @@ def _load(requests: dict[str, Request]) -> None:
 
 
 def _compile(texts: Iterable[str], workers: int) -> list[bytes]:
-    """Later kernels are traced while earlier ones compile. No thread can start once the interpreter is ending."""
+    """Later kernels are traced while earlier ones compile. No thread can start while Python is exiting."""
     if workers < 2 or not threading.main_thread().is_alive():
         return list(map(codegen.object_code, texts))
     from concurrent.futures import ThreadPoolExecutor

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ....ir.backend import Algorithm
 from ....ir.dtypes import DType, name_of
-from ....ir.layout import Order, Shape, Strides, channels_last
+from ....ir.layout import Order, Shape, Strides, channels_last, merge_axes
 from ....ir.node import Node, Spec
 from ....ir.plan import Expression, Formula, Operand, Step, Term
 from ....primitives.elementwise import in_order
@@ -67,6 +67,11 @@ def has_few_channels(channels: int, dtype: DType) -> bool:
 
 def is_channels_first(x: Node) -> bool:
     return x.strides[-1] == 1 and x.order[-1] != 1
+
+
+def has_even_pixels(shape: Shape, arrays: Sequence[Strides]) -> bool:
+    """Whether each array steps through all the spatial axes with one stride."""
+    return len(merge_axes(shape, range(2, len(shape)), arrays)) <= 1
 
 
 def in_three_axes(windows: Windows) -> Windows:

@@ -11,7 +11,7 @@ from ....ir.node import Node, apply
 from ....primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution, Matmul
 from ....primitives.elementwise import in_order
 from ....primitives.views import cut, reshape
-from . import fft, planes, product, strips, transposed, weight_product, winograd
+from . import fft, planes, product, strip_gradients, strips, transposed, weight_product, winograd
 from .base import has_few_channels, is_channels_first, lanes_for, with_channels_inside
 from .library import lower_reference
 from .strip_tables import Axis
@@ -93,7 +93,7 @@ def _channels_first(node: Node, conv: Conv) -> Node | None:
 
 
 def _needs_planes(x: Node, conv: Convolution, outputs: int) -> bool:
-    """Whether vectors of channels would be mostly empty. With few taps, that still beats turning many inputs."""
+    """Whether vectors of channels would be mostly empty. With few taps that beats transposing the input."""
     if not has_few_channels(outputs * conv.groups, x.dtype):
         return False
     return is_channels_first(x) or x.shape[1] < lanes_for(x.dtype) or conv.taps >= 4
@@ -133,5 +133,5 @@ def _grad_weight(node: Node, conv: ConvGradWeight) -> Node:
     if _needs_planes(x, conv, outputs) and (dw := planes.lower_grad_weight(node, conv, _for_planes(x))):
         return dw
     if strips.suits(conv.groups, inputs, outputs, lanes_for(node.dtype)):
-        return strips.lower_grad_weight(node, conv)
+        return strip_gradients.lower(node, conv)
     return weight_product.lower(node, conv)

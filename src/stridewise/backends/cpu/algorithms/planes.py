@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from ....ir.dtypes import name_of
-from ....ir.layout import Strides, ceil_div, merge_axes, round_up
+from ....ir.layout import Strides, ceil_div, round_up
 from ....ir.node import Host, Node, Spec, apply
 from ....ir.plan import Expression, Operand, Step
 from ....primitives.contraction import Convolution
@@ -30,6 +30,7 @@ from .base import (
     MANY_TASKS,
     CpuAlgorithm,
     bind,
+    has_even_pixels,
     identity_of,
     in_three_axes,
     lanes_for,
@@ -63,7 +64,7 @@ class Planes(CpuAlgorithm):
         return "planes"
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
-        return not self.is_flat or len(merge_axes(node.shape, range(2, node.ndim), operands)) <= 1
+        return not self.is_flat or has_even_pixels(node.shape, operands)
 
     @property
     def taps(self) -> int:
@@ -190,7 +191,7 @@ def _plan(
     """`y` is the convolution's result or its gradient."""
     lanes, registers, outputs = lanes_for(x.dtype), isa.current().registers, y.shape[1] // groups
     is_flat = all(w.is_pointwise for w in windows)
-    is_flat &= len(merge_axes(x.shape, range(2, x.ndim), [x.strides, y.strides])) <= 1
+    is_flat &= has_even_pixels(x.shape, [x.strides, y.strides])
     windows = in_three_axes((Window(math.prod(x.shape[2:]), 1),) if is_flat else windows)
     # Beside the sums, registers hold one vector for each slot (or output, in the gradient) and one more.
     # A last one is left spare, or LLVM spills a sum.
@@ -221,7 +222,7 @@ def _lower(
     """A few channels-last outputs are stored lane by lane. Otherwise the result is channels-first."""
     algorithm = _plan(Planes, node, kind, x, node, windows, groups)
     result = node.spec if keep_order and node.shape[1] <= 4 else Spec.dense(node.shape, node.dtype)
-    return algorithm and apply(replace(algorithm, result=result), x, *w)
+    return apply(replace(algorithm, result=result), x, *w) if algorithm else None
 
 
 def lower_conv(node: Node, conv: Convolution, keep_order: bool, x: Node) -> Node | None:

@@ -23,7 +23,17 @@ from ..kernels.access import Tensor
 from ..kernels.loops import Cut, Grid
 from ..kernels.product import ProductArguments, ProductSchedule, Reading, Tile, WindowAxis, product
 from ..launch import Fixed, Launch
-from .base import CpuAlgorithm, Run, bind, extent, identity_of, lanes_for, stride_along, with_channels_inside
+from .base import (
+    CpuAlgorithm,
+    Run,
+    bind,
+    extent,
+    has_even_pixels,
+    identity_of,
+    lanes_for,
+    stride_along,
+    with_channels_inside,
+)
 from .pad import padded, padded_windows
 from .reduce import is_side_sum
 from .tiling import FAR_BYTES, Blocks, choose_tile, cut_blocks, unroll_for
@@ -126,8 +136,7 @@ class ConvProduct(Product):
     column_axis = 1
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
-        """Each operand must step through the pixels evenly."""
-        return len(merge_axes(node.shape, range(2, node.ndim), operands)) <= 1
+        return has_even_pixels(node.shape, operands)
 
     def takes_sum(self, node: Node, reduction: Node) -> bool:
         return is_side_sum(node, reduction)
@@ -195,7 +204,7 @@ def lower_conv(node: Node, conv: Conv, unfolds: bool = False) -> Node:
         x = with_channels_inside(
             cut(x, {i: range(0, a.length, a.stride) for i, a in enumerate(conv.windows, 2)})
         )
-        if not algorithm.takes_epilogue(x, [x.strides]):
+        if not has_even_pixels(x.shape, [x.strides]):
             x = in_order(x, channels_last(x.ndim))
     elif unfolds or w.shape[1] >= _FEW_CHANNELS or not _pads_cheaply(x, conv.windows):
         reading: Reading = "staged" if unfolds else "windows"

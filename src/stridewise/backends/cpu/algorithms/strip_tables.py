@@ -127,7 +127,7 @@ def cut_into_blocks(axes: tuple[Axis, ...], most: int, size: int, turned: int, s
 
 
 def _strips(axis: Axis, most: int, first: int, end: int, slides: bool) -> Iterator[tuple[int, ...]]:
-    """Strips of nearly equal length. Those that must be full slide back, and those of a spread input are aligned."""
+    """Strips of nearly equal length, unless they must be full or aligned to a spread input."""
     for phase in range(first, min(first + axis.spacing, end)):
         outputs = range(phase, end, axis.spacing)
         count = ceil_div(len(outputs), most)

@@ -35,7 +35,7 @@ from .tiling import FAR_BYTES, choose_tile, unroll_for
 
 
 class Winograd(CpuAlgorithm):
-    """Inputs: x, the transformed weights and the plain ones, both as (group, panel, position or tap, packed)."""
+    """Inputs: x, then transformed and plain weights as (group, panel, position or tap, packed)."""
 
     windows: Windows
     groups: int
@@ -104,7 +104,7 @@ def can_run(windows: Windows) -> bool:
 
 
 def cost(node: Node, conv: Conv) -> float:
-    """In vector multiply-adds, of which the direct sum has one for each vector of outputs and weight of one."""
+    """In vector multiply-adds."""
     w, windows, lanes = node.inputs[1], in_three_axes(conv.windows), lanes_for(node.dtype)
     depth, vectors = w.shape[1] * windows[0].size, ceil_div(w.shape[0] // conv.groups, lanes)
     squares = math.prod(_squares(node.shape[0], windows))

@@ -102,7 +102,7 @@ def sweep(
     body: Callable[[Value, int, Value | None], None],
     unrolls: bool = True,
 ) -> None:
-    """Covers a range with `body(position, lanes, count)`: several vectors at once if it `unrolls`, then one, then a part."""
+    """Covers a range with `body(position, lanes, count)`: by several vectors, by one, and by a part."""
     position = start
     for width in (INTERLEAVED * lanes, lanes) if unrolls else (lanes,):
         stop = end - ((end - position) & (width - 1))

@@ -101,7 +101,7 @@ def _stage(
     rows: Value,
     copy: Pointer,
 ) -> None:
-    """Lays the copy out as (channel, depth tap, row, phase, cell). A fill may run over into what comes next."""
+    """Lays the copy out as (channel, depth tap, row, phase, cell). A fill may run into what follows."""
     (deep, down, across), (front, top, left), lanes = a.windows, origin, s.reducer.lanes
     fill = k.convert(identity(s.reducer.kind, s.reducer.element), Type(s.reducer.element, lanes))
     needed = (rows - 1) * down.stride + (down.size - 1) * down.dilation + 1
@@ -184,7 +184,7 @@ def planes(k: Builder, tasks: Tasks, s: PlaneSchedule, a: PlaneArguments) -> Non
 
 
 def plane_gradients(k: Builder, tasks: Tasks, s: PlaneSchedule, a: PlaneArguments) -> None:
-    """A tile is a few outputs by a few taps, each a dot product over the patch. Each part has weights of its own."""
+    """A tile is a few outputs by a few taps, each a dot product. Each part has weights of its own."""
     lanes = s.reducer.lanes
     with k.loop(tasks.first, tasks.end) as task:
         part, group, output_block = a.grid.coordinates(task)

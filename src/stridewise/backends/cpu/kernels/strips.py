@@ -55,9 +55,32 @@ class StripSchedule(NamedTuple):
     def first_input(self, vector: Value) -> Value:
         return vector * self.channels // self.group_outputs * self.group_inputs
 
+    def lanes_of(self, channels: int, member: int) -> list[int]:
+        """For each lane of a vector of outputs, which of its input channels is that member of its group."""
+        last = self.inputs(channels) - self.group_inputs
+        groups = (lane // self.group_outputs for lane in range(self.reducer.lanes))
+        return [min(group * self.group_inputs, last) + member for group in groups]
+
+    @property
+    def is_dealt(self) -> bool:
+        """Whether turning also deals each member of the groups to a vector of its own, to shuffle only once.
+
+        That is for groups whose shuffle crosses vectors, or their 128-bit halves in an irregular way.
+        """
+        is_awkward = self.group_inputs > self.group_outputs or self.group_outputs.bit_count() > 1
+        return is_awkward and self.channels > self.group_outputs and self.group_inputs > 1
+
+    def turned_lanes(self, channels: int) -> list[int]:
+        """Which of a vector's input channels each lane of a turned cell holds."""
+        if self.is_dealt:
+            return [lane for member in range(self.group_inputs) for lane in self.lanes_of(channels, member)]
+        inputs, lanes = self.inputs(self.channels), self.reducer.lanes
+        width = inputs if lanes % inputs == 0 else round_up(inputs, lanes)
+        return [min(lane, self.inputs(channels) - 1) for lane in range(width)]
+
     @property
     def turned_width(self) -> int:
-        return round_up(self.inputs(self.channels), self.reducer.lanes)
+        return len(self.turned_lanes(self.channels))
 
 
 class OtherAxis(NamedTuple):
@@ -235,9 +258,9 @@ class _Block:
         x_copy = Copy(scratch.viewed_as(s.reducer.element), x_first, x_end, s.turned_width, lanes)
         y_copy = Copy(x_copy.data + (x_end - x_first) * s.turned_width, y_first, y_end, lanes, lanes)
         planes = self.y.moved(vector * s.channels)
-        x_copy.fill(k, self.x.moved(s.first_input(vector)), s.inputs(channels))
+        x_copy.fill(k, self.x.moved(s.first_input(vector)), s.turned_lanes(channels))
         if reads_y:
-            y_copy.fill(k, planes, channels)
+            y_copy.fill(k, planes, [min(lane, channels - 1) for lane in range(lanes)])
         x, y = (
             x_copy.image([o.input_pitch for o in a.others]),
             y_copy.image([o.output_pitch for o in a.others]),
@@ -276,7 +299,7 @@ class _Strip:
     channels: int
 
     def for_each_chunk(self, body: Callable[[Pointer | None, int, Iterator[_Column]], None]) -> None:
-        """Calls `body(weights, taps, columns)` for each chunk of each row of the window and input of a group."""
+        """Calls `body(weights, taps, columns)` for each chunk, window row and input of a group."""
         k, s, lanes = self.k, self.s, self.s.reducer.lanes
 
         def window_row(x: Fused, row: Int, member: int) -> None:
@@ -293,12 +316,13 @@ class _Strip:
             if s.size > whole:
                 chunk(whole, s.size - whole)
 
+        is_dealt = s.is_turned and s.is_dealt
         with self._other_taps(self.x, 0, 0) as (x, tap):
-            if (
-                self.channels <= s.group_outputs and s.group_inputs > 1
-            ):  # One group: an input fills all lanes.
+            if is_dealt or (self.channels <= s.group_outputs and s.group_inputs > 1):  # Nothing to shuffle.
                 with k.loop(s.group_inputs) as member:
-                    window_row(x.moved(0, member), member + tap * s.group_inputs, 0)
+                    window_row(
+                        x.moved(0, member * (lanes if is_dealt else 1)), member + tap * s.group_inputs, 0
+                    )
             else:
                 for fixed in range(s.group_inputs):
                     window_row(x, tap * s.group_inputs + fixed, fixed)
@@ -331,12 +355,13 @@ class _Strip:
     def _value(self, x: Fused, member: int) -> Value:
         """A vector in which each output channel finds that input channel of its own group."""
         s, lanes, inputs = self.s, self.s.reducer.lanes, self.s.inputs(self.channels)
+        if s.is_turned and s.is_dealt:
+            return x.load(self.k, lanes)
         if inputs == s.group_inputs:
             return x.load(self.k)
         vector = x.load(self.k, max(lanes, inputs), inputs)
-        wanted = [
-            min(lane // s.group_outputs * s.group_inputs, inputs - s.group_inputs) for lane in range(lanes)
-        ]
         return (
-            vector if s.group_inputs == s.group_outputs == 1 else vector.shuffle([i + member for i in wanted])
+            vector
+            if s.group_inputs == s.group_outputs == 1
+            else vector.shuffle(s.lanes_of(self.channels, member))
         )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ....lang.builder import Builder
 from ....lang.memory import Pointer
-from ....lang.values import Int, Value, at_most, transpose
+from ....lang.values import Int, Value, at_most, join, transpose
 from .access import Fused, Tensor, is_fixed
 
 
@@ -31,18 +31,23 @@ class Copy(NamedTuple):
     def _cell(self, cell: Int) -> Pointer:
         return self.data + (cell - self.first) * self.width
 
-    def fill(self, k: Builder, planes: Fused, channels: int) -> None:
-        lanes = self.lanes
+    def fill(self, k: Builder, planes: Fused, channels: Sequence[int]) -> None:
+        """`channels` names the one for each lane of a cell."""
+        lanes, count = self.lanes, max(channels) + 1
         if all(map(_is_channels_last, planes.operands)):
             with k.loop(self.first, self.end) as cell:
-                self._cell(cell).store(planes.transposed().at(cell).load(k, self.width, channels))
+                self._cell(cell).store(planes.transposed().at(cell).load(k, count).shuffle(channels))
             return
         with k.loop(self.first, self.end, lanes) as cell:
             at = at_most(cell, self.end - lanes)
-            rows = [planes.at(channel).moved(at).load(k, lanes) for channel in range(channels)]
+            loaded = [planes.at(channel).moved(at).load(k, lanes) for channel in range(count)]
+            rows = [loaded[channel] for channel in channels]
+            if self.width < lanes:
+                interleaved = [row * lanes + lane for lane in range(lanes) for row in range(self.width)]
+                self._cell(at).store(join(rows).shuffle(interleaved))
+                return
             for start in range(0, self.width, lanes):
-                square = transpose([rows[min(start + lane, channels - 1)] for lane in range(lanes)])
-                for i, vector in enumerate(square):
+                for i, vector in enumerate(transpose(rows[start : start + lanes])):
                     (self._cell(at) + (i * self.width + start)).store(vector)
 
     def empty(self, k: Builder, planes: Fused, channels: int) -> None:

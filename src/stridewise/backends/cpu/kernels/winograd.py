@@ -88,8 +88,8 @@ def winograd(k: Builder, tasks: Tasks, s: WinogradSchedule, a: WinogradArguments
         first, end = (at_most(n * tile.rows, a.square_count) for n in a.square_blocks.span(square_block))
         count = end - first
         x, y = a.x.at(group), epilogue.at(group)
-        with k.loop(count) as i:
-            _transform_square(k, s, a, x, unravel(first + i, a.squares), inputs.moved(0, i))
+        with k.loop(count) as number:
+            _transform_square(k, s, a, x, unravel(first + number, a.squares), inputs.moved(0, number))
 
         with k.loop(*a.panel_blocks.span(panel_block)) as panel:
             with k.loop(POSITIONS) as position, k.loop(0, count, tile.rows) as top:
@@ -112,10 +112,10 @@ def winograd(k: Builder, tasks: Tasks, s: WinogradSchedule, a: WinogradArguments
                         products.moved(position, top + i, j * tile.lanes).store(total.value)
 
             left = panel * tile.columns
-            with k.loop(count) as i:
-                square = unravel(first + i, a.squares)
+            with k.loop(count) as number:
+                square = unravel(first + number, a.squares)
                 with k.loop(0, at_most(a.outputs - left, tile.columns), tile.lanes) as column:
-                    outputs = _outputs_of(k, s, products.moved(0, i, column))
+                    outputs = _outputs_of(k, s, products.moved(0, number, column))
                     with k.when(_is_spoiled(outputs, tile.lanes)):
                         _sum_directly(k, s, a, x, square, a.plain.at(group, panel).moved(0, column), outputs)
                     _store(k, s, a, y, square, left + column, outputs)
