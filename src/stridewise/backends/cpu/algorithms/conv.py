@@ -105,26 +105,19 @@ def _for_planes(x: Node) -> Node:
 
 
 def _grad_input(node: Node, conv: ConvGradInput, name: str, keep_order: bool) -> Node:
-    (dy, w), last, lanes = node.inputs, conv.windows[-1], lanes_for(node.dtype)
+    (dy, w), last = node.inputs, conv.windows[-1]
     inputs, outputs = w.shape[0] // conv.groups, w.shape[1]
-    has_phases = any(window.stride > 1 for window in conv.windows)
-    if _needs_planes(dy, conv, outputs):
-        dy = _for_planes(dy) if has_phases else dy
-    elif (
-        has_phases
-        and name in ("auto", "direct")
-        and strips.suits(conv.groups, inputs, outputs, lanes)
-        and (last.stride == 1 or (last.dilation == 1 and last.stride <= _MOST_SPREAD))
-    ):
-        flipped = cut(
-            transposed.swapped(w, conv.groups),
-            {axis: range(w.shape[axis])[::-1] for axis in range(2, w.ndim)},
-        )
-        return strips.lower_conv(
-            node, dy, flipped, list(map(Axis.transposed, conv.windows)), conv.groups, keep_order
-        )
-    elif has_phases:  # Channels-last phases are whole runs of memory, and share one copy of dy.
-        dy, keep_order = with_channels_inside(dy), False
+    if any(window.stride > 1 for window in conv.windows):
+        is_narrow = strips.suits(conv.groups, inputs, outputs, lanes_for(node.dtype))
+        strip_covers_phases = last.stride == 1 or (last.dilation == 1 and last.stride <= _MOST_SPREAD)
+        if _needs_planes(dy, conv, outputs):
+            dy = _for_planes(dy)  # Once, for all the phases.
+        elif is_narrow and strip_covers_phases and name in ("auto", "direct"):
+            flips = {axis: range(w.shape[axis])[::-1] for axis in range(2, w.ndim)}
+            w, axes = cut(transposed.swapped(w, conv.groups), flips), list(map(Axis.transposed, conv.windows))
+            return strips.lower_conv(node, dy, w, axes, conv.groups, keep_order)
+        else:  # Channels-last, each phase writes whole runs of memory.
+            dy, keep_order = with_channels_inside(dy), False
     return transposed.lower(node, conv, dy, functools.partial(lower, keep_order=keep_order))
 
 

@@ -75,13 +75,14 @@ class Planes(CpuAlgorithm):
         """Bands, and ranges of columns."""
         (deep, down, across), lanes = self.windows, self.schedule.reducer.lanes
         column_bytes = self.inputs * deep.size * across.stride * self.result.dtype.itemsize
+        # As large as the second cache allows, but never so small that its edges are most of a patch.
         widest = max(min(FAR_BYTES // (column_bytes * down.reach), _MOST_COLUMNS), 6 * lanes, across.reach)
         ranges = ceil_div(across.outputs, widest)
         fitting = FAR_BYTES // (column_bytes * (ceil_div(across.outputs, ranges) + across.reach))
         rows = max((fitting - down.reach) // down.stride + 1, min(down.reach // down.stride, 4), 1)
-        planes = self.images * self.groups * deep.outputs
+        # Then smaller, until there are enough tasks.
         work = down.outputs * ceil_div(across.outputs, lanes) * self.taps * self.outputs
-        wanted = min(ceil_div(MANY_TASKS, planes), work // LEAST_WORK)
+        wanted = min(ceil_div(MANY_TASKS, self.images * self.groups * deep.outputs), work // LEAST_WORK)
         bands = max(ceil_div(down.outputs, rows), min(wanted // ranges, down.outputs // down.reach))
         return bands, max(ranges, min(wanted // bands, across.outputs // (12 * lanes)))
 
@@ -93,13 +94,11 @@ class Planes(CpuAlgorithm):
     def _staged(self) -> tuple[int, int]:
         """The rows of a channel's copy, and the cells of one phase of a row."""
         (_, down, across), (bands, ranges), lanes = self.windows, self._cuts, self.schedule.reducer.lanes
-        pitch = round_up(
-            max(ceil_div(across.outputs, ranges), lanes) + (across.reach - 1) // across.stride, lanes
-        )
-        # Rows a large power of two apart would share a few sets of the cache.
-        return (ceil_div(down.outputs, bands) - 1) * down.stride + down.reach, pitch + lanes * (
-            pitch % 64 == 0
-        )
+        columns = max(ceil_div(across.outputs, ranges), lanes) + (across.reach - 1) // across.stride
+        pitch = round_up(columns, lanes)
+        if pitch % 64 == 0:  # Rows a large power of two apart would share a few sets of the cache.
+            pitch += lanes
+        return (ceil_div(down.outputs, bands) - 1) * down.stride + down.reach, pitch
 
     @property
     def scratch_bytes(self) -> int:
@@ -134,10 +133,8 @@ class Planes(CpuAlgorithm):
         (_, down, across), (bands, ranges), strides = self.windows, self._cuts, self._strides(x, self.inputs)
         tiles = ceil_div(self.outputs, self.schedule.outputs)
         # Each block of outputs stages its patch again, so it takes enough of them to hide that.
-        output_blocks = max(
-            1, min(ceil_div(MANY_TASKS, parts * self.groups), self.taps * tiles // (16 * self.inputs)), 1
-        )
-        output_blocks = min(output_blocks, tiles)
+        worthwhile = self.taps * tiles // (16 * self.inputs)
+        output_blocks = max(1, min(ceil_div(MANY_TASKS, parts * self.groups), worthwhile, tiles))
         grid = (parts, self.groups, output_blocks)
         axes = list(map(WindowAxis.of, self.windows))
         axes[2] = axes[2]._replace(stride=small_stride(across.stride))
@@ -237,8 +234,7 @@ def lower_grad_weight(node: Node, conv: Convolution, x: Node) -> Node | None:
     dy = node.inputs[0] if node.inputs[0].strides[-1] == 1 else in_order(node.inputs[0])
     if not (algorithm := _plan(PlaneGradients, node, "sum", x, dy, conv.windows, conv.groups)):
         return None
-    parts = min(math.prod(algorithm.patches), max(MANY_TASKS, math.prod(algorithm.patches) // 1024))
-    return reshape(
-        sum_parts(apply(replace(algorithm, result=Spec.dense((parts, node.size), node.dtype)), x, dy)),
-        node.shape,
-    )
+    patches = math.prod(algorithm.patches)
+    parts = min(patches, max(MANY_TASKS, patches // 1024))  # The rounding error grows with a part's patches.
+    algorithm = replace(algorithm, result=Spec.dense((parts, node.size), node.dtype))
+    return reshape(sum_parts(apply(algorithm, x, dy)), node.shape)

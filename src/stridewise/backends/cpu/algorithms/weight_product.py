@@ -87,15 +87,13 @@ class WeightProduct(CpuAlgorithm):
 def lower(node: Node, conv: ConvGradWeight) -> Node:
     (dy, x), (outputs, inputs, *window), groups = node.inputs, node.shape, conv.groups
     is_pointwise = all(w.is_pointwise for w in conv.windows)
-    if (
-        is_pointwise and inputs < outputs // groups and inputs >= 2 * lanes_for(node.dtype)
-    ):  # Packs the smaller.
+    # A pointwise gradient is the same with x and dy exchanged, so the smaller is the one to pack.
+    if is_pointwise and 2 * lanes_for(node.dtype) <= inputs < outputs // groups:
         swapped = reshape(lower(apply(conv, x, dy), conv), (groups, inputs, outputs // groups))
         return reshape(transpose(swapped, (0, 2, 1)), node.shape)
-    # A tile's rows are then the taps of one or two planes, which stay in the first cache.
-    x, windows = padded_windows(
-        x if is_pointwise or inputs < 4 or x.strides[-1] == 1 else in_order(x), conv.windows
-    )
+    if not is_pointwise and inputs >= 4 and x.strides[-1] != 1:
+        x = in_order(x)  # A tile's rows are then the taps of one or two planes, which stay in cache.
+    x, windows = padded_windows(x, conv.windows)
     dw = _summed(x, dy, windows, groups, conv.label())
     return reshape(transpose(dw, (0, 2, 1)), (outputs, inputs, *window))
 
