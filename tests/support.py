@@ -11,7 +11,7 @@ import numpy as np
 
 import stridewise as sw
 
-LAYOUTS = ("first", "last", "sliced", "reversed", "shuffled")
+LAYOUTS = ("first", "last", "sliced", "reversed", "shuffled", "cropped")
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
 
@@ -39,11 +39,13 @@ def laid_out(rng, values, layout=None):
     elif layout == "shuffled":
         order = list(rng.permutation(ndim))
     steps = [
-        pick(rng, 1, 2) if layout == "sliced" else pick(rng, 1, -1) if layout == "reversed" else 1
+        pick(rng, 1, 2, 3, 4) if layout == "sliced" else pick(rng, 1, -1) if layout == "reversed" else 1
         for _ in order
     ]
     shape = [max(0, (values.shape[axis] - 1) * abs(step) + 1) for axis, step in zip(order, steps)]
-    array = guarded(shape, values.dtype, at_end=rng.integers(4) > 0)
+    margins = [int(rng.integers(3)) * (layout == "cropped") for _ in shape]
+    array = guarded(np.add(shape, margins).astype(int), values.dtype, at_end=rng.integers(4) > 0)
+    array = array[(*(slice(margin, None) for margin in margins), ...)]
     array = array[(*(slice(None, None, step) for step in steps), ...)].transpose(np.argsort(order))
     array[...] = values
     return array

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch.nn.functional as F
 from conv_cases import KINDS, draw_case, torch_conv, torch_gradients
-from support import assert_close, assert_matches_reference, normal, pick, run_python, tensor
+from support import assert_close, assert_matches_reference, guarded, normal, pick, run_python, tensor
 
 import stridewise as sw
+from stridewise.backends.cpu.algorithms import long_sums, weight_product
 
 pytestmark = pytest.mark.kernels
 
@@ -237,6 +238,51 @@ def test_a_wide_window_to_few_channels_needs_little_scratch(layout):
     peak, largest = run_python(code, STRIDEWISE_NUM_THREADS=2).stdout.split()
     assert int(peak) < 64e6
     assert float(largest) == 64 * 81
+
+
+def test_a_pointwise_convolution_of_one_column_of_a_wider_image(rng):
+    x, w = normal(rng, (1, 3, 64, 5))[..., :1], normal(rng, (1, 3, 1, 1))
+    check_with_gradients(rng, x, w, None, {"padding": [(0, 0)] * 2})
+
+
+@pytest.mark.parametrize("step", [2, 3, 4, 5])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_strided_vectors_end_at_their_last_cell(step, dtype):
+    x = guarded((31 * step + 1,), dtype, at_end=True)
+    x[:] = np.arange(len(x))
+    assert sw.relu(x[::step]).tolist() == list(range(0, len(x), step))
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "groups"),
+    [
+        ((1, 16, 90, 90), (16, 16, 90, 90), 1),
+        ((1, 1024, 14, 14), (64, 512, 14, 14), 2),
+        ((1, 8, 300, 300), (8, 1, 300, 300), 8),
+    ],
+)
+def test_very_long_sums_stay_under_1e_4(x, w, groups):
+    y = sw.conv(np.full(x, 0.1, np.float32), np.ones(w, np.float32), groups=groups)
+    assert_close(y, np.full(y.shape, 0.1 * np.prod(w[1:])), 1e-4)
+
+
+@pytest.mark.parametrize("x", [(1, 16, 2, 100_001), (1, 16, 4, 129, 131)])
+def test_a_weight_gradient_over_long_inner_axes_stays_under_1e_4(x):
+    dw = sw.conv_grad_weight(np.ones(x, np.float32), np.full(x, 0.1, np.float32), (16, 16, *[1] * len(x[2:])))
+    assert_close(dw, np.full(dw.shape, 0.1 * np.prod(x[2:])), 1e-4)
+
+
+@pytest.mark.draws(12)
+def test_sums_that_are_cut_up_keep_their_values(rng, monkeypatch):
+    monkeypatch.setattr(long_sums, "_MOST_TERMS", 40)
+    monkeypatch.setattr(weight_product, "_MOST_PARTIAL_BYTES", 1 << 17)
+    monkeypatch.setattr(weight_product, "FAR_BYTES", 2048)
+    check_with_gradients(rng, *draw_case(rng, pick(rng, "dense", "wide groups", "depthwise")))
+
+
+def test_a_result_that_no_memory_holds_is_refused_at_once():
+    with pytest.raises(MemoryError, match="2000000002, 2000000002"):
+        sw.conv(np.ones((1, 1, 4, 4)), np.ones((1, 1, 3, 3)), padding=10**9)
 
 
 def test_a_vast_dilation_pads_nothing_in_memory():

@@ -19,6 +19,9 @@ from .evaluate import fold
 from .fuse import Group, fuse
 from .lower import Chooser, deliver, lower
 
+# The address space of current CPUs. Below it, offsets and sizes are safe in 64 bits.
+_MOST_BYTES = 1 << 48
+
 
 def make_plan(
     outputs: Sequence[Node],
@@ -28,6 +31,11 @@ def make_plan(
     choose: Chooser,
 ) -> tuple[Plan, list[Node]]:
     """The plan that computes `outputs` into arrays with these specs, and the constant nodes that it uses."""
+    for node in walk_variables(outputs):
+        if node.nbytes > _MOST_BYTES and not isinstance(node.primitive, View):
+            raise MemoryError(
+                f"{node.primitive.label()} has a result of shape {node.shape}, which no memory holds"
+            )
     lowered = lower(fold_affine(outputs), backend, choose)
     results = tuple(
         spec or Spec.dense(node.shape, node.dtype, node.order) for spec, node in zip(specs, lowered)

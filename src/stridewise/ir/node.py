@@ -42,7 +42,7 @@ class Spec(NamedTuple):
 class Primitive:
     """An operation with its fixed arguments. Each subclass is a dataclass that is never changed.
 
-    Equality lives here since generating it for each class would be a third of the package's import time.
+    Equality lives here, since generating it for each class would be a third of the import time.
     """
 
     foldable: ClassVar[bool] = True
@@ -69,7 +69,7 @@ class Primitive:
         raise NotImplementedError
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array | None:
-        """The gradient of one input, or None for zero. Axes that the input was broadcast along may be left in.
+        """The gradient of one input, or None for zero. It may still have the axes of a broadcast.
 
         The arrays are traced, so a rule is made of primitives: it fuses, and has a gradient of its own.
         """

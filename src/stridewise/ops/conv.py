@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -223,7 +224,10 @@ def _shape(value: Any, name: str) -> Shape:
 
 def _check_divides(groups: int, count: int, what: str) -> None:
     if count % groups:
-        raise ShapeError(f"groups={groups} does not divide the {count} {what}")
+        divisor = math.gcd(groups, count)
+        raise ShapeError(
+            f"groups={groups} does not divide the {count} {what}: use a divisor, such as {divisor}"
+        )
 
 
 def _check_weight(name: str, x: Shape, weight: Shape, groups: int) -> None:

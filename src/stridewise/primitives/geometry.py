@@ -63,6 +63,17 @@ class Window:
 Windows = tuple[Window, ...]
 
 
+def window_over(
+    length: int, start: int, outputs: int, size: int, stride: int, dilation: int
+) -> tuple[range, Window | None]:
+    """For windows from cell `start` on: the cells that they cover, and the window on those, if any."""
+    end = start + (outputs - 1) * stride + (size - 1) * dilation + 1
+    cells = range(max(start, 0), min(end, length))
+    if not (cells and size):
+        return cells, None
+    return cells, Window(len(cells), size, stride, dilation, cells.start - start, end - cells.stop)
+
+
 def describe(windows: Windows) -> str:
     def numbers(values: Sequence[int]) -> str:
         return str(values[0]) if len(set(values)) == 1 else "×".join(map(str, values))

@@ -90,7 +90,7 @@ def extent(shape: Shape, run: Run) -> int:
     return math.prod(shape[axis] for axis in run)
 
 
-def stride_along(array: Operand, run: Run) -> int:
+def stride_along(array: Operand | Node, run: Run) -> int:
     moving = [axis for axis in run if array.shape[axis] > 1]
     return array.strides[(moving or run)[-1]] if run else 0
 

@@ -11,7 +11,7 @@ from ....ir.node import Node, apply
 from ....primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution, Matmul
 from ....primitives.elementwise import in_order
 from ....primitives.views import cut, reshape
-from . import fft, planes, product, strip_gradients, strips, transposed, weight_product, winograd
+from . import fft, long_sums, planes, product, strip_gradients, strips, transposed, weight_product, winograd
 from .base import has_few_channels, is_channels_first, lanes_for, with_channels_inside
 from .library import lower_reference
 from .strip_tables import Axis
@@ -46,6 +46,8 @@ def lower(node: Node, keep_order: bool) -> Node:
             return winograd.lower(node, conv)
         case "fft":
             return fft.lower(node, conv)
+        case _ if long_sums.is_too_long(node, conv):
+            return long_sums.lower(node, conv, functools.partial(lower, keep_order=keep_order))
         case "matmul":
             return product.lower_conv(node, conv, unfolds=True)
     return _direct(node, conv, keep_order)

@@ -202,7 +202,8 @@ def _plan(
     if kind is PlaneGradients:
         width = (registers - 2 - tile) // tile
     is_narrow = windows[2].outputs < lanes
-    in_place = x.strides[-1] == 1 == windows[2].stride and all(w.padded == w.length for w in windows)
+    step = stride_along(x, tuple(range(2, x.ndim))) if is_flat else x.strides[-1]
+    in_place = step == 1 == windows[2].stride and all(w.padded == w.length for w in windows)
     is_staged = not in_place or outputs > 2 * tile or (is_narrow and kind is Planes)
     schedule = PlaneSchedule(
         Reducer(reducer, name_of(x.dtype), lanes), tile, min(width, 6), is_staged, is_narrow

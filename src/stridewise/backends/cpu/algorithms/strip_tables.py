@@ -61,15 +61,16 @@ class Tables(NamedTuple):
 def other_axes(axes: Sequence[Axis]) -> tuple[OtherAxis, ...]:
     others = []
     for number, axis in enumerate(axes[:-1]):
-        columns = np.add.outer(
-            np.arange(axis.outputs) * axis.stride - axis.before, np.arange(axis.size) * axis.dilation
-        )
-        lands = (columns % axis.spread == 0) & (columns >= 0) & (columns < axis.length * axis.spread)
-        first = lands.argmax(axis=1)
-        taps = np.stack(
-            [columns[np.arange(axis.outputs), first] // axis.spread, first, lands.sum(axis=1)], axis=1
-        )
         common, inner = math.gcd(axis.spread, axis.dilation), axes[number + 1 :]
+        origins, tap_step = np.arange(axis.outputs) * axis.stride - axis.before, axis.spread // common
+        first, end = (
+            np.clip(-((origins - edge) // axis.dilation), 0, axis.size)
+            for edge in (0, axis.length * axis.spread)
+        )
+        for _ in range(tap_step - 1):  # On to a tap that lands on a cell, not between two.
+            first = first + ((origins + first * axis.dilation) % axis.spread != 0)
+        cells, between = np.divmod(origins + first * axis.dilation, axis.spread)
+        taps = np.stack([cells, first, np.maximum(-((first - end) // tap_step), 0) * (between == 0)], axis=1)
         pitches = math.prod(a.length for a in inner), math.prod(a.outputs for a in inner)
         others.append(
             OtherAxis(
@@ -77,7 +78,7 @@ def other_axes(axes: Sequence[Axis]) -> tuple[OtherAxis, ...]:
                 axis.outputs,
                 axis.size,
                 axis.dilation // common,
-                axis.spread // common,
+                tap_step,
                 *pitches,
             )
         )

@@ -45,6 +45,8 @@ LEAST_WORK = 8_000
 MOST_TERMS = 4096
 # Where even the smallest block takes more scratch than this, nothing is turned.
 _MOST_SCRATCH = 4 << 20
+# Turning is unrolled over a vector's inputs, for at most this many squares.
+_MOST_SQUARES = 16
 # Arrays this large come from beyond the caches.
 _PREFETCHED_BYTES = 8 << 20
 # With this many taps a copy that fills the cache's sets evenly repays itself, even from channels-last.
@@ -107,6 +109,8 @@ class StripAlgorithm(CpuAlgorithm):
             not (pays and is_regular)
             or min(self.cells, math.prod(a.length for a in self.axes)) < s.reducer.lanes
         ):
+            return None
+        if s.turned_width > _MOST_SQUARES * s.reducer.lanes:
             return None
         turned = replace(self, schedule=s._replace(is_turned=True))
         return turned if turned.scratch_bytes(turned.tables()) <= _MOST_SCRATCH else None

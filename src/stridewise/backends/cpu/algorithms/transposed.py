@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ....ir.node import Node, apply, scalar
 from ....primitives.assemble import assemble_in_place
 from ....primitives.contraction import Conv, ConvGradInput
-from ....primitives.geometry import Window
+from ....primitives.geometry import Window, window_over
 from ....primitives.views import broadcast, cut, reshape, transpose
 
 
@@ -32,14 +32,7 @@ def _phases(w: Window) -> list[_Phase]:
         reaching = (t for t in reversed(range(w.size)) if (first + w.before - t * w.dilation) % w.stride == 0)
         taps = range(next(reaching, -1), -1, -(w.stride // common))
         start = (first + w.before - taps.start * w.dilation) // w.stride
-        end = start + len(cells) + (len(taps) - 1) * gap
-        sources = range(max(start, 0), min(end, w.outputs))
-        window = (
-            Window(len(sources), len(taps), 1, gap, sources.start - start, end - sources.stop)
-            if taps and sources
-            else None
-        )
-        phases.append(_Phase(cells, taps, sources, window))
+        phases.append(_Phase(cells, taps, *window_over(w.outputs, start, len(cells), len(taps), 1, gap)))
     return phases
 
 

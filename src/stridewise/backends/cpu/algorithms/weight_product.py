@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from ....ir.arrays import CACHE_LINE
-from ....ir.layout import Shape, Strides, ceil_div
+from ....ir.layout import Shape, Strides, ceil_div, dense_strides
 from ....ir.node import Host, Node, Spec, apply
 from ....ir.plan import Expression, Operand, Step
 from ....primitives.contraction import ConvGradWeight
@@ -31,9 +31,12 @@ from .product import pack
 from .reduce import sum_parts
 from .tiling import FAR_BYTES, choose_tile, cut_blocks, unroll_for
 
+# Each part has a whole set of weights. Together they may take this much memory.
+_MOST_PARTIAL_BYTES = 64 << 20
+
 
 class WeightProduct(CpuAlgorithm):
-    """Inputs: x with its padding, and dy as (images, band, group, panel, pixel, column), by part.
+    """Inputs: x with its padding, and dy as (*part, group, panel, pixel, column).
 
     The result is (part, group, row, output).
     """
@@ -48,29 +51,29 @@ class WeightProduct(CpuAlgorithm):
 
     def launch(self, step: Step, load: Expression) -> Launch:
         (x,), (dy,), (_, groups, rows, outputs) = load.operands, step.weights, step.shape
-        (batches, bands, _, panels, depth, _), itemsize = dy.shape, x.dtype.itemsize
+        (*counts, _, panels, depth, _), itemsize = dy.shape, x.dtype.itemsize
         channels, (image, channel, *spatial) = x.shape[1] // groups, x.strides
         steps = [image, *(stride * window.stride for stride, window in zip(spatial, self.windows))]
         offsets: Host = functools.reduce(np.add.outer, [np.arange(n) * s for n, s in zip(self.part, steps)])
 
         def x_strides(_: Operand) -> Strides:
             taps = (stride * window.dilation for stride, window in zip(spatial, self.windows))
-            return *(n * s for n, s in zip(self.part[:2], steps)), channels * channel, channel, *taps, 1
+            return *(n * s for n, s in zip(self.part, steps)), channels * channel, channel, *taps, 1
 
         def y_strides(array: Operand) -> Strides:
-            return bands * array.strides[0], *array.strides
+            return *(step * array.strides[0] for step in dense_strides(tuple(counts))), *array.strides[1:]
 
         row_bytes = ceil_div(depth * itemsize * channels, rows)
         tile, tiles, tile_blocks, panel_blocks = cut_blocks(
-            self.tile, batches * bands * groups, rows, row_bytes, depth, panels, itemsize
+            self.tile, step.shape[0] * groups, rows, row_bytes, depth, panels, itemsize
         )
-        grid, unroll = (batches, bands, groups, tile_blocks, panel_blocks), unroll_for(depth)
+        grid, unroll = (*counts, groups, tile_blocks, panel_blocks), unroll_for(depth)
         sizes = (channels, *(window.size for window in self.windows))
         arguments = ProductArguments(
             bind(load, x_strides),
-            Tensor(dy, (*dy.strides[:4], Fixed(1))),
+            Tensor(dy, (*dy.strides[:-2], Fixed(1))),
             bind(step.epilogue, y_strides, tiled=True),
-            Grid.of(grid, (0, 1, 2, 4, 3)),
+            Grid.of(grid, (*range(len(grid) - 2), len(grid) - 1, len(grid) - 2)),
             tiles=Cut.of(rows, tiles),
             tile_blocks=Cut.of(tiles, tile_blocks),
             panel_blocks=Cut.of(panels, panel_blocks),
@@ -99,26 +102,27 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
 
 
 def _summed(x: Node, dy: Node, windows: Windows, groups: int, title: str) -> Node:
-    """As (group, row, output). Images or lines that are left over from equal parts are a sum of their own."""
-    images, channels, lines, *rest = dy.shape
-    tile = choose_tile(channels // groups, lanes_for(x.dtype))
+    """As (group, row, output)."""
+    images, channels, *spatial = dy.shape
+    tile, lengths = choose_tile(channels // groups, lanes_for(x.dtype)), (images, *spatial)
     most = FAR_BYTES // (tile.columns * x.dtype.itemsize)  # Pixels in a panel that the second cache holds.
-    part = (
-        _equal_part(images, most // (lines * math.prod(rest))),
-        _equal_part(lines, most // math.prod(rest)),
-        *rest,
-    )
-    for axis, count, size in ((0, images, part[0]), (2, lines, part[1])):
-        if count % size:
-            whole = count // size * size
-            halves = (_slices(x, dy, windows, axis, cells) for cells in (range(whole), range(whole, count)))
+    part = tuple(_equal_part(n, most // math.prod(lengths[i + 1 :])) for i, n in enumerate(lengths))
+    counts = tuple(length // size for length, size in zip(lengths, part))
+    rows = x.shape[1] // groups * math.prod(window.size for window in windows)
+    is_large = math.prod(counts) * rows * channels * x.dtype.itemsize > _MOST_PARTIAL_BYTES
+
+    # What is left over from equal parts is a sum of its own. So is each half of too many parts.
+    for axis, length, size, count in zip((0, *range(2, dy.ndim)), lengths, part, counts):
+        if length % size or (is_large and count > 1):
+            edge = (count if length % size else count // 2) * size
+            halves = (_slices(x, dy, windows, axis, cells) for cells in (range(edge), range(edge, length)))
             return elementwise("add", *(_summed(*half, groups, title) for half in halves))
 
-    batches, bands = images // part[0], lines // part[1]
-    packed = reshape(dy, (batches, part[0], groups, channels // groups, bands, *part[1:]))
-    packed = pack(transpose(packed, (0, 4, 2, 3, 1, *range(5, packed.ndim))), 3, tile)
-    rows = x.shape[1] // groups * math.prod(window.size for window in windows)
-    result = Spec.dense((batches * bands, groups, rows, channels // groups), x.dtype)
+    # dy's axes become (count, size) pairs, with the channels' (group, output) second.
+    pairs = [(counts[0], part[0]), (groups, channels // groups), *zip(counts[1:], part[1:])]
+    packed, pixels = reshape(dy, [n for pair in pairs for n in pair]), (0, *range(4, 2 * dy.ndim, 2))
+    packed = pack(transpose(packed, (*pixels, 2, 3, *(axis + 1 for axis in pixels))), len(pixels) + 1, tile)
+    result = Spec.dense((math.prod(counts), groups, rows, channels // groups), x.dtype)
     return sum_parts(apply(WeightProduct(title, 2 * dy.size * rows, result, windows, tile, part), x, packed))
 
 
@@ -131,6 +135,7 @@ def _equal_part(count: int, most: int) -> int:
 def _slices(x: Node, dy: Node, windows: Windows, axis: int, cells: range) -> tuple[Node, Node, Windows]:
     if axis == 0:
         return cut(x, {0: cells}), cut(dy, {0: cells}), windows
-    first = windows[0]
-    under = range(cells.start * first.stride, cells[-1] * first.stride + first.reach)
-    return cut(x, {2: under}), cut(dy, {2: cells}), (replace(first, length=len(under)), *windows[1:])
+    window = windows[axis - 2]
+    under = range(cells.start * window.stride, cells[-1] * window.stride + window.reach)
+    windows = (*windows[: axis - 2], replace(window, length=len(under)), *windows[axis - 1 :])
+    return cut(x, {axis: under}), cut(dy, {axis: cells}), windows

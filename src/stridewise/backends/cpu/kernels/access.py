@@ -59,7 +59,8 @@ class Tensor(NamedTuple):
         if isinstance(stride, int) and (
             count is None or is_fixed(count, lanes)
         ):  # Whole vectors, of which the last slides back.
-            starts = [*range(0, (stride - 1) * lanes, lanes), (lanes - 1) * stride + 1 - lanes]
+            last = (lanes - 1) * stride + 1 - lanes
+            starts = [*range(0, last, lanes), last]
             cells = [start + lane for start in starts for lane in range(lanes)]
             whole = join([(self.data + start).load(lanes) for start in starts])
             return whole.shuffle([cells.index(lane * stride) for lane in range(lanes)])
