@@ -19,6 +19,8 @@ from .tiling import NEAR_BYTES
 
 # A larger channels-last input with few outputs is read where it lies, since a copy would be as large.
 _MOST_COPIED = 32 << 20
+# From this many channels on, a pointwise convolution repays packing its pixels for a matrix product.
+_DEEP = 64
 # The longest stride whose phases one strip covers.
 _MOST_SPREAD = 4
 
@@ -85,7 +87,7 @@ def _channels_first(node: Node, conv: Conv) -> Node | None:
         return None
     # A tile reads about two cache lines of each staged row, and wants them all in the first cache.
     staged_rows = w.shape[1] * conv.taps // last.size * min(last.stride, last.size)
-    if staged_rows * 2 * CACHE_LINE <= 3 * NEAR_BYTES // 2:
+    if staged_rows * 2 * CACHE_LINE <= 3 * NEAR_BYTES // 2 and not (is_pointwise and w.shape[1] >= _DEEP):
         return planes.lower_conv(node, conv, True, x)
     if not is_pointwise:
         return None
