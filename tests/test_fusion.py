@@ -38,6 +38,20 @@ def test_an_inverted_residual_block_is_six_steps(rng):
     ]
 
 
+@pytest.mark.parametrize("side", [7, 300])
+@pytest.mark.parametrize("finish", [lambda y: y, sw.silu, lambda y: y * 3])
+def test_a_step_may_store_nothing_but_its_side_sum(rng, finish, side):
+    w = normal(rng, (32, 1, 3, 3))
+
+    def fn(x):
+        return finish(sw.conv(x, w, padding=1, groups=32)).mean((2, 3))
+
+    x = normal(rng, (1, 32, side, side), layout="last")
+    x += 1
+    assert_matches_reference(fn, x)
+    assert steps(fn, x)[0].endswith("> sum")
+
+
 def test_a_chain_and_the_reduction_that_ends_it_are_one_pass(rng):
     def fn(x, y, scale):
         return np.sqrt((np.exp(x) * scale + abs(y) * y * y).sum(-1) + 99)

@@ -128,10 +128,10 @@ class StripAlgorithm(CpuAlgorithm):
             cell = stride_along(array, tuple(range(2, len(array.shape))))
             return image, Fixed(1) if channel == 1 else channel, cell
 
-        streams = Stream(0, 0), Stream(0, 0)
-        arrays = x.operands[0], (y.results or y.operands)[0]
+        arrays = x.operands[0], *(y.results if y.results or y.sums else y.operands)[:1]  # A sum may be all.
+        streams = (Stream(0, 0),) * len(arrays)
         if not is_turned and grid[1] == 1 and sum(array.nbytes for array in arrays) >= _PREFETCHED_BYTES:
-            streams = self._streams(*arrays)
+            streams = self._streams(arrays[0], arrays[-1])[: len(arrays)]
         return StripArguments(
             bind(x, strides),
             bind(y, strides, tiled=not is_turned),

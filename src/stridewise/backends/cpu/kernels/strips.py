@@ -120,7 +120,7 @@ class StripArguments(NamedTuple):
     spacing: Int  # Between the outputs of a strip.
     dilation: Int
     vectors: Int
-    streams: tuple[Stream, Stream]  # Of x and y.
+    streams: tuple[Stream, ...]  # Of x, and of y unless it is only summed.
 
 
 def strips(k: Builder, tasks: Tasks, s: StripSchedule, a: StripArguments) -> None:
@@ -236,7 +236,7 @@ class _Block:
         k, s, a = self.k, self.s, self.a
         fetched = [k.variable(self.x.operands[0].data.address) for _ in a.streams]
         with self._places(self.x, self.y) as place:
-            arrays = place.x.operands[0], (place.y.results or place.y.operands)[0]
+            arrays = place.x.operands[0], *place.y.results, *place.y.operands
             with k.when(place.starts_line):
                 for position, array, stream in zip(fetched, arrays, a.streams):
                     position.value = (array.data + stream.lead).address
