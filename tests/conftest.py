@@ -18,6 +18,7 @@ def pytest_addoption(parser):
         choices=[target.name for target in isa.ISAS],
         help="use this instruction set's vector width and tiles, but compile them for the host",
     )
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
     parser.addoption("--draws", type=int, default=1, help="multiply the cases of each property test")
 
 
@@ -30,6 +31,12 @@ def pytest_configure(config):
         wanted = next(target for target in isa.ISAS if target.name == name)
         target = replace(isa.current(), vector_bytes=wanted.vector_bytes, registers=wanted.registers)
         isa.current = lambda: target
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 def pytest_generate_tests(metafunc):
