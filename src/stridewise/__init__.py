@@ -31,19 +31,33 @@ from .ops.activations import (
     softsign,
     tanh,
 )
+from .ops.blocks import fold, pixel_shuffle, pixel_unshuffle, unfold
 from .ops.conv import conv, conv_algorithms, conv_grad_input, conv_grad_weight, conv_transpose
-from .ops.indexing import take
+from .ops.dropout import dropout
+from .ops.indexing import scatter, take
 from .ops.linear import linear, matmul
 from .ops.losses import cross_entropy
-from .ops.normalization import batch_norm, batch_norm_train, log_softmax, logsumexp, softmax
+from .ops.normalization import (
+    batch_norm,
+    batch_norm_train,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    log_softmax,
+    logsumexp,
+    softmax,
+)
 from .ops.padding import pad
-from .ops.pooling import avg_pool, max_pool
+from .ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, lp_pool, max_pool
+from .ops.resize import grid_sample, upsample
 
 __all__ = [
     "DTypeError",
     "ShapeError",
     "TracingError",
     "__version__",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
     "avg_pool",
     "batch_norm",
     "batch_norm_train",
@@ -55,27 +69,37 @@ __all__ = [
     "conv_grad_weight",
     "conv_transpose",
     "cross_entropy",
+    "dropout",
     "elu",
+    "fold",
     "gelu",
     "get_num_threads",
     "glu",
     "grad",
+    "grid_sample",
+    "group_norm",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
+    "instance_norm",
+    "layer_norm",
     "leaky_relu",
     "linear",
     "log_softmax",
     "logsigmoid",
     "logsumexp",
+    "lp_pool",
     "matmul",
     "max_pool",
     "mish",
     "pad",
+    "pixel_shuffle",
+    "pixel_unshuffle",
     "prelu",
     "profile",
     "relu",
     "relu6",
+    "scatter",
     "selu",
     "set_num_threads",
     "sigmoid",
@@ -86,6 +110,8 @@ __all__ = [
     "take",
     "tanh",
     "tree_map",
+    "unfold",
+    "upsample",
     "value_and_grad",
     "vjp",
 ]

@@ -82,6 +82,8 @@ def worth_keeping(gradients: Nodes, forward: Container[Node]) -> Nodes:
     """The forward nodes to store for a later backward pass. Elementwise ones are cheaper to compute again."""
 
     def is_stored(node: Node) -> bool:
+        if node.primitive.is_residual:
+            return all(source in forward for source in node.inputs)
         return node in forward and bool(node.inputs) and not isinstance(node.primitive, (Elementwise, View))
 
     nodes = walk(gradients, lambda node: node.is_constant or is_stored(node))

@@ -27,7 +27,7 @@ P = ParamSpec("P")
 
 
 def operation(
-    *arrays: str, as_given: tuple[str, ...] = (), floats: tuple[str, ...] = ()
+    *arrays: str, as_given: tuple[str, ...] = (), floats: tuple[str, ...] = (), name: str = ""
 ) -> Callable[[Callable[P, Array]], Callable[P, Array]]:
     """Names the formula's array parameters, and the floats that may change without a new plan.
 
@@ -36,6 +36,7 @@ def operation(
     """
 
     def decorate(formula: Callable[P, Array]) -> Callable[P, Array]:
+        formula.__name__ = name or formula.__name__  # Errors use it.
         call = _Operation(formula, arrays, arrays + as_given, floats).call
 
         @functools.wraps(formula)

@@ -88,7 +88,20 @@ def _method(name: str) -> Callable[..., Any]:
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{
         getattr(np, name): _method(name)
-        for name in ("sum", "mean", "var", "std", "max", "min", "ravel", "squeeze", "swapaxes")
+        for name in (
+            "sum",
+            "mean",
+            "var",
+            "std",
+            "max",
+            "min",
+            "prod",
+            "argmax",
+            "argmin",
+            "ravel",
+            "squeeze",
+            "swapaxes",
+        )
     },
     np.amax: _method("max"),
     np.amin: _method("min"),

@@ -28,6 +28,7 @@ class Group:
 
     first: Node
     position: int
+    anchor: Node | None = None
     load: list[Node] = field(default_factory=list)
     epilogue: list[Node] = field(default_factory=list)
     sums: list[Node] = field(default_factory=list)
@@ -35,11 +36,7 @@ class Group:
 
     @property
     def algorithm(self) -> Algorithm | None:
-        return self.first.primitive if isinstance(self.first.primitive, Algorithm) else None
-
-    @property
-    def anchor(self) -> Node | None:
-        return self.first if self.algorithm else None
+        return self.anchor.primitive if self.anchor and isinstance(self.anchor.primitive, Algorithm) else None
 
     @property
     def nodes(self) -> list[Node]:
@@ -86,10 +83,12 @@ def _join_producers(nodes: Sequence[Node]) -> dict[Node, Group]:
     for node in nodes:
         if not isinstance(node.primitive, (Elementwise, Algorithm)):
             continue
-        producers = [owners[part] for source in node.inputs for part in _parts(source) if part in owners]
+        producers = [owners[part] for source in node.inputs for part in parts_of(source) if part in owners]
         hosts = _hosts(node, owners, producers)
         group = max(hosts, key=lambda host: (host.anchor is not None, host.position), default=None)
-        group = owners[node] = group or Group(node, next(clock))
+        group = owners[node] = group or Group(
+            node, next(clock), node if isinstance(node.primitive, Algorithm) else None
+        )
         if any(producer.position > group.position for producer in producers):
             group.position = next(clock)
         if node is not group.anchor:
@@ -99,7 +98,7 @@ def _join_producers(nodes: Sequence[Node]) -> dict[Node, Group]:
     return owners
 
 
-def _parts(node: Node) -> Sequence[Node]:
+def parts_of(node: Node) -> Sequence[Node]:
     """The nodes that write the memory which this one looks at."""
     base = base_of(node)
     return base.inputs if is_assembly(base) else [base]
@@ -108,7 +107,7 @@ def _parts(node: Node) -> Sequence[Node]:
 def _hosts(node: Node, owners: dict[Node, Group], producers: list[Group]) -> Iterator[Group]:
     """The groups that `node` could join."""
     for group in dict.fromkeys(producers):
-        inside = [source for source in node.inputs if group in map(owners.get, _parts(source))]
+        inside = [source for source in node.inputs if group in map(owners.get, parts_of(source))]
         if any(source not in owners or source in group.sums for source in inside):
             continue  # It needs a view or a sum of the group's work, which exists only once the step ends.
         if group.is_read and any(other.position > group.position for other in producers):

@@ -6,13 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..ir.backend import Backend
+from ..ir.dtypes import FLOAT64, name_of
 from ..ir.layout import reshape_strides, same_addresses
 from ..ir.node import Argument, Node, Spec, apply, rewrite, scalar, walk_variables
 from ..primitives.assemble import Assemble, assemble_in_place
 from ..primitives.contraction import Convolution
-from ..primitives.elementwise import Copy, Elementwise
+from ..primitives.elementwise import Copy, Elementwise, cast, elementwise
+from ..primitives.gather import Scatter
 from ..primitives.pad import Pad
-from ..primitives.pool import Pool
+from ..primitives.reduction import Kind, Moment, Reduce, identity
+from ..primitives.resample import Resample
 from ..primitives.views import Reshape, Transpose, View, base_of, broadcast, reapply, reshape
 
 # Names the algorithm for a convolution whose inputs are laid out, given whether its result keeps their order.
@@ -41,8 +44,11 @@ def lower(outputs: Sequence[Node], backend: Backend, choose: Chooser) -> list[No
             return assemble_in_place(node.shape, primitive.parts, inputs)
         if isinstance(primitive, Pad) and not inputs[0].size:
             return broadcast(inputs[1], node.shape)
-        if not all(source.size for source in inputs):  # Sums of no terms.
-            return broadcast(scalar(0, node.dtype), node.shape)
+        if not all(source.size for source in inputs):  # Results of no terms.
+            kind: Kind = primitive.kind if isinstance(primitive, (Reduce, Scatter)) else "sum"
+            return broadcast(scalar(identity(kind, name_of(node.dtype)), node.dtype), node.shape)
+        if isinstance(primitive, Moment):
+            return _moment(primitive, backend, *inputs)
         keep_order = node not in feed_windows
         node = apply(primitive, *inputs)
         if isinstance(primitive, Convolution) and (name := choose(node, keep_order)) != primitive.algorithm:
@@ -52,11 +58,35 @@ def lower(outputs: Sequence[Node], backend: Backend, choose: Chooser) -> list[No
     return rewrite(outputs, rule)
 
 
+def _moment(moment: Moment, backend: Backend, x: Node, origin: Node) -> Node:
+    """Float32 takes one pass for both moments, summed in float64. Otherwise a variance takes two."""
+    dtype = FLOAT64 if backend.has_float64 else x.dtype
+    axes = tuple(axis for axis in moment.axes if x.shape[axis] > 1)
+
+    def mean(terms: Node) -> Node:
+        total = backend.lower(apply(Reduce("sum", axes), terms), False) if axes else terms
+        return elementwise("divide", total, scalar(moment.count(x), dtype))
+
+    def square(value: Node) -> Node:
+        return elementwise("multiply", value, value)
+
+    shifted = elementwise("subtract", cast(x, dtype), cast(origin, dtype))
+    if not moment.is_variance:
+        return cast(mean(shifted), x.dtype)
+    if dtype == x.dtype:
+        return mean(square(elementwise("subtract", shifted, mean(shifted))))
+    variance = elementwise("subtract", mean(square(shifted)), square(mean(shifted)))
+    return cast(elementwise("maximum", variance, scalar(0, dtype)), x.dtype)
+
+
 def _feeding_windows(outputs: Sequence[Node]) -> set[Node]:
-    """The nodes that a later convolution or pooling needs. A change of layout pays off over those steps."""
+    """The nodes that a later convolution or resampling needs.
+
+    A change of layout pays off over those steps.
+    """
     feeding: set[Node] = set()
     for node in reversed(walk_variables(outputs)):
-        if node in feeding or isinstance(node.primitive, (Convolution, Pool)):
+        if node in feeding or isinstance(node.primitive, (Convolution, Resample)):
             feeding.update(node.inputs)
     return feeding
 

@@ -9,18 +9,20 @@ from collections.abc import Sequence
 from ..ir.backend import Backend
 from ..ir.dtypes import name_of
 from ..ir.layout import Shape, broadcast_strides
-from ..ir.node import Argument, Node, Scalar, Spec, walk_variables
+from ..ir.node import Argument, Node, Scalar, Spec, walk, walk_variables
 from ..ir.plan import Buffer, Expression, Formula, Operand, Plan, Step, Term
 from ..primitives.assemble import Place, is_assembly
+from ..primitives.elementwise import Elementwise
 from ..primitives.views import View, base_of
 from . import arena
 from .affine import fold_affine
 from .evaluate import fold
 from .fuse import Group, fuse
 from .lower import Chooser, deliver, lower
+from .merge import merge_passes
 
-# The address space of current CPUs. Below it, offsets and sizes are safe in 64 bits.
-_MOST_BYTES = 1 << 48
+# Below this, offsets and sizes are safe in 64 bits.
+_ADDRESSABLE_BYTES = 1 << 60
 
 
 def make_plan(
@@ -31,21 +33,29 @@ def make_plan(
     choose: Chooser,
 ) -> tuple[Plan, list[Node]]:
     """The plan that computes `outputs` into arrays with these specs, and the constant nodes that it uses."""
-    for node in walk_variables(outputs):
-        if node.nbytes > _MOST_BYTES and not isinstance(node.primitive, View):
-            raise MemoryError(
-                f"{node.primitive.label()} has a result of shape {node.shape}, which no memory holds"
-            )
+    _check_sizes(outputs, backend.memory_bytes)
     lowered = lower(fold_affine(outputs), backend, choose)
     results = tuple(
         spec or Spec.dense(node.shape, node.dtype, node.order) for spec, node in zip(specs, lowered)
     )
     homes = deliver(lowered, results)
-    groups = [group for group in fuse(homes) if group.first.size]
+    groups = [group for group in merge_passes(fuse(homes)) if group.first.size]
     memory = _Memory(groups, homes)
     steps = tuple(_step(group, memory) for group in groups)
     constants = tuple(fold(list(memory.constants)))
     return Plan(steps, arguments, results, constants, memory.arena_bytes), list(memory.constants)
+
+
+def _check_sizes(outputs: Sequence[Node], memory: int) -> None:
+    """Comes before any table is made for such a size. Views take no memory, and fused work may take none."""
+    results = set(outputs)
+    for node in walk(outputs):
+        is_stored = node in results or (node.inputs and not isinstance(node.primitive, (View, Elementwise)))
+        if node.nbytes > (memory if is_stored else _ADDRESSABLE_BYTES):
+            raise MemoryError(
+                f"{node.primitive.label()} has a result of shape {node.shape}, which takes "
+                f"{node.nbytes / 1e9:,.1f} GB: that is more memory than the device has"
+            )
 
 
 class _Memory:
@@ -105,8 +115,8 @@ def _step(group: Group, memory: _Memory) -> Step:
         node.size for node in [*group.load, *group.epilogue, *summed] if node.primitive.label() != "copy"
     )
     flops += anchor.primitive.flops(anchor) if anchor else 0
-    algorithm = group.algorithm.name if group.algorithm else "map"
-    return Step(anchor, load, weights, epilogue, shape, _name(group), algorithm, flops)
+    algorithm = group.algorithm.name if group.algorithm else "reduce" if group.sums else "map"
+    return Step(anchor, load, weights, epilogue, shape, _name(group), algorithm, flops, tuple(group.sums))
 
 
 def _expression(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 import time
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 
+from ..ir.arrays import aligned_bytes
 from ..ir.node import Host, Node, Spec, walk_variables
 from . import profiling
 from .evaluate import evaluate
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
     from ..ir.backend import Backend
 
 T = TypeVar("T")
+
+# Results this large start on a cache line, which costs 2 µs each and spares every vector a split store.
+_ALIGNED_SIZE = 1 << 16
 
 
 @functools.cache
@@ -37,10 +42,16 @@ class Program:
             (shape, dtype, None, 0, tuple(stride * dtype.itemsize for stride in strides))
             for shape, dtype, strides in specs
         ]
+        self._is_small = sum(math.prod(shape) for shape, _, _ in specs) < _ALIGNED_SIZE * len(specs)
 
     def allocate(self) -> list[Host]:
         """New arrays for the results."""
-        return [np.ndarray(*blank) for blank in self._blanks]
+        if self._is_small:
+            return [np.ndarray(*blank) for blank in self._blanks]
+        return [
+            np.ndarray(shape, dtype, aligned_bytes(math.prod(shape) * dtype.itemsize), 0, strides)
+            for shape, dtype, _, _, strides in self._blanks
+        ]
 
     def run(self, arguments: Iterable[Host], results: Sequence[Host]) -> None:
         raise NotImplementedError

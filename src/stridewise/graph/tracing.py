@@ -18,7 +18,8 @@ from ..ir.dtypes import FLOAT64, DType, check_dtype, compute_dtype, is_float
 from ..ir.layout import Shape
 from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, scalar
 from ..primitives.elementwise import COMPARISONS, Bound, Clip, cast
-from ..primitives.reduction import Kind, Reduce
+from ..primitives.reduction import Kind, Moment, Reduce
+from ..primitives.views import Detach
 from . import indexing, ufuncs
 from .capture import Captures
 from .functions import FUNCTIONS
@@ -174,7 +175,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def _reduce(self, kind: Kind, axis: Any) -> Traced:
         axes = indexing.axes_of(axis, self.ndim)
-        if kind != "sum" and any(self.shape[a] == 0 for a in axes):
+        if kind in ("max", "min") and any(self.shape[a] == 0 for a in axes):
             raise ShapeError(f"{kind} has no value over an empty axis: the shape is {self.shape}")
         wide = cast(self.node, compute_dtype(self.dtype))
         axes = tuple(sorted(a for a in axes if self.shape[a] != 1))
@@ -194,15 +195,46 @@ class Traced(NDArrayOperatorsMixin):
         return np.dtype(dtype) if dtype is not None else self.dtype if is_float(self.dtype) else FLOAT64
 
     def sum(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
+        return self._accumulate("sum", axis, dtype, keepdims)
+
+    def prod(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
+        return self._accumulate("prod", axis, dtype, keepdims)
+
+    def _accumulate(self, kind: Kind, axis: Any, dtype: Any, keepdims: bool) -> Traced:
         if dtype is None:
             dtype = self.dtype if is_float(self.dtype) else np.uint64 if self.dtype.kind == "u" else np.int64
-        return self.astype(dtype)._reduce("sum", axis)._finish(dtype, axis, keepdims)
+        return self.astype(dtype)._reduce(kind, axis)._finish(dtype, axis, keepdims)
 
     def max(self, axis: Any = None, *, keepdims: bool = False) -> Traced:
         return self._reduce("max", axis)._finish(self.dtype, axis, keepdims)
 
     def min(self, axis: Any = None, *, keepdims: bool = False) -> Traced:
         return self._reduce("min", axis)._finish(self.dtype, axis, keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Traced:
+        return self._first_equal(self.max(axis, keepdims=True), axis, keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Traced:
+        return self._first_equal(self.min(axis, keepdims=True), axis, keepdims)
+
+    def _first_equal(self, extreme: Traced, axis: int | None, keepdims: bool) -> Traced:
+        axes, count = (
+            indexing.axes_of(axis if axis is None else operator.index(axis), self.ndim),
+            self._count(axis),
+        )
+        places = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
+        places = places.reshape([n if a in axes else 1 for a, n in enumerate(self.shape)])
+        found: Any = np.where((self == extreme) | (self != self), places, count)
+        first: Traced = found.min(axis, keepdims=keepdims).astype(np.int64)
+        return first
+
+    def moments(self, axis: Any, origin: Traced | None = None) -> tuple[Traced, Traced, Traced]:
+        """An origin, the mean as measured from it, and the variance. The axes stay, with length 1."""
+        axes = indexing.axes_of(axis, self.ndim)
+        if origin is None:
+            origin = self[tuple(slice(1 if a in axes else None) for a in range(self.ndim))].apply(Detach())
+        axes = tuple(sorted(axes))
+        return origin, self.apply(Moment(axes, False), origin), self.apply(Moment(axes, True), origin)
 
     def mean(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
         dtype = self._float_dtype(dtype)
@@ -212,8 +244,10 @@ class Traced(NDArrayOperatorsMixin):
     def var(self, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Traced:
         dtype = self._float_dtype(dtype)
         x = self.astype(compute_dtype(dtype))
-        deviation = x - x.mean(axis, keepdims=True)
-        variance: Traced = (deviation * deviation)._reduce("sum", axis) / max(self._count(axis) - ddof, 0)
+        count = self._count(axis)
+        variance: Traced = x.moments(axis)[2] if count else x._reduce("sum", axis)
+        if ddof or not count:
+            variance = variance * count / max(count - ddof, 0)
         return variance._finish(dtype, axis, keepdims)
 
     def std(self, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Traced:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..errors import ShapeError
+from ..errors import ShapeError, TracingError
 from ..ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, compute_dtype, is_float
 from ..ir.node import Node, Scalar, apply, scalar
 from ..primitives.contraction import Matmul
@@ -55,6 +55,27 @@ def _logical(operation: str) -> Callable[..., Node]:
     return lambda *inputs: elementwise(operation, *(cast(node, BOOL) for node in inputs))
 
 
+def _is(comparison: str, x: Node, number: float) -> Node:
+    return elementwise(comparison, x, scalar(number, x.dtype))
+
+
+def _rounding(rule: Callable[[Node], Node]) -> Callable[[Node], Node]:
+    return lambda x: rule(x) if is_float(x.dtype) else x
+
+
+def _ceil(x: Node) -> Node:
+    return elementwise("negative", elementwise("floor", elementwise("negative", x)))
+
+
+def _for_integers(operation: str) -> Callable[[Node, Node], Node]:
+    def rule(a: Node, b: Node) -> Node:
+        if is_float(a.dtype):
+            raise TracingError(f"numpy.{operation} takes only integers when traced: use np.floor(a / b)")
+        return elementwise(operation, a, b)
+
+    return rule
+
+
 def matmul(a: Node, b: Node) -> Node:
     """`numpy.matmul`, for operands of one type."""
     if not is_float(a.dtype):
@@ -84,6 +105,12 @@ RULES: dict[str, Callable[..., Node]] = {
     "fabs": lambda x: elementwise("absolute", x),
     "square": lambda x: elementwise("multiply", x, x),
     "reciprocal": lambda x: cast(elementwise("divide", *_as_floats(scalar(1, x.dtype), x)), x.dtype),
+    **{name: _rounding(functools.partial(elementwise, name)) for name in ("floor", "rint")},
+    "ceil": _rounding(_ceil),
+    "trunc": _rounding(lambda x: elementwise("where", _is("less", x, 0), _ceil(x), elementwise("floor", x))),
+    **{name: _for_integers(name) for name in ("floor_divide", "remainder")},
+    "isinf": lambda x: _is("equal", elementwise("absolute", *_as_floats(x)), np.inf),
+    "isfinite": lambda x: _is("less", elementwise("absolute", *_as_floats(x)), np.inf),
     "isnan": lambda x: elementwise("not_equal", x, x),
     "logical_and": _logical("bitwise_and"),
     "logical_or": _logical("bitwise_or"),

@@ -36,6 +36,10 @@ class Algorithm(Primitive):
         """Whether it can compute that reduction of its epilogue's value on the side."""
         return False
 
+    def sweep(self, node: Node) -> object | None:
+        """For a reduction that can run beside elementwise work: equal for those that can share one pass."""
+        return None
+
 
 class Executable(Protocol):
     """A plan with its kernels. Any number of threads may run it at once."""
@@ -48,6 +52,9 @@ class Executable(Protocol):
 
 
 class Backend(Protocol):
+    has_float64: bool
+    memory_bytes: int
+
     def identity(self) -> str:
         """Differs between devices on which different algorithms may be the fastest."""
 

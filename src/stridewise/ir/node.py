@@ -46,6 +46,7 @@ class Primitive:
     """
 
     foldable: ClassVar[bool] = True
+    is_residual: ClassVar[bool] = False  # Made for a gradient alone, but cheapest beside the forward pass.
 
     def __init_subclass__(cls) -> None:
         dataclass(eq=False, repr=False)(cls)

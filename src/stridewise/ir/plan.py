@@ -97,6 +97,7 @@ class Step:
     name: str
     algorithm: str
     flops: int
+    reductions: tuple[Node, ...] = ()  # The nodes of the side sums.
 
     @property
     def nbytes(self) -> int:

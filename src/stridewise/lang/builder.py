@@ -55,7 +55,8 @@ class _Scope:
 class Builder:
     """Collects the statements of one program."""
 
-    def __init__(self) -> None:
+    def __init__(self, converts_halves: bool = False) -> None:
+        self.converts_halves = converts_halves  # Whether the target has instructions for float16.
         self.program = Program()
         self._scopes = [_Scope(self.program.body, is_loop=False)]
         self._known: dict[object, Value] = {}

@@ -1,11 +1,12 @@
 """Conversions between float32 and the bits of the two 16-bit floats.
 
-They use integer arithmetic: on a CPU without the instructions LLVM would call a helper that a JIT
-cannot count on, and none of the intermediate values is a float32 denormal, which a contraction flushes.
+Where the target has no instruction they use integer arithmetic, since LLVM would call a helper that a JIT
+cannot count on. None of the intermediate values is a float32 denormal, which a contraction flushes.
 """
 
 from __future__ import annotations
 
+from .program import Type
 from .values import Value, select
 
 FORMATS = ("float16", "bfloat16")
@@ -18,6 +19,8 @@ _TOO_LARGE = (127 + 16) << 23
 
 
 def widen(bits: Value, storage: str) -> Value:
+    if storage == "float16" and bits.k.converts_halves:
+        return bits.k.compute(Type("float32", bits.type.lanes), "widen_half", bits)
     bits = bits.cast("uint32")
     if storage == "bfloat16":
         return (bits << 16).bitcast("float32")
@@ -30,6 +33,8 @@ def widen(bits: Value, storage: str) -> Value:
 
 def narrow(x: Value, storage: str) -> Value:
     """Rounds to the nearest, ties to even."""
+    if storage == "float16" and x.k.converts_halves:
+        return x.k.compute(Type("uint16", x.type.lanes), "narrow_half", x)
     bits = x.bitcast("uint32")
     if storage == "bfloat16":
         return select(x != x, 0x7FC0, _round_off(bits, 16)).cast("uint16")

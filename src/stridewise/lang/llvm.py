@@ -210,6 +210,29 @@ class _Printer:
             return f"extractelement {_typed((a, b)[source])}, i32 {lane}"
         return f"shufflevector {_typed(a)}, {_typed(b)}, {_indices(instruction.detail)}"
 
+    def _print_permute(self, instruction: Instruction, vector: Operand, lanes: Operand) -> str:
+        """Lane by lane, which LLVM makes one instruction where there is one."""
+        type, whole = _type(instruction.type), "poison"
+        for lane in range(lanes.type.lanes):
+            source = self._let(f"extractelement {_typed(lanes)}, i32 {lane}")
+            value = self._let(f"extractelement {_typed(vector)}, i{lanes.type.bits} {source}")
+            whole = self._let(
+                f"insertelement {type} {whole}, {_type(Type(vector.type.element))} {value}, i32 {lane}"
+            )
+        return f"bitcast {type} {whole} to {type}"
+
+    def _print_widen_half(self, instruction: Instruction, bits: Operand) -> str:
+        halves = _type(bits.type).replace("i16", "half")
+        return (
+            f"fpext {halves} {self._let(f'bitcast {_typed(bits)} to {halves}')} to {_type(instruction.type)}"
+        )
+
+    def _print_narrow_half(self, instruction: Instruction, x: Operand) -> str:
+        halves = _type(instruction.type).replace("i16", "half")
+        return (
+            f"bitcast {halves} {self._let(f'fptrunc {_typed(x)} to {halves}')} to {_type(instruction.type)}"
+        )
+
     def _print_join(self, instruction: Instruction, *parts: Operand) -> str:
         type, lanes = _type(instruction.type), range(instruction.type.lanes)
         whole, start = "poison", 0
@@ -242,7 +265,27 @@ class _Printer:
     def _print_store(self, _: Instruction, address: Operand, value: Operand) -> str:
         return f"store {_typed(value)}, {_typed(address)}, align {_alignment(value.type)}"
 
-    # LLVM 22 dropped the alignment argument of these two, and still reads this older form.
+    def _print_stream(self, instruction: Instruction, address: Operand, value: Operand) -> str:
+        return (
+            f"store {_typed(value)}, {_typed(address)}, align {instruction.detail}, !nontemporal !{{i32 1}}"
+        )
+
+    def _print_address(self, _: Instruction, address: Operand) -> str:
+        return f"ptrtoint {_typed(address)} to i64"
+
+    # LLVM 22 dropped the alignment argument of these three, and still reads this older form.
+    def _print_gather(
+        self, instruction: Instruction, address: Operand, offsets: Operand, present: Operand
+    ) -> str:
+        type = instruction.type
+        places = self._let(f"getelementptr {_type(Type(type.element))}, {_typed(address)}, {_typed(offsets)}")
+        arguments = (
+            f"<{type.lanes} x ptr> {places}",
+            f"i32 {_alignment(type)}",
+            _typed(present),
+            _typed(Literal(type, 0)),
+        )
+        return self._intrinsic(_type(type), f"masked.gather.{_suffix(type)}.v{type.lanes}p0", *arguments)
 
     def _print_load_first(self, instruction: Instruction, address: Operand, count: Operand) -> str:
         type = instruction.type

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from . import half
-from .program import ANY_LANE, POINTER, Type
+from .program import ANY_LANE, INDEX, POINTER, Type
 from .values import Int, Value
 
 _STORED_AS = {"bool": "uint8", "float16": "uint16", "bfloat16": "uint16"}
@@ -20,13 +20,16 @@ def compute_element(storage: str) -> str:
 class Pointer:
     address: Value
     storage: str
+    streams: bool = (
+        False  # Whether whole vectors go straight to memory, which spares reading their lines first.
+    )
 
     def __add__(self, elements: Int) -> Pointer:
         offset = self.address.k.convert(elements)
         if offset.literal == 0:
             return self
         moved = self.address.k.compute(POINTER, "offset", self.address, offset, detail=self._stored_as)
-        return Pointer(moved, self.storage)
+        return Pointer(moved, self.storage, self.streams)
 
     def load(self, lanes: int = 1, count: Int | None = None) -> Value:
         """A vector of which only the first `count` lanes touch memory. The others hold any value."""
@@ -37,6 +40,14 @@ class Pointer:
             count = count or lanes
             value = k.read(Type(self._stored_as, count), "load", self.address)
             value = value.shuffle([lane if lane < count else ANY_LANE for lane in range(lanes)])
+        return self._widened(value)
+
+    def gather(self, offsets: Value, present: Value) -> Value:
+        """One element for each lane of `offsets`. A lane that is not `present` reads nothing, and is 0."""
+        type = Type(self._stored_as, offsets.type.lanes)
+        return self._widened(self.address.k.read(type, "gather", self.address, offsets, present))
+
+    def _widened(self, value: Value) -> Value:
         return half.widen(value, self.storage) if self.storage in half.FORMATS else value.cast(self.storage)
 
     def store(self, value: Value, count: Int | None = None) -> None:
@@ -47,6 +58,12 @@ class Pointer:
         value = half.narrow(value, self.storage) if self.storage in half.FORMATS else value.cast(stored)
         if isinstance(count, Value):
             value.k.do("store_first", self.address, value, count)
+        elif self.streams and count is None and value.type.lanes > 1:
+            k, alignment = value.k, min(value.type.lanes * value.type.bits // 8, 64)
+            with k.when(k.compute(INDEX, "address", self.address) & alignment - 1 == 0):
+                k.do("stream", self.address, value, detail=alignment)
+            with k.otherwise():
+                k.do("store", self.address, value)
         else:
             value.k.do("store", self.address, value.shuffle(range(count or value.type.lanes)))
 

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 
+from ..ir.random import threefry
 from . import functions, half
 from .memory import compute_element
 from .values import Value, at_least, at_most, select, sqrt
@@ -38,6 +39,42 @@ def _sign(x: Value) -> Value:
     return select(x > 0, 1, select(x < 0, -1, abs(x)))
 
 
+def _rint(x: Value) -> Value:
+    """By addition, since a CPU with no rounding instruction would call a helper."""
+    shifter = 2.0 ** (23 if x.type.bits == 32 else 52)  # Beside it, a float has no fraction bits left.
+    return select(abs(x) < shifter, functions.copysign(abs(x) + shifter - shifter, x), x)
+
+
+def _floor(x: Value) -> Value:
+    return select(_rint(x) > x, _rint(x) - 1, _rint(x))
+
+
+def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    """Of integers, as NumPy's: the quotient rounds down, and dividing by 0 gives zeros."""
+    unsigned = f"uint{a.type.bits}"
+    size = (abs(a).bitcast(unsigned) // abs(select(b == 0, 1, b)).bitcast(unsigned)).bitcast(a.type.element)
+    quotient = select((a < 0) ^ (b < 0), -size - (size * abs(b) != abs(a)).cast(a.type.element), size)
+    return select(b == 0, 0, quotient), select(b == 0, 0, a - quotient * b)
+
+
+def _shifted(shift: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    """A shift by the whole width or more, which hardware leaves undefined, is done in two."""
+
+    def body(a: Value, b: Value) -> Value:
+        most = a.type.bits - 1
+        return select(
+            (b < 0) | (b > most),
+            shift(shift(a, a.k.convert(most, a.type)), a.k.convert(1, a.type)),
+            shift(a, b & most),
+        )
+
+    return body
+
+
+def _uniform(counter0: Value, counter1: Value, key0: Value, key1: Value, like: Value) -> Value:
+    return (threefry(counter0, counter1, key0, key1) >> 8).bitcast("int32").cast(like.type.element) * 2.0**-24
+
+
 BODIES: dict[str, Callable[..., Value]] = {
     "copy": lambda x: x,
     "add": _add,
@@ -50,6 +87,13 @@ BODIES: dict[str, Callable[..., Value]] = {
     "negative": operator.neg,
     "absolute": abs,
     "sign": _sign,
+    "floor": _floor,
+    "rint": _rint,
+    "floor_divide": lambda a, b: _divmod(a, b)[0],
+    "remainder": lambda a, b: _divmod(a, b)[1],
+    "left_shift": _shifted(operator.lshift),
+    "right_shift": _shifted(operator.rshift),
+    "uniform": _uniform,
     "sqrt": sqrt,
     "exp": functions.exp,
     "expm1": functions.expm1,

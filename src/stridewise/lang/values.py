@@ -212,7 +212,17 @@ def split(vector: Value, parts: int) -> list[Value]:
 
 def first_lanes(count: Value, lanes: int) -> Value:
     """True in the first `count` lanes."""
-    return join([count.k.convert(lane, Type("int32")) for lane in range(lanes)]) < count.cast("int32")
+    return lane_numbers(count.k, lanes) < count.cast("int32")
+
+
+def lane_numbers(k: Builder, lanes: int, element: str = "int32", each: int = 1) -> Value:
+    """0, 1, 2 and so on, `each` times each."""
+    return join([k.convert(lane // each, Type(element)) for lane in range(lanes)])
+
+
+def permute(vector: Value, lanes: Value) -> Value:
+    """`shuffle`, with the lanes known only at run time. Each must be inside the vector."""
+    return vector.k.compute(vector.type, "permute", vector, lanes)
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:

@@ -18,9 +18,10 @@ from ..ir.dtypes import FLOAT32
 from ..ir.layout import Shape
 from ..ir.node import Array
 from ..primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution
-from ..primitives.geometry import Windows
+from ..primitives.geometry import Window, Windows
 from ..primitives.pad import Pad
 from .activations import activate
+from .borders import border_of
 from .channels import per_channel
 from .padding import mode_of
 from .windows import Padding, Sizes, make_windows, spatial_shape, transposed_windows, whole_number
@@ -107,7 +108,10 @@ def conv(
     g = _geometry(
         "conv", x.shape, weight.shape, stride, padding, dilation, groups, padding_mode, flip_kernel, algorithm
     )
-    return _finish(g.apply(Conv, g.bordered(x), g.flipped(weight)), bias, activation, "conv")
+    x = g.bordered(x)
+    if (border := border_of(x)) and border.fill == 0:
+        x, g = border.inside, replace(g, windows=tuple(map(Window.around, g.windows, border.pad.widths[2:])))
+    return _finish(g.apply(Conv, x, g.flipped(weight)), bias, activation, "conv")
 
 
 @operation("x", "weight", "bias")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ..errors import ShapeError
@@ -10,6 +12,7 @@ from ..graph.indexing import axes_of
 from ..ir.node import Array
 from ..primitives.views import Detach
 from .channels import per_channel
+from .windows import Sizes, whole_number
 
 
 @operation("x", "running_mean", "running_var", "weight", "bias", floats=("eps",))
@@ -51,18 +54,116 @@ def batch_norm_train(
         raise ShapeError(
             f"batch_norm_train needs more than one value for each channel, and x has shape {x.shape}"
         )
-    # Measured from one of its own values, a channel far from zero loses nothing to cancellation.
-    origin = x[(slice(1), slice(None)) + (slice(1),) * (x.ndim - 2)].apply(Detach())
-    offset = (x - origin).mean(axes, keepdims=True)
-    centred = (x - origin) - offset
-    variance = (centred * centred).mean(axes, keepdims=True)
-    gain = 1 if weight is None else per_channel(weight, x, "batch_norm_train's `weight`")
-    y = centred * (gain / np.sqrt(variance + eps))
-    y = y if bias is None else y + per_channel(bias, x, "batch_norm_train's `bias`")
+    origin, offset, variance = x.moments(axes)
+    y = _standardized(x, origin, offset, variance + eps, *_per_channel("batch_norm_train", x, weight, bias))
     new = (origin + offset, variance * count / (count - 1))
     return y, *(
         old * (1 - momentum) + now.ravel() * momentum for old, now in zip((running_mean, running_var), new)
     )
+
+
+@operation("x", "weight", "bias", floats=("eps",))
+def group_norm(
+    x: Array,
+    num_groups: int,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-5,
+    out: Array | None = None,
+) -> Array:
+    """Normalises each group of channels of each image.
+
+    `weight` and `bias` have one value for each channel.
+    """
+    groups = whole_number(num_groups, "num_groups", 1)
+    if x.ndim < 2 or x.shape[1] % groups:
+        raise ShapeError(
+            f"group_norm needs x of shape (batch, a multiple of num_groups={groups}, ...), not {x.shape}"
+        )
+    weight, bias = _per_channel("group_norm", x, weight, bias)
+    if not x.size:
+        return x
+    grouped, spatial = (len(x), groups, x.shape[1] // groups), tuple(range(2, x.ndim))
+
+    def for_channels(values: Array) -> Array:
+        return np.broadcast_to(values, grouped).reshape(x.shape[:2] + (1,) * len(spatial))
+
+    # Each channel's moments come first, since those are quick to sum in any layout.
+    origin = for_channels(x[:, :: grouped[2], *(0,) * len(spatial), None].apply(Detach()))
+    offsets, variances = (moment.reshape(grouped) for moment in x.moments(spatial, origin)[1:])
+    offset = offsets.mean(2, keepdims=True)
+    variance = (variances + np.square(offsets - offset)).mean(2, keepdims=True)
+    return _standardized(x, origin, for_channels(offset), for_channels(variance) + eps, weight, bias)
+
+
+@operation("x", "weight", "bias", floats=("eps",))
+def instance_norm(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-5,
+    out: Array | None = None,
+) -> Array:
+    """Normalises each channel of each image."""
+    if x.ndim < 3 or math.prod(x.shape[2:]) == 1:
+        raise ShapeError(
+            f"instance_norm needs more than one value in each channel of an image, and x has shape {x.shape}"
+        )
+    return _normalized(x, range(2, x.ndim), eps, *_per_channel("instance_norm", x, weight, bias))
+
+
+@operation("x", "weight", "bias", floats=("eps",))
+def layer_norm(
+    x: Array,
+    normalized_shape: Sizes,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-5,
+    out: Array | None = None,
+) -> Array:
+    """Normalises over the last axes, whose lengths `normalized_shape` gives.
+
+    `weight` and `bias` have that shape.
+    """
+    lengths = normalized_shape if isinstance(normalized_shape, (tuple, list)) else [normalized_shape]
+    shape = tuple(whole_number(length, "normalized_shape", 0) for length in lengths)
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ShapeError(
+            f"layer_norm's normalized_shape={shape} must be the last lengths of x's shape {x.shape}"
+        )
+    for name, values in (("weight", weight), ("bias", bias)):
+        if values is not None and values.shape != shape:
+            raise ShapeError(
+                f"layer_norm's `{name}` has shape {values.shape}: it needs normalized_shape, {shape}"
+            )
+    y = _normalized(x, range(x.ndim - len(shape), x.ndim), eps, None, None)
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+def _per_channel(name: str, x: Array, weight: Array | None, bias: Array | None) -> tuple[Array, Array]:
+    return (
+        None if weight is None else per_channel(weight, x, f"{name}'s `weight`"),
+        None if bias is None else per_channel(bias, x, f"{name}'s `bias`"),
+    )
+
+
+def _normalized(x: Array, axes: range, eps: float, weight: Array | None, bias: Array | None) -> Array:
+    if not x.size:
+        return x
+    origin, offset, variance = x.moments(tuple(axes))
+    return _standardized(x, origin, offset, variance + eps, weight, bias)
+
+
+def _standardized(
+    x: Array, origin: Array, offset: Array, spread: Array, weight: Array | None, bias: Array | None
+) -> Array:
+    """The mean is taken off in two parts, as their sum would round by more than a small deviation."""
+    y = ((x - origin) - offset) * ((1 if weight is None else weight) / np.sqrt(spread))
+    return y if bias is None else y + bias
 
 
 def _below_maximum(x: Array, axis: int) -> Array:

@@ -3,16 +3,32 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..errors import ShapeError
 from ..graph.eager import operation
 from ..ir.layout import ceil_div
-from ..ir.node import Array
-from ..primitives.geometry import Window, Windows
-from ..primitives.pool import Pool
-from .windows import Padding, Sizes, by_axis, padding_pair, per_axis, sizes, spatial_shape
+from ..ir.node import Array, Host
+from ..primitives.contraction import Conv
+from ..primitives.gather import Gather
+from ..primitives.geometry import Window, Windows, describe, padded
+from ..primitives.pad import Pad
+from ..primitives.resample import Resample, Winner
+from ..primitives.taps import Taps, adaptive_taps, window_taps
+from ..primitives.unfold import Unfold
+from ..primitives.views import Detach
+from .borders import resampled
+from .checks import check_fits_memory, is_number
+from .windows import Padding, Sizes, by_axis, padding_pair, per_axis, sizes, spatial_shape, whole_number
+
+OutputSize: TypeAlias = int | Sequence[int | None]
+
+# A table of more taps on one axis would take longer to make, and more memory, than a long signal to pool.
+_MOST_TAPS = 1 << 19
 
 
 @operation("x")
@@ -32,9 +48,10 @@ def max_pool(
     `return_indices` adds where each first stands, counted row-major over the spatial axes.
     """
     windows, _ = _windows(x, "max_pool", kernel_size, stride, padding, dilation, ceil_mode)
-    pool = Pool("max", windows)
-    y = x.apply(pool)
-    return (y, pool.indices(x, y).astype(np.int64)) if return_indices else y
+    if _is_long(windows):
+        y, indices = _long_maxima(x, windows)
+        return (y, indices) if return_indices else y
+    return _maxima(x, tuple(map(window_taps, windows)), f"max pool {describe(windows)}", return_indices)
 
 
 @operation("x")
@@ -58,8 +75,112 @@ def avg_pool(
             *((-before, window.length + after) if counts_padding else (0, window.length))
         )
         counts.append(end - first)
-    table = functools.reduce(np.multiply.outer, counts).astype(x.dtype)
-    return x.apply(Pool("sum", windows)) / (table.flat[0] if table.min() == table.max() else table)
+    return _divided(_window_sums(x, windows), counts)
+
+
+@operation("x")
+def lp_pool(
+    x: Array,
+    norm_type: float,
+    kernel_size: Sizes,
+    *,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    out: Array | None = None,
+) -> Array:
+    """`sum(x ** p) ** (1 / p)` over each window, for p = `norm_type`.
+
+    As in PyTorch, a window that `ceil_mode` lets overhang is scaled up to a whole one.
+    """
+    if not is_number(norm_type) or isinstance(norm_type, bool):
+        raise TypeError(f"lp_pool's norm_type must be a fixed number, not {norm_type!r}")
+    if norm_type == 0 or math.isnan(norm_type):
+        raise ValueError(f"lp_pool takes the root of order norm_type, so it must not be {norm_type}")
+    window: dict[str, Any] = {
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "ceil_mode": ceil_mode,
+    }
+    windows, widths = _windows(x, "lp_pool", kernel_size, stride, padding, dilation, ceil_mode)
+    if math.isinf(norm_type):
+        sign = math.copysign(1, norm_type)
+        return max_pool(abs(x) * sign, kernel_size, **window) * sign
+    spans = (w.taps_between(-before, w.length + after) for w, (before, after) in zip(windows, widths))
+    shares = [(end - first) / w.size for w, (first, end) in zip(windows, spans)]
+    total = _divided(_window_sums(x ** float(norm_type), windows), shares)
+    # The root's slope at 0 is infinite: this way a window of zeros gets a gradient of 0 rather than NaN.
+    return np.where(total == 0, 0, total) ** (1 / float(norm_type))
+
+
+@operation("x")
+def adaptive_avg_pool(x: Array, output_size: OutputSize, *, out: Array | None = None) -> Array:
+    """The means of windows that cover each axis evenly. None in `output_size` keeps an axis."""
+    taps = _adaptive(x, "adaptive_avg_pool", output_size)
+    if all(along.outputs in (1, along.length) for along in taps):
+        return x.mean(tuple(axis for axis, along in enumerate(taps, 2) if along.outputs == 1), keepdims=True)
+    sums = resampled(x, "sum", taps, "adaptive pool")
+    return _divided(sums, [along.table.counts for along in taps]) if sums.size else sums
+
+
+@operation("x")
+def adaptive_max_pool(
+    x: Array, output_size: OutputSize, *, return_indices: bool = False, out: Array | None = None
+) -> Array:
+    """The maxima of windows that cover each axis evenly. None in `output_size` keeps an axis."""
+    return _maxima(x, _adaptive(x, "adaptive_max_pool", output_size), "adaptive max pool", return_indices)
+
+
+def _adaptive(x: Array, name: str, size: OutputSize) -> tuple[Taps, ...]:
+    lengths = spatial_shape(x.shape, name)
+    wanted = zip(lengths, per_axis(size, "output_size", len(lengths)))
+    taps = tuple(adaptive_taps(n, n if m is None else whole_number(m, "output_size", 1)) for n, m in wanted)
+    check_fits_memory((*x.shape[:2], *(along.outputs for along in taps)), x.dtype, name)
+    return taps
+
+
+def _maxima(x: Array, taps: Sequence[Taps], title: str, return_indices: bool) -> Array:
+    if not return_indices:
+        return resampled(x, "max", taps, title)
+    y = x.apply(Resample("max", (None, None, *taps), title))
+    return y, y.apply(Winner((None, None, *taps)), x).astype(np.int64)
+
+
+def _window_sums(x: Array, windows: Windows) -> Array:
+    if not _is_long(windows):
+        return resampled(x, "sum", tuple(map(window_taps, windows)), f"sum pool {describe(windows)}")
+    channels = x.shape[1]
+    return x.apply(
+        Conv(windows, max(channels, 1)), np.ones((channels, 1, *(w.size for w in windows)), x.dtype)
+    )
+
+
+def _divided(sums: Array, counts: Sequence[Host]) -> Array:
+    """By the product of one count for each axis. An axis whose counts are all equal needs no table."""
+    factors = (along[:1] if along.min() == along.max() else along for along in counts)
+    table = functools.reduce(np.multiply.outer, factors).astype(sums.dtype)
+    return sums / (table.flat[0] if table.size == 1 else table)
+
+
+def _is_long(windows: Windows) -> bool:
+    return any(window.outputs * min(window.size, window.length) > _MOST_TAPS for window in windows)
+
+
+def _long_maxima(x: Array, windows: Windows) -> tuple[Array, Array]:
+    """The maxima and their indices with no table, as reductions over a view of the windows."""
+    cells, axes = math.prod(x.shape[2:]), tuple(range(2, x.ndim))
+    border = Pad(((0, 0), (0, 0), *((window.before, window.after) for window in windows)), "constant")
+    unfold = Unfold(tuple(window.without_padding() for window in windows))
+    seen = x.apply(Detach()).apply(border, x.dtype.type(-np.inf)).apply(unfold)
+    places = x.constant(padded(np.arange(cells).reshape(1, 1, *x.shape[2:]), windows, cells)).apply(unfold)
+    indices = np.where((seen == seen.max(axes, keepdims=True)) | np.isnan(seen), places, cells).min(axes)
+    flat = x.reshape(*x.shape[:2], cells).apply(
+        Pad(((0, 0), (0, 0), (0, 1)), "constant"), x.dtype.type(-np.inf)
+    )
+    along = indices.reshape(*x.shape[:2], math.prod(indices.shape[2:]))
+    return flat.apply(Gather(2, cells + 1, "a maximum's index"), along).reshape(indices.shape), indices
 
 
 def _windows(
@@ -85,4 +206,5 @@ def _windows(
         if ceil_mode and 0 <= last < before + length:
             after = last + reach - before - length
         windows.append(Window(length, taps, step, gap, before, after))
+    check_fits_memory((*x.shape[:2], *(window.outputs for window in windows)), x.dtype, name)
     return tuple(windows), widths

@@ -21,6 +21,7 @@ from ..ir.layout import (
     same_addresses,
 )
 from ..ir.node import Array, Host, Node, Primitive, Spec, apply
+from ..ir.random import threefry
 
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 
@@ -28,6 +29,7 @@ COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_e
 UFUNCS = (
     *("add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "negative", "absolute", "sign"),
     *("sqrt", "exp", "expm1", "log", "log1p", "tanh", "bitwise_and", "bitwise_or", "bitwise_xor", "invert"),
+    *("floor", "rint", "floor_divide", "remainder", "left_shift", "right_shift"),
     *COMPARISONS,
 )
 REFERENCES: dict[str, Callable[..., Any]] = {
@@ -36,6 +38,9 @@ REFERENCES: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "silu": lambda x: x / (1 + np.exp(-x)),
     "where": np.where,
+    "uniform": lambda *words: (
+        (threefry(*np.broadcast_arrays(*words[:4])) >> 8) * 2.0**-24 + np.zeros(words[4].shape)
+    ),
 }
 
 
@@ -68,7 +73,7 @@ GRADIENTS: dict[str, Callable[..., Array]] = {
     "minimum": _extreme_gradients,
     "negative": lambda i, dy, y, x: -dy,
     "absolute": lambda i, dy, y, x: dy * np.sign(x),
-    "sign": lambda i, dy, y, x: None,
+    **dict.fromkeys(("sign", "floor", "rint", "uniform"), lambda *_: None),
     "sqrt": lambda i, dy, y, x: dy / (y + y),
     "exp": lambda i, dy, y, x: dy * y,
     "expm1": lambda i, dy, y, x: dy * (y + 1),
@@ -83,7 +88,11 @@ GRADIENTS: dict[str, Callable[..., Array]] = {
 
 
 class Elementwise(Primitive):
-    """Its inputs have one type, but for the condition of "where"."""
+    """Its inputs have one type, but for the condition of "where" and the four words of "uniform".
+
+    That one turns a counter and a key into a number from 0 up to 1. Its last input lends it a type and an
+    order.
+    """
 
     operation: str
 

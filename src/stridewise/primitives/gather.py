@@ -1,4 +1,4 @@
-"""Reading and adding at indices along one axis.
+"""Reading and combining at indices along one axis.
 
 The indices are integers with as many axes as the array, and broadcast along the others. One that is out
 of range raises IndexError, at the latest when the call ends.
@@ -6,9 +6,13 @@ of range raises IndexError, at the latest when the call ends.
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
+from ..ir.dtypes import compute_dtype
 from ..ir.node import Array, Host, Node, Primitive, Spec
+from .reduction import COMBINERS, Kind, identity, share_of
 
 
 class Indexed(Primitive):
@@ -50,7 +54,9 @@ class Gather(Indexed):
 
 
 class Scatter(Indexed):
-    """Its adjoint: adds each value into zeros, at its index, in order."""
+    """Its adjoint adds each value into zeros, at its index, in order. Other kinds do likewise."""
+
+    kind: Kind = "sum"
 
     def infer(self, *inputs: Node) -> Spec:
         values, _ = inputs
@@ -58,12 +64,57 @@ class Scatter(Indexed):
 
     def reference(self, *arrays: Host) -> Host:
         values, indices = arrays
-        y = np.zeros(self._resized(values.shape, self.length), values.dtype)
-        np.add.at(y, self._places(indices, y.shape), values)
-        return y
+        dtype = compute_dtype(values.dtype)
+        y = np.full(self._resized(values.shape, self.length), identity(self.kind, dtype.name), dtype)
+        COMBINERS[self.kind].at(y, self._places(indices, y.shape), values.astype(dtype))
+        return y.astype(values.dtype)
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
-        return dy.apply(Gather(self.axis, self.length, self.what, self.wraps), inputs[1])
+        values, indices = inputs
+        place = self.axis, self.length, self.what, self.wraps
+
+        def taken(cells: Array) -> Array:
+            return cells.apply(Gather(*place), indices)
+
+        def reduced(kind: Kind, terms: Array) -> Array:
+            return taken(terms.apply(Scatter(*place, kind), indices))
+
+        return taken(dy) if self.kind == "sum" else share_of(self.kind, taken(dy), taken(y), values, reduced)
 
     def flops(self, node: Node) -> int:
         return node.inputs[0].size
+
+
+class Blend(Primitive):
+    """y[n, c, p] = sum over t of weights[n, 0, t, p] * x[n, c, cells[n, 0, t, p]], from (x, cells, weights).
+
+    A cell outside x is no term.
+    """
+
+    def infer(self, *inputs: Node) -> Spec:
+        x, cells, _ = inputs
+        return Spec.dense((*x.shape[:2], cells.shape[-1]), x.dtype, x.order)
+
+    def reference(self, *arrays: Host) -> Host:
+        x, cells, weights = arrays
+        inside = (cells >= 0) & (cells < x.shape[-1])
+        seen = np.take_along_axis(x[:, :, None], np.where(inside, cells, 0), -1)
+        y: Host = np.where(inside, seen * weights, 0).sum(2)
+        return y
+
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
+        x, cells, weights = inputs
+        (batch, channels, length), terms = x.shape, math.prod(cells.shape[2:])
+        inside = (cells >= 0) & (cells < length)
+        indices, place = np.where(inside, cells, 0).reshape(batch, 1, terms), (2, length, "a sampled cell")
+        if position == 0:
+            shares = np.where(inside, dy[:, :, None] * weights, 0)
+            return shares.reshape(batch, channels, terms).apply(Scatter(*place), indices)
+        seen = x.apply(Gather(*place), indices).reshape(batch, channels, *cells.shape[2:])
+        return np.where(inside, (seen * dy[:, :, None]).sum(1, keepdims=True), 0)
+
+    def flops(self, node: Node) -> int:
+        return 2 * node.size * node.inputs[1].shape[2]
+
+    def label(self) -> str:
+        return "sample"

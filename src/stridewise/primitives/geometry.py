@@ -51,6 +51,11 @@ class Window:
         """The same window, on an axis that already holds the padding."""
         return Window(self.padded, self.size, self.stride, self.dilation)
 
+    def around(self, width: tuple[int, int]) -> Window:
+        """The same window, with that much of each end of its axis taken for padding."""
+        before, after = self.before + width[0], self.after + width[1]
+        return Window(self.length - sum(width), self.size, self.stride, self.dilation, before, after)
+
     def taps_between(self, low: int, high: int) -> tuple[Host, Host]:
         """For each output, the first tap and the end of the taps that land on cells `low` to `high - 1`."""
         origins = np.arange(self.outputs) * self.stride - self.before

@@ -7,8 +7,11 @@ from typing import Literal
 
 import numpy as np
 
+from ..ir.dtypes import compute_dtype
+from ..ir.layout import Shape
 from ..ir.node import Array, Host, Node, Primitive, Spec, apply, scalar
-from .gather import Scatter
+from .resample import AxisTaps, Resample
+from .taps import border_taps
 
 Mode = Literal["constant", "edge", "wrap", "reflect", "symmetric"]
 
@@ -38,12 +41,12 @@ class Pad(Primitive):
             return np.where(dy.constant(border), dy, 0) if self.mode == "constant" else None
         if self.mode == "constant":
             return dy[tuple(slice(before, before + n) for n, (before, _) in zip(x.shape, self.widths))]
-        for axis, (length, width) in enumerate(zip(x.shape, self.widths)):
-            if any(width):
-                sources = np.pad(np.arange(length), width, self.mode)
-                sources = sources.reshape([-1 if a == axis else 1 for a in range(x.ndim)])
-                dy = dy.apply(Scatter(axis, length, "a border's source"), sources)
-        return dy
+        adjoint = tuple(taps and taps.transposed for taps in self.taps(x.shape))
+        wide = dy.astype(compute_dtype(dy.dtype))
+        return wide.apply(Resample("sum", adjoint, "pad gradient")).astype(dy.dtype)
+
+    def taps(self, shape: Shape) -> AxisTaps:
+        return tuple(border_taps(n, w, self.mode) if any(w) else None for n, w in zip(shape, self.widths))
 
 
 def pad(x: Node, widths: Sequence[tuple[int, int]], mode: Mode = "constant") -> Node:

@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
 
 from ..ir.node import Array, Host, Node, Primitive, Spec
 
-Kind = Literal["sum", "max", "min"]
+Kind = Literal["sum", "max", "min", "prod"]
 
-COMBINERS: dict[Kind, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+COMBINERS: dict[Kind, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
 
 
 def identity(kind: Kind, dtype: str) -> float:
     """The value that leaves such a reduction unchanged."""
-    if kind == "sum":
-        return 0
+    if kind in ("sum", "prod"):
+        return int(kind == "prod")
     if "float" in dtype:
         return -np.inf if kind == "max" else np.inf
     lowest, highest = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return lowest if kind == "max" else highest
+
+
+def share_of(kind: Kind, dy: Array, y: Array, x: Array, reduced: Callable[[Kind, Array], Array]) -> Array:
+    """The gradient of each term of a product or an extreme. `reduced` gives a term its own result."""
+    if kind == "prod":
+        is_zero = x == 0
+        safe = np.where(is_zero, 1, x)
+        zeros, rest = reduced("sum", is_zero.astype(x.dtype)), reduced("prod", safe)
+        return dy * np.where(is_zero, np.where(zeros == 1, rest, 0), y / safe)
+    chosen = (x == y) | np.isnan(x)  # Ties share.
+    return np.where(chosen, dy / reduced("sum", chosen.astype(x.dtype)), 0)
 
 
 class Reduce(Primitive):
@@ -42,11 +55,42 @@ class Reduce(Primitive):
         (x,) = inputs
         if self.kind == "sum":
             return np.broadcast_to(dy, x.shape)
-        chosen = (x == y) | np.isnan(x)  # Ties share.
-        return np.where(chosen, dy / chosen.astype(x.dtype).sum(self.axes, keepdims=True), 0)
+        return share_of(self.kind, dy, y, x, lambda kind, terms: terms.apply(Reduce(kind, self.axes)))
 
     def flops(self, node: Node) -> int:
         return node.inputs[0].size
 
     def label(self) -> str:
         return self.kind
+
+
+class Moment(Primitive):
+    """From (x, origin): the mean of x - origin, or with `is_variance` the mean square of x about its mean.
+
+    The origin is one of the values that are reduced. Measured from it, values far from zero lose nothing to
+    cancellation, and both moments can come from one pass.
+    """
+
+    axes: tuple[int, ...]
+    is_variance: bool
+
+    def infer(self, *inputs: Node) -> Spec:
+        return Reduce("sum", self.axes).infer(inputs[0])
+
+    def count(self, x: Array) -> int:
+        return math.prod(x.shape[axis] for axis in self.axes)
+
+    def reference(self, *arrays: Host) -> Host:
+        x, origin = arrays
+        moment = np.var if self.is_variance else np.mean
+        return np.asarray(moment(x.astype(np.float64) - origin, self.axes, keepdims=True), x.dtype)
+
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array | None:
+        x, origin = inputs
+        if not self.is_variance:
+            return -dy if position else np.broadcast_to(dy / self.count(x), x.shape)
+        centred = (x - origin) - x.apply(Moment(self.axes, is_variance=False), origin)
+        return None if position else centred * (dy * 2 / self.count(x))
+
+    def label(self) -> str:
+        return "variance" if self.is_variance else "mean"

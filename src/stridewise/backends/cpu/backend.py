@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import os
+
 from ...ir.node import Node
 from ...ir.plan import Plan, Step
 from ...primitives.contraction import Convolution, Matmul
-from ...primitives.gather import Indexed
+from ...primitives.gather import Blend, Indexed
 from ...primitives.pad import Pad
-from ...primitives.pool import Pool
 from ...primitives.reduction import Reduce
+from ...primitives.resample import Resample, Winner
 from . import isa, jit
-from .algorithms import conv, gather, pad, planes, product, reduce, strips
-from .algorithms.base import CpuAlgorithm, has_few_channels
+from .algorithms import blend, conv, gather, pad, product, reduce, resample
+from .algorithms.base import CpuAlgorithm
 from .algorithms.map import launch_map
 from .executable import CpuExecutable
 from .launch import Launch, LibraryCall
 
 
 class CpuBackend:
+    has_float64 = True
+
+    def __init__(self) -> None:
+        try:  # Twice the memory leaves room for swap and mapped files.
+            self.memory_bytes = 2 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        except (AttributeError, ValueError, OSError):  # Windows does not say, and refuses in time by itself.
+            self.memory_bytes = 1 << 44
+
     def identity(self) -> str:
         return f"cpu {isa.host_cpu()} {isa.current().name}"
 
@@ -31,13 +41,10 @@ class CpuBackend:
                 return conv.lower(node, keep_order)
             case Matmul():
                 return product.lower_matmul(node)
-            case Pool():
-                y = (
-                    planes.lower_pool(node, primitive, keep_order)
-                    if has_few_channels(node.shape[1], node.dtype)
-                    else None
-                )
-                return y or strips.lower_pool(node, primitive, keep_order)
+            case Resample() | Winner():
+                return resample.lower(node, primitive)
+            case Blend():
+                return blend.lower(node)
             case Reduce():
                 return reduce.lower(node, primitive)
             case Pad():
@@ -55,6 +62,6 @@ class CpuBackend:
 
 def _launch(step: Step) -> Launch | LibraryCall:
     if step.anchor is None or step.load is None:
-        return launch_map(step)
+        return reduce.launch_side_sums(step) if step.reductions else launch_map(step)
     assert isinstance(step.anchor.primitive, CpuAlgorithm)
     return step.anchor.primitive.launch(step, step.load)

@@ -22,10 +22,15 @@ from ...lang.builder import Builder
 from ...lang.memory import Pointer
 from ...lang.program import INDEX, Program
 from ...lang.values import Value
+from . import isa
 
 
 class Fixed(int):
     """A number among a kernel's arguments that is compiled in."""
+
+
+class Streamed(Operand):
+    """A result so large that no cache would keep it."""
 
 
 # Where a kernel reports a bad index, just before the arena's buffers: a flag, and the index.
@@ -71,14 +76,14 @@ class Launch:
                 return tuple([outline(branch) for branch in tree])
             if isinstance(tree, (Operand, np.ndarray)):
                 leaves.append(tree)
-                return name_of(tree.dtype)
+                return name_of(tree.dtype) + "!" * (type(tree) is Streamed)
             return tree
 
         return (self.schedule, outline(self.arguments)), leaves
 
     def trace(self) -> Program:
         """kernel(argument words, base addresses, first task, end, scratch). A location takes two words."""
-        k = Builder()
+        k = Builder(converts_halves=isa.current().name != "generic")
         words, bases = Pointer(k.parameter(), "int64"), Pointer(k.parameter(), "pointer")
         tasks = Tasks(k.parameter(INDEX), k.parameter(INDEX), Pointer(k.parameter(), "uint8"))
         loads = ((words + position).load() for position in itertools.count())
@@ -90,7 +95,8 @@ class Launch:
                 branches = [read(branch) for branch in tree]
                 return type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches)
             if isinstance(tree, (Operand, np.ndarray)):
-                return ((bases + next(loads)).follow("uint8") + next(loads)).viewed_as(name_of(tree.dtype))
+                start = (bases + next(loads)).follow("uint8") + next(loads)
+                return Pointer(start.address, name_of(tree.dtype), streams=type(tree) is Streamed)
             return tree
 
         self.kernel(k, tasks, self.schedule, read(self.arguments))

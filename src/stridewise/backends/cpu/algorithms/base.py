@@ -15,12 +15,14 @@ from ....primitives.elementwise import in_order
 from ....primitives.geometry import Window, Windows
 from .. import isa
 from ..kernels.access import Fused, Tensor
-from ..launch import Fixed, Launch, LibraryCall
+from ..launch import Fixed, Launch, LibraryCall, Streamed
 
 # A large step offers at least this many tasks, so that it fills a large machine and balances on a small one.
 MANY_TASKS = 64
 # Elements in a task that is bound by memory: a few microseconds, against about 0.1 µs to claim it.
 TASK_ELEMENTS = 8192
+# A result this large has left the last cache by the time that it is read.
+_STREAMED_BYTES = 24 << 20
 
 
 class CpuAlgorithm(Algorithm):
@@ -114,11 +116,18 @@ def tensor(array: Operand, strides: Strides, tiled: bool = False) -> Tensor:
     return Tensor(array, (*outer, small_stride(last)))
 
 
-def bind(expression: Expression, strides: Callable[[Operand], Strides], tiled: bool = False) -> Fused:
-    """The expression as a kernel sees it, given each array's strides along the kernel's axes."""
+def bind(
+    expression: Expression, strides: Callable[[Operand], Strides], tiled: bool = False, streams: bool = False
+) -> Fused:
+    """The expression as a kernel sees it, given each array's strides along the kernel's axes.
+
+    `streams` is for a kernel that writes its results front to back, and never reads them.
+    """
 
     def result(array: Operand, along: Strides) -> Tensor:
         *outer, last = along
+        if streams and array.nbytes >= _STREAMED_BYTES and array.dtype.itemsize >= 4:
+            array = Streamed(**vars(array))
         return Tensor(array, (*outer, Fixed(1) if last in (0, 1) else last))  # Only a single cell has a 0.
 
     def partial(array: Operand) -> Tensor:

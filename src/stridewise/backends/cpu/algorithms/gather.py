@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ....ir.dtypes import compute_dtype
+from ....ir.dtypes import compute_dtype, name_of
 from ....ir.layout import broadcast_strides, ceil_div, merge_axes, order_of
 from ....ir.node import Node, apply
 from ....ir.plan import Expression, Operand, Step
@@ -13,6 +13,7 @@ from ....primitives.gather import Indexed, Scatter
 from ..kernels.access import Tensor
 from ..kernels.gather import IndexArguments, IndexSchedule, gather, scatter
 from ..kernels.loops import Cut, Grid
+from ..kernels.reduce import Reducer
 from ..launch import FAULT, Fixed, Launch
 from .base import TASK_ELEMENTS, CpuAlgorithm, extent, identity_of, lanes_for, stride_along, tensor
 
@@ -52,7 +53,10 @@ class Indexing(CpuAlgorithm):
         tensors = view(x), view(indices), view(y)
         cuts = Cut.of(count, index_ranges), Cut.of(width, inner_ranges)
         arguments = IndexArguments(*tensors, FAULT, Grid.of(grid), *cuts, self.indexed.length)
-        schedule = IndexSchedule(lanes_for(y.dtype), self.indexed.wraps, bool(inner))
+        kind = self.indexed.kind if isinstance(self.indexed, Scatter) else "sum"
+        schedule = IndexSchedule(
+            Reducer(kind, name_of(y.dtype), lanes_for(y.dtype)), self.indexed.wraps, bool(inner)
+        )
         return Launch(
             scatter if adds else gather, schedule, arguments, math.prod(grid), error=self.indexed.error
         )

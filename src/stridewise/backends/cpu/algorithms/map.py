@@ -29,7 +29,7 @@ def launch_map(step: Step) -> Launch:
             step, [*(run for run in runs[:-1] if run != across), across, runs[-1]], lanes
         )
     runs = [()] * (2 - len(runs)) + runs  # One kernel serves one and two axes.
-    fused = bind(y, lambda array: tuple(stride_along(array, run) for run in runs))
+    fused = bind(y, lambda array: tuple(stride_along(array, run) for run in runs), streams=True)
     size = math.prod(shape)
     arguments = MapArguments(fused, tuple(extent(shape, run) for run in runs), size, TASK_ELEMENTS)
     return Launch(elementwise, lanes, arguments, ceil_div(size, TASK_ELEMENTS))

@@ -1,4 +1,4 @@
-"""Convolution and pooling with vectors along the width: for channels-first arrays, and for a few channels."""
+"""Convolution with vectors along the width: for channels-first arrays, and for a few channels."""
 
 from __future__ import annotations
 
@@ -16,8 +16,6 @@ from ....ir.plan import Expression, Operand, Step
 from ....primitives.contraction import Convolution
 from ....primitives.elementwise import in_order
 from ....primitives.geometry import Window, Windows
-from ....primitives.pool import Pool
-from ....primitives.reduction import Kind
 from ....primitives.views import reshape
 from .. import isa
 from ..kernels.access import Tensor
@@ -49,7 +47,7 @@ _MOST_SCRATCH = 4 << 20
 
 
 class Planes(CpuAlgorithm):
-    """Inputs: x, and row-major weights unless it pools."""
+    """Inputs: x, and row-major weights."""
 
     windows: Windows
     schedule: PlaneSchedule
@@ -160,11 +158,9 @@ class Planes(CpuAlgorithm):
         return arguments, math.prod(grid)
 
     def launch(self, step: Step, load: Expression) -> Launch:
-        w = Tensor(None, (Fixed(0),) * 4)
-        if step.weights:
-            w = Tensor(step.weights[0], (Fixed(0), self.outputs * self.taps, self.taps, Fixed(1)))
+        w = Tensor(step.weights[0], (Fixed(0), self.outputs * self.taps, self.taps, Fixed(1)))
         arguments, tasks = self._launch_arguments(load.operands[0], step.epilogue, w, math.prod(self.patches))
-        return Launch(planes, self.schedule, arguments, tasks, self.scratch_bytes, bool(step.weights))
+        return Launch(planes, self.schedule, arguments, tasks, self.scratch_bytes, flushes_denormals=True)
 
 
 class PlaneGradients(Planes):
@@ -182,9 +178,7 @@ class PlaneGradients(Planes):
         )
 
 
-def _plan(
-    kind: type[Planes], node: Node, reducer: Kind, x: Node, y: Node, windows: Windows, groups: int
-) -> Planes | None:
+def _plan(kind: type[Planes], node: Node, x: Node, y: Node, windows: Windows, groups: int) -> Planes | None:
     """`y` is the convolution's result or its gradient."""
     lanes, registers, outputs = lanes_for(x.dtype), isa.current().registers, y.shape[1] // groups
     is_flat = all(w.is_pointwise for w in windows)
@@ -206,7 +200,7 @@ def _plan(
     in_place = step == 1 == windows[2].stride and all(w.padded == w.length for w in windows)
     is_staged = not in_place or outputs > 2 * tile or (is_narrow and kind is Planes)
     schedule = PlaneSchedule(
-        Reducer(reducer, name_of(x.dtype), lanes), tile, min(width, 6), is_staged, is_narrow
+        Reducer("sum", name_of(x.dtype), lanes), tile, min(width, 6), is_staged, is_narrow
     )
     algorithm = kind(
         *identity_of(node), windows, schedule, x.shape[0], groups, x.shape[1] // groups, outputs, is_flat
@@ -214,26 +208,16 @@ def _plan(
     return algorithm if algorithm.scratch_bytes <= _MOST_SCRATCH else None
 
 
-def _lower(
-    node: Node, kind: Kind, windows: Windows, groups: int, keep_order: bool, x: Node, *w: Node
-) -> Node | None:
-    """A few channels-last outputs are stored lane by lane. Otherwise the result is channels-first."""
-    algorithm = _plan(Planes, node, kind, x, node, windows, groups)
-    result = node.spec if keep_order and node.shape[1] <= 4 else Spec.dense(node.shape, node.dtype)
-    return apply(replace(algorithm, result=result), x, *w) if algorithm else None
-
-
 def lower_conv(node: Node, conv: Convolution, keep_order: bool, x: Node) -> Node | None:
-    return _lower(node, "sum", conv.windows, conv.groups, keep_order, x, in_order(node.inputs[1]))
-
-
-def lower_pool(node: Node, pool: Pool, keep_order: bool) -> Node | None:
-    return _lower(node, pool.kind, pool.windows, node.shape[1], keep_order, node.inputs[0])
+    """A few channels-last outputs are stored lane by lane. Otherwise the result is channels-first."""
+    algorithm = _plan(Planes, node, x, node, conv.windows, conv.groups)
+    result = node.spec if keep_order and node.shape[1] <= 4 else Spec.dense(node.shape, node.dtype)
+    return apply(replace(algorithm, result=result), x, in_order(node.inputs[1])) if algorithm else None
 
 
 def lower_grad_weight(node: Node, conv: Convolution, x: Node) -> Node | None:
     dy = node.inputs[0] if node.inputs[0].strides[-1] == 1 else in_order(node.inputs[0])
-    if not (algorithm := _plan(PlaneGradients, node, "sum", x, dy, conv.windows, conv.groups)):
+    if not (algorithm := _plan(PlaneGradients, node, x, dy, conv.windows, conv.groups)):
         return None
     patches = math.prod(algorithm.patches)
     parts = min(patches, max(MANY_TASKS, patches // 1024))  # The rounding error grows with a part's patches.

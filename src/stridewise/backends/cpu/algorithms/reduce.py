@@ -8,12 +8,19 @@ from collections.abc import Sequence
 from ....ir.dtypes import name_of
 from ....ir.layout import Strides, ceil_div, merge_axes, round_up
 from ....ir.node import Node, Spec, apply
-from ....ir.plan import Expression, Operand, Step
+from ....ir.plan import Expression, Formula, Operand, Step, Term
 from ....primitives.elementwise import Elementwise
 from ....primitives.reduction import Reduce
 from ....primitives.views import reshape
 from ..kernels.loops import INTERLEAVED, Cut
-from ..kernels.reduce import ReduceArguments, Reducer, reduce_inner, reduce_outer
+from ..kernels.reduce import (
+    WAITING_BYTES,
+    ReduceArguments,
+    Reducer,
+    ReduceSchedule,
+    reduce_inner,
+    reduce_outer,
+)
 from ..launch import Launch
 from .base import TASK_ELEMENTS, CpuAlgorithm, bind, extent, lanes_for_formulas, stride_along
 
@@ -38,36 +45,53 @@ class Reduction(CpuAlgorithm):
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return True
 
+    def sweep(self, node: Node) -> object:
+        axes = self.reduce.axes
+        return axes, node.shape, _reduces_inner_axis(node.inputs[0], axes)
+
     def launch(self, step: Step, load: Expression) -> Launch:
         assert step.anchor
-        x, y, axes = step.anchor.inputs[0], step.epilogue, self.reduce.axes
-        arrays = [array.strides for array in load.operands]
-        reduced = merge_axes(x.shape, (a for a in x.order if a in axes), arrays) or [()]
-        arrays += [array.strides for array in y.arrays]
-        kept = merge_axes(x.shape, (a for a in x.order if a not in axes), arrays)
-        kept = [()] * (2 - len(kept)) + kept  # One kernel serves a batch of one and of many.
-        inner, lanes = _reduces_inner_axis(x, axes), lanes_for_formulas(load, y)
-        walked = [*kept, *reduced] if inner else [*kept[:-1], *reduced, kept[-1]]
+        return _launch([step.anchor], load, [step.epilogue])
 
-        def result_strides(array: Operand) -> Strides:
-            return array.strides[axes[0]], *(stride_along(array, run) for run in kept)
 
-        parts, terms, results = step.shape[axes[0]], extent(x.shape, axes), math.prod(step.shape)
-        task_size = ceil_div(TASK_ELEMENTS, ceil_div(terms, parts))
-        task_size = task_size if inner else round_up(task_size, INTERLEAVED * lanes)
-        arguments = ReduceArguments(
-            bind(load, lambda array: (0, *(stride_along(array, run) for run in walked))),
-            bind(y, result_strides),
-            kept=(parts, *(extent(x.shape, run) for run in kept)),
-            reduced=tuple(extent(x.shape, run) for run in reduced),
-            parts=Cut.of(terms, parts),
-            results=results,
-            task_size=task_size,
-        )
-        reducer = Reducer(self.reduce.kind, name_of(x.dtype), lanes)
-        return Launch(
-            reduce_inner if inner else reduce_outer, reducer, arguments, ceil_div(results, task_size)
-        )
+def launch_side_sums(step: Step) -> Launch:
+    """For elementwise work with reductions beside it."""
+    ys = [
+        Expression(Formula((Term("anchor", name_of(y.dtype)),), (0,)), (), (y,)) for y in step.epilogue.sums
+    ]
+    return _launch(step.reductions, step.epilogue._replace(sums=()), ys)
+
+
+def _launch(nodes: Sequence[Node], source: Expression, ys: Sequence[Expression]) -> Launch:
+    reduces = [node.primitive.reduce for node in nodes if isinstance(node.primitive, Reduction)]
+    x, shape, axes = nodes[0].inputs[0], nodes[0].shape, reduces[0].axes
+    arrays = [array.strides for array in source.arrays]
+    reduced = merge_axes(x.shape, (a for a in x.order if a in axes), arrays) or [()]
+    arrays += [array.strides for y in ys for array in y.arrays]
+    kept = merge_axes(x.shape, (a for a in x.order if a not in axes), arrays)
+    kept = [()] * (2 - len(kept)) + kept  # One kernel serves a batch of one and of many.
+    inner, lanes = _reduces_inner_axis(x, axes), lanes_for_formulas(source, *ys)
+    walked = [*kept, *reduced] if inner else [*kept[:-1], *reduced, kept[-1]]
+
+    def result_strides(array: Operand) -> Strides:
+        return array.strides[axes[0]], *(stride_along(array, run) for run in kept)
+
+    parts, terms, results = shape[axes[0]], extent(x.shape, axes), math.prod(shape)
+    task_size = ceil_div(TASK_ELEMENTS, ceil_div(terms, parts))
+    task_size = task_size if inner else round_up(task_size, INTERLEAVED * lanes)
+    arguments = ReduceArguments(
+        bind(source, lambda array: (0, *(stride_along(array, run) for run in walked)), streams=True),
+        tuple(bind(y, result_strides) for y in ys),
+        kept=(parts, *(extent(x.shape, run) for run in kept)),
+        reduced=tuple(extent(x.shape, run) for run in reduced),
+        parts=Cut.of(terms, parts),
+        results=results,
+        task_size=task_size,
+    )
+    reducers = tuple(Reducer(reduce.kind, name_of(node.dtype), lanes) for reduce, node in zip(reduces, nodes))
+    schedule = ReduceSchedule(reducers, unrolls=len(nodes) <= 2 and source.formula.is_light)
+    kernel, scratch = (reduce_inner, 0) if inner else (reduce_outer, len(nodes) * WAITING_BYTES)
+    return Launch(kernel, schedule, arguments, ceil_div(results, task_size), scratch)
 
 
 def lower(node: Node, reduce: Reduce) -> Node:

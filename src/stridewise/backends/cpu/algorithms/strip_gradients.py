@@ -50,7 +50,7 @@ class StripGradients(StripAlgorithm):
 def lower(node: Node, conv: ConvGradWeight) -> Node:
     (dy, x), (outputs, inputs, *window), axes = node.inputs, node.shape, tuple(map(Axis.of, conv.windows))
     shortest = max(1, axes[-1].outputs // axes[-1].spacing)  # Every strip must be full.
-    s = schedule_for(dy, "sum", axes[-1], (inputs, outputs // conv.groups), min(SUMS_IN_FLIGHT, shortest))
+    s = schedule_for(dy, axes[-1], (inputs, outputs // conv.groups), min(SUMS_IN_FLIGHT, shortest))
     algorithm = StripGradients(*identity_of(node), axes, s, *dy.shape[:2])
     if turned := algorithm.turned(True, x, dy):
         algorithm = turned

@@ -1,4 +1,4 @@
-"""Depthwise and narrow-group convolution, transposed too, and pooling."""
+"""Depthwise and narrow-group convolution, transposed too."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from ....ir.layout import Strides, ceil_div, channels_last
 from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, Operand, Step, is_light
 from ....primitives.elementwise import in_order
-from ....primitives.pool import Pool
-from ....primitives.reduction import Kind
 from ....primitives.views import reshape, transpose
 from .. import isa
 from ..kernels.access import Tensor
@@ -167,7 +165,7 @@ class StripAlgorithm(CpuAlgorithm):
 
 
 class Strips(StripAlgorithm):
-    """Inputs: x, and packed weights unless it pools."""
+    """Inputs: x, and packed weights."""
 
     def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         x = node.inputs[0]
@@ -187,21 +185,24 @@ class Strips(StripAlgorithm):
         return None if self.schedule.is_turned else len(self.tables().blocks)
 
     def launch(self, step: Step, load: Expression) -> Launch:
-        tables, w = self.tables(), step.weights[0] if step.weights else None
+        tables, (w,) = self.tables(), step.weights
         parts, vector_blocks = self.images * len(tables.blocks), self.vectors
         if not self.schedule.is_turned:
             worthwhile = self.images * self.cells * self.cell_work * self.vectors // (parts * LEAST_WORK)
             vector_blocks = max(1, min(ceil_div(MANY_TASKS, parts), worthwhile, self.vectors // 4))
-        weights = Tensor(w, (Fixed(0), w.strides[0] if w else Fixed(0)))
+        weights = Tensor(w, (Fixed(0), w.strides[0]))
         arguments = self.arguments(tables, load, step.epilogue, weights, (parts, vector_blocks))
         return Launch(
-            strips, self.schedule, arguments, parts * vector_blocks, self.scratch_bytes(tables), bool(w)
+            strips,
+            self.schedule,
+            arguments,
+            parts * vector_blocks,
+            self.scratch_bytes(tables),
+            flushes_denormals=True,
         )
 
 
-def schedule_for(
-    y: Node, kind: Kind, axis: Axis, group: tuple[int, int], most: int = SUMS_IN_FLIGHT
-) -> StripSchedule:
+def schedule_for(y: Node, axis: Axis, group: tuple[int, int], most: int = SUMS_IN_FLIGHT) -> StripSchedule:
     """`group` is a group's inputs and outputs, and `most` bounds the outputs of a strip."""
     lanes, (inputs, outputs), spread = lanes_for(y.dtype), group, axis.spread
     # Beside the strip, registers hold a chunk's weights, the column, and the column permuted.
@@ -211,7 +212,7 @@ def schedule_for(
         chunk = room // spread * spread
     channels = lanes // outputs * outputs or lanes
     return StripSchedule(
-        Reducer(kind, name_of(y.dtype), lanes),
+        Reducer("sum", name_of(y.dtype), lanes),
         outputs=min(most // spread * spread, (_MOST_COLUMNS - chunk) // axis.column_stride + 1),
         stride=axis.column_stride,
         size=axis.size,
@@ -238,23 +239,14 @@ def suits(groups: int, inputs: int, outputs: int, lanes: int) -> bool:
 def lower_conv(node: Node, x: Node, w: Node, axes: Sequence[Axis], groups: int, keep_order: bool) -> Node:
     """`node` is a convolution of x with w along these axes, or a transposed one that amounts to it."""
     outputs, inputs, *window = w.shape
-    s = schedule_for(node, "sum", axes[-1], (inputs, outputs // groups))
+    s = schedule_for(node, axes[-1], (inputs, outputs // groups))
     w = padded(w, {0: (0, -outputs % s.channels)})
     w = reshape(w, (w.shape[0] // s.channels, s.channels, inputs, *window))
     w = padded(w, {1: (0, s.reducer.lanes - s.channels)})
     w = in_order(transpose(w, (0, *range(3, w.ndim - 1), 2, w.ndim - 1, 1)))
-    return _lower(node, x, axes, s, keep_order, w)
-
-
-def lower_pool(node: Node, pool: Pool, keep_order: bool) -> Node:
-    axes = [Axis.of(window) for window in pool.windows]
-    return _lower(node, node.inputs[0], axes, schedule_for(node, pool.kind, axes[-1], (1, 1)), keep_order)
-
-
-def _lower(node: Node, x: Node, axes: Sequence[Axis], s: StripSchedule, keep_order: bool, *w: Node) -> Node:
     algorithm = Strips(*identity_of(node, channels_last(node.ndim)), tuple(axes), s, *node.shape[:2])
     if not (turned := algorithm.turned(keep_order, x)):
-        return apply(algorithm, with_channels_inside(x), *w)
+        return apply(algorithm, with_channels_inside(x), w)
     if keep_order and is_channels_first(x):
         turned = replace(turned, result=Spec.dense(node.shape, node.dtype))
-    return apply(turned, x, *w)
+    return apply(turned, x, w)

@@ -147,11 +147,14 @@ class Fused(NamedTuple):
         (value,) = self.evaluate(k, [tensor.load(lanes, count) for tensor in self.operands])
         return value.spread(lanes)
 
-    def store(self, k: Builder, lanes: int, count: Int | None = None, anchor: Value | None = None) -> None:
-        """Runs an epilogue that has no sums on one vector."""
+    def store(
+        self, k: Builder, lanes: int, count: Int | None = None, anchor: Value | None = None
+    ) -> list[Value]:
+        """Runs an epilogue on one vector. Returns the values that are left for side sums."""
         values = self.evaluate(k, [tensor.load(lanes, count) for tensor in self.operands], anchor)
         for tensor, value in zip(self.results, values):
             tensor.store(value.spread(lanes), count)
+        return [value.spread(lanes) for value in values[len(self.results) :]]
 
     def store_tile(
         self, k: Builder, tile: Sequence[Sequence[Value]], rows: Value, columns: int, is_first: Value
@@ -171,11 +174,7 @@ class Fused(NamedTuple):
 
         def finish(row: Fused, vectors: Sequence[Value]) -> None:
             for (start, count), vector in zip(counts.items(), vectors):
-                place = row.moved(0, start)
-                values = self.evaluate(k, [tensor.load(lanes, count) for tensor in place.operands], vector)
-                for tensor, value in zip(place.results, values):
-                    tensor.store(value.spread(lanes), count)
-                for total, value in zip(totals[start], values[len(self.results) :]):
+                for total, value in zip(totals[start], row.moved(0, start).store(k, lanes, count, vector)):
                     total.value += value
 
         if len(tile) > 1 and not self.formula.is_light:

@@ -10,15 +10,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ....lang.builder import Builder
-from ....lang.program import Type
 from ....lang.values import Int, Value, select
 from ..launch import Tasks
 from .access import Tensor, is_fixed
 from .loops import Cut, Grid, sweep
+from .reduce import Reducer
 
 
 class IndexSchedule(NamedTuple):
-    lanes: int
+    reducer: Reducer
     wraps: bool
     has_inner_axis: bool
 
@@ -46,7 +46,8 @@ def gather(k: Builder, tasks: Tasks, s: IndexSchedule, a: IndexArguments) -> Non
 
 def scatter(k: Builder, tasks: Tasks, s: IndexSchedule, a: IndexArguments) -> None:
     def move(x: Tensor, y: Tensor, position: Value, index: Value, lanes: int, count: Value | None) -> None:
-        y.moved(index).store(y.moved(index).load(lanes, count) + x.moved(position).load(lanes, count), count)
+        both = y.moved(index).load(lanes, count), x.moved(position).load(lanes, count)
+        y.moved(index).store(s.reducer.combine(*both), count)
 
     _each_index(k, tasks, s, a, move, clears=True)
 
@@ -81,7 +82,7 @@ def _each_index(
                 visit(
                     position,
                     0,
-                    lambda index: sweep(k, *inner, s.lanes, lambda at, *size: one(at, index, *size)),
+                    lambda index: sweep(k, *inner, s.reducer.lanes, lambda at, *size: one(at, index, *size)),
                 )
             else:
                 with k.loop(*inner) as at:
@@ -91,9 +92,9 @@ def _each_index(
 def _clear(k: Builder, s: IndexSchedule, y: Tensor, length: Int, inner: tuple[Value, Value]) -> None:
     def zeros(line: Tensor, start: Value, end: Value) -> None:
         def store(at: Value, lanes: int, count: Value | None) -> None:
-            line.moved(at).store(k.convert(0, Type(y.data.storage, lanes)), count)
+            line.moved(at).store(s.reducer.start(k, lanes).value, count)
 
-        sweep(k, start, end, s.lanes, store)
+        sweep(k, start, end, s.reducer.lanes, store)
 
     if s.has_inner_axis:
         with k.loop(length) as position:

@@ -99,7 +99,7 @@ def sweep(
     start: Value,
     end: Value,
     lanes: int,
-    body: Callable[[Value, int, Value | None], None],
+    body: Callable[[Value, int, Value | None], object],
     unrolls: bool = True,
 ) -> None:
     """Covers a range with `body(position, lanes, count)`: by several vectors, by one, and by a part."""

@@ -17,7 +17,6 @@ from ....lang.builder import Builder
 from ....lang.memory import Pointer
 from ....lang.program import Type
 from ....lang.values import Int, Value, at_least, at_most, first_lanes, select
-from ....primitives.reduction import identity
 from ..launch import Tasks
 from .access import Fused, Tensor
 from .loops import Cut, Grid, unravel
@@ -103,7 +102,7 @@ def _stage(
 ) -> None:
     """Lays the copy out as (channel, depth tap, row, phase, cell). A fill may run into what follows."""
     (deep, down, across), (front, top, left), lanes = a.windows, origin, s.reducer.lanes
-    fill = k.convert(identity(s.reducer.kind, s.reducer.element), Type(s.reducer.element, lanes))
+    fill = k.convert(0, Type(s.reducer.element, lanes))
     needed = (rows - 1) * down.stride + (down.size - 1) * down.dilation + 1
     with k.loop(a.inputs) as channel, k.loop(deep.size) as tap, k.loop(needed) as row:
         depth = front + tap * deep.dilation
@@ -159,12 +158,9 @@ def planes(k: Builder, tasks: Tasks, s: PlaneSchedule, a: PlaneArguments) -> Non
                     offset = (a.offsets + tap).load()
                     vectors = [(start + offset).load(lanes) for start in starts]
                     for line, weights in zip(totals, filters):
-                        weight = weights and (weights + tap).load()
+                        weight = (weights + tap).load()
                         for total, vector in zip(line, vectors):
-                            if weight is None:
-                                total.value = s.reducer.combine(total.value, vector)
-                            else:
-                                total.add_product(weight, vector)
+                            total.add_product(weight, vector)
 
                 tile = Tensor(
                     k.array(s.reducer.element, s.outputs * s.width * lanes), (s.width * lanes, lanes, 1)

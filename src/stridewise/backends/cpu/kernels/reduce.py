@@ -5,6 +5,8 @@ The reduced elements, taken in row-major order, are cut into `parts` ranges that
 
 from __future__ import annotations
 
+import functools
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from ....lang.builder import Builder, Variable
@@ -14,7 +16,12 @@ from ....lang.values import Int, Value, at_most, first_lanes, select, split
 from ....primitives.reduction import COMBINERS, Kind, identity
 from ..launch import Tasks
 from .access import Fused
-from .loops import INTERLEAVED, Cut, runs, sweep, unravel
+from .loops import INTERLEAVED, Cut, runs, sweep
+
+# Across the vectors: the columns whose totals are kept at once, and the rows that are added between two
+# visits.
+COLUMNS, _BAND = 1024, 8
+WAITING_BYTES = 8 * COLUMNS
 
 
 class Reducer(NamedTuple):
@@ -34,9 +41,14 @@ class Reducer(NamedTuple):
         return vector
 
 
+class ReduceSchedule(NamedTuple):
+    reducers: tuple[Reducer, ...]
+    unrolls: bool
+
+
 class ReduceArguments(NamedTuple):
-    x: Fused
-    y: Fused
+    x: Fused  # It may store results of its own. Its other values are one for each reducer.
+    ys: tuple[Fused, ...]
     kept: tuple[Int, ...]  # The first counts the parts.
     reduced: tuple[Int, ...]
     parts: Cut
@@ -44,43 +56,74 @@ class ReduceArguments(NamedTuple):
     task_size: Int  # In results.
 
 
-def reduce_inner(k: Builder, tasks: Tasks, reducer: Reducer, a: ReduceArguments) -> None:
-    """Vectors run along a reduced axis. x has axes (*kept, *reduced), and y (*kept)."""
-    x, y, lanes = a.x.with_scalars_loaded(), a.y.with_scalars_loaded(), reducer.lanes
-    with k.loop(tasks.first * a.task_size, at_most(tasks.end * a.task_size, a.results)) as result:
-        kept = unravel(result, a.kept)
-        totals = {width: reducer.start(k, width) for width in (INTERLEAVED * lanes, lanes)}
+def reduce_inner(k: Builder, tasks: Tasks, s: ReduceSchedule, a: ReduceArguments) -> None:
+    """Vectors run along a reduced axis. x has axes (*kept, *reduced), and each y (*kept)."""
+    x, ys, lanes = a.x.with_scalars_loaded(), [y.with_scalars_loaded() for y in a.ys], s.reducers[0].lanes
+    widths = (INTERLEAVED * lanes, lanes) if s.unrolls else (lanes,)
+    with _results(k, tasks, a) as (outer, first, end), k.loop(first, end) as last:
+        kept = [*outer, last]
+        totals = [{width: reducer.start(k, width) for width in widths} for reducer in s.reducers]
         with runs(k, *a.parts.span(kept[0]), a.reduced) as (index, low, high):
             line = x.at(*kept, *index)
 
             def gather(at: Value, width: int, count: Value | None) -> None:
-                total = totals[width].value
-                combined = reducer.combine(total, line.moved(at).load(k, width, count))
-                totals[width].value = (
-                    combined if count is None else select(first_lanes(count, width), combined, total)
+                for reducer, own, value in zip(s.reducers, totals, line.moved(at).store(k, width, count)):
+                    total = own[width].value
+                    combined = reducer.combine(total, value)
+                    own[width].value = (
+                        combined if count is None else select(first_lanes(count, width), combined, total)
+                    )
+
+            sweep(k, low, high, lanes, gather, s.unrolls)
+        for reducer, own, y in zip(s.reducers, totals, ys):
+            vectors = (reducer.halve(variable.value, lanes) for variable in own.values())
+            y.moved(*kept).store(k, 1, anchor=reducer.halve(functools.reduce(reducer.combine, vectors), 1))
+
+
+def reduce_outer(k: Builder, tasks: Tasks, s: ReduceSchedule, a: ReduceArguments) -> None:
+    """Vectors run along the last kept axis. x has axes (*other kept, *reduced, last kept), and each y
+    (*kept).
+
+    Totals wait in scratch between one band of rows and the next, so memory is read nearly front to back.
+    """
+    x, ys, lanes = a.x.with_scalars_loaded(), [y.with_scalars_loaded() for y in a.ys], s.reducers[0].lanes
+    with _results(k, tasks, a) as (kept, first, end), k.loop(first, end, COLUMNS) as left:
+        right = at_most(left + COLUMNS, end)
+        waiting = [
+            (tasks.scratch + i * WAITING_BYTES).viewed_as(reducer.element) + -left
+            for i, reducer in enumerate(s.reducers)
+        ]
+        with k.loop(left, right, lanes) as at:
+            for reducer, place in zip(s.reducers, waiting):
+                (place + at).store(reducer.start(k, lanes).value)
+        with (
+            runs(k, *a.parts.span(kept[0]), a.reduced) as (index, low, high),
+            k.loop(low, high, _BAND) as top,
+        ):
+
+            def columns(at: Value, width: int, count: Value | None) -> None:
+                totals, plane = (
+                    [k.variable((p + at).load(width)) for p in waiting],
+                    x.at(*kept, *index).moved(0, at),
                 )
+                with k.loop(top, at_most(top + _BAND, high)) as row:
+                    for reducer, total, value in zip(
+                        s.reducers, totals, plane.at(row).store(k, width, count)
+                    ):
+                        total.value = reducer.combine(total.value, value)
+                for place, total in zip(waiting, totals):
+                    (place + at).store(total.value)
 
-            sweep(k, low, high, lanes, gather)
-        total = reducer.combine(*(reducer.halve(variable.value, lanes) for variable in totals.values()))
-        y.moved(*kept).store(k, 1, anchor=reducer.halve(total, 1))
+            sweep(k, left, right, lanes, columns, s.unrolls)
+
+        def finish(at: Value, width: int, count: Value | None) -> None:
+            for y, place in zip(ys, waiting):
+                y.at(*kept).moved(at).store(k, width, count, (place + at).load(width))
+
+        sweep(k, left, right, lanes, finish, unrolls=False)
 
 
-def reduce_outer(k: Builder, tasks: Tasks, reducer: Reducer, a: ReduceArguments) -> None:
-    """Vectors run along the last kept axis. x has axes (*other kept, *reduced, last kept), and y (*kept)."""
-    x, y = a.x.with_scalars_loaded(), a.y.with_scalars_loaded()
-    with runs(k, tasks.first * a.task_size, at_most(tasks.end * a.task_size, a.results), a.kept) as (
-        kept,
-        left,
-        right,
-    ):
-        start, end = a.parts.span(kept[0])
-
-        def columns(at: Value, width: int, count: Value | None) -> None:
-            total = reducer.start(k, width)
-            with runs(k, start, end, a.reduced) as (index, low, high):
-                plane = x.at(*kept, *index).moved(0, at)
-                with k.loop(low, high) as row:
-                    total.value = reducer.combine(total.value, plane.at(row).load(k, width, count))
-            y.at(*kept).moved(at).store(k, width, count, total.value)
-
-        sweep(k, left, right, reducer.lanes, columns)
+def _results(
+    k: Builder, tasks: Tasks, a: ReduceArguments
+) -> AbstractContextManager[tuple[list[Value], Value, Value]]:
+    return runs(k, tasks.first * a.task_size, at_most(tasks.end * a.task_size, a.results), a.kept)

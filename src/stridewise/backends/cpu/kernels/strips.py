@@ -1,4 +1,4 @@
-"""Windows in which a channel meets few others: depthwise and narrow-group convolution, and pooling.
+"""Windows in which a channel meets few others: depthwise and narrow-group convolution.
 
 Vectors run along the channels. A *strip* is a few outputs along the last spatial axis, for one vector of
 channels, held in registers. Neighbouring outputs see the same input *columns*, so each column is loaded
@@ -129,14 +129,11 @@ def strips(k: Builder, tasks: Tasks, s: StripSchedule, a: StripArguments) -> Non
     def compute(strip: _Strip, y: Fused, count: Value, is_first: Value) -> None:
         totals = [s.reducer.start(k, s.reducer.lanes) for _ in range(s.outputs)]
 
-        def chunk(w: Pointer | None, size: int, columns: Iterator[_Column]) -> None:
-            weights = [(w + tap * s.reducer.lanes).load(s.reducer.lanes) for tap in range(size)] if w else []
+        def chunk(w: Pointer, size: int, columns: Iterator[_Column]) -> None:
+            weights = [(w + tap * s.reducer.lanes).load(s.reducer.lanes) for tap in range(size)]
             for value, meetings in columns:
                 for output, tap in meetings:
-                    if weights:
-                        totals[output].add_product(value, weights[tap])
-                    else:
-                        totals[output].value = s.reducer.combine(totals[output].value, value)
+                    totals[output].add_product(value, weights[tap])
 
         strip.for_each_chunk(chunk)
         y.store_tile(k, [[total.value] for total in totals], count, strip.channels, is_first)
@@ -163,8 +160,7 @@ def strip_gradients(k: Builder, tasks: Tasks, s: StripSchedule, a: StripArgument
                 variable.value = dy.load(k, lanes, strip.channels)
             dy = dy.moved(1)
 
-        def chunk(w: Pointer | None, size: int, columns: Iterator[_Column]) -> None:
-            assert w
+        def chunk(w: Pointer, size: int, columns: Iterator[_Column]) -> None:
             totals: list[Variable] = [k.variable((w + tap * lanes).load(lanes)) for tap in range(size)]
             for value, meetings in columns:
                 for output, tap in meetings:
@@ -295,16 +291,16 @@ class _Strip:
     x: Fused
     taps: Sequence[Sequence[Value]]
     inside: Sequence[Value]
-    w: Pointer | None
+    w: Pointer
     channels: int
 
-    def for_each_chunk(self, body: Callable[[Pointer | None, int, Iterator[_Column]], None]) -> None:
+    def for_each_chunk(self, body: Callable[[Pointer, int, Iterator[_Column]], None]) -> None:
         """Calls `body(weights, taps, columns)` for each chunk, window row and input of a group."""
         k, s, lanes = self.k, self.s, self.s.reducer.lanes
 
         def window_row(x: Fused, row: Int, member: int) -> None:
             def chunk(start: Int, size: int) -> None:
-                w = self.w and self.w + row * (s.size * lanes) + start * lanes
+                w = self.w + row * (s.size * lanes) + start * lanes
                 body(w, size, self._columns(x, start, size, member))
 
             whole = s.size // s.chunk * s.chunk

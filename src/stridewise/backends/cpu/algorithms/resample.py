@@ -1,0 +1,217 @@
+"""Resizing, pooling and folding."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ....ir.arrays import CACHE_LINE
+from ....ir.dtypes import DType, name_of
+from ....ir.layout import Strides, ceil_div, dense_strides, merge_axes, round_up
+from ....ir.node import Host, Node, apply
+from ....ir.plan import Expression, Formula, Operand, Step, Term
+from ....primitives.elementwise import in_order
+from ....primitives.resample import AxisTaps, Resample, Winner
+from ....primitives.taps import Taps
+from ..kernels.reduce import Reducer
+from ..kernels.resample import ResampleArguments, TapAxis, Terms, resample
+from ..launch import Fixed, Launch
+from .base import (
+    TASK_ELEMENTS,
+    CpuAlgorithm,
+    Run,
+    bind,
+    extent,
+    identity_of,
+    lanes_for,
+    reading,
+    stride_along,
+    tensor,
+)
+
+# Elements in a piece of a line, which leaves room in the first cache for the lines that it is made of.
+_PIECE = 2048
+_MOST_UNROLLED = 4
+# Where each input is read more often than this, the axes are worth a step each.
+_MOST_READS = 32
+
+
+class Resampling(CpuAlgorithm):
+    resample: Resample
+    line: Run  # The resampled axis that vectors run along, and those inside it. Empty if there is none.
+
+    @property
+    def name(self) -> str:
+        return "taps"
+
+    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+        return list(operations) == ["cast"] and self._walks_line(node.inputs[0], operands)
+
+    def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
+        return self._walks_line(node, operands)
+
+    def takes_sum(self, node: Node, reduction: Node) -> bool:
+        index = reduction.primitive
+        is_own = isinstance(index, Indices) and (index.resample.taps, index.line) == (
+            self.resample.taps,
+            self.line,
+        )
+        return is_own and reduction.inputs == (node, *node.inputs)
+
+    def _walks_line(self, node: Node, arrays: Sequence[Strides]) -> bool:
+        return len(merge_axes(node.shape, self.line, arrays)) <= 1
+
+    def launch(self, step: Step, load: Expression) -> Launch:
+        assert step.anchor
+        formula, operands, results, indices = step.epilogue
+        y = Expression(Formula(formula.terms, formula.results[: len(results)]), operands, results)
+        return self._launch(step.anchor, load, y, *indices)
+
+    def _launch(self, node: Node, x: Expression, y: Expression, indices: Operand | None = None) -> Launch:
+        shape, source, taps, dtype = node.shape, node.inputs[-1], self.resample.taps, node.inputs[-1].dtype
+        places = (0, 0, *dense_strides(source.shape[2:])) if indices else (0,) * node.ndim
+        arrays = [*x.operands, *y.arrays, *([indices] if indices else [])]
+        outer = _runs(node, taps, self.line, [places, *(array.strides for array in arrays)])
+        line = self.line or outer.pop()
+        outer = (
+            outer if outer and not taps[outer[0][0]] else [(), *outer]
+        )  # One kernel serves a batch of one and of many.
+        length, lanes, terms = extent(shape, line), lanes_for(dtype), None
+        pieces = ceil_div(length, _PIECE)
+        if self.line and (along := taps[line[0]]):
+            index = indices.dtype if indices else None
+            terms = _terms(along, length // along.outputs, lanes, dtype, index, places[line[0]])
+            pieces = len(terms.pieces)
+
+        def strides(array: Operand) -> Strides:
+            return tuple(stride_along(array, run) for run in (*outer, line))
+
+        extents = *(extent(shape, run) for run in outer), pieces if pieces > 1 or terms else Fixed(1)
+        size = math.prod(extents)
+        task_size = ceil_div(TASK_ELEMENTS * size, max(source.size, node.size))
+        arguments = ResampleArguments(
+            bind(x, strides),
+            bind(y, strides, streams=True),
+            indices and tensor(indices, (*strides(indices)[:-1], strides(indices)[-1] or 1)),
+            extents,
+            axes=tuple(_axis(along, dtype) if run and (along := taps[run[0]]) else None for run in outer),
+            place_steps=tuple(places[run[-1]] if run and indices else Fixed(0) for run in outer),
+            cells=math.prod(source.shape[2:]),
+            piece=_PIECE,
+            length=length,
+            terms=terms,
+            size=size,
+            task_size=task_size,
+        )
+        scratch = 3 * int(terms.staged_bytes) if terms else 0
+        reducer = Reducer(self.resample.kind, name_of(dtype), lanes)
+        return Launch(resample, reducer, arguments, ceil_div(size, task_size), scratch)
+
+
+class Indices(Resampling):
+    """Inputs: the maxima, whose step it joins if it can, and x."""
+
+    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+        return False
+
+    def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
+        return False
+
+    def launch(self, step: Step, load: Expression) -> Launch:
+        assert step.anchor
+        (x,) = step.weights
+        nothing = Expression(Formula((Term("anchor", name_of(x.dtype)),), ()), ())
+        return self._launch(step.anchor, reading(x), nothing, *step.epilogue.results)
+
+
+def lower(node: Node, primitive: Resample | Winner) -> Node:
+    *y, x = node.inputs
+    resampling = primitive if isinstance(primitive, Resample) else Resample("max", primitive.taps)
+    taps, tapped = primitive.taps, _tapped(primitive.taps)
+    if not y and len(tapped) > 1 and primitive.flops(node) > _MOST_READS * max(x.size, node.size):
+        for axis in tapped:
+            one = Resample(
+                resampling.kind,
+                tuple(t if a == axis else None for a, t in enumerate(taps)),
+                primitive.label(),
+            )
+            x = lower(apply(one, x), one)
+        return x
+    order = [axis for axis in x.order if axis in tapped or x.shape[axis] > 1]
+    line = tuple(order[max(map(order.index, tapped)) :])
+    if y and any(axis > 1 for axis in line[1:]):  # Places must not change along the inner axes.
+        return lower(apply(primitive, *y, in_order(x)), primitive)
+    if extent(x.shape, line[1:]) >= lanes_for(x.dtype):
+        line = ()
+    elif len(merge_axes(x.shape, line, [x.strides])) > 1:
+        x = in_order(x, x.order)
+    return apply((Indices if y else Resampling)(*identity_of(node, x.order), resampling, line), *y, x)
+
+
+def _tapped(taps: AxisTaps) -> list[int]:
+    return [axis for axis, along in enumerate(taps) if along]
+
+
+def _runs(node: Node, taps: AxisTaps, line: Run, arrays: Sequence[Strides]) -> list[Run]:
+    """The axes outside the line, in memory order. Each that has taps is a run by itself."""
+    runs: list[Run] = []
+    for has_taps, group in itertools.groupby(
+        (a for a in node.order if a not in line), lambda a: bool(taps[a])
+    ):
+        axes = list(group)
+        runs += [(axis,) for axis in axes] if has_taps else merge_axes(node.shape, axes, arrays)
+    return runs
+
+
+@functools.lru_cache(maxsize=32)
+def _axis(taps: Taps, dtype: DType) -> TapAxis:
+    table, most = taps.table, int(taps.table.counts.max())
+    sources, weights = (np.pad(column, (0, _MOST_UNROLLED)) for column in (table.sources, table.weights))
+    return TapAxis(
+        table.starts, sources, weights.astype(dtype), Fixed(most) if most <= _MOST_UNROLLED else most
+    )
+
+
+@functools.lru_cache(maxsize=32)
+def _terms(taps: Taps, inner: int, lanes: int, dtype: DType, index: DType | None, place_step: int) -> Terms:
+    """The nth taps of a vector's outputs make one term, or several if they lie more than a vector apart."""
+    table, outputs = taps.table, taps.outputs * inner
+    targets, sources = ((cells[:, None] * inner + np.arange(inner)).ravel() for cells in table[:2])
+    ranks = np.repeat(np.arange(len(table.sources)) - table.starts[table.targets], inner)
+    vectors, count = targets // lanes, ceil_div(outputs, lanes)
+    _, alike = np.unique(vectors * (ranks.max(initial=0) + 1) + ranks, return_inverse=True)
+    lowest = _each(np.minimum, alike, sources, len(alike), taps.length * inner)[alike]
+    offsets = sources - (sources - lowest) % lanes
+    _, firsts, terms = np.unique(
+        alike * (taps.length * inner) + offsets, return_index=True, return_inverse=True
+    )
+    chosen, weights = np.zeros((len(firsts), lanes), np.int32), np.zeros((len(firsts), lanes), dtype)
+    chosen[terms, targets % lanes] = sources - offsets
+    weights[terms, targets % lanes] = np.repeat(table.weights, inner)
+
+    each = max(1, _PIECE * taps.outputs // (max(taps.length, taps.outputs) * lanes))
+    edges, length = np.append(np.arange(0, count, each), count), taps.length * inner
+    low = _each(np.minimum, vectors // each, sources, len(edges) - 1, length)
+    high = np.maximum(_each(np.maximum, vectors // each, sources + 1, len(edges) - 1, 0), low)
+    places = None if index is None else (np.arange(length + lanes) // inner * place_step).astype(index)
+    return Terms(
+        np.stack([edges[:-1], edges[1:], low, high], axis=1),
+        np.searchsorted(vectors[firsts], np.arange(count + 1)).astype(np.int64),
+        offsets[firsts],
+        chosen,
+        weights,
+        places,
+        outputs,
+        round_up((int((high - low).max()) + lanes) * dtype.itemsize, CACHE_LINE),
+    )
+
+
+def _each(combine: np.ufunc, keys: Host, values: Host, count: int, start: int) -> Host:
+    """The values combined by key."""
+    combined = np.full(count, start, np.int64)
+    combine.at(combined, keys, values)
+    return combined

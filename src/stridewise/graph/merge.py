@@ -1,0 +1,118 @@
+"""Makes one pass over memory of steps that walk the same large arrays.
+
+Those are elementwise steps and reductions, such as a broadcast formula, its gradient, and the sums over that
+gradient for each small operand. The reductions become side sums.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..ir.layout import Order
+from ..ir.node import Node
+from ..primitives.views import base_of
+from .fuse import Group, parts_of
+
+# A smaller array is in the nearest cache when the next step reads it.
+_LEAST_SIZE = 4096
+# Beyond these a pass runs out of registers, or of the streams that hardware prefetches.
+_MOST_TERMS, _MOST_SUMS, _MOST_ARRAYS = 64, 6, 8
+# How many steps back a partner is looked for, which keeps planning linear.
+_REACH = 48
+
+
+class _Pass(NamedTuple):
+    """A step as a walk over arrays of one shape."""
+
+    first: Node
+    terms: list[Node]
+    sums: list[Node]
+    sweep: object | None
+    arrays: set[Node]  # The large ones that it reads.
+
+    @property
+    def walk(self) -> tuple[object, Order]:
+        return self.first.shape, tuple(axis for axis in self.first.order if self.first.shape[axis] > 1)
+
+
+class _Step:
+    def __init__(self, group: Group, whole: _Pass | None = None) -> None:
+        self.group, self.whole = group, whole or _as_pass(group)
+        self.makes = set(group.nodes)
+        self.sources = {source for node in self.makes for source in node.inputs} - self.makes
+        self.needs = {part for source in self.sources for part in parts_of(source)}
+
+
+def merge_passes(groups: Sequence[Group]) -> list[Group]:
+    steps: list[_Step] = []
+    for group in groups:
+        step = _Step(group)
+        nearest = range(len(steps) - 1, max(len(steps) - _REACH, 0) - 1, -1) if step.whole else ()
+        for position in nearest:
+            if _can_share(steps[position], step) and (merged := _merged(steps[position:], step)):
+                steps[position:] = merged
+                break
+        else:
+            steps.append(step)
+    return [step.group for step in steps]
+
+
+def _as_pass(group: Group) -> _Pass | None:
+    first, terms, sums, sweep = group.first, group.epilogue, [], None
+    if group.algorithm:
+        if (sweep := group.algorithm.sweep(first)) is None:
+            return None
+        first, terms, sums = first.inputs[0], group.load, [first]
+    if first.size < _LEAST_SIZE:
+        return None
+    sources = {source for node in (*terms, *sums) for source in node.inputs}.difference(terms)
+    arrays = {source for source in sources if source.size == first.size}
+    inner = next(axis for axis in reversed(first.order) if first.shape[axis] > 1) - first.ndim
+    if any(-inner <= x.ndim and x.strides[inner] not in (0, 1) and 1 in x.strides for x in (*arrays, *terms)):
+        return None  # It transposes, which takes a kernel of its own.
+    return _Pass(first, terms, sums, sweep, arrays)
+
+
+def _can_share(earlier: _Step, later: _Step) -> bool:
+    a, b = earlier.whole, later.whole
+    if not (a and b and a.walk == b.walk and (a.sweep == b.sweep or None in (a.sweep, b.sweep))):
+        return False
+    if b.arrays.isdisjoint(a.terms) and b.arrays.isdisjoint(a.arrays):
+        return False
+    # A view of the earlier step's work, or a sum of it, exists only once that step ends.
+    made = (source for source in later.sources if not earlier.makes.isdisjoint(parts_of(source)))
+    return (
+        all(source in a.terms and base_of(source) is source for source in made)
+        and len(a.terms) + len(b.terms) <= _MOST_TERMS
+        and len(a.sums) + len(b.sums) <= _MOST_SUMS
+        and len((a.arrays | b.arrays).difference(a.terms)) <= _MOST_ARRAYS
+    )
+
+
+def _merged(steps: Sequence[_Step], later: _Step) -> list[_Step] | None:
+    """The steps with `later` inside their first, unless it needs one that needs the first."""
+    earlier, *between = steps
+    before, after, waiting = [], [], set[Node]()
+    for step in between:
+        if step.needs.isdisjoint(earlier.makes) and step.needs.isdisjoint(waiting):
+            before.append(step)
+        else:
+            after.append(step)
+            waiting |= step.makes
+    if not later.needs.isdisjoint(waiting):
+        return None
+    a, b = earlier.whole, later.whole
+    assert a
+    assert b
+    arrays = (a.arrays | b.arrays).difference(a.terms)
+    both = _Pass(a.first, a.terms + b.terms, a.sums + b.sums, a.sweep or b.sweep, arrays)
+    group = Group(a.first, earlier.group.position, epilogue=both.terms, sums=both.sums)
+    return [*before, _Step(group, both), *_afterwards(earlier.group), *after, *_afterwards(later.group)]
+
+
+def _afterwards(group: Group) -> list[_Step]:
+    """A side sum has no epilogue, so that of a reduction becomes a step."""
+    if not (group.anchor and group.epilogue):
+        return []
+    return [_Step(Group(group.epilogue[-1], group.position, epilogue=group.epilogue))]

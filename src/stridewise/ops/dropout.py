@@ -1,0 +1,45 @@
+"""Dropout."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..errors import DTypeError
+from ..graph.eager import operation
+from ..ir.node import Array
+from ..primitives.elementwise import Elementwise
+from .checks import is_number
+
+
+def dropout(x: Array, p: float = 0.5, *, seed: Array, out: Array | None = None) -> Array:
+    """Zeroes each value with probability `p`, and scales the others by `1 / (1 - p)`.
+
+    The choice depends on `seed`, the shape and a value's index alone. In a compiled function, pass the seed
+    as an integer array with no axes.
+    """
+    if is_number(p) and not 0 <= p <= 1:
+        raise ValueError(f"dropout's p must be from 0 to 1, not {p}")
+    if isinstance(seed, (int, np.integer)) and not isinstance(seed, bool):
+        seed = np.array(int(seed) % 2**64, np.uint64)
+    return _dropout(x, p, seed, out=out)
+
+
+@operation("x", as_given=("seed",), floats=("p",), name="dropout")
+def _dropout(x: Array, p: float, seed: Array, *, out: Array | None = None) -> Array:
+    if seed.dtype.kind not in "iu" or seed.shape:
+        raise DTypeError(f"dropout's `seed` must be one integer, not {seed.dtype} in shape {seed.shape}")
+    seed = seed.astype(np.uint64)
+    key = (word.astype(np.uint32) for word in (seed, seed >> 32))
+    rows, columns = _counters(x.shape)
+    uniform = x.constant(rows).apply(Elementwise("uniform"), columns, *key, x)
+    return x * ((uniform >= p).astype(x.dtype) * (1 / (1 - p + (p == 1))))
+
+
+def _counters(shape: tuple[int, ...]) -> list[Any]:
+    """An index as two numbers: on the first axes, and on the others. The split keeps both tables short."""
+    split = min(range(len(shape) + 1), key=lambda axis: math.prod(shape[:axis]) + math.prod(shape[axis:]))
+    halves = shape[:split] + (1,) * (len(shape) - split), shape[split:]
+    return [np.arange(math.prod(half), dtype=np.uint32).reshape(half) for half in halves]

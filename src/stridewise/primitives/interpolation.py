@@ -1,0 +1,59 @@
+"""The taps of each way to resize an axis, as PyTorch places them. `step` is input cells for each output."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ..ir.node import Array, Host
+from .taps import Entries, rows
+
+# The slope at 1 of the cubic filter: OpenCV's for interpolating, and Pillow's for antialiasing.
+INTERPOLATING_SLOPE, _SMOOTHING_SLOPE = -0.75, -0.5
+
+
+def linear_filter(distance: Array) -> Array:
+    return np.maximum(1 - distance, 0)
+
+
+def cubic_filter(distance: Array, slope: float = INTERPOLATING_SLOPE) -> Array:
+    """For distances up to 2."""
+    near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
+    return np.where(distance <= 1, near, (((distance - 5) * distance + 8) * distance - 4) * slope)
+
+
+def nearest(length: int, outputs: int, step: float, offset: float) -> Entries:
+    """PyTorch rounds the positions to float32, which decides those that fall on an edge."""
+    real = np.float32 if max(length, outputs) < 2**22 else np.float64
+    cells = (rows(outputs).astype(real) + real(offset)) * real(step)
+    return rows(outputs), np.minimum(cells.astype(np.int64), length - 1), 1.0
+
+
+def _positions(outputs: int, step: float, aligns_corners: bool) -> Host:
+    return rows(outputs) * step if aligns_corners else (rows(outputs) + 0.5) * step - 0.5
+
+
+def linear(length: int, outputs: int, step: float, aligns_corners: bool) -> Entries:
+    positions = np.clip(_positions(outputs, step, aligns_corners), 0, length - 1)
+    cells = positions.astype(np.int64) + np.arange(2)
+    return rows(outputs), cells, linear_filter(abs(cells - positions))
+
+
+def cubic(length: int, outputs: int, step: float, aligns_corners: bool) -> Entries:
+    positions = _positions(outputs, step, aligns_corners)
+    cells = np.floor(positions).astype(np.int64) + np.arange(-1, 3)
+    return rows(outputs), np.clip(cells, 0, length - 1), cubic_filter(abs(cells - positions))
+
+
+def antialiased(length: int, outputs: int, step: float, is_cubic: bool) -> Entries:
+    """The filter is stretched over the cells that an output stands for, and cut off at the borders."""
+    stretch, centres = max(step, 1), (rows(outputs) + 0.5) * step
+    reach = stretch * (1 + is_cubic)
+    first = np.maximum((centres - reach + 0.5).astype(np.int64), 0)
+    cells = first + np.arange(min(2 * math.ceil(reach) + 1, length))
+    distances = np.minimum(abs(cells + 0.5 - centres) / stretch, 2)
+    weights = cubic_filter(distances, _SMOOTHING_SLOPE) if is_cubic else linear_filter(distances)
+    weights = weights * (cells < length)
+    totals = weights.sum(1, keepdims=True)
+    return rows(outputs), cells, weights / np.where(totals == 0, 1, totals)

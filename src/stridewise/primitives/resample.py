@@ -1,0 +1,127 @@
+"""Resampling: each axis has a table of taps, and an output is made of all their combinations.
+
+Resizing, pooling and folding are then one primitive, and a sum's gradient is that primitive on the
+transposed tables.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from ..ir.layout import Shape
+from ..ir.node import Array, Host, Node, Primitive, Spec
+from .gather import Scatter
+from .taps import Table, Taps
+
+AxisTaps = tuple[Taps | None, ...]  # None leaves an axis as it is.
+
+
+def _resized(shape: Shape, taps: AxisTaps) -> Shape:
+    return tuple(along.outputs if along else length for along, length in zip(taps, shape))
+
+
+def _joined(combine: np.ufunc, terms: Host, table: Table, empty: float) -> Host:
+    """From one value for each tap, along the last axis, to one for each output."""
+    has_taps = table.counts > 0
+    y = np.full((*terms.shape[:-1], len(has_taps)), empty, terms.dtype)
+    if has_taps.any():
+        y[..., has_taps] = combine.reduceat(terms, table.starts[:-1][has_taps], axis=-1)
+    return y
+
+
+def _operations(node: Node, taps: AxisTaps) -> int:
+    return int(node.size * math.prod(len(along.table.sources) / along.outputs for along in taps if along))
+
+
+class Resample(Primitive):
+    """The weighted sum of each output's taps, or their maximum."""
+
+    kind: Literal["sum", "max"]
+    taps: AxisTaps
+    title: str = "resample"
+
+    def infer(self, *inputs: Node) -> Spec:
+        (x,) = inputs
+        return Spec.dense(_resized(x.shape, self.taps), x.dtype, x.order)
+
+    def reference(self, *arrays: Host) -> Host:
+        (y,) = arrays
+        for axis, taps in enumerate(self.taps):
+            if taps:
+                table = taps.table
+                seen = y.swapaxes(axis, -1)[..., table.sources]
+                if self.kind == "sum":
+                    y = _joined(np.add, seen * table.weights, table, 0).swapaxes(axis, -1)
+                else:
+                    y = _joined(np.maximum, seen, table, -np.inf).swapaxes(axis, -1)
+        return y.astype(arrays[0].dtype)
+
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
+        (x,) = inputs
+        if self.kind == "sum":
+            transposed = tuple(taps and taps.transposed for taps in self.taps)
+            return dy.apply(Resample("sum", transposed, f"{self.title} gradient"))
+        # One cell more takes the gradient of any window that holds nothing but padding.
+        cells, flat = math.prod(x.shape[2:]), (*y.shape[:2], math.prod(y.shape[2:]))
+        spare = any(taps and not taps.table.counts.all() for taps in self.taps)
+        unpool = Unpool(2, cells + spare, "a maximum's index", wraps=False, taps=self.taps, shape=x.shape)
+        dx = dy.reshape(flat).apply(unpool, y.apply(Winner(self.taps), x).reshape(flat))
+        return dx[:, :, :cells].reshape(x.shape)
+
+    def flops(self, node: Node) -> int:
+        return (2 if self.kind == "sum" else 1) * _operations(node, self.taps)
+
+    def label(self) -> str:
+        return self.title
+
+
+class Winner(Primitive):
+    """From (y, x): where in its plane of x, counted row-major, each maximum y first stands.
+
+    A window with no taps gives the number of cells in a plane.
+    """
+
+    taps: AxisTaps
+    is_residual = True
+
+    def infer(self, *inputs: Node) -> Spec:
+        y, x = inputs
+        return Spec.dense(
+            y.shape, np.dtype(np.int32 if math.prod(x.shape[2:]) < 2**31 else np.int64), y.order
+        )
+
+    def reference(self, *arrays: Host) -> Host:
+        _, best = arrays
+        cells = math.prod(best.shape[2:])
+        places = np.broadcast_to(np.arange(cells).reshape(best.shape[2:]), best.shape)
+        for axis, taps in enumerate(self.taps):
+            if taps:
+                table = taps.table
+                seen, places = (array.swapaxes(axis, -1)[..., table.sources] for array in (best, places))
+                best = _joined(np.maximum, seen, table, -np.inf)
+                found = (seen == best[..., table.targets]) | np.isnan(seen)
+                places = _joined(np.minimum, np.where(found, places, cells), table, cells)
+                best, places = best.swapaxes(axis, -1), places.swapaxes(axis, -1)
+        return places.astype(np.int32 if cells < 2**31 else np.int64)
+
+    def flops(self, node: Node) -> int:
+        return 2 * _operations(node, self.taps)
+
+    def label(self) -> str:
+        return "index"
+
+
+class Unpool(Scatter):
+    """A scatter to winners.
+
+    Knowing the windows, a back end may instead let each cell ask those that hold it.
+    """
+
+    taps: AxisTaps = ()
+    shape: Shape = ()  # Of the array that was pooled.
+
+    def label(self) -> str:
+        return "max pool gradient"

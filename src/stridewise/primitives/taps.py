@@ -1,0 +1,136 @@
+"""Tables of taps: for each output along one axis, the input cells that it is made of, and their weights.
+
+A cell with a weight of 0 is no tap, so a NaN there spoils nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..ir.node import Host
+from .geometry import Window
+
+
+class Table(NamedTuple):
+    """One entry for each tap, sorted by output and then by source. Output i has those from `starts[i]` on."""
+
+    targets: Host
+    sources: Host
+    weights: Host
+    starts: Host
+
+    @property
+    def counts(self) -> Host:
+        return np.diff(self.starts)
+
+
+# The targets, sources and weights of taps in any order, as arrays that broadcast. Repeated cells add up.
+Entries = tuple[Any, Any, Any]
+
+
+class Taps(NamedTuple):
+    """Holds the rule, not the table, so that shapes are checked before anything large is made."""
+
+    length: int
+    outputs: int
+    rule: Callable[..., Entries]
+    arguments: tuple[Any, ...]
+
+    @property
+    def table(self) -> Table:
+        return _table(self)
+
+    @property
+    def transposed(self) -> Taps:
+        original: Taps | None = self.arguments[0] if self.rule is _transposed else None
+        return original or Taps(self.outputs, self.length, _transposed, (self,))
+
+
+@functools.lru_cache(maxsize=32)
+def _table(taps: Taps) -> Table:
+    targets, sources, weights = map(np.ravel, np.broadcast_arrays(*taps.rule(*taps.arguments)))
+    kept = (weights != 0) & (sources >= 0) & (sources < taps.length)
+    cells, where = np.unique(
+        targets[kept].astype(np.int64) * taps.length + sources[kept], return_inverse=True
+    )
+    targets, sources = np.divmod(cells, max(taps.length, 1))
+    starts = np.searchsorted(targets, np.arange(taps.outputs + 1)).astype(np.int64)
+    return Table(targets, sources, np.bincount(where, weights[kept], len(cells)), starts)
+
+
+def _transposed(taps: Taps) -> Entries:
+    return taps.table.sources, taps.table.targets, taps.table.weights
+
+
+def rows(count: int) -> Host:
+    """Numbers the outputs down a column, for rules whose taps run along the rows."""
+    return np.arange(count)[:, None]
+
+
+def table_taps(length: int, sources: Host, weights: Host) -> Taps:
+    """From two arrays of shape (outputs, taps)."""
+    sources, weights = np.broadcast_arrays(np.asarray(sources, np.int64), np.asarray(weights, np.float64))
+    return Taps(length, len(sources), _listed, (sources.shape, sources.tobytes(), weights.tobytes()))
+
+
+def _listed(shape: tuple[int, int], sources: bytes, weights: bytes) -> Entries:
+    return (
+        rows(shape[0]),
+        np.frombuffer(sources, np.int64).reshape(shape),
+        np.frombuffer(weights).reshape(shape),
+    )
+
+
+def window_taps(window: Window) -> Taps:
+    """Padding takes no part."""
+    return Taps(window.length, window.outputs, _under_windows, (window,))
+
+
+def _under_windows(w: Window) -> Entries:
+    first, _ = w.taps_between(0, w.length)  # A window may be far longer than its axis.
+    taps = first[:, None] + np.arange(min(w.size, w.length))
+    return rows(w.outputs), rows(w.outputs) * w.stride + taps * w.dilation - w.before, taps < w.size
+
+
+def adaptive_taps(length: int, outputs: int) -> Taps:
+    """Windows that cover the axis evenly, and overlap where its cells do not divide."""
+    return Taps(length, outputs, _adaptive, (length, outputs))
+
+
+def _adaptive(length: int, outputs: int) -> Entries:
+    cells = rows(outputs) * length // outputs + np.arange(length // outputs + 2)
+    return rows(outputs), cells, cells * outputs < (rows(outputs) + 1) * length
+
+
+def folding_taps(window: Window) -> Taps:
+    """From an axis of (tap, output) pairs back to the cells that they stand on."""
+    return Taps(window.size * window.outputs, window.length, _folding, (window,))
+
+
+def _folding(w: Window) -> Entries:
+    cells = (rows(w.size) * w.dilation + np.arange(w.outputs) * w.stride - w.before).ravel()
+    return cells, np.arange(cells.size), (cells >= 0) & (cells < w.length)
+
+
+def border_taps(length: int, width: tuple[int, int], mode: str) -> Taps:
+    """`numpy.pad` along one axis. The cells of a constant border have no taps."""
+    return Taps(length, length + sum(width), _bordered, (length, width, mode))
+
+
+def _bordered(length: int, width: tuple[int, int], mode: Any) -> Entries:
+    sources = np.pad(np.arange(1, length + 1), width, mode) - 1
+    return np.arange(len(sources)), sources, 1.0
+
+
+def after_border(taps: Taps, border: Taps) -> Taps:
+    """Taps that read, in place of a padded axis, the cells that it was made from."""
+    return Taps(border.length, taps.outputs, _after_border, (taps, border))
+
+
+def _after_border(taps: Taps, border: Taps) -> Entries:
+    _, sources, _ = border.rule(*border.arguments)
+    return taps.table.targets, sources[taps.table.sources], taps.table.weights

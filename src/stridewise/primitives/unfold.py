@@ -1,0 +1,45 @@
+"""Windows as axes of their own, and the sum that puts them back."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..ir.layout import Shape
+from ..ir.node import Array, Host, Node, Spec
+from .geometry import Windows
+from .resample import Resample
+from .taps import folding_taps
+from .views import View
+
+
+class Unfold(View):
+    """Shows an array as (batch, channels, *window, *outputs). The windows have no padding."""
+
+    windows: Windows
+
+    def _view(self, shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+        axes = list(zip(self.windows, strides[2:]))
+        return (
+            (*shape[:2], *(w.size for w, _ in axes), *(w.outputs for w, _ in axes)),
+            (*strides[:2], *(w.dilation * step for w, step in axes), *(w.stride * step for w, step in axes)),
+        )
+
+    def infer(self, *inputs: Node) -> Spec:
+        (x,) = inputs
+        shape, strides = self._view(x.shape, x.strides)
+        return Spec(shape, x.dtype, strides)
+
+    def reference(self, *arrays: Host) -> Host:
+        (x,) = arrays
+        return np.lib.stride_tricks.as_strided(x, *self._view(x.shape, x.strides), writeable=False)
+
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
+        return folded(dy, self.windows)
+
+
+def folded(patches: Array, windows: Windows) -> Array:
+    """Adds each value of (batch, channels, *window, *outputs) to the cell that it stands on."""
+    rank = len(windows)
+    pairs = patches.transpose(0, 1, *(2 + axis + side for axis in range(rank) for side in (0, rank)))
+    pairs = pairs.reshape(*patches.shape[:2], *(window.size * window.outputs for window in windows))
+    return pairs.apply(Resample("sum", (None, None, *map(folding_taps, windows)), "fold"))
