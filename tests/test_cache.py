@@ -1,46 +1,177 @@
+"""The disk cache: whatever state its folder is in, results are right and there is at most one warning."""
+
 import os
+import signal
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import run_python
 
+from stridewise.backends import cache
+from stridewise.backends.cpu import isa
+
+pytestmark = pytest.mark.cpu
+needs_posix = pytest.mark.skipif(not hasattr(os, "geteuid"), reason="needs POSIX permissions and limits")
+needs_root = pytest.mark.skipif(getattr(os, "geteuid", lambda: 1)() != 0, reason="needs root to change users")
+NOBODY = 65534
+OLD_CPU = "cortex-a35" if isa.ARCHITECTURE == "aarch64" else "nocona"
+
 CALL = """
     with sw.profile() as p:
         assert sw.relu(np.float32([-1, 2])).tolist() == [0, 2]
-    print(p.kernels_compiled > 0, p.kernels_loaded > 0)
+    print({(1, 0): "compiled", (0, 1): "loaded"}.get((p.kernels_compiled > 0, p.kernels_loaded > 0), "both"))
 """
 
 
-def test_a_second_process_traces_no_kernel(tmp_path):
-    assert run_python(CALL, STRIDEWISE_CACHE_DIR=tmp_path).stdout == "True False\n"
-    no_tracing = "\n    from stridewise.lang.builder import Builder; Builder.__init__ = None"
-    assert run_python(no_tracing + CALL, STRIDEWISE_CACHE_DIR=tmp_path).stdout == "False True\n"
+def call(folder, before="", warns=None, **environment):
+    """Whether a new process "compiled" its kernels, "loaded" them, or did "both"."""
+    done = run_python(f"\n    {before}{CALL}", STRIDEWISE_CACHE_DIR=folder, **environment)
+    assert done.stderr.count("Warning: ") == (warns is not None)
+    assert warns is None or f"({warns}" in done.stderr
+    return done.stdout.strip()
 
 
-def test_another_instruction_set_has_its_own_entries(tmp_path):
-    run_python(CALL, STRIDEWISE_CACHE_DIR=tmp_path, STRIDEWISE_ISA="")
-    assert run_python(CALL, STRIDEWISE_CACHE_DIR=tmp_path, STRIDEWISE_ISA="generic").stdout == "True False\n"
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """This process's cache, with one entry. A warning that a test does not expect fails it."""
+    monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path / "cache"))
+    with warnings.catch_warnings(action="error"):
+        cache.write("first", b"code")
+        assert cache.read("first") == b"code"
+        yield tmp_path / "cache"
+
+
+def age(path, hours):
+    os.utime(path, (time.time() - 3600 * hours,) * 2)
+
+
+def test_a_second_process_traces_no_kernel_and_lists_no_cache_folder(tmp_path):
+    folder = tmp_path / "not" / "there"
+    assert call(folder) == "compiled"
+    forbid = "import stridewise.lang.builder as b, stridewise.backends.cache as c; "
+    assert call(folder, forbid + "b.Builder.__init__ = c._files = None") == "loaded"
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda code: code[:100], lambda code: code[:-9] + b"x" * 9, lambda code: b""]
+    "change",
+    [
+        "from stridewise.backends import cache; cache.__version__ = '99'",
+        "from stridewise.backends.cpu import codegen; codegen.LLVM_VERSION = '99'",
+        f"from stridewise.backends.cpu import isa; isa.host_cpu = lambda: {OLD_CPU!r}",
+    ],
+    ids=["version", "LLVM", "CPU"],
 )
-def test_a_damaged_entry_is_compiled_again(tmp_path, damage):
-    run_python(CALL, STRIDEWISE_CACHE_DIR=tmp_path)
+def test_entries_from_another_version_or_cpu_are_not_used(tmp_path, change):
+    assert call(tmp_path, STRIDEWISE_ISA="") == "compiled"
+    assert call(tmp_path, change, STRIDEWISE_ISA="") == "compiled"
+
+
+def test_damaged_entries_are_compiled_again_and_mended(tmp_path):
+    call(tmp_path)
     for entry in tmp_path.iterdir():
-        entry.write_bytes(damage(entry.read_bytes()))
-    assert run_python(CALL, STRIDEWISE_CACHE_DIR=tmp_path).stdout == "True False\n"
-    assert run_python(CALL, STRIDEWISE_CACHE_DIR=tmp_path).stdout == "False True\n"
+        entry.write_bytes(entry.read_bytes()[:-9] + b"x" * 9)
+    assert [call(tmp_path), call(tmp_path)] == ["compiled", "loaded"]
 
 
-def test_an_unusable_folder_warns_once(tmp_path):
+def test_no_cut_flipped_or_renamed_entry_is_read(folder):
+    (entry,) = folder.iterdir()
+    whole = entry.read_bytes()
+    for at in range(len(whole)):
+        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :], whole + b"\0"):
+            entry.write_bytes(damaged)
+            assert cache.read("first") is None
+    entry.with_stem("second").write_bytes(whole)
+    assert cache.read("second") is None
+
+
+def test_a_folder_that_cannot_be_made_warns_once(tmp_path):
     (tmp_path / "file").touch()
-    done = run_python(CALL, STRIDEWISE_CACHE_DIR=tmp_path / "file" / "cache")
-    assert done.stderr.count("cannot cache kernels") == 1
+    assert call(tmp_path / "file" / "cache", warns="") == "compiled"
 
 
-@pytest.mark.skipif(not hasattr(os, "geteuid"), reason="needs POSIX permissions")
-def test_code_is_not_loaded_from_a_folder_that_others_can_write(tmp_path):
-    run_python(CALL, STRIDEWISE_CACHE_DIR=tmp_path)
-    tmp_path.chmod(0o777)
-    done = run_python(CALL, STRIDEWISE_CACHE_DIR=tmp_path)
-    assert (done.stdout, done.stderr.count("(other users can write")) == ("True False\n", 1)
+@needs_posix
+def test_a_full_disk_warns_once_and_is_left_clean(tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    assert call(tmp_path, limit, warns="File too large", PYTHONDONTWRITEBYTECODE=1) == "compiled"
+    assert list(tmp_path.iterdir()) == []
+
+
+@needs_posix
+def test_a_process_killed_while_it_writes_leaves_no_entry(tmp_path):
+    limit = """
+    import resource, signal
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"""
+    killed = run_python(limit + CALL, False, STRIDEWISE_CACHE_DIR=tmp_path, PYTHONDONTWRITEBYTECODE=1)
+    assert killed.returncode == -signal.SIGXFSZ
+    (draft,) = tmp_path.iterdir()
+    assert draft.stat().st_size == 100
+    age(draft, hours=2)
+    assert call(tmp_path) == "compiled"
+    assert not draft.exists()
+
+
+def test_eight_cold_processes_share_a_folder(tmp_path):
+    with ThreadPoolExecutor(8) as starters:
+        assert "compiled" in set(starters.map(call, [tmp_path / "new"] * 8))
+    assert call(tmp_path / "new") == "loaded"
+    assert {file.suffix for file in (tmp_path / "new").iterdir()} == {".kernel"}
+
+
+@needs_posix
+@pytest.mark.parametrize("mode", [0o775, 0o757, 0o1777])
+def test_a_folder_that_others_can_write_is_not_used(folder, mode):
+    folder.chmod(mode)
+    assert cache.read("first") is None
+    with pytest.warns(RuntimeWarning, match="other users can write") as caught:
+        cache.write("second", b"code")
+        cache.write("third", b"code")
+    assert (len(caught), cache.usage()[0]) == (1, 1)
+
+
+@needs_posix
+def test_an_entry_that_others_can_write_is_replaced(folder):
+    (folder / "first.kernel").chmod(0o666)
+    assert cache.read("first") is None
+    cache.write("first", b"anew")
+    assert cache.read("first") == b"anew"
+
+
+@needs_root
+@pytest.mark.parametrize("name", [".", "first.kernel"])
+def test_what_another_user_owns_is_not_read(folder, name):
+    os.chown(folder / name, NOBODY, NOBODY)
+    assert cache.read("first") is None
+
+
+def test_the_least_recently_used_entries_make_room(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 64 * 4096)
+    monkeypatch.setattr(cache, "_room", {})
+    (folder / "notes.txt").write_bytes(bytes(10**6))
+    age(folder / "first.kernel", hours=999)
+    for number in range(200):
+        assert cache.read("first") == b"code"
+        cache.write(f"k{number}", bytes(5000))
+        age(folder / f"k{number}.kernel", hours=200 - number)
+        assert cache.usage()[0] <= 32
+    kept = [number for number in range(200) if cache.read(f"k{number}")]
+    assert kept == list(range(200 - len(kept), 200))
+    assert len(kept) > 25
+    assert (cache.clear(), os.listdir(folder)) == (len(kept) + 1, ["notes.txt"])
+
+
+def test_compiles_and_hits_are_counted(folder):
+    compiled, loaded = cache.counts()
+    cache.write("second", b"code")
+    assert [cache.read(key) for key in ("first", "second", "third")] == [b"code", b"code", None]
+    assert cache.counts() == (compiled + 1, loaded + 2)
+
+
+@needs_posix
+def test_a_user_with_no_home_gets_a_temporary_folder(tmp_path):
+    homeless = "import os, pwd; os.environ.pop('HOME', None); pwd.getpwuid = {}.__getitem__"
+    assert call("", homeless, TMPDIR=tmp_path, XDG_CACHE_HOME="") == "compiled"
+    assert [path.name for path in tmp_path.iterdir()] == [f"stridewise-{os.geteuid()}"]

@@ -1,6 +1,6 @@
 """`stridewise cache`: the compiled kernels and the tuning records on disk."""
 
-from stridewise.backends.cpu import cache
+from stridewise.backends import cache
 from stridewise.cli._terminal import count, printable
 from stridewise.graph import records
 

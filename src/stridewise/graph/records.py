@@ -15,7 +15,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ..backends.cpu import cache
+from ..backends import cache
 
 VERSION = 1
 _SUFFIX = ".tuning"
@@ -43,7 +43,7 @@ def settle(call: Call, candidates: Collection[str], winner: str) -> str:
     path = path_of(call)
     draft = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}{_SUFFIX}")
     with contextlib.suppress(OSError):  # The kernel cache warns of a folder that cannot be written.
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
         with draft.open("x", encoding="utf-8") as file:
             print(json.dumps({"version": VERSION, "call": call, "algorithm": winner}), file=file)
         try:

@@ -11,7 +11,8 @@ from ...primitives.gather import Blend, Indexed
 from ...primitives.pad import Pad
 from ...primitives.reduction import Reduce
 from ...primitives.resample import Resample, Winner
-from . import isa, jit
+from .. import cache
+from . import isa
 from .algorithms import blend, conv, gather, pad, product, reduce, resample
 from .algorithms.base import CpuAlgorithm
 from .algorithms.map import launch_map
@@ -57,7 +58,7 @@ class CpuBackend:
         return CpuExecutable(plan, [_launch(step) for step in plan.steps])
 
     def kernel_counts(self) -> tuple[int, int]:
-        return jit.counts["compiled"], jit.counts["loaded"]
+        return cache.counts()
 
 
 def _launch(step: Step) -> Launch | LibraryCall:

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
 import os
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import llvmlite.binding as llvm
 
 from ...lang.llvm import print_llvm
 from ...lang.program import Program
-from . import cache, codegen, isa, threads
+from .. import cache
+from . import codegen, isa, threads
 
 T = TypeVar("T")
 
-counts: Counter[str] = Counter()
 _addresses: dict[object, int] = {}
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # A child must not inherit LLVM halfway through a compile.
@@ -54,8 +51,7 @@ def immortal(value: T) -> T:
 
 
 def _symbol(request: Request) -> str:
-    digest = hashlib.sha256(f"{_environment()} {request.parameters!r}".encode())
-    return f"{request.name}_{digest.hexdigest()[:32]}"
+    return cache.key(request.name, request.parameters, codegen.LLVM_VERSION, isa.TRIPLE, isa.current())
 
 
 def _load(requests: dict[str, Request]) -> None:
@@ -65,7 +61,6 @@ def _load(requests: dict[str, Request]) -> None:
     for symbol, code in zip(new, _compile(texts, min(len(new), threads.get_num_threads()))):
         cache.write(symbol, code)
         codes[symbol] = code
-    counts.update(compiled=len(new), loaded=len(requests) - len(new))
     for symbol, request in requests.items():
         _engine().add_object_file(llvm.ObjectFileRef.from_data(codes[symbol]))
         _engine().finalize_object()
@@ -90,14 +85,3 @@ def _engine() -> Any:
             llvm.parse_assembly(""), codegen.target_machine(isa.current()), use_lmm=True
         )
     )
-
-
-@functools.cache
-def _environment() -> str:
-    """All that machine code depends on, but for its parameters."""
-    package = Path(__file__).parents[2]
-    digest = hashlib.sha256()
-    for layer in ("lang", "ir", "primitives", "backends"):
-        for source in sorted((package / layer).rglob("*.py")) or sorted((package / layer).rglob("*.pyc")):
-            digest.update(source.read_bytes())
-    return f"{digest.hexdigest()} {codegen.LLVM_VERSION} {isa.TRIPLE} {isa.current()}"

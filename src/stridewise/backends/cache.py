@@ -1,0 +1,212 @@
+"""The disk cache of every back end's compiled kernels. It is disposable: an entry in doubt is compiled again.
+
+A back end makes a `key`, tries to `read` it, and on a miss compiles and calls `write`. Neither ever fails.
+An *entry* is a file that holds a SHA-256 digest of its key and its code, and then that code. It is written as
+a *draft* and renamed, so readers see all of it or none, and processes need no lock between them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import time
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+from .._version import __version__
+
+# A network's kernels take under 1 MB, so this holds a hundred or more. The least recently used go first.
+MOST_BYTES = 128 << 20
+# The folder is measured at a process's first write, and again whenever it has added this share of the limit.
+# Each measuring leaves room for that much.
+_SLACK = 1 / 16
+# A file takes whole blocks of the disk, however short it is.
+_BLOCK_BYTES = 4096
+# A hit renews an entry's date only if that is this old, so that most warm starts write nothing.
+# A draft of this age has lost its writer.
+_STALE_SECONDS = 3600
+
+_ENTRY, _DRAFT = ".kernel", ".kernel-draft"
+_DIGEST_BYTES = 32
+
+
+class Counts(NamedTuple):
+    compiled: int
+    loaded: int
+
+
+class _File(NamedTuple):
+    used: float
+    size: int
+    path: str
+
+
+_compiled = _loaded = 0
+_room: dict[Path, float] = {}  # Bytes that this process may add to a folder before it measures it again.
+_complaints: dict[Path, str] = {}
+
+
+def key(name: str, *details: object) -> str:
+    """A C identifier for the code that `name`, the details' reprs and this package's source determine."""
+    digest = hashlib.sha256(f"{_source_digest()} {details!r}".encode())
+    return f"{name}_{digest.hexdigest()[:32]}"
+
+
+def read(key: str) -> bytes | None:
+    global _loaded
+    path = folder() / (key + _ENTRY)
+    try:
+        if not _is_private(path.parent.stat()):
+            return None
+        with open(path, "rb") as file:
+            if not _is_private(status := os.fstat(file.fileno())):
+                return None
+            digest, code = file.read(_DIGEST_BYTES), file.read()
+    except OSError:
+        return None
+    if digest != _digest(key, code):
+        return None
+    if status.st_mtime < time.time() - _STALE_SECONDS:
+        with contextlib.suppress(OSError):
+            os.utime(path)
+    _loaded += 1
+    return code
+
+
+def write(key: str, code: bytes) -> None:
+    global _compiled
+    _compiled += 1
+    place = folder()
+    draft = place / f"{key}.{os.urandom(8).hex()}{_DRAFT}"  # Process ids repeat between containers.
+    try:
+        place.mkdir(mode=0o755, parents=True, exist_ok=True)
+        if not _is_private(place.stat()):
+            raise PermissionError("other users can write there, and it would hold machine code")
+        _make_room(place, _on_disk(_DIGEST_BYTES + len(code)))
+        try:
+            with open(draft, "xb", opener=functools.partial(os.open, mode=0o644)) as file:
+                file.write(_digest(key, code) + code)
+            _publish(draft, place / (key + _ENTRY))
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        _complain(place, error.strerror or str(error))
+
+
+def counts() -> Counts:
+    """How many kernels this process has compiled, and how many it has loaded from the disk."""
+    return Counts(_compiled, _loaded)
+
+
+def complaint() -> str | None:
+    """Why a kernel of this process could not be kept, if one could not."""
+    return _complaints.get(folder())
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("STRIDEWISE_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    return _default_folder()
+
+
+def usage() -> tuple[int, int]:
+    """The number of entries, and their bytes."""
+    entries = _files(folder(), _ENTRY)
+    return len(entries), sum(entry.size for entry in entries)
+
+
+def clear() -> int:
+    """Removes entries and drafts, and nothing else that is in the folder. Returns how many there were."""
+    files = _files(folder(), _ENTRY, _DRAFT)
+    for file in files:
+        Path(file.path).unlink(missing_ok=True)
+    return len(files)
+
+
+@functools.cache
+def _default_folder() -> Path:
+    import platformdirs
+
+    with contextlib.suppress(RuntimeError):
+        if (place := platformdirs.user_cache_path("stridewise", appauthor=False)).is_absolute():
+            return place
+    # A container's user may have no home.
+    return Path(os.environ.get("TMPDIR") or "/tmp", f"stridewise-{_user()}")
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Of the layers that kernels are made from. A frozen application has only the version to go by."""
+    digest = hashlib.sha256(__version__.encode())
+    for name in ("lang", "ir", "primitives", "backends"):
+        layer = Path(__file__).parents[1] / name
+        for source in sorted(layer.rglob("*.py")) or sorted(layer.rglob("*.pyc")):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
+def _digest(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()
+
+
+def _user() -> int | None:
+    return os.geteuid() if hasattr(os, "geteuid") else None
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Whether nobody but this user and root can write it. Windows has no such bits to check."""
+    return _user() is None or (status.st_uid in (0, _user()) and not status.st_mode & 0o022)
+
+
+def _publish(draft: Path, entry: Path) -> None:
+    try:
+        draft.replace(entry)
+    except FileNotFoundError:  # The cache was cleared meanwhile.
+        pass
+    except PermissionError:  # Windows replaces no file that is being read, and that one is as good.
+        if not entry.exists():
+            raise
+
+
+def _make_room(place: Path, size: int) -> None:
+    if _room.get(place, 0) < size:
+        _room[place] = max(_SLACK * MOST_BYTES, size)
+        entries = sorted(_files(place, _ENTRY))
+        excess = sum(_on_disk(entry.size) for entry in entries) + _room[place] - MOST_BYTES
+        doomed = [draft for draft in _files(place, _DRAFT) if draft.used < time.time() - _STALE_SECONDS]
+        for entry in entries:
+            if excess <= 0:
+                break
+            doomed.append(entry)
+            excess -= _on_disk(entry.size)
+        for file in doomed:
+            with contextlib.suppress(OSError):
+                os.unlink(file.path)
+    _room[place] -= size
+
+
+def _on_disk(size: int) -> int:
+    return size + -size % _BLOCK_BYTES
+
+
+def _files(place: Path, *suffixes: str) -> list[_File]:
+    files = []
+    with contextlib.suppress(OSError), os.scandir(place) as listing:
+        for item in listing:
+            with contextlib.suppress(FileNotFoundError):  # Another process may remove it at any moment.
+                if item.name.endswith(suffixes) and item.is_file():
+                    files.append(_File(item.stat().st_mtime, item.stat().st_size, item.path))
+    return files
+
+
+def _complain(place: Path, cause: str) -> None:
+    """Warns once for each folder."""
+    message = (
+        f"Stridewise cannot cache kernels in {place} ({cause}), so each process compiles them again: "
+        "set STRIDEWISE_CACHE_DIR to a folder that only you can write"
+    )
+    if _complaints.setdefault(place, message) is message:
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
