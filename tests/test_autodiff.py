@@ -132,7 +132,7 @@ def test_tensors_give_tensors(run):
     y, pullback = sw.vjp(sw.relu, x)
     assert torch.equal(y + pullback(x)[0], 2 * x)
     with pytest.raises(sw.DTypeError, match="requires a gradient"):
-        run(sw.grad(squares))(x.requires_grad_())
+        sw.grad(squares)(x.requires_grad_())
 
 
 # Nesting

@@ -63,8 +63,7 @@ def test_a_torch_tensor_gives_a_torch_tensor(case):
         for y in (sw.conv(x, w, padding=1), sw.compile(sw.conv)(x, w, padding=1)):
             assert isinstance(y, torch.Tensor)
             assert_close(y.numpy(), want)
-    with pytest.raises(sw.DTypeError, match="`weight` requires a gradient"):
-        sw.conv(x, w)
+    assert sw.conv(x, w).requires_grad
 
 
 @pytest.mark.parametrize(

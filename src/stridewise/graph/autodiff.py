@@ -14,7 +14,7 @@ from ..ir.dtypes import FLOAT64, is_float
 from ..ir.node import Argument, Node, apply, scalar, substitute, walk
 from ..primitives.elementwise import in_order
 from ..primitives.views import Variable, broadcast, reapply
-from . import tracing, trees
+from . import pickling, tracing, trees
 from .backward import Nodes, backward, remembered_backward, worth_keeping
 from .concrete import ConcreteTrace
 from .tracing import Trace, Traced
@@ -150,9 +150,7 @@ def value_and_grad(
 
     With `has_aux`, `fn` returns (value, anything), and that pair takes the value's place.
     """
-    return _differentiated(
-        fn, argnums, has_aux, lambda value, aux, gradient: ((value, aux) if has_aux else value, gradient)
-    )
+    return _differentiated(fn, argnums, has_aux, with_value=True)
 
 
 def grad(
@@ -162,16 +160,11 @@ def grad(
 
     With `has_aux`, `fn` returns (value, anything), and the function (gradient, anything).
     """
-    return _differentiated(
-        fn, argnums, has_aux, lambda value, aux, gradient: (gradient, aux) if has_aux else gradient
-    )
+    return _differentiated(fn, argnums, has_aux, with_value=False)
 
 
 def _differentiated(
-    fn: Callable[..., Any],
-    argnums: int | Sequence[int],
-    has_aux: bool,
-    answer: Callable[[Any, Any, Any], Any],
+    fn: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, with_value: bool
 ) -> Callable[..., Any]:
     if not callable(fn):
         raise TypeError(f"a gradient is taken of a function, not {type(fn).__name__}")
@@ -193,8 +186,12 @@ def _differentiated(
         one = broadcast(scalar(1, value.dtype), value.shape)
         gradients = (remembered_backward if own else backward)((value.node,), (one,), variables)
         gradient = _refilled(tuple(args[p] for p in positions), (Traced(trace, g) for g in gradients))
-        return _computed(answer(value, aux, gradient if np.iterable(argnums) else gradient[0]), own)
+        gradient = gradient if np.iterable(argnums) else gradient[0]
+        if with_value:
+            return _computed(((value, aux) if has_aux else value, gradient), own)
+        return _computed((gradient, aux) if has_aux else gradient, own)
 
+    pickling.recipes[differentiated] = pickling.Recipe(_differentiated, (fn, argnums, has_aux, with_value))
     return differentiated
 
 

@@ -17,10 +17,12 @@ import numpy as np
 from ..errors import DTypeError, TracingError
 from ..ir.arrays import ArrayKind, as_argument, is_plain, kind_of
 from ..ir.node import Argument, Host, Node, Spec, apply
-from . import tracing, trees
+from . import pickling, tracing, trees
 from .capture import Captures
 from .program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
+from .split import Split, planner
 from .tracing import Trace, Traced
+from .tracked import Tensors
 
 _STATIC = (int, str, type(None), np.integer, np.bool_, np.dtype, type, types.FunctionType)
 
@@ -40,10 +42,11 @@ class _Call(NamedTuple):
     keys: tuple[Any, ...]
     arrays: list[Host]
     kind: ArrayKind | None
+    tensors: Tensors
 
 
 class _Entry(NamedTuple):
-    program: Program
+    program: Program | Split
     structure: trees.Structure
     leaves: list[int | _Static]  # For an array, its position among the program's results.
 
@@ -67,9 +70,15 @@ class _Method(NamedTuple):
         text: Explanation = self.compiled.explain(*args, **kwargs)
         return text
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.instance, self.compiled.__name__)
+
 
 class Compiled:
     """A function that runs as fused native steps. See `compile`."""
+
+    __name__: str
+    __qualname__: str
 
     def __init__(self, fn: Callable[..., Any], tune: bool, reference: bool) -> None:
         if not callable(fn):
@@ -94,6 +103,17 @@ class Compiled:
             weakref.finalize(instance, self._bound.pop, id(instance), None)
         return _Method(instance, bound)
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if not pickling.has_own_name(self):
+            return Compiled, (pickling.portable(self._fn), self._tune, self._reference)
+        if self.__module__ == "__main__":
+            return Compiled, (self._undecorated, self._tune, self._reference)
+        return self.__qualname__
+
+    @functools.cached_property
+    def _undecorated(self) -> Any:
+        return pickling.renamed(self._fn, f"{self.__qualname__}._undecorated")
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self._read(args, kwargs)
         if call is None:  # Inside another trace this function is just more of that graph.
@@ -105,10 +125,13 @@ class Compiled:
                 raise
             return self._fn(*args, **kwargs)  # It may close over that trace's arrays.
         self._captures.check()
-        results = program.allocate()
-        program.run(call.arrays, results)
-        if call.kind:
-            results = list(map(call.kind.wrap, results))
+        if isinstance(program, Split):
+            results = call.tensors.run(program, call.arrays)
+        else:
+            results = program.allocate()
+            program.run(call.arrays, results)
+            if call.kind:
+                results = list(map(call.kind.wrap, results))
         return trees.unflatten(structure, (results[i] if isinstance(i, int) else i.value for i in leaves))
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
@@ -124,7 +147,8 @@ class Compiled:
         leaves: list[Any] = []
         structure = trees.flatten((args, kwargs), leaves)
         keys: list[Any] = []
-        arrays, kind = [], None
+        arrays: list[Host] = []
+        kind, tensors = None, Tensors()
         for leaf in leaves:
             if is_plain(leaf):
                 keys.append((leaf.shape, leaf.strides, leaf.dtype))
@@ -137,6 +161,7 @@ class Compiled:
                 keys.append(float)
                 arrays.append(np.array(leaf, np.float64))
             else:
+                leaf = tensors.note(len(arrays), leaf)
                 try:
                     array = as_argument(leaf, "an argument")
                 except DTypeError:  # Finding its name is slow, so it is done only now.
@@ -144,10 +169,10 @@ class Compiled:
                 keys.append((array.shape, array.strides, array.dtype))
                 arrays.append(array)
                 kind = kind or kind_of(leaf)
-        return _Call(structure, tuple(keys), arrays, kind)
+        return _Call(structure, tuple(keys), arrays, kind, tensors)
 
     def _entry(self, call: _Call) -> _Entry:
-        key = call.structure, call.keys
+        key = call.structure, call.keys, call.tensors.wanted
         return self._entries.get(key) or self._entries.keep(key, self._trace(call))
 
     def _trace(self, call: _Call) -> _Entry:
@@ -171,6 +196,9 @@ class Compiled:
                     leaves.append(len(outputs))
                     outputs.append(trace.array(leaf, "a result").node)
         self._captures.settle()
+        if wanted := call.tensors.wanted:
+            split = Split(outputs, call.arrays, wanted, planner(self._tune, self._reference))
+            return _Entry(split, structure, leaves)
         specs = list(map(result_spec, outputs))
         if self._reference:
             return _Entry(ReferenceProgram(outputs, specs), structure, leaves)

@@ -17,11 +17,13 @@ import numpy as np
 from ..errors import DTypeError, TracingError
 from ..ir.arrays import as_argument, host_view, is_addressable, is_plain, kind_of
 from ..ir.dtypes import FLOAT32, compute_dtype, is_float
-from ..ir.node import Argument, Array, Host, Spec, apply
+from ..ir.node import Argument, Array, Host, Node, Spec, apply
 from .capture import Captures
 from .out import check_fit, writable
 from .program import NativeProgram, PlanCache, Program, result_spec
+from .split import Split
 from .tracing import Trace, Traced
+from .tracked import Tensors
 
 P = ParamSpec("P")
 
@@ -55,6 +57,7 @@ class _Operation:
     arrays: tuple[str, ...]
     floats: tuple[str, ...]
     programs: PlanCache[Program] = field(default_factory=PlanCache)
+    splits: PlanCache[Split] = field(default_factory=PlanCache)
 
     def __post_init__(self) -> None:
         self.positional = self.formula.__code__.co_varnames[: self.formula.__code__.co_argcount]
@@ -66,12 +69,13 @@ class _Operation:
         out = values.pop("out", None)
         key: list[Any] = [*values]
         arguments: dict[str, Host] = {}
-        kind = None
+        kind, tensors = None, Tensors()
         for name, value in values.items():
             if name in self.arrays and value is not None:
                 if not is_plain(value):
                     if type(value) is Traced:
                         return self._apply(value.trace, values, out)
+                    value = tensors.note(len(arguments), value) if out is None else value
                     kind, value = kind or kind_of(value), as_argument(value, self._what(name))
                 arguments[name] = value
                 key.append((value.shape, value.strides, value.dtype))
@@ -86,11 +90,22 @@ class _Operation:
             if kind := kind_of(out):
                 kind.mark_written(out)
             return out
+        if tensors.wanted:
+            return self._run_tracked(tensors, (*key, tensors.wanted), values, arguments)
         program = self.programs.get(tuple(key)) or self._plan(key, values, arguments)
         results = program.allocate()
         program.run(arguments.values(), results)
         if kind:
             results = list(map(kind.wrap, results))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _run_tracked(
+        self, tensors: Tensors, key: object, values: dict[str, Any], arguments: dict[str, Host]
+    ) -> Array:
+        arrays = list(arguments.values())
+        if (split := self.splits.get(key)) is None:
+            split = self.splits.keep(key, Split(self._trace(values, arguments), arrays, tensors.wanted))
+        results = tensors.run(split, arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _run_into(
@@ -115,17 +130,20 @@ class _Operation:
         out: Host | None = None,
         direct: bool = False,
     ) -> Program:
-        started, trace = time.perf_counter(), Trace(Captures())
+        started, nodes = time.perf_counter(), self._trace(values, arguments)
+        if out is not None:
+            check_fit(out, nodes, self._what("out"))
+        specs = [Spec.of(out)] if out is not None and direct else list(map(result_spec, nodes))
+        return self.programs.keep(tuple(key), NativeProgram(nodes, specs, len(arguments), started))
+
+    def _trace(self, values: dict[str, Any], arguments: dict[str, Host]) -> list[Node]:
+        trace = Trace(Captures())
         traced = {
             name: Traced(trace, apply(Argument(position, Spec.of(array))), weak=name in self.floats)
             for position, (name, array) in enumerate(arguments.items())
         }
         result = self._apply(trace, values | traced)
-        nodes = [x.node for x in result] if isinstance(result, tuple) else [result.node]
-        if out is not None:
-            check_fit(out, nodes, self._what("out"))
-        specs = [Spec.of(out)] if out is not None and direct else list(map(result_spec, nodes))
-        return self.programs.keep(tuple(key), NativeProgram(nodes, specs, len(arguments), started))
+        return [x.node for x in result] if isinstance(result, tuple) else [result.node]
 
     def _apply(self, trace: Trace, values: dict[str, Any], out: Any = None) -> Array:
         if out is not None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import DTypeError
-from .dtypes import check_dtype
+from .dtypes import check_dtype, name_of
 from .node import Host
 
 CACHE_LINE = 64
@@ -31,29 +31,49 @@ def _is_tensor(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_tracked(tensor: Any) -> bool:
+    """Whether PyTorch's autograd records what is done with it now."""
+    return bool(tensor.requires_grad and sys.modules["torch"].is_grad_enabled())
+
+
 def _unwrap_tensor(tensor: Any, what: str) -> Host:
     torch = sys.modules["torch"]
-    if tensor.requires_grad and torch.is_grad_enabled():
+    if is_tracked(tensor):
         raise DTypeError(
-            f"{what} requires a gradient, which Stridewise does not give to torch tensors: "
-            "pass tensor.detach(), or call under torch.no_grad()"
+            f"{what} requires a gradient, which only an array argument of an operation or of a compiled "
+            "function gets: make it one, pass tensor.detach(), or call under torch.no_grad()"
         )
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise DTypeError(f"{what} has a forward-mode tangent, and Stridewise has only reverse mode")
     try:
-        array: Host = tensor.detach().numpy()
-    except (TypeError, RuntimeError) as error:
+        if (
+            tensor.dtype is torch.bfloat16
+        ):  # NumPy has no such type of its own, so the bits cross as integers.
+            import ml_dtypes
+
+            array: Host = tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        else:
+            array = tensor.detach().numpy()
+    except (TypeError, RuntimeError, ImportError) as error:
         raise DTypeError(f"{what} is a torch tensor that Stridewise cannot read in place: {error}") from None
     return array
 
 
-KINDS = [
-    ArrayKind(
-        _is_tensor,
-        _unwrap_tensor,
-        wrap=lambda array: sys.modules["torch"].from_numpy(array),
-        owner=lambda tensor: tensor if tensor._base is None else tensor._base,
-        mark_written=lambda tensor: sys.modules["torch"].autograd.graph.increment_version(tensor),
-    )
-]
+def _wrap_tensor(array: Host) -> Any:
+    torch = sys.modules["torch"]
+    if name_of(array.dtype) == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+TORCH = ArrayKind(
+    _is_tensor,
+    _unwrap_tensor,
+    _wrap_tensor,
+    owner=lambda tensor: tensor if tensor._base is None else tensor._base,
+    mark_written=lambda tensor: sys.modules["torch"].autograd.graph.increment_version(tensor),
+)
+KINDS = [TORCH]
 
 
 def kind_of(value: Any) -> ArrayKind | None:

@@ -49,6 +49,11 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.name}: {self.num_classes} classes, input {self.input_shape}>"
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickles as its weights, with `params` and `state` if they were asked for and so may be edited."""
+        parts = self._architecture, self._slots, self._arrays, self._preprocessing, self._labels
+        return Model, parts, {name: vars(self)[name] for name in ("params", "state") if name in vars(self)}
+
     def __call__(self, images: Array) -> Array:
         """The logits, (batch, classes), of images of any size, with the weights as loaded."""
         _check(images)

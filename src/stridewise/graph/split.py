@@ -1,0 +1,146 @@
+"""A graph as a forward plan and a backward plan, for another library's autograd to call at different times.
+
+The forward plan gives the outputs and the *residuals*: those of its intermediate arrays that are worth
+keeping, in whatever layout suits. The backward plan reads them, the *saved* arguments and the outputs'
+gradients, called *cotangents*. It is made when the cotangents' layouts are known.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+
+from ..ir.dtypes import is_float
+from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, substitute, walk
+from ..primitives.views import Detach, Marker, reapply
+from .backward import Nodes, backward, worth_keeping
+from .program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
+
+# Takes the outputs, their specs (None for any layout) and the number of arguments.
+Planner = Callable[[Sequence[Node], Sequence[Spec | None], int], Program]
+
+Cotangents = Sequence[Host | None]  # One for each output. None stands for zeros.
+
+
+def planner(tune: bool = False, reference: bool = False) -> Planner:
+    def plan(outputs: Sequence[Node], specs: Sequence[Spec | None], arguments: int) -> Program:
+        if reference:
+            return ReferenceProgram(outputs, [spec or result_spec(x) for spec, x in zip(specs, outputs)])
+        return NativeProgram(outputs, specs, arguments, time.perf_counter(), tune)
+
+    return plan
+
+
+class Split:
+    """`outputs` are nodes over arguments like `arrays`. Those at the positions `wanted` get gradients."""
+
+    def __init__(
+        self,
+        outputs: Sequence[Node],
+        arrays: Sequence[Host],
+        wanted: Sequence[int],
+        plan: Planner | None = None,
+        specs: Sequence[Spec] | None = None,
+    ) -> None:
+        self._outputs, self._plan = tuple(outputs), plan or planner()
+        self._arguments = _arguments(arrays)
+        self._wanted = wanted
+        active = _depending(self._outputs, [self._arguments[position] for position in wanted])
+        self.has_gradient = [node in active for node in outputs]
+
+        _, gradients = self._gradients([node.spec if node in active else None for node in outputs])
+        needed = set(walk(gradients))
+        self.saved = [position for position, node in enumerate(self._arguments) if node in needed]
+        self._residuals = worth_keeping(gradients, set(walk(outputs)))
+        layouts = [*(specs or map(result_spec, outputs)), *(None for _ in self._residuals)]
+        self._forward = self._plan((*outputs, *self._residuals), layouts, len(arrays))
+        self._backward = PlanCache[tuple[list[int], Program]]()
+        self._derivatives = PlanCache[tuple[list[int], Split]]()
+
+    def forward(self, arrays: Sequence[Host]) -> tuple[list[Host], list[Host]]:
+        """The outputs and the residuals."""
+        results = self._forward.allocate()
+        self._forward.run(arrays, results)
+        return results[: len(self._outputs)], results[len(self._outputs) :]
+
+    def backward(self, kept: Sequence[Host], cotangents: Cotangents) -> dict[int, Host]:
+        """The gradients by position, from the saved arguments and then the residuals.
+
+        An argument that no cotangent reaches is left out.
+        """
+        arrays, key = _joined(kept, cotangents)
+        if (entry := self._backward.get(key)) is None:
+            positions, gradients = self._over(arrays, cotangents, self._residuals)
+            program = self._plan(gradients, self._gradient_specs(positions), len(arrays))
+            entry = self._backward.keep(key, (positions, program))
+        positions, program = entry
+        results = program.allocate()
+        program.run(arrays, results)
+        return dict(zip(positions, results))
+
+    def derivative(
+        self, saved: Sequence[Host], cotangents: Cotangents, wanted: tuple[int, ...]
+    ) -> tuple[list[int], Split]:
+        """The backward pass as a graph with gradients of its own, and the positions that its outputs are for.
+
+        Its arguments are the saved ones and the cotangents that exist. It computes the residuals again.
+        """
+        arrays, key = _joined(saved, cotangents)
+        if (entry := self._derivatives.get((key, wanted))) is None:
+            positions, gradients = self._over(arrays, cotangents, ())
+            split = Split(gradients, arrays, wanted, self._plan, self._gradient_specs(positions))
+            entry = self._derivatives.keep((key, wanted), (positions, split))
+        return entry
+
+    def explain(self) -> str:
+        return self._forward.explain()
+
+    def _gradients(self, cotangents: Sequence[Spec | None]) -> tuple[list[int], Nodes]:
+        """The wanted positions that such cotangents reach, and their gradients."""
+        outputs = tuple(node for node, spec in zip(self._outputs, cotangents) if spec)
+        reached = set(walk(outputs, _blocks))
+        positions = [position for position in self._wanted if self._arguments[position] in reached]
+        variables = tuple(self._arguments[position] for position in positions)
+        return positions, backward(outputs, _stand_ins(cotangents), variables)
+
+    def _over(self, arrays: Sequence[Host], cotangents: Cotangents, known: Nodes) -> tuple[list[int], Nodes]:
+        """`_gradients` over new arguments: the saved ones, the nodes that are `known` and the cotangents."""
+        specs = [None if array is None else Spec.of(array) for array in cotangents]
+        positions, gradients = self._gradients(specs)
+        old = (*(self._arguments[position] for position in self.saved), *known, *_stand_ins(specs))
+        return positions, tuple(substitute(gradients, dict(zip(old, _arguments(arrays))), _rebuild))
+
+    def _gradient_specs(self, positions: Sequence[int]) -> list[Spec]:
+        return [result_spec(self._arguments[position]) for position in positions]
+
+
+def _arguments(arrays: Sequence[Host]) -> Nodes:
+    return tuple(apply(Argument(position, Spec.of(array))) for position, array in enumerate(arrays))
+
+
+def _stand_ins(cotangents: Sequence[Spec | None]) -> Nodes:
+    return tuple(apply(Argument(-1 - i, spec)) for i, spec in enumerate(cotangents) if spec)
+
+
+def _joined(kept: Sequence[Host], cotangents: Cotangents) -> tuple[list[Host], object]:
+    """A backward pass's arguments, and all that can differ between two such lists."""
+    key = tuple(None if array is None else array.strides for array in (*kept, *cotangents))
+    return [*kept, *(array for array in cotangents if array is not None)], key
+
+
+def _blocks(node: Node) -> bool:
+    """Whether no gradient passes through it."""
+    return node.is_constant or isinstance(node.primitive, Detach) or not is_float(node.dtype)
+
+
+def _depending(outputs: Nodes, variables: Sequence[Node]) -> set[Node]:
+    active = set(variables)
+    for node in walk(outputs, _blocks):
+        if not (_blocks(node) or active.isdisjoint(node.inputs)):
+            active.add(node)
+    return active
+
+
+def _rebuild(primitive: Primitive, inputs: Sequence[Node]) -> Node:
+    """`reapply` drops the markers, which a second derivative needs."""
+    return apply(primitive, *inputs) if isinstance(primitive, Marker) else reapply(primitive, inputs)

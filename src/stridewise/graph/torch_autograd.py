@@ -1,0 +1,64 @@
+"""A split graph as one node of PyTorch's autograd. It is imported only once a tensor needs a gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..ir.arrays import TORCH, as_argument
+from ..ir.node import Host
+from .split import Split
+
+
+def run(split: Split, arrays: Sequence[Host], tensors: Mapping[int, torch.Tensor]) -> list[torch.Tensor]:
+    """The outputs. `tensors` holds, by position, the tensors that some of `arrays` show."""
+    outputs = _Stridewise.apply(split, arrays, list(tensors), *tensors.values())  # type: ignore[no-untyped-call]
+    return list(outputs)
+
+
+class _Stridewise(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, split: Split, arrays: Sequence[Host], positions: list[int], *tensors: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        results, residuals = split.forward(arrays)
+        outputs, given = tuple(map(TORCH.wrap, results)), dict(zip(positions, tensors))
+        # PyTorch notices an edit to a tensor that it has saved. Nobody would notice one to another array.
+        saved = [given[p] if p in given else TORCH.wrap(arrays[p].copy(order="K")) for p in split.saved]
+        context.save_for_backward(*saved, *map(TORCH.wrap, residuals))
+        context.mark_non_differentiable(*(y for y, has in zip(outputs, split.has_gradient) if not has))
+        context.set_materialize_grads(False)
+        context.split, context.positions = split, positions
+        return outputs
+
+    @staticmethod
+    def backward(context: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        split: Split = context.split
+        cotangents = [dy if has else None for dy, has in zip(given, split.has_gradient)]
+        if torch.is_grad_enabled():  # As under create_graph=True.
+            gradients = _recorded(split, context.saved_tensors[: len(split.saved)], cotangents)
+        else:
+            arrays = split.backward(list(map(_read, context.saved_tensors)), _read_some(cotangents))
+            gradients = {position: TORCH.wrap(array) for position, array in arrays.items()}
+        return None, None, None, *map(gradients.get, context.positions)
+
+
+def _recorded(
+    split: Split, saved: Sequence[torch.Tensor], cotangents: Sequence[torch.Tensor | None]
+) -> dict[int, torch.Tensor]:
+    """The gradients, as another node of the autograd graph."""
+    tensors = dict(enumerate([*saved, *(dy for dy in cotangents if dy is not None)]))
+    arrays = list(map(_read, tensors.values()))
+    wanted = tuple(position for position, tensor in tensors.items() if tensor.requires_grad)
+    positions, derivative = split.derivative(arrays[: len(saved)], _read_some(cotangents), wanted)
+    return dict(zip(positions, run(derivative, arrays, tensors))) if positions else {}
+
+
+def _read(tensor: torch.Tensor) -> Host:
+    return as_argument(tensor.detach(), "a tensor of the backward pass")
+
+
+def _read_some(tensors: Sequence[torch.Tensor | None]) -> list[Host | None]:
+    return [None if tensor is None else _read(tensor) for tensor in tensors]

@@ -1,0 +1,30 @@
+"""The tensors among a call's arguments, for when PyTorch's autograd *tracks* some of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..ir.arrays import TORCH, is_tracked
+from ..ir.node import Host
+from .split import Split
+
+
+class Tensors(dict[int, Any]):
+    """By position among the call's arrays."""
+
+    wanted: tuple[int, ...] = ()  # The positions of those that are tracked.
+
+    def note(self, position: int, value: Any) -> Any:
+        """Returns the value in a form that can be read. If `wanted` is then set, the call must use `run`."""
+        if TORCH.matches(value):
+            self[position] = value
+            if is_tracked(value):
+                self.wanted += (position,)
+                return value.detach()
+        return value
+
+    def run(self, split: Split, arrays: Sequence[Host]) -> list[Any]:
+        from . import torch_autograd
+
+        return torch_autograd.run(split, arrays, self)
