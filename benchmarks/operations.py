@@ -3,16 +3,24 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
-from statistics import geometric_mean
 
 import numpy as np
 
-from benchmarks.harness import OURS, Comparison, compare_all
+from benchmarks.harness import OURS, compare_all
 from benchmarks.options import add_comparison_options
-from benchmarks.report import Report, report_comparisons
+from benchmarks.report import Report
+from benchmarks.rows import (
+    ROWS,
+    Layout,
+    OnnxNode,
+    eager_contenders,
+    pytorch_call,
+    report_rows,
+    result_and_gradients,
+    runtime_call,
+)
 from benchmarks.runtimes import RUNTIMES, Runtime
-from benchmarks.worker import Call, Contender
+from benchmarks.worker import Call
 
 
 @dataclass(frozen=True)
@@ -93,24 +101,15 @@ class Variant:
     gradients: bool
 
     @property
-    def to_memory_order(self) -> list[int]:
-        """The transposition that turns (batch, channels, *spatial) into a contiguous array."""
-        batch, channels, *spatial = range(len(self.convolution.x_shape))
-        return [batch, *spatial, channels] if self.channels_last else [batch, channels, *spatial]
-
-    @property
-    def from_memory_order(self) -> list[int]:
-        return np.argsort(self.to_memory_order).tolist()
-
-    def lay_out(self, array: np.ndarray) -> np.ndarray:
-        return array.transpose(self.to_memory_order).copy().transpose(self.from_memory_order)
+    def layout(self) -> Layout:
+        return Layout(len(self.convolution.x_shape), self.channels_last)
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """x, w and dy, the same in every process."""
         rng = np.random.default_rng(0)
         shapes = [self.convolution.x_shape, self.convolution.w_shape, self.convolution.y_shape]
         x, w, dy = (rng.standard_normal(shape, np.float32) for shape in shapes)
-        return self.lay_out(x), w, self.lay_out(dy)
+        return self.layout.lay_out(x), w, self.layout.lay_out(dy)
 
 
 def with_stridewise(variant: Variant, threads: int) -> Call:
@@ -119,106 +118,41 @@ def with_stridewise(variant: Variant, threads: int) -> Call:
     convolution = variant.convolution
     convolve = partial(getattr(sw, convolution.function_name), **convolution.arguments)
     x, w, dy = variant.arrays()
-
-    def with_gradients() -> tuple[np.ndarray, ...]:
-        y, pullback = sw.vjp(convolve, x, w)
-        return y, *pullback(dy)
-
-    return with_gradients if variant.gradients else partial(convolve, x, w)
+    return partial(result_and_gradients, convolve, dy, x, w) if variant.gradients else partial(convolve, x, w)
 
 
 def with_pytorch(variant: Variant, threads: int) -> Call:
     import torch
 
-    torch.set_num_threads(threads)
     convolution = variant.convolution
     function = getattr(torch.nn.functional, f"{convolution.function_name}{convolution.rank}d")
     convolve = partial(function, **convolution.arguments)
     x, w, dy = variant.arrays()
     # The weights of a channels-last PyTorch network are channels-last too.
-    x, w, dy = map(torch.from_numpy, [x, variant.lay_out(w), dy])
-    if not variant.gradients:
-        return lambda: convolve(x, w).numpy()
-    x.requires_grad_()
-    w.requires_grad_()
-
-    def with_gradients() -> tuple[np.ndarray, ...]:
-        y = convolve(x, w)
-        dx, dw = torch.autograd.grad(y, [x, w], dy)
-        return y.detach().numpy(), dx.numpy(), dw.numpy()
-
-    return with_gradients
-
-
-def onnx_graph(variant: Variant, w: np.ndarray) -> bytes:
-    """A graph with constant weights, whose input and output have their axes in memory order."""
-    from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
-
-    def declare(name: str, shape: tuple[int, ...]) -> ValueInfoProto:
-        lengths = [shape[axis] for axis in variant.to_memory_order]
-        return helper.make_tensor_value_info(name, TensorProto.FLOAT, lengths)
-
-    convolution = variant.convolution
-    convolve = partial(
-        helper.make_node,
-        "ConvTranspose" if convolution.transposed else "Conv",
-        strides=[convolution.stride] * convolution.rank,
-        pads=[convolution.padding] * 2 * convolution.rank,
-        dilations=[convolution.dilation] * convolution.rank,
-        group=convolution.groups,
-    )
-    if variant.channels_last:
-        nodes = [
-            helper.make_node("Transpose", ["x"], ["x_first"], perm=variant.from_memory_order),
-            convolve(["x_first", "w"], ["y_first"]),
-            helper.make_node("Transpose", ["y_first"], ["y"], perm=variant.to_memory_order),
-        ]
-    else:
-        nodes = [convolve(["x", "w"], ["y"])]
-    inputs, outputs = [declare("x", convolution.x_shape)], [declare("y", convolution.y_shape)]
-    graph = helper.make_graph(nodes, "convolution", inputs, outputs, [numpy_helper.from_array(w, "w")])
-    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
-    return model.SerializeToString()
+    return pytorch_call(convolve, [x, variant.layout.lay_out(w)], dy if variant.gradients else None, threads)
 
 
 def with_runtime(runtime: Runtime, variant: Variant, threads: int) -> Call:
-    x, w, _ = variant.arrays()
-    convolve = runtime(onnx_graph(variant, w), threads)
-    contiguous, axes = x.transpose(variant.to_memory_order), variant.from_memory_order
-    return lambda: convolve(contiguous).transpose(axes)
-
-
-def contenders(variant: Variant) -> dict[str, Contender]:
-    runtimes = {} if variant.gradients else RUNTIMES
-    return {
-        OURS: partial(with_stridewise, variant),
-        "pytorch": partial(with_pytorch, variant),
-        **{key: partial(with_runtime, runtime, variant) for key, runtime in runtimes.items()},
+    convolution = variant.convolution
+    attributes = {
+        "strides": [convolution.stride] * convolution.rank,
+        "pads": [convolution.padding] * 2 * convolution.rank,
+        "dilations": [convolution.dilation] * convolution.rank,
+        "group": convolution.groups,
     }
+    x, w, _ = variant.arrays()
+    node = OnnxNode("ConvTranspose" if convolution.transposed else "Conv", attributes, [w])
+    return runtime_call(runtime, node, x, convolution.y_shape, variant.layout, threads)
 
 
 def variants() -> dict[str, Variant]:
     """Every case, under a name such as "dense: 3x3 to 64, last, forward"."""
     return {
-        f"{group}: {name}, {layout}, {work}": Variant(convolution, layout == "last", work == "gradients")
+        f"{group}: {name}, {row}": Variant(convolution, **settings)
         for group, convolutions in GROUPS.items()
         for name, convolution in convolutions.items()
-        for layout, work in product(["first", "last"], ["forward", "gradients"])
+        for row, settings in ROWS.items()
     }
-
-
-def summarise(comparisons: list[Comparison]) -> dict[str, dict[str, float]]:
-    """The ratios of each group, and of its forward cases alone."""
-    summary = {}
-    for group, ending in product(GROUPS, ["", ", forward"]):
-        cases = [case for case in comparisons if case.name.startswith(group) and case.name.endswith(ending)]
-        if ratios := [case.ratio for case in cases if case.ratio]:
-            summary[group + ending] = {
-                "cases": len(ratios),
-                "geometric_mean": geometric_mean(ratios),
-                "minimum": min(ratios),
-            }
-    return summary
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -226,11 +160,8 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> Report:
-    cases = {name: partial(contenders, variant) for name, variant in variants().items()}
-    comparisons = compare_all(cases, options)
-    report, summary = report_comparisons(comparisons), summarise(comparisons)
-    table = [
-        {"ratios of": name} | {key.replace("_", " "): f"{value:.3g}" for key, value in figures.items()}
-        for name, figures in summary.items()
-    ]
-    return Report([*report.tables, table], report.data | {"summary": summary})
+    cases = {
+        name: partial(eager_contenders, variant, with_stridewise, with_pytorch, with_runtime)
+        for name, variant in variants().items()
+    }
+    return report_rows(compare_all(cases, options), GROUPS)

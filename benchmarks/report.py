@@ -2,7 +2,7 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,8 +49,8 @@ def span(values: Sequence[float], decimals: int) -> str:
     return f"{min(values):.{decimals}f} to {max(values):.{decimals}f}"
 
 
-def comparison_row(comparison: Comparison) -> dict[str, str]:
-    row = {"case": comparison.name}
+def comparison_row(comparison: Comparison, contenders: Iterable[str]) -> dict[str, str]:
+    row = {"case": comparison.name} | {f"{name} (ms)": "" for name in contenders}
     row |= {f"{name} (ms)": f"{seconds * 1e3:.3f}" for name, seconds in comparison.medians.items()}
     if comparison.ratio:
         row |= {"ratio": f"{comparison.ratio:.2f}", "by round": span(comparison.round_ratios, 2)}
@@ -70,5 +70,6 @@ def comparison_data(comparison: Comparison) -> dict[str, Any]:
 
 
 def report_comparisons(comparisons: Sequence[Comparison]) -> Report:
-    table = list(map(comparison_row, comparisons))
+    contenders = dict.fromkeys(name for comparison in comparisons for name in comparison.times)
+    table = [comparison_row(comparison, contenders) for comparison in comparisons]
     return Report([table], {"cases": list(map(comparison_data, comparisons))})
