@@ -3,60 +3,40 @@
 import ml_dtypes
 import numpy as np
 import pytest
-import scipy.special
+from measure_error import DTYPES, FUNCTIONS, arguments, every_magnitude, ulp_errors
 
 import stridewise as sw
-from stridewise.primitives.elementwise import elementwise
+from stridewise.lang import functions
+from stridewise.lang.builder import Builder
+from stridewise.lang.memory import Pointer
 
 pytestmark = pytest.mark.kernels
 
 
-def erf(x):
-    return x.with_node(elementwise("erf", x.node))
-
-
-def every_magnitude(rng, dtype):
-    info = np.finfo(dtype)
-    anything = rng.integers(0, 256, 100_000 * info.bits // 8, np.uint8).view(dtype)
-    edges = [
-        0,
-        1,
-        np.inf,
-        np.nan,
-        info.max,
-        info.tiny,
-        info.smallest_subnormal,
-        np.log(info.max),
-        np.log(info.tiny),
-    ]
-    ranges = [rng.uniform(-limit, limit, 50_000) for limit in (1, 8, 1.2 * np.log(info.max))]
-    return np.concatenate([anything, *(np.array(x, dtype) for x in (edges, np.negative(edges), *ranges))])
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("function", [np.exp, np.expm1, np.log, np.log1p, np.tanh, np.sqrt, erf])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("function", FUNCTIONS)
 def test_within_4_ulp(rng, function, dtype):
-    with np.errstate(all="ignore"):
-        x = every_magnitude(rng, dtype)
-        exact = (
-            scipy.special.erf(x.astype(np.float64)) if function is erf else function(x.astype(np.longdouble))
-        )
-        want, got = exact.astype(dtype), sw.compile(function)(x)
-        finite = np.isfinite(want)
-        np.testing.assert_array_equal(got[~finite], want[~finite])
-        assert (np.signbit(got) == np.signbit(want))[~np.isnan(want)].all()
-        assert (abs(got - exact) / np.spacing(abs(want)))[finite].max() <= 4
+    if np.finfo(np.longdouble).eps == np.finfo(dtype).eps:
+        pytest.skip("this platform has no wider type to hold the exact values")
+    assert ulp_errors(function, *arguments(function, rng, dtype, 100_000)).max() <= 4
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_power_and_its_special_cases(dtype):
-    values = np.array([0, 0.3, 0.5, 1, 2, 3, 7.5, 2.0**60, np.inf, np.nan], dtype)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_special_cases_of_power(dtype):
+    info = np.finfo(dtype)
+    near_1, last_odd = [1 - info.epsneg, 1 + info.eps], 2 / info.eps - 1
+    extremes = [info.smallest_subnormal, info.tiny, last_odd, 2.0**60, info.max, np.inf, np.nan]
+    values = np.array([0, 0.3, 0.5, 1, 2, 3, 7.5, *near_1, *extremes], dtype)
     x = np.concatenate([values, -values])
-    with np.errstate(all="ignore"):
-        want = x[:, None] ** x
-    np.testing.assert_allclose(
-        sw.compile(np.power)(x[:, None], x), want, rtol=2e-7 if dtype is np.float32 else 1e-13
-    )
+    assert ulp_errors(np.power, x[:, None], x).max() <= 4
+
+
+def test_a_float32_power_needs_no_float64():
+    k = Builder()
+    x = Pointer(k.parameter(), "float32")
+    x.store(functions.power(x.load(), (x + 1).load()))
+    assert "float32" in repr(k.program)
+    assert "float64" not in repr(k.program)
 
 
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
@@ -65,6 +45,6 @@ def test_half_floats_convert_exactly(rng, half):
         every = np.arange(2**16, dtype=np.uint16).view(half)
         wide = every.astype(np.float32)
         np.testing.assert_array_equal(sw.compile(lambda x: x.astype(np.float32))(every), wide)
-        x = np.concatenate([wide, wide[:-1] / 2 + wide[1:] / 2, every_magnitude(rng, np.float32)])
+        x = np.concatenate([wide, wide[:-1] / 2 + wide[1:] / 2, every_magnitude(rng, np.float32, 250_000)])
         got = sw.compile(lambda x: x.astype(half))(x)
         np.testing.assert_array_equal(got.astype(np.float32), x.astype(half).astype(np.float32))

@@ -18,12 +18,23 @@ class _Format(NamedTuple):
     ln2_low: float
     erf_limit: float  # From here on erf rounds to 1.
 
+    @property
+    def exp_limit(self) -> float:
+        """Beyond it, on either side, exp is 0 or infinite."""
+        return (self.bias + self.mantissa + 2) * _LN2
+
 
 _FORMATS = {
     "float32": _Format("int32", 23, 127, 355 / 512, math.log(2) - 355 / 512, 4.0),
     "float64": _Format("int64", 52, 1023, 2977044471 / 2**32, 1.9082149292705877e-10, 6.0),
 }
 _LN2 = math.log(2)
+
+# 2 atanh(s) = 2 s + 2 s^3 / 3 + s^5 P(s^2). For s^2 up to 0.03 the first term left out is under 2^-14 ulp.
+_ATANH = {
+    element: [2 / power for power in range(5, highest + 1, 2)]
+    for element, highest in [("float32", 13), ("float64", 25)]
+}
 
 
 def _polynomial(x: Value, tables: Mapping[str, Sequence[float]]) -> Value:
@@ -50,8 +61,7 @@ def _reduce(x: Value) -> tuple[Value, Value, Value]:
     """r, a and b with exp(x) = exp(r) a b. Two factors reach the denormals and overflow as exp does."""
     element = x.type.element
     format = _FORMATS[element]
-    limit = (format.bias + format.mantissa + 2) * _LN2
-    x = at_most(at_least(x, -limit), limit)
+    x = at_most(at_least(x, -format.exp_limit), format.exp_limit)
     n, bits = _nearest_exponent(x)
     r = fma(n, -format.ln2_low, fma(n, -format.ln2_high, x))
     both = (bits + format.bias) & (4 * format.bias + 3)
@@ -87,21 +97,29 @@ def one_plus_exp_of_minus(x: Value) -> Value:
     return fma(_polynomial(s, {element: alternating}), scale, 1.0)
 
 
-def log(x: Value) -> Value:
+def _factor(x: Value) -> tuple[Value, Value]:
+    """n and f with x = 2^n (1 + f), where 1 + f is from sqrt(1/2) to sqrt(2). For a positive, finite x."""
     element = x.type.element
     format = _FORMATS[element]
     denormal = x < 2.0 ** (1 - format.bias)
     bits = select(denormal, x * 2.0**format.mantissa, x).bitcast(format.integer)
-    # x = 2^n m, with m from sqrt(1/2) to sqrt(2).
     lowest = x.k.convert(math.sqrt(0.5), x.type).bitcast(format.integer)
     exponent = (bits - lowest) >> format.mantissa
     f = (bits - (exponent << format.mantissa)).bitcast(element) - 1
     n = exponent.cast("int32").cast(element)
-    n = select(denormal, n - format.mantissa, n)
+    return select(denormal, n - format.mantissa, n), f
+
+
+def _with_limits_of_log(x: Value, result: Value) -> Value:
+    return select((x > 0) & (x < math.inf), result, select(x == 0, -math.inf, select(x < 0, math.nan, x)))
+
+
+def log(x: Value) -> Value:
+    format = _FORMATS[x.type.element]
+    n, f = _factor(x)
     s = f / (f + 2)
     correction = fma(s, fma(s * s, _polynomial(s * s, polynomials.LOG), -f), n * format.ln2_low)
-    result = fma(n, format.ln2_high, f + correction)
-    return select((x > 0) & (x < math.inf), result, select(x == 0, -math.inf, select(x < 0, math.nan, x)))
+    return _with_limits_of_log(x, fma(n, format.ln2_high, f + correction))
 
 
 def log1p(x: Value) -> Value:
@@ -134,10 +152,56 @@ def _is_whole(x: Value) -> Value:
     return (abs(x) >= shifter) | (abs(x) + shifter - shifter == abs(x))
 
 
+def _shortened(x: Value, factors: int = 2) -> Value:
+    """`x` rounded to so few bits that a product of `factors` such numbers is exact, fused or not."""
+    format = _FORMATS[x.type.element]
+    precision = format.mantissa + 1
+    unit = 1 << (precision - precision // factors)
+    return ((x.bitcast(format.integer) + unit // 2) & -unit).bitcast(x.type.element)
+
+
+def _exact_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
+    """The rounded sum, and what rounding took from it."""
+    total = larger + smaller
+    return total, larger - total + smaller
+
+
+def _precise_log(x: Value) -> tuple[Value, Value]:
+    """Two numbers whose sum is log(x), with as many extra bits as an exponent has. The first is short.
+
+    log(1 + f) is 2 atanh(s) for s = f / (f + 2), and atanh(s) is atanh(h) + atanh(d) for a short h near s
+    and a tiny d. The first two terms of h's series are exact, and the rest is small enough to round.
+    """
+    format = _FORMATS[x.type.element]
+    n, f = _factor(x)
+    h, short_f = _shortened(f / (f + 2), factors=3), _shortened(f)
+    d = (f - 2 * h - h * short_f - h * (f - short_f)) / (f + 2 - h * f)
+    two_cubes = h * h * h * 2
+    third = _shortened(two_cubes * (1 / 3))
+    series, lost = _exact_sum(2 * h, third)
+    total, also_lost = _exact_sum(n * format.ln2_high, series)
+    rest = fma(h * h * h * (h * h), _polynomial(h * h, _ATANH), lost + also_lost)
+    rest = fma(two_cubes - 3 * third + 2 * d * d * d, 1 / 3, rest)
+    rest = fma(n, format.ln2_low, rest) + 2 * d
+    high = _shortened(total + rest)
+    return high, total - high + rest
+
+
+def _positive_power(x: Value, y: Value) -> Value:
+    """exp(y log x). That product is kept in two parts, since its error is the result's relative error."""
+    high, low = _precise_log(x)
+    short_y = _shortened(y)
+    product, lost = _exact_sum(short_y * high, fma(y - short_y, high, y * low))
+    rough = y * _with_limits_of_log(x, high)
+    in_range = abs(rough) < _FORMATS[x.type.element].exp_limit
+    r, a, b = _reduce(select(in_range, product, rough))
+    r = r + select(in_range, lost, 0.0)
+    return (fma(r * r, _polynomial(r, polynomials.EXPM1), r) + 1) * a * b
+
+
 def power(x: Value, y: Value) -> Value:
-    """Computed in float64, where the error grows with |y log x|."""
-    size = exp(log(abs(x).cast("float64")) * y.cast("float64")).cast(x.type.element)
-    size = select((y == 0) | (x == 1) | ((x == -1) & (abs(y) == math.inf)), 1.0, size)
+    """With the special cases of C's `pow`."""
+    size = select((y == 0) | (abs(x) == 1), 1.0, _positive_power(abs(x), y))
     odd = _is_whole(y) & ~_is_whole(y * 0.5)
     undefined = (x < 0) & (x > -math.inf) & ~_is_whole(y)
     return select(undefined, math.nan, select(odd, copysign(size, x), size))
