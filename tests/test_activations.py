@@ -49,6 +49,15 @@ def test_arguments_mean_what_pytorchs_do(rng, name, options):
     assert_close(sw.compile(getattr(sw, name))(x, **options), want)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_has_a_gradient_far_from_zero(approximate, dtype):
+    x = np.array([40, 1e30, np.finfo(dtype).max], dtype)
+    slopes = sw.grad(lambda x: sw.gelu(x, approximate).sum())
+    assert_close(slopes(x), [1, 1, 1])
+    np.testing.assert_allclose(slopes(-x), 0, atol=1e-30)
+
+
 def test_prelu_and_glu(rng):
     x = normal(rng, (2, 6, 4, 10), layout="last")
     for slopes in (normal(rng, 6), normal(rng, 1)):

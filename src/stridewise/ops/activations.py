@@ -16,6 +16,10 @@ from ..primitives.elementwise import Bound, Elementwise
 from .channels import per_channel
 from .checks import checked, is_number
 
+# From here on the sigmoid in tanh-gelu is 0 or 1, in float64 too. Farther out its cube would overflow, and
+# the gradient would be 0 times infinity.
+_GELU_SATURATES = 32.0
+
 
 def _bounded(x: Array, operation: str, bound: Array) -> Array:
     return x.apply(Bound(operation), x.with_node(x.trace.node(bound, x.dtype)))
@@ -79,7 +83,8 @@ def celu(x: Array, alpha: float = 1.0, *, out: Array | None = None) -> Array:
 def gelu(x: Array, approximate: str = "none", *, out: Array | None = None) -> Array:
     """`x` times the normal distribution function of `x`, or its "tanh" approximation."""
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 u).
-        return x * sigmoid(x * (x * x * 0.044715 + 1) * (2 * math.sqrt(2 / math.pi)))
+        near = np.clip(x, -_GELU_SATURATES, _GELU_SATURATES)
+        return x * sigmoid(near * (near * near * 0.044715 + 1) * (2 * math.sqrt(2 / math.pi)))
     if approximate != "none":
         raise ValueError(f"gelu's approximate={approximate!r} is unknown: use 'none' or 'tanh'")
     return x * 0.5 * ((x * math.sqrt(0.5)).apply(Elementwise("erf")) + 1)
