@@ -49,7 +49,7 @@ class Program:
         if self._is_small:
             return [np.ndarray(*blank) for blank in self._blanks]
         return [
-            np.ndarray(shape, dtype, aligned_bytes(math.prod(shape) * dtype.itemsize), 0, strides)
+            np.ndarray(shape, dtype, aligned_bytes(math.prod(shape) * dtype.itemsize, 4096), 0, strides)
             for shape, dtype, _, _, strides in self._blanks
         ]
 

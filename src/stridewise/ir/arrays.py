@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import DTypeError
-from .dtypes import check_dtype, name_of
+from .dtypes import DType, check_dtype, name_of
 from .node import Host
 
 CACHE_LINE = 64
@@ -126,6 +127,12 @@ def aligned_bytes(count: int, alignment: int = CACHE_LINE) -> Host:
     raw = np.empty(count + alignment, np.uint8)
     start = -address_of(raw) % alignment
     return raw[start : start + count]
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DType) -> Host:
+    array = aligned_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+    array[...] = 0
+    return array
 
 
 def address_of(array: Host) -> int:

@@ -9,6 +9,8 @@ from .program import ANY_LANE, INDEX, POINTER, Type
 from .values import Int, Value
 
 _STORED_AS = {"bool": "uint8", "float16": "uint16", "bfloat16": "uint16"}
+# About what one core has in flight from memory.
+_LEAD_BYTES = 2048
 
 
 def compute_element(storage: str) -> str:
@@ -20,9 +22,8 @@ def compute_element(storage: str) -> str:
 class Pointer:
     address: Value
     storage: str
-    streams: bool = (
-        False  # Whether whole vectors go straight to memory, which spares reading their lines first.
-    )
+    # For a vast array that is walked front to back: loads prefetch, and stores bypass the caches.
+    streams: bool = False
 
     def __add__(self, elements: Int) -> Pointer:
         offset = self.address.k.convert(elements)
@@ -34,6 +35,9 @@ class Pointer:
     def load(self, lanes: int = 1, count: Int | None = None) -> Value:
         """A vector of which only the first `count` lanes touch memory. The others hold any value."""
         k = self.address.k
+        if self.streams and lanes > 1 and count is None:
+            for line in range(0, lanes * Type(self._stored_as).bits // 8, 64):
+                (self.viewed_as("uint8") + (_LEAD_BYTES + line)).prefetch()
         if isinstance(count, Value):
             value = k.read(Type(self._stored_as, lanes), "load_first", self.address, count)
         else:

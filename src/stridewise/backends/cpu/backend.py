@@ -10,7 +10,7 @@ from ...primitives.contraction import Convolution, Matmul
 from ...primitives.gather import Blend, Indexed
 from ...primitives.pad import Pad
 from ...primitives.reduction import Reduce
-from ...primitives.resample import Resample, Winner
+from ...primitives.resample import Resample, Unpool, Winner
 from .. import cache
 from . import isa
 from .algorithms import blend, conv, gather, pad, product, reduce, resample
@@ -50,6 +50,8 @@ class CpuBackend:
                 return reduce.lower(node, primitive)
             case Pad():
                 return pad.lower(node, primitive)
+            case Unpool() if y := resample.lower_unpool(node, primitive):
+                return y
             case Indexed():
                 return gather.lower(node, primitive)
         raise NotImplementedError(f"the CPU has no algorithm for {primitive.label()}")

@@ -30,7 +30,7 @@ class Fixed(int):
 
 
 class Streamed(Operand):
-    """A result so large that no cache would keep it."""
+    """An array so large that no cache would keep it."""
 
 
 # Where a kernel reports a bad index, just before the arena's buffers: a flag, and the index.

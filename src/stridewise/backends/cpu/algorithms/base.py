@@ -21,7 +21,7 @@ from ..launch import Fixed, Launch, LibraryCall, Streamed
 MANY_TASKS = 64
 # Elements in a task that is bound by memory: a few microseconds, against about 0.1 µs to claim it.
 TASK_ELEMENTS = 8192
-# A result this large has left the last cache by the time that it is read.
+# An array this large has left the last cache by the time that it is read.
 _STREAMED_BYTES = 24 << 20
 
 
@@ -58,8 +58,17 @@ def lanes_for(dtype: DType) -> int:
 
 
 def lanes_for_formulas(*expressions: Expression) -> int:
-    """A vector of the widest type in them."""
-    wide = any(term.dtype.endswith("64") for expression in expressions for term in expression.formula.terms)
+    """A vector of the widest type in them. What is made of scalars alone takes no lanes."""
+    wide = False
+    for formula, operands, results, _ in expressions:
+        varies: list[bool] = []
+        for operation, dtype, arguments, number in formula.terms:
+            is_array = operation == "anchor" or (
+                operation == "operand" and any(operands[int(number)].strides)
+            )
+            varies.append(is_array or any(varies[position] for position in arguments))
+            wide |= varies[-1] and dtype.endswith("64")
+        wide |= any(result.dtype.itemsize == 8 for result in results)
     return isa.current().lanes(8 if wide else 4)
 
 
@@ -121,14 +130,18 @@ def bind(
 ) -> Fused:
     """The expression as a kernel sees it, given each array's strides along the kernel's axes.
 
-    `streams` is for a kernel that writes its results front to back, and never reads them.
+    `streams` is for a kernel that walks its arrays front to back, and never reads its results.
     """
+
+    def walked(array: Operand) -> Operand:
+        return Streamed(**vars(array)) if streams and array.nbytes >= _STREAMED_BYTES else array
 
     def result(array: Operand, along: Strides) -> Tensor:
         *outer, last = along
-        if streams and array.nbytes >= _STREAMED_BYTES and array.dtype.itemsize >= 4:
-            array = Streamed(**vars(array))
-        return Tensor(array, (*outer, Fixed(1) if last in (0, 1) else last))  # Only a single cell has a 0.
+        return Tensor(
+            walked(array) if array.dtype.itemsize >= 4 else array,
+            (*outer, Fixed(1) if last in (0, 1) else last),
+        )  # Only a single cell has a 0.
 
     def partial(array: Operand) -> Tensor:
         *outer, _, last = strides(replace(array, strides=array.strides[:2] + (0,) * len(array.strides[2:])))
@@ -136,7 +149,7 @@ def bind(
 
     return Fused(
         expression.formula,
-        tuple(tensor(array, strides(array), tiled) for array in expression.operands),
+        tuple(tensor(walked(array), strides(array), tiled) for array in expression.operands),
         tuple(result(array, strides(array)) for array in expression.results),
         tuple(map(partial, expression.sums)),
     )

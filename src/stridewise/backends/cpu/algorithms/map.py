@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from ....ir.layout import ceil_div, merge_axes, order_of
 from ....ir.plan import Operand, Step
 from ..kernels.loops import Cut, Grid
-from ..kernels.map import MapArguments, TransposeArguments, elementwise, transposing
+from ..kernels.map import MapArguments, TransposeArguments, elementwise, transposing, weaving
 from ..launch import Fixed, Launch
 from .base import TASK_ELEMENTS, Run, bind, extent, lanes_for_formulas, stride_along
 
 # A transposing task covers this many rows and columns: 32 KB of float32 each way, in whole cache lines.
 _BLOCK = 64, 128
+# Weaving unrolls the formula once for each cell of the innermost axis.
+_MOST_STRANDS = 4
 
 
 def launch_map(step: Step) -> Launch:
@@ -22,7 +24,12 @@ def launch_map(step: Step) -> Launch:
     runs = merge_axes(
         shape, order_of(shape, y.results[0].strides), [array.strides for array in y.arrays]
     ) or [()]
-    if extent(shape, runs[-1]) <= lanes // 2 and len(runs) > 1 and extent(shape, runs[-2]) >= 4 * lanes:
+    if extent(shape, runs[-1]) <= lanes // 2 and len(runs) > 1 and extent(shape, runs[-2]) >= lanes:
+        if (strands := extent(shape, runs[-1])) <= _MOST_STRANDS and all(
+            (stride_along(result, runs[-2]), stride_along(result, runs[-1])) == (strands, 1)
+            for result in y.results
+        ):
+            return _launch_weaving(step, runs, lanes)
         runs[-2:] = runs[-1], runs[-2]  # Strided lanes that are all used beat a vector that is mostly masked.
     elif extent(shape, runs[-1]) >= lanes and (across := _crossing_run(y.operands, runs, lanes)):
         return _launch_transposing(
@@ -33,6 +40,14 @@ def launch_map(step: Step) -> Launch:
     size = math.prod(shape)
     arguments = MapArguments(fused, tuple(extent(shape, run) for run in runs), size, TASK_ELEMENTS)
     return Launch(elementwise, lanes, arguments, ceil_div(size, TASK_ELEMENTS))
+
+
+def _launch_weaving(step: Step, runs: Sequence[Run], lanes: int) -> Launch:
+    *walked, inner = [()] * (3 - len(runs)) + list(runs)
+    fused = bind(step.epilogue, lambda array: tuple(stride_along(array, run) for run in (inner, *walked)))
+    extents, strands = tuple(extent(step.shape, run) for run in walked), extent(step.shape, inner)
+    arguments = MapArguments(fused, extents, math.prod(extents), TASK_ELEMENTS // 4)
+    return Launch(weaving, (lanes, strands), arguments, ceil_div(math.prod(extents), TASK_ELEMENTS // 4))
 
 
 def _crossing_run(operands: Sequence[Operand], runs: Sequence[Run], lanes: int) -> Run | None:

@@ -9,14 +9,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....ir.arrays import CACHE_LINE
+from ....ir.arrays import CACHE_LINE, aligned_zeros
 from ....ir.dtypes import DType, name_of
-from ....ir.layout import Strides, ceil_div, dense_strides, merge_axes, round_up
-from ....ir.node import Host, Node, apply
+from ....ir.layout import Strides, ceil_div, channels_last, dense_strides, merge_axes, round_up
+from ....ir.node import Host, Node, Spec, apply
 from ....ir.plan import Expression, Formula, Operand, Step, Term
 from ....primitives.elementwise import in_order
-from ....primitives.resample import AxisTaps, Resample, Winner
+from ....primitives.resample import AxisTaps, Resample, Unpool, Winner
 from ....primitives.taps import Taps
+from ....primitives.views import reshape
 from ..kernels.reduce import Reducer
 from ..kernels.resample import ResampleArguments, TapAxis, Terms, resample
 from ..launch import Fixed, Launch
@@ -31,11 +32,12 @@ from .base import (
     reading,
     stride_along,
     tensor,
+    with_channels_inside,
 )
 
 # Elements in a piece of a line, which leaves room in the first cache for the lines that it is made of.
 _PIECE = 2048
-_MOST_UNROLLED = 4
+_MOST_UNROLLED, _MOST_UNROLLED_TERMS = 4, 10
 # Where each input is read more often than this, the axes are worth a step each.
 _MOST_READS = 32
 
@@ -71,10 +73,20 @@ class Resampling(CpuAlgorithm):
         y = Expression(Formula(formula.terms, formula.results[: len(results)]), operands, results)
         return self._launch(step.anchor, load, y, *indices)
 
-    def _launch(self, node: Node, x: Expression, y: Expression, indices: Operand | None = None) -> Launch:
-        shape, source, taps, dtype = node.shape, node.inputs[-1], self.resample.taps, node.inputs[-1].dtype
-        places = (0, 0, *dense_strides(source.shape[2:])) if indices else (0,) * node.ndim
-        arrays = [*x.operands, *y.arrays, *([indices] if indices else [])]
+    def _launch(
+        self,
+        node: Node,
+        x: Expression,
+        y: Expression,
+        indices: Operand | None = None,
+        winners: Operand | None = None,
+    ) -> Launch:
+        source = node.inputs[-1 if isinstance(self, Indices) else 0]
+        shape, taps, dtype = node.shape, self.resample.taps, source.dtype
+        places: Strides = (0,) * node.ndim
+        if indices or winners:
+            places = (0, 0, *dense_strides((source.shape if indices else shape)[2:]))
+        arrays = [*x.operands, *y.arrays, *filter(None, (indices, winners))]
         outer = _runs(node, taps, self.line, [places, *(array.strides for array in arrays)])
         line = self.line or outer.pop()
         outer = (
@@ -94,12 +106,13 @@ class Resampling(CpuAlgorithm):
         size = math.prod(extents)
         task_size = ceil_div(TASK_ELEMENTS * size, max(source.size, node.size))
         arguments = ResampleArguments(
-            bind(x, strides),
+            bind(x, strides, streams=True),
             bind(y, strides, streams=True),
             indices and tensor(indices, (*strides(indices)[:-1], strides(indices)[-1] or 1)),
+            winners and tensor(winners, strides(winners)),
             extents,
             axes=tuple(_axis(along, dtype) if run and (along := taps[run[0]]) else None for run in outer),
-            place_steps=tuple(places[run[-1]] if run and indices else Fixed(0) for run in outer),
+            place_steps=tuple(places[run[-1]] if run and any(places) else Fixed(0) for run in outer),
             cells=math.prod(source.shape[2:]),
             piece=_PIECE,
             length=length,
@@ -126,6 +139,30 @@ class Indices(Resampling):
         (x,) = step.weights
         nothing = Expression(Formula((Term("anchor", name_of(x.dtype)),), ()), ())
         return self._launch(step.anchor, reading(x), nothing, *step.epilogue.results)
+
+
+class Unpooling(Resampling):
+    """Inputs: dy and the winners. Each cell asks the windows that hold it, so it is written once."""
+
+    def launch(self, step: Step, load: Expression) -> Launch:
+        assert step.anchor
+        return self._launch(step.anchor, load, step.epilogue, winners=step.weights[0])
+
+
+def lower_unpool(node: Node, unpool: Unpool) -> Node | None:
+    """If vectors can run along the channels. Otherwise a scatter is quicker."""
+    pooled = tuple(along.outputs if along else n for along, n in zip(unpool.taps, unpool.shape))
+    dy, winners = (reshape(source, pooled) for source in node.inputs)
+    if (
+        winners.strides[1] != 1
+        or 2 * node.shape[1] < lanes_for(node.dtype)
+        or node.size != math.prod(unpool.shape)
+    ):
+        return None
+    adjoint = Resample("sum", tuple(along and along.transposed for along in unpool.taps))
+    spec = Spec.dense(unpool.shape, node.dtype, channels_last(dy.ndim))
+    algorithm = Unpooling(unpool.label(), unpool.flops(node), spec, adjoint, ())
+    return reshape(apply(algorithm, with_channels_inside(dy), winners), node.shape)
 
 
 def lower(node: Node, primitive: Resample | Winner) -> Node:
@@ -189,24 +226,33 @@ def _terms(taps: Taps, inner: int, lanes: int, dtype: DType, index: DType | None
     _, firsts, terms = np.unique(
         alike * (taps.length * inner) + offsets, return_index=True, return_inverse=True
     )
-    chosen, weights = np.zeros((len(firsts), lanes), np.int32), np.zeros((len(firsts), lanes), dtype)
-    chosen[terms, targets % lanes] = sources - offsets
-    weights[terms, targets % lanes] = np.repeat(table.weights, inner)
+    owners = vectors[firsts]
+    starts = np.searchsorted(owners, np.arange(count + 1)).astype(np.int64)
+    most = int(np.diff(starts).max())
+    unrolls = 0 < most <= _MOST_UNROLLED_TERMS  # Empty terms then fill each vector's up to that many.
+    slots = np.arange(len(firsts)) + (owners * most - starts[owners] if unrolls else 0)
+    shape = (count * most if unrolls else len(firsts), lanes)
+    chosen, weights = aligned_zeros(shape, np.dtype(np.int32)), aligned_zeros(shape, dtype)
+    chosen[slots[terms], targets % lanes] = sources - offsets
+    weights[slots[terms], targets % lanes] = np.repeat(table.weights, inner)
 
     each = max(1, _PIECE * taps.outputs // (max(taps.length, taps.outputs) * lanes))
     edges, length = np.append(np.arange(0, count, each), count), taps.length * inner
     low = _each(np.minimum, vectors // each, sources, len(edges) - 1, length)
     high = np.maximum(_each(np.maximum, vectors // each, sources + 1, len(edges) - 1, 0), low)
+    reads = np.repeat(low, each * most)[: shape[0]] if unrolls else np.empty(shape[0], np.int64)
+    reads[slots] = offsets[firsts]
     places = None if index is None else (np.arange(length + lanes) // inner * place_step).astype(index)
     return Terms(
         np.stack([edges[:-1], edges[1:], low, high], axis=1),
-        np.searchsorted(vectors[firsts], np.arange(count + 1)).astype(np.int64),
-        offsets[firsts],
+        starts,
+        reads,
         chosen,
         weights,
         places,
         outputs,
         round_up((int((high - low).max()) + lanes) * dtype.itemsize, CACHE_LINE),
+        Fixed(most if unrolls else 0),
     )
 
 

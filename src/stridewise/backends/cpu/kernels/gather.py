@@ -97,7 +97,9 @@ def _clear(k: Builder, s: IndexSchedule, y: Tensor, length: Int, inner: tuple[Va
         sweep(k, start, end, s.reducer.lanes, store)
 
     if s.has_inner_axis:
-        with k.loop(length) as position:
+        with k.when((inner[1] - inner[0] == y.strides[0]) & is_fixed(y.strides[1], 1)):  # No gaps.
+            zeros(y.at(0), inner[0], inner[0] + length * y.strides[0])
+        with k.otherwise(), k.loop(length) as position:
             zeros(y.at(position), *inner)
     else:
         zeros(Tensor(y.data, y.strides[:1]), k.convert(0), k.convert(length))

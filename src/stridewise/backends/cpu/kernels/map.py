@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ....lang.builder import Builder
-from ....lang.values import Int, Value, at_most, select, transpose
+from ....lang.values import Int, Value, at_most, join, select, transpose
 from ..launch import Tasks
 from .access import Fused, Tensor, is_fixed
 from .loops import Cut, Grid, runs, sweep
@@ -30,6 +30,28 @@ def elementwise(k: Builder, tasks: Tasks, lanes: int, a: MapArguments) -> None:
         sweep(
             k, low, high, lanes, lambda at, width, count: line.moved(at).store(k, width, count), unrolls=False
         )
+
+
+def weaving(k: Builder, tasks: Tasks, schedule: tuple[int, int], a: MapArguments) -> None:
+    """For results whose innermost axis has a few `strands`.
+
+    That axis comes first here, and not in `extents`.
+    """
+    (lanes, strands), y = schedule, a.y.with_scalars_loaded()
+    woven = [strand * lanes + lane for lane in range(lanes) for strand in range(strands)]
+    with runs(k, tasks.first * a.task_size, at_most(tasks.end * a.task_size, a.size), a.extents) as (
+        index,
+        low,
+        high,
+    ):
+        lines = [y.at(strand, *index) for strand in range(strands)]
+        with k.when(high - low >= lanes), k.loop(low, high, lanes) as cell:
+            at = at_most(cell, high - lanes)  # The last vector slides back over the one before.
+            values = [line.evaluate(k, [t.moved(at).load(lanes) for t in line.operands]) for line in lines]
+            for tensor, vectors in zip(lines[0].results, zip(*values)):
+                tensor.moved(at).data.store(join([vector.spread(lanes) for vector in vectors]).shuffle(woven))
+        with k.otherwise(), k.loop(low, high) as at, k.loop(strands) as strand:
+            y.at(strand, *index).moved(at).store(k, 1)
 
 
 class TransposeArguments(NamedTuple):

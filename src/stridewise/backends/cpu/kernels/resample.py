@@ -37,12 +37,14 @@ class Terms(NamedTuple):
     places: Any  # For a maximum's index: how far along a plane each staged element lies.
     outputs: Int
     staged_bytes: Int
+    each: Int  # If it is not 0, every vector has this many terms, and they are unrolled.
 
 
 class ResampleArguments(NamedTuple):
     x: Fused  # Axes (*outer, line)
     y: Fused
     indices: Tensor | None
+    winners: Tensor | None  # Like x. With them, a tap counts only for the output whose place it names.
     extents: tuple[Int, ...]  # The outer axes, and the pieces of a line.
     axes: tuple[TapAxis | None, ...]
     place_steps: tuple[Int, ...]  # How far along a plane each outer axis moves.
@@ -58,6 +60,7 @@ class _Tap(NamedTuple):
     x: Fused
     weight: Value | None
     place: Value
+    winners: Tensor | None
 
 
 # Takes a tap's value, its weight, and a function that gives its place.
@@ -82,7 +85,8 @@ class _Line:
         self.y, self.indices = y.at(*index), a.indices and a.indices.at(*index)
         kept = [0 if axis else position for axis, position in zip(a.axes, index)]
         place = sum((position * step for position, step in zip(kept, a.place_steps)), k.convert(0))
-        self.corner = _Tap(a.x.moved(*kept), None, place)
+        self.corner = _Tap(a.x.moved(*kept), None, place, a.winners and a.winners.moved(*kept))
+        self.place = sum((position * step for position, step in zip(index, a.place_steps)), k.convert(0))
         self.tapped = [
             (n, axis, *table_row(axis.starts + index[n], k.convert(0), 2))
             for n, axis in enumerate(a.axes)
@@ -127,20 +131,22 @@ class _Line:
         sweep(k, low, high, lanes, stage, unrolls=not self.indices)
         with k.loop(first, end) as vector:
 
+            def one_term(visit: _Visit, term: Value) -> None:
+                offset, chosen = (terms.offsets + term).load(), (terms.lanes + term * lanes).load(lanes)
+                weight = (terms.weights + term * lanes).load(lanes)
+
+                def taken(staged: Pointer, other: Value) -> Value:
+                    return select(weight != 0, permute((staged + offset).load(lanes), chosen), other)
+
+                visit(taken(values, self._empty(lanes)), weight, lambda: taken(places, self._nowhere()))
+
             def each_term(visit: _Visit) -> None:
-                with k.loop(*table_row(terms.starts + vector, k.convert(0), 2)) as term:
-                    offset, chosen = (terms.offsets + term).load(), (terms.lanes + term * lanes).load(lanes)
-                    weight = (terms.weights + term * lanes).load(lanes)
-                    value = select(
-                        weight != 0, permute((values + offset).load(lanes), chosen), self._empty(lanes)
-                    )
-                    visit(
-                        value,
-                        weight,
-                        lambda: select(
-                            weight != 0, permute((places + offset).load(lanes), chosen), self._nowhere()
-                        ),
-                    )
+                assert isinstance(terms.each, Fixed)
+                for number in range(terms.each):
+                    one_term(visit, vector * terms.each + number)
+                if not terms.each:
+                    with k.loop(*table_row(terms.starts + vector, k.convert(0), 2)) as term:
+                        one_term(visit, term)
 
             at, (value, place) = vector * lanes, self._combined(each_term, lanes)
             with k.when(at + lanes <= terms.outputs):
@@ -157,14 +163,20 @@ class _Line:
         def each_tap(visit: _Visit, tap: _Tap = self.corner, depth: int = 0) -> None:
             if depth == len(self.tapped):
                 value = tap.x.moved(*[0] * len(self.a.axes), at).load(self.k, width, count)
+                if tap.winners:
+                    named = tap.winners.moved(*[0] * len(self.a.axes), at).load(width, count)
+                    value = select(named == self.place.cast(named.type.element), value, 0.0)
                 visit(value, tap.weight, lambda: tap.place.cast(self._nowhere().type.element))
                 return
             number, axis, first, end = self.tapped[depth]
 
             def descend(source: Value, weight: Value) -> None:
                 x, place = tap.x.moved(*[0] * number, source), tap.place + source * self.a.place_steps[number]
+                winners = tap.winners and tap.winners.moved(*[0] * number, source)
                 each_tap(
-                    visit, _Tap(x, weight if tap.weight is None else weight * tap.weight, place), depth + 1
+                    visit,
+                    _Tap(x, weight if tap.weight is None else weight * tap.weight, place, winners),
+                    depth + 1,
                 )
 
             if self.unrolled and depth + 1 == len(self.tapped):
