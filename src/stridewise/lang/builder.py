@@ -55,7 +55,8 @@ class _Scope:
 class Builder:
     """Collects the statements of one program."""
 
-    def __init__(self, converts_halves: bool = False) -> None:
+    def __init__(self, converts_halves: bool = False, index: Type = INDEX) -> None:
+        self.index = index
         self.converts_halves = converts_halves  # Whether the target has instructions for float16.
         self.program = Program()
         self._scopes = [_Scope(self.program.body, is_loop=False)]
@@ -76,8 +77,9 @@ class Builder:
         self.program.parameters.append(self.register(type))
         return Value(self, self.program.parameters[-1])
 
-    def convert(self, value: Value | float, type: Type = INDEX) -> Value:
+    def convert(self, value: Value | float, type: Type | None = None) -> Value:
         """A number or a scalar as a value of `type`. Elements are never converted silently."""
+        type = type or self.index
         if not isinstance(value, Value):
             return Value(self, Literal(type, float(value) if type.is_float else int(value)))
         if value.type == type:
@@ -88,7 +90,7 @@ class Builder:
             return Value(self, Literal(type, value.operand.value))
         return self.compute(type, "splat", value)
 
-    def variable(self, initial: Value | float, type: Type = INDEX) -> Variable:
+    def variable(self, initial: Value | float, type: Type | None = None) -> Variable:
         return Variable(self, initial if isinstance(initial, Value) else self.convert(initial, type))
 
     def array(self, element: str, length: int) -> Pointer:
@@ -117,7 +119,7 @@ class Builder:
         since the loop's bounds may be what keeps the divisor from 0.
         """
         innermost = len(self._scopes) - 1
-        if type not in (INDEX, POINTER, Type("bool")) or operation in ("divide", "remainder"):
+        if type not in (self.index, POINTER, Type("bool")) or operation in ("divide", "remainder"):
             return innermost
         needed = max(self._depths.get(value.key, 0) for value in values)
         return next((d for d in range(needed, innermost) if self._scopes[d + 1].is_loop), innermost)
@@ -137,7 +139,7 @@ class Builder:
         """Like `range`, at run time."""
         bounds = (0, start, step) if stop is None else (start, stop, step)
         first, last, stride = _operands(*map(self.convert, bounds))
-        loop = Loop(self.register(INDEX), first, last, stride, [])
+        loop = Loop(self.register(self.index), first, last, stride, [])
         self._block.append(loop)
         with self._inside(loop.body, is_loop=True):
             self._depths[loop.counter.number] += 1

@@ -104,4 +104,5 @@ class Program:
     parameters: list[Register] = field(default_factory=list)
     variables: list[Register] = field(default_factory=list)
     arrays: list[tuple[Register, Type]] = field(default_factory=list)  # An address, and what lies there.
+    shared: list[tuple[Register, Type]] = field(default_factory=list)  # Likewise, for a GPU's work-group.
     body: list[Statement] = field(default_factory=list)

@@ -111,7 +111,8 @@ class Value:
 
     def within(self, length: Int) -> Value:
         """`0 <= self < length`, in one comparison."""
-        return self.bitcast("uint64") < self.k.convert(length).bitcast("uint64")
+        unsigned = f"uint{self.type.bits}"
+        return self.bitcast(unsigned) < self.k.convert(length, self.type).bitcast(unsigned)
 
     def cast(self, element: str) -> Value:
         """The nearest value of another type. Floats saturate when they become integers."""

@@ -123,5 +123,13 @@ class Unpool(Scatter):
     taps: AxisTaps = ()
     shape: Shape = ()  # Of the array that was pooled.
 
+    def as_gather(self) -> tuple[Resample, Shape] | None:
+        """The sum over each cell's windows, and the shape of dy for it. None if there is a spare cell."""
+        if self.length != math.prod(self.shape[2:]):
+            return None
+        return Resample("sum", tuple(taps and taps.transposed for taps in self.taps)), _resized(
+            self.shape, self.taps
+        )
+
     def label(self) -> str:
         return "max pool gradient"

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
-from ....ir.backend import Algorithm
-from ....ir.dtypes import DType, name_of
-from ....ir.layout import Order, Shape, Strides, channels_last, merge_axes
-from ....ir.node import Node, Spec
-from ....ir.plan import Expression, Formula, Operand, Step, Term
+from ....ir.dtypes import DType
+from ....ir.layout import Strides, channels_last
+from ....ir.node import Node
+from ....ir.plan import Expression, Operand, Step
 from ....primitives.elementwise import in_order
 from ....primitives.geometry import Window, Windows
+from ...shared.access import Fused, Tensor
+from ...shared.arguments import Fixed, Streamed
+from ...shared.steps import Lowered, varying_types
 from .. import isa
-from ..kernels.access import Fused, Tensor
-from ..launch import Fixed, Launch, LibraryCall, Streamed
+from ..launch import Launch, LibraryCall
 
 # A large step offers at least this many tasks, so that it fills a large machine and balances on a small one.
 MANY_TASKS = 64
@@ -25,20 +25,7 @@ TASK_ELEMENTS = 8192
 _STREAMED_BYTES = 24 << 20
 
 
-class CpuAlgorithm(Algorithm):
-    title: str
-    work: int
-    result: Spec
-
-    def infer(self, *inputs: Node) -> Spec:
-        return self.result
-
-    def label(self) -> str:
-        return self.title
-
-    def flops(self, node: Node) -> int:
-        return self.work
-
+class CpuAlgorithm(Lowered):
     def launch(self, step: Step, load: Expression) -> Launch | LibraryCall:
         raise NotImplementedError
 
@@ -47,29 +34,13 @@ class CpuAlgorithm(Algorithm):
         return None
 
 
-def identity_of(node: Node, order: Order | None = None) -> tuple[str, int, Spec]:
-    """The first three fields of an algorithm that stands for `node`, and leaves its result in that order."""
-    spec = node.spec if order is None else Spec.dense(node.shape, node.dtype, order)
-    return node.primitive.label(), node.primitive.flops(node), spec
-
-
 def lanes_for(dtype: DType) -> int:
     return isa.current().lanes(max(dtype.itemsize, 4))
 
 
 def lanes_for_formulas(*expressions: Expression) -> int:
-    """A vector of the widest type in them. What is made of scalars alone takes no lanes."""
-    wide = False
-    for formula, operands, results, _ in expressions:
-        varies: list[bool] = []
-        for operation, dtype, arguments, number in formula.terms:
-            is_array = operation == "anchor" or (
-                operation == "operand" and any(operands[int(number)].strides)
-            )
-            varies.append(is_array or any(varies[position] for position in arguments))
-            wide |= varies[-1] and dtype.endswith("64")
-        wide |= any(result.dtype.itemsize == 8 for result in results)
-    return isa.current().lanes(8 if wide else 4)
+    """A vector of the widest type in them."""
+    return isa.current().lanes(8 if any(name.endswith("64") for name in varying_types(*expressions)) else 4)
 
 
 def has_few_channels(channels: int, dtype: DType) -> bool:
@@ -78,11 +49,6 @@ def has_few_channels(channels: int, dtype: DType) -> bool:
 
 def is_channels_first(x: Node) -> bool:
     return x.strides[-1] == 1 and x.order[-1] != 1
-
-
-def has_even_pixels(shape: Shape, arrays: Sequence[Strides]) -> bool:
-    """Whether each array steps through all the spatial axes with one stride."""
-    return len(merge_axes(shape, range(2, len(shape)), arrays)) <= 1
 
 
 def in_three_axes(windows: Windows) -> Windows:
@@ -94,25 +60,9 @@ def with_channels_inside(x: Node) -> Node:
     return x if x.strides[1] == 1 or x.shape[1] == 1 else in_order(x, channels_last(x.ndim))
 
 
-Run = tuple[int, ...]
-
-
-def extent(shape: Shape, run: Run) -> int:
-    return math.prod(shape[axis] for axis in run)
-
-
-def stride_along(array: Operand | Node, run: Run) -> int:
-    moving = [axis for axis in run if array.shape[axis] > 1]
-    return array.strides[(moving or run)[-1]] if run else 0
-
-
 def small_stride(stride: int) -> int:
     """Compiled in if a vector at that stride is a few whole vectors and a shuffle."""
     return Fixed(stride) if 0 <= stride <= 4 else stride
-
-
-def reading(array: Operand) -> Expression:
-    return Expression(Formula((Term("operand", name_of(array.dtype)),), (0,)), (array,))
 
 
 def tensor(array: Operand, strides: Strides, tiled: bool = False) -> Tensor:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from ....ir.layout import Strides, ceil_div
 from ....ir.node import Node, apply
 from ....ir.plan import Expression, Operand, Step
+from ...shared.steps import identity_of
 from ..kernels.blend import BlendArguments, blend_channels, blend_points
 from ..launch import Launch
-from .base import TASK_ELEMENTS, CpuAlgorithm, bind, identity_of, lanes_for, tensor
+from .base import TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for, tensor
 
 
 class Blending(CpuAlgorithm):

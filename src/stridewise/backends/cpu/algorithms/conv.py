@@ -11,7 +11,8 @@ from ....ir.node import Node, apply
 from ....primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution, Matmul
 from ....primitives.elementwise import in_order
 from ....primitives.views import cut, reshape
-from . import fft, long_sums, planes, product, strip_gradients, strips, transposed, weight_product, winograd
+from ...shared import long_sums, transposed
+from . import fft, planes, product, strip_gradients, strips, weight_product, winograd
 from .base import has_few_channels, is_channels_first, lanes_for, with_channels_inside
 from .library import lower_reference
 from .strip_tables import Axis

@@ -20,7 +20,8 @@ from ....ir.layout import Shape, ceil_div
 from ....ir.node import Host, Node, apply
 from ....primitives.contraction import Conv
 from ....primitives.geometry import Window, Windows
-from .base import identity_of, lanes_for
+from ...shared.steps import identity_of
+from .base import lanes_for
 from .library import LibraryAlgorithm
 
 # Cells in the largest array of scratch, which is 4 MB. About a dozen are alive when NaNs are being traced.

@@ -10,12 +10,14 @@ from ....ir.node import Node, apply
 from ....ir.plan import Expression, Operand, Step
 from ....primitives.elementwise import cast
 from ....primitives.gather import Indexed, Scatter
-from ..kernels.access import Tensor
+from ...shared.access import Tensor
+from ...shared.arguments import Fixed
+from ...shared.reducer import Reducer
+from ...shared.steps import extent, identity_of, stride_along
 from ..kernels.gather import IndexArguments, IndexSchedule, gather, scatter
 from ..kernels.loops import Cut, Grid
-from ..kernels.reduce import Reducer
-from ..launch import FAULT, Fixed, Launch
-from .base import TASK_ELEMENTS, CpuAlgorithm, extent, identity_of, lanes_for, stride_along, tensor
+from ..launch import FAULT, Launch
+from .base import TASK_ELEMENTS, CpuAlgorithm, lanes_for, tensor
 
 # The narrowest range of the inner axis: whole cache lines.
 _LEAST_INNER = 32

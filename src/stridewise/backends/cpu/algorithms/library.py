@@ -6,8 +6,9 @@ import numpy as np
 
 from ....ir.node import Host, Node, Primitive, apply
 from ....ir.plan import Expression, Step
+from ...shared.steps import identity_of
 from ..launch import LibraryCall
-from .base import CpuAlgorithm, identity_of
+from .base import CpuAlgorithm
 
 
 class LibraryAlgorithm(CpuAlgorithm):

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 
 from ....ir.layout import ceil_div, merge_axes, order_of
 from ....ir.plan import Operand, Step
+from ...shared.arguments import Fixed
+from ...shared.steps import Run, crossing_run, extent, stride_along
 from ..kernels.loops import Cut, Grid
 from ..kernels.map import MapArguments, TransposeArguments, elementwise, transposing, weaving
-from ..launch import Fixed, Launch
-from .base import TASK_ELEMENTS, Run, bind, extent, lanes_for_formulas, stride_along
+from ..launch import Launch
+from .base import TASK_ELEMENTS, bind, lanes_for_formulas
 
 # A transposing task covers this many rows and columns: 32 KB of float32 each way, in whole cache lines.
 _BLOCK = 64, 128
@@ -31,7 +33,7 @@ def launch_map(step: Step) -> Launch:
         ):
             return _launch_weaving(step, runs, lanes)
         runs[-2:] = runs[-1], runs[-2]  # Strided lanes that are all used beat a vector that is mostly masked.
-    elif extent(shape, runs[-1]) >= lanes and (across := _crossing_run(y.operands, runs, lanes)):
+    elif extent(shape, runs[-1]) >= lanes and (across := crossing_run(y.operands, runs, lanes)):
         return _launch_transposing(
             step, [*(run for run in runs[:-1] if run != across), across, runs[-1]], lanes
         )
@@ -48,16 +50,6 @@ def _launch_weaving(step: Step, runs: Sequence[Run], lanes: int) -> Launch:
     extents, strands = tuple(extent(step.shape, run) for run in walked), extent(step.shape, inner)
     arguments = MapArguments(fused, extents, math.prod(extents), TASK_ELEMENTS // 4)
     return Launch(weaving, (lanes, strands), arguments, ceil_div(math.prod(extents), TASK_ELEMENTS // 4))
-
-
-def _crossing_run(operands: Sequence[Operand], runs: Sequence[Run], lanes: int) -> Run | None:
-    """An axis along which some operand is contiguous, though it is not along the result's last."""
-    for array in operands:
-        if stride_along(array, runs[-1]) not in (0, 1):
-            for run in runs[:-1]:
-                if stride_along(array, run) == 1 and extent(array.shape, run) >= lanes:
-                    return run
-    return None
 
 
 def _launch_transposing(step: Step, runs: Sequence[Run], side: int) -> Launch:

@@ -11,9 +11,10 @@ from ....ir.plan import Expression, Step
 from ....primitives.geometry import Windows
 from ....primitives.pad import Pad
 from ....primitives.pad import pad as pad_node
+from ...shared.steps import Run, extent, identity_of, stride_along
 from ..kernels.pad import PadArguments, Padder, pad
 from ..launch import Launch
-from .base import TASK_ELEMENTS, CpuAlgorithm, Run, extent, identity_of, lanes_for, stride_along, tensor
+from .base import TASK_ELEMENTS, CpuAlgorithm, lanes_for, tensor
 
 
 class Border(CpuAlgorithm):

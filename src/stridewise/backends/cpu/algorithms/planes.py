@@ -17,26 +17,16 @@ from ....primitives.contraction import Convolution
 from ....primitives.elementwise import in_order
 from ....primitives.geometry import Window, Windows
 from ....primitives.views import reshape
+from ...shared.access import Tensor
+from ...shared.arguments import Fixed
+from ...shared.reducer import Reducer
+from ...shared.steps import has_even_pixels, identity_of, reading, stride_along
 from .. import isa
-from ..kernels.access import Tensor
 from ..kernels.loops import Cut, Grid
 from ..kernels.planes import PlaneArguments, PlaneSchedule, plane_gradients, planes
 from ..kernels.product import WindowAxis
-from ..kernels.reduce import Reducer
-from ..launch import Fixed, Launch
-from .base import (
-    MANY_TASKS,
-    CpuAlgorithm,
-    bind,
-    has_even_pixels,
-    identity_of,
-    in_three_axes,
-    lanes_for,
-    reading,
-    small_stride,
-    stride_along,
-    tensor,
-)
+from ..launch import Launch
+from .base import MANY_TASKS, CpuAlgorithm, bind, in_three_axes, lanes_for, small_stride, tensor
 from .reduce import sum_parts
 from .tiling import FAR_BYTES, LEAST_WORK
 

@@ -19,21 +19,13 @@ from ....primitives.contraction import Conv
 from ....primitives.elementwise import in_order
 from ....primitives.geometry import Windows
 from ....primitives.views import broadcast, cut, reshape, transpose
-from ..kernels.access import Tensor
+from ...shared.access import Tensor
+from ...shared.arguments import Fixed
+from ...shared.steps import Run, extent, has_even_pixels, identity_of, stride_along
 from ..kernels.loops import Cut, Grid
 from ..kernels.product import ProductArguments, ProductSchedule, Reading, Tile, WindowAxis, product
-from ..launch import Fixed, Launch
-from .base import (
-    CpuAlgorithm,
-    Run,
-    bind,
-    extent,
-    has_even_pixels,
-    identity_of,
-    lanes_for,
-    stride_along,
-    with_channels_inside,
-)
+from ..launch import Launch
+from .base import CpuAlgorithm, bind, lanes_for, with_channels_inside
 from .pad import padded, padded_windows
 from .reduce import is_side_sum
 from .tiling import FAR_BYTES, Blocks, choose_tile, cut_blocks, unroll_for

@@ -8,21 +8,16 @@ from collections.abc import Sequence
 from ....ir.dtypes import name_of
 from ....ir.layout import Strides, ceil_div, merge_axes, round_up
 from ....ir.node import Node, Spec, apply
-from ....ir.plan import Expression, Formula, Operand, Step, Term
+from ....ir.plan import Expression, Operand, Step
 from ....primitives.elementwise import Elementwise
 from ....primitives.reduction import Reduce
 from ....primitives.views import reshape
+from ...shared.reducer import Reducer
+from ...shared.steps import extent, stride_along, writing
 from ..kernels.loops import INTERLEAVED, Cut
-from ..kernels.reduce import (
-    WAITING_BYTES,
-    ReduceArguments,
-    Reducer,
-    ReduceSchedule,
-    reduce_inner,
-    reduce_outer,
-)
+from ..kernels.reduce import WAITING_BYTES, ReduceArguments, ReduceSchedule, reduce_inner, reduce_outer
 from ..launch import Launch
-from .base import TASK_ELEMENTS, CpuAlgorithm, bind, extent, lanes_for_formulas, stride_along
+from .base import TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for_formulas
 
 # The most terms in one part, along the vectors and across them. Either way an accumulator adds up a few
 # hundred, which bounds the rounding error, and a long reduction becomes many tasks.
@@ -56,9 +51,7 @@ class Reduction(CpuAlgorithm):
 
 def launch_side_sums(step: Step) -> Launch:
     """For elementwise work with reductions beside it."""
-    ys = [
-        Expression(Formula((Term("anchor", name_of(y.dtype)),), (0,)), (), (y,)) for y in step.epilogue.sums
-    ]
+    ys = [writing(y) for y in step.epilogue.sums]
     return _launch(step.reductions, step.epilogue._replace(sums=()), ys)
 
 

@@ -18,22 +18,12 @@ from ....primitives.elementwise import in_order
 from ....primitives.resample import AxisTaps, Resample, Unpool, Winner
 from ....primitives.taps import Taps
 from ....primitives.views import reshape
-from ..kernels.reduce import Reducer
+from ...shared.arguments import Fixed
+from ...shared.reducer import Reducer
+from ...shared.steps import Run, extent, identity_of, reading, stride_along, without_sums
 from ..kernels.resample import ResampleArguments, TapAxis, Terms, resample
-from ..launch import Fixed, Launch
-from .base import (
-    TASK_ELEMENTS,
-    CpuAlgorithm,
-    Run,
-    bind,
-    extent,
-    identity_of,
-    lanes_for,
-    reading,
-    stride_along,
-    tensor,
-    with_channels_inside,
-)
+from ..launch import Launch
+from .base import TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for, tensor, with_channels_inside
 
 # Elements in a piece of a line, which leaves room in the first cache for the lines that it is made of.
 _PIECE = 2048
@@ -69,9 +59,7 @@ class Resampling(CpuAlgorithm):
 
     def launch(self, step: Step, load: Expression) -> Launch:
         assert step.anchor
-        formula, operands, results, indices = step.epilogue
-        y = Expression(Formula(formula.terms, formula.results[: len(results)]), operands, results)
-        return self._launch(step.anchor, load, y, *indices)
+        return self._launch(step.anchor, load, without_sums(step.epilogue), *step.epilogue.sums)
 
     def _launch(
         self,
@@ -151,15 +139,11 @@ class Unpooling(Resampling):
 
 def lower_unpool(node: Node, unpool: Unpool) -> Node | None:
     """If vectors can run along the channels. Otherwise a scatter is quicker."""
-    pooled = tuple(along.outputs if along else n for along, n in zip(unpool.taps, unpool.shape))
-    dy, winners = (reshape(source, pooled) for source in node.inputs)
-    if (
-        winners.strides[1] != 1
-        or 2 * node.shape[1] < lanes_for(node.dtype)
-        or node.size != math.prod(unpool.shape)
-    ):
+    if not (gather := unpool.as_gather()) or node.inputs[1].strides[1] != 1:
         return None
-    adjoint = Resample("sum", tuple(along and along.transposed for along in unpool.taps))
+    if 2 * node.shape[1] < lanes_for(node.dtype):
+        return None
+    adjoint, (dy, winners) = gather[0], (reshape(source, gather[1]) for source in node.inputs)
     spec = Spec.dense(unpool.shape, node.dtype, channels_last(dy.ndim))
     algorithm = Unpooling(unpool.label(), unpool.flops(node), spec, adjoint, ())
     return reshape(apply(algorithm, with_channels_inside(dy), winners), node.shape)

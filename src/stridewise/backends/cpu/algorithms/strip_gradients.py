@@ -10,11 +10,12 @@ from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, Step
 from ....primitives.contraction import ConvGradWeight
 from ....primitives.views import cut, reshape, transpose
+from ...shared.access import Tensor
+from ...shared.steps import identity_of, reading
 from .. import isa
-from ..kernels.access import Tensor
 from ..kernels.strips import strip_gradients
 from ..launch import Launch
-from .base import MANY_TASKS, identity_of, reading, with_channels_inside
+from .base import MANY_TASKS, with_channels_inside
 from .reduce import sum_parts
 from .strip_tables import Axis
 from .strips import LEAST_WORK, MOST_TERMS, StripAlgorithm, schedule_for

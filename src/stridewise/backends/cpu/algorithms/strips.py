@@ -13,23 +13,15 @@ from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, Operand, Step, is_light
 from ....primitives.elementwise import in_order
 from ....primitives.views import reshape, transpose
+from ...shared.access import Tensor
+from ...shared.arguments import Fixed
+from ...shared.reducer import Reducer
+from ...shared.steps import has_even_pixels, identity_of, stride_along
 from .. import isa
-from ..kernels.access import Tensor
 from ..kernels.loops import Cut, Grid
-from ..kernels.reduce import Reducer
 from ..kernels.strips import Stream, StripArguments, StripSchedule, strips
-from ..launch import Fixed, Launch
-from .base import (
-    MANY_TASKS,
-    CpuAlgorithm,
-    bind,
-    has_even_pixels,
-    identity_of,
-    is_channels_first,
-    lanes_for,
-    stride_along,
-    with_channels_inside,
-)
+from ..launch import Launch
+from .base import MANY_TASKS, CpuAlgorithm, bind, is_channels_first, lanes_for, with_channels_inside
 from .pad import padded
 from .reduce import is_side_sum
 from .strip_tables import Axis, Tables, cut_into_blocks, other_axes

@@ -21,10 +21,11 @@ from ....primitives.contraction import ConvGradWeight
 from ....primitives.elementwise import elementwise, in_order
 from ....primitives.geometry import Windows
 from ....primitives.views import cut, reshape, transpose
-from ..kernels.access import Tensor
+from ...shared.access import Tensor
+from ...shared.arguments import Fixed
 from ..kernels.loops import Cut, Grid
 from ..kernels.product import ProductArguments, ProductSchedule, Tile, WindowAxis, product
-from ..launch import Fixed, Launch
+from ..launch import Launch
 from .base import CpuAlgorithm, bind, lanes_for
 from .pad import padded_windows
 from .product import pack

@@ -17,7 +17,9 @@ from ....primitives.contraction import Conv, Matmul
 from ....primitives.elementwise import in_order
 from ....primitives.geometry import Windows
 from ....primitives.views import reshape, transpose
-from ..kernels.access import Tensor
+from ...shared.access import Tensor
+from ...shared.arguments import Fixed
+from ...shared.steps import identity_of
 from ..kernels.loops import Cut, Grid
 from ..kernels.product import Tile, WindowAxis
 from ..kernels.winograd import (
@@ -28,8 +30,8 @@ from ..kernels.winograd import (
     WinogradSchedule,
     winograd,
 )
-from ..launch import Fixed, Launch
-from .base import MANY_TASKS, CpuAlgorithm, bind, identity_of, in_three_axes, lanes_for, with_channels_inside
+from ..launch import Launch
+from .base import MANY_TASKS, CpuAlgorithm, bind, in_three_axes, lanes_for, with_channels_inside
 from .product import lower_matmul, pack
 from .tiling import FAR_BYTES, choose_tile, unroll_for
 

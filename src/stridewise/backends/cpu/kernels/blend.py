@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ....lang.builder import Builder
 from ....lang.program import Type
 from ....lang.values import Int, Value, at_most, first_lanes, select
+from ...shared.access import Fused, Tensor, is_fixed
 from ..launch import Tasks
-from .access import Fused, Tensor, is_fixed
 from .loops import runs, sweep
 
 

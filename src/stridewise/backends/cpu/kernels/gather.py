@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from ....lang.builder import Builder
 from ....lang.values import Int, Value, select
+from ...shared.access import Tensor, is_fixed
+from ...shared.reducer import Reducer
 from ..launch import Tasks
-from .access import Tensor, is_fixed
 from .loops import Cut, Grid, sweep
-from .reduce import Reducer
 
 
 class IndexSchedule(NamedTuple):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ....lang.builder import Builder
 from ....lang.values import Int, Value, at_most, join, select, transpose
+from ...shared.access import Fused, Tensor, is_fixed
 from ..launch import Tasks
-from .access import Fused, Tensor, is_fixed
 from .loops import Cut, Grid, runs, sweep
 
 

@@ -7,28 +7,17 @@ import operator
 from typing import NamedTuple
 
 from ....lang.builder import Builder
-from ....lang.values import Int, Value, at_least, at_most, select
+from ....lang.values import Int, Value, at_least, at_most
 from ....primitives.pad import Mode
+from ...shared.access import Tensor
+from ...shared.borders import source_cell
 from ..launch import Tasks
-from .access import Tensor
 from .loops import runs, sweep
 
 
 class Padder(NamedTuple):
     mode: Mode
     lanes: int
-
-    def source(self, cell: Value, length: Int) -> Value:
-        """Where a cell takes its value from, when counted from the input's first."""
-        if self.mode in ("constant", "edge"):
-            return at_most(at_least(cell, 0), length - 1)
-        if self.mode == "wrap":
-            return select(cell < 0, length - 1 - (-1 - cell) % length, abs(cell) % length)
-        if self.mode == "reflect":
-            phase = abs(cell) % at_least(2 * length - 2, 1)
-            return at_most(phase, 2 * length - 2 - phase)
-        phase = select(cell < 0, -1 - cell, cell) % (2 * length)
-        return at_most(phase, 2 * length - 1 - phase)
 
 
 class PadArguments(NamedTuple):
@@ -50,7 +39,7 @@ def pad(k: Builder, tasks: Tasks, padder: Padder, a: PadArguments) -> None:
         high,
     ):
         cells = [i - offset for i, offset in zip(index, a.before)]
-        x, y = a.x.at(*map(padder.source, cells, a.lengths)), a.y.at(*index)
+        x, y = a.x.at(*map(functools.partial(source_cell, padder.mode), cells, a.lengths)), a.y.at(*index)
         fills = padder.mode == "constant"
         inside = functools.reduce(operator.and_, map(Value.within, cells, a.lengths)) if fills else True
         with k.when(inside):
@@ -58,7 +47,7 @@ def pad(k: Builder, tasks: Tasks, padder: Padder, a: PadArguments) -> None:
             for border in ((low, start), (end, high)):
                 with k.loop(*border) as cell:
                     y.moved(cell).store(
-                        fill if fills else x.moved(padder.source(cell - before, length)).load()
+                        fill if fills else x.moved(source_cell(padder.mode, cell - before, length)).load()
                     )
 
             def copy(at: Value, width: int, count: Value | None) -> None:

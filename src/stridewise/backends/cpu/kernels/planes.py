@@ -17,11 +17,11 @@ from ....lang.builder import Builder
 from ....lang.memory import Pointer
 from ....lang.program import Type
 from ....lang.values import Int, Value, at_least, at_most, first_lanes, select
+from ...shared.access import Fused, Tensor
+from ...shared.reducer import Reducer
 from ..launch import Tasks
-from .access import Fused, Tensor
 from .loops import Cut, Grid, unravel
 from .product import WindowAxis
-from .reduce import Reducer
 
 
 class PlaneSchedule(NamedTuple):

@@ -22,8 +22,8 @@ from ....lang.memory import Pointer
 from ....lang.program import Type
 from ....lang.values import Int, Value, at_most, select
 from ....primitives.geometry import Window
+from ...shared.access import Fused, Tensor
 from ..launch import Tasks
-from .access import Fused, Tensor
 from .loops import Cut, Grid, sweep, unravel
 
 # "rows":    each row is a run of memory.

@@ -9,36 +9,17 @@ import functools
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from ....lang.builder import Builder, Variable
-from ....lang.program import Type
-from ....lang.scalars import BODIES
-from ....lang.values import Int, Value, at_most, first_lanes, select, split
-from ....primitives.reduction import COMBINERS, Kind, identity
+from ....lang.builder import Builder
+from ....lang.values import Int, Value, at_most, first_lanes, select
+from ...shared.access import Fused
+from ...shared.reducer import Reducer
 from ..launch import Tasks
-from .access import Fused
 from .loops import INTERLEAVED, Cut, runs, sweep
 
 # Across the vectors: the columns whose totals are kept at once, and the rows that are added between two
 # visits.
 COLUMNS, _BAND = 1024, 8
 WAITING_BYTES = 8 * COLUMNS
-
-
-class Reducer(NamedTuple):
-    kind: Kind
-    element: str
-    lanes: int
-
-    def start(self, k: Builder, lanes: int) -> Variable:
-        return k.variable(identity(self.kind, self.element), Type(self.element, lanes))
-
-    def combine(self, total: Value, value: Value) -> Value:
-        return BODIES[COMBINERS[self.kind].__name__](total, value)
-
-    def halve(self, vector: Value, lanes: int) -> Value:
-        while vector.type.lanes > lanes:
-            vector = self.combine(*split(vector, 2))
-        return vector
 
 
 class ReduceSchedule(NamedTuple):

@@ -15,10 +15,11 @@ from ....lang.builder import Builder
 from ....lang.memory import Pointer
 from ....lang.program import Type
 from ....lang.values import Int, Value, at_most, permute, select
-from ..launch import Fixed, Tasks
-from .access import Fused, Tensor
+from ...shared.access import Fused, Tensor
+from ...shared.arguments import Fixed
+from ...shared.reducer import Reducer
+from ..launch import Tasks
 from .loops import runs, sweep, table_row
-from .reduce import Reducer
 
 
 class TapAxis(NamedTuple):

@@ -27,10 +27,10 @@ from ....lang.builder import Builder, Variable
 from ....lang.memory import Pointer
 from ....lang.program import Type
 from ....lang.values import Int, Value, at_least, at_most
+from ...shared.access import Fused, Tensor
+from ...shared.reducer import Reducer
 from ..launch import Tasks
-from .access import Fused, Tensor
 from .loops import Cut, Grid, table_row, unravel
-from .reduce import Reducer
 from .turn import Copy
 
 

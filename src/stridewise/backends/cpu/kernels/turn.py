@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ....lang.builder import Builder
 from ....lang.memory import Pointer
 from ....lang.values import Int, Value, at_most, join, transpose
-from .access import Fused, Tensor, is_fixed
+from ...shared.access import Fused, Tensor, is_fixed
 
 
 class Copy(NamedTuple):

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 from ....lang.builder import Builder
 from ....lang.program import Type
 from ....lang.values import Int, Value, at_most, fma, select, split
+from ...shared.access import Fused, Tensor
 from ..launch import Tasks
-from .access import Fused, Tensor
 from .loops import Cut, Grid, unravel
 from .product import Tile, WindowAxis, add_step
 

@@ -11,12 +11,12 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ....ir.plan import Formula, Term
-from ....lang.builder import Builder
-from ....lang.memory import compute_element
-from ....lang.program import Type
-from ....lang.scalars import BODIES, cast
-from ....lang.values import Int, Value, at_most, join, select
+from ...ir.plan import Formula, Term
+from ...lang.builder import Builder
+from ...lang.memory import compute_element
+from ...lang.program import Type
+from ...lang.scalars import BODIES, cast
+from ...lang.values import Int, Value, at_most, join, select
 
 
 def is_fixed(number: Int, value: int) -> bool:

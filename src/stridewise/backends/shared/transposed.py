@@ -11,11 +11,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ....ir.node import Node, apply, scalar
-from ....primitives.assemble import assemble_in_place
-from ....primitives.contraction import Conv, ConvGradInput
-from ....primitives.geometry import Window, window_over
-from ....primitives.views import broadcast, cut, reshape, transpose
+from ...ir.node import Node, apply, scalar
+from ...primitives.assemble import assemble_in_place
+from ...primitives.contraction import Conv, ConvGradInput
+from ...primitives.geometry import Window, window_over
+from ...primitives.views import broadcast, cut, reshape, transpose
 
 
 class _Phase(NamedTuple):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from ....ir.dtypes import FLOAT32
-from ....ir.node import Node, apply, scalar
-from ....primitives.contraction import Conv
-from ....primitives.elementwise import elementwise
-from ....primitives.geometry import window_over
-from ....primitives.views import broadcast, cut, reshape
+from ...ir.dtypes import FLOAT32
+from ...ir.node import Node, apply, scalar
+from ...primitives.contraction import Conv
+from ...primitives.elementwise import elementwise
+from ...primitives.geometry import window_over
+from ...primitives.views import broadcast, cut, reshape
 
 # Equal terms are the worst case, and this many of them err by just under 1e-4 of their sum.
 _MOST_TERMS = 6144

@@ -1,0 +1,93 @@
+"""Reading and combining at indices along one axis. An index that is out of range is reported and skipped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ....lang.builder import Builder
+from ....lang.values import Int, Value, at_most, select
+from ...shared.access import Fused, Tensor
+from ...shared.reducer import Reducer
+from .space import Fault, Item, Space
+
+
+class IndexSchedule(NamedTuple):
+    reducer: Reducer
+    axis: int
+    wraps: bool
+
+
+class IndexArguments(NamedTuple):
+    x: Tensor
+    indices: Tensor
+    y: Fused
+    space: Space
+    length: Int
+    fault: Fault
+    count: Int = 0  # For a scatter: the indices,
+    part: Int = 0  # those in each part,
+    owners: Int = 0  # and the items, a power of two, among which the cells of the axis are dealt.
+
+
+def gather(k: Builder, item: Item, s: IndexSchedule, a: IndexArguments) -> None:
+    lanes = s.reducer.lanes
+    with a.space.place_of(item, lanes) as index:
+        value = s.reducer.start(k, lanes)
+        with _checked(k, s, a, index) as cell:
+            value.value = a.x.moved(*_with(index, s.axis, cell)).load(lanes)
+        a.y.moved(*index).store(k, lanes, anchor=value.value)
+
+
+def scatter(k: Builder, item: Item, s: IndexSchedule, a: IndexArguments) -> None:
+    """The first axis counts parts of the indices.
+
+    Each item goes through a part in order, for its own cells.
+    """
+    lanes, (y,) = s.reducer.lanes, a.y.results
+    with a.space.place_of(item, lanes) as index:
+        owner, first = index[s.axis], index[0] * a.part
+        with k.loop(owner, a.length, a.owners) as cell:
+            y.moved(*_with(index, s.axis, cell)).store(s.reducer.start(k, lanes).value)
+        with k.loop(first, at_most(first + a.part, a.count)) as position:
+            source = _with(index, s.axis, position)
+            with _checked(k, s, a, source) as cell, k.when(cell & (a.owners - 1) == owner):
+                target = y.moved(*_with(index, s.axis, cell))
+                target.store(s.reducer.combine(target.load(lanes), a.x.moved(*source).load(lanes)))
+
+
+def _with(index: Sequence[Value], axis: int, position: Value) -> list[Value]:
+    return [*index[:axis], position, *index[axis + 1 :]]
+
+
+@contextmanager
+def _checked(k: Builder, s: IndexSchedule, a: IndexArguments, index: Sequence[Value]) -> Iterator[Value]:
+    given, length = a.indices.moved(*index).load().cast("int64"), k.convert(a.length).cast("int64")
+    cell = select(given < 0, given + length, given) if s.wraps else given
+    with k.when(cell.within(length)):
+        yield cell.cast(k.index.element)
+    with k.otherwise():
+        a.fault.report(given)
+
+
+class BlendArguments(NamedTuple):
+    x: Tensor  # The walk's axes, after one along its cells.
+    cells: Tensor  # The walk's axes, after one along the taps.
+    weights: Tensor
+    y: Fused
+    space: Space
+    length: Int
+    taps: Int
+
+
+def blend(k: Builder, item: Item, reducer: Reducer, a: BlendArguments) -> None:
+    with a.space.place_of(item, reducer.lanes) as index:
+        total = reducer.start(k, reducer.lanes)
+        with k.loop(a.taps) as tap:
+            cell = a.cells.moved(tap, *index).load().cast(k.index.element)
+            with k.when(cell.within(a.length)):
+                total.add_product(
+                    a.x.moved(cell, *index).load(reducer.lanes), a.weights.moved(tap, *index).load()
+                )
+        a.y.moved(*index).store(k, reducer.lanes, anchor=total.value)

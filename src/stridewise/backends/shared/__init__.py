@@ -1,0 +1,1 @@
+"""What the back ends have in common: how kernels see arrays and arguments, and rewrites of convolutions."""

@@ -1,0 +1,232 @@
+"""Prints a program as a GPU kernel in C.
+
+The kernel takes one pointer for each of the program's parameters, and then one structure by value: for each
+pointer an offset in elements, of 64 bits, and then the words that the program reads. A pointer's arithmetic
+is printed on an index, which takes half the registers. A vector of bools is one of ints that are 0 or -1.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+
+from .dialects import Dialect
+from .program import ANY_LANE, Branch, Instruction, Literal, Loop, Operand, Program, Register, Statement, Type
+
+_OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%"}
+_OPERATORS |= {"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"}
+_COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
+_OVERFLOWING = ("add", "subtract", "multiply", "shift_left")
+
+
+def print_c(program: Program, name: str, dialect: Dialect, group: int, index: Type) -> str:
+    """A kernel for work-groups of `group` items. The dialect's preamble must come before it."""
+    printer = _Printer(dialect, index)
+    printer.block(program.body, "  ")
+    spell, parameters = printer.spell, program.parameters
+
+    def pointer(base: Register) -> str:
+        type = spell(printer.elements.get(base, Type("uint8")))
+        return dialect.pointer.format(type=type if base in printer.written else f"const {type}")
+
+    fields = (
+        f"{spell(Type('int64'))} offsets[{len(parameters)}]; {spell(index)} words[{max(printer.words, 1)}];"
+    )
+    signature = [*(f"{pointer(base)} m{base.number}" for base in parameters), f"{name}_numbers numbers"]
+    return "\n".join([
+        f"typedef struct {{ {fields} }} {name}_numbers;",
+        f"{dialect.kernel.format(group=group, name=name)}({', '.join(signature)}) {{",
+        *(f"  m{base.number} += numbers.offsets[{i}];" for i, base in enumerate(parameters)),
+        *(
+            f"  {dialect.shared} {spell(printer.elements[base])} m{base.number}[{type.lanes}];"
+            for base, type in program.shared
+        ),
+        *(f"  {spell(variable.type)} r{variable.number};" for variable in program.variables),
+        *printer.lines,
+        "}\n",
+    ])  # fmt: skip
+
+
+class _Printer:
+    """Each `_print_*` method returns the expression of one operation."""
+
+    def __init__(self, dialect: Dialect, index: Type) -> None:
+        self.dialect, self.index = dialect, index
+        self.lines: list[str] = []
+        self.words = 0
+        self.elements: dict[Register, Type] = {}  # What is stored at each base.
+        self.written: set[Register] = set()
+        self._bases: dict[Operand, Register] = {}  # Of each pointer that has moved from its own.
+
+    def spell(self, type: Type) -> str:
+        if type.element == "pointer":
+            return self.spell(self.index)
+        if type.lanes == 1:
+            return self.dialect.types[type.element]
+        return f"{self.dialect.types['int32' if type.element == 'bool' else type.element]}{type.lanes}"
+
+    def block(self, statements: list[Statement], indent: str) -> None:
+        for statement in statements:
+            match statement:
+                case Instruction(result):
+                    target = f"const {self.spell(result.type)} r{result.number} = " if result else ""
+                    self.lines.append(f"{indent}{target}{self._expression(statement)};")
+                case Loop(counter, start, stop, step, body):
+                    i, first, end, stride = map(self._name, (counter, start, stop, step))
+                    self._nested(
+                        f"for ({self.spell(counter.type)} {i} = {first}; {i} < {end}; {i} += {stride})",
+                        body,
+                        indent,
+                    )
+                case Branch(condition, body, otherwise):
+                    self._nested(f"if ({self._name(condition)})", body, indent)
+                    if otherwise:
+                        self._nested("else", otherwise, indent)
+                case _:
+                    raise NotImplementedError("a GPU kernel has only loops with bounds")
+
+    def _nested(self, head: str, body: list[Statement], indent: str) -> None:
+        self.lines.append(f"{indent}{head} {{")
+        self.block(body, indent + "  ")
+        self.lines.append(f"{indent}}}")
+
+    def _name(self, operand: Operand) -> str:
+        if isinstance(operand, Register):
+            return f"r{operand.number}"
+        type, value = operand
+        if type.lanes > 1:
+            lane = (
+                Literal(Type("int32"), -value)
+                if type.element == "bool"
+                else Literal(Type(type.element), value)
+            )
+            return f"(({self.spell(type)})({self._name(lane)}))"
+        if type.is_float:
+            return self._float(type, value)
+        if type == Type("int32") and abs(value) < 2**31:
+            return f"({value})" if value < 0 else str(value)
+        return f"(({self.spell(type)}){int(value) % 2**type.bits}{'UL' if type.bits == 64 else 'U'})"
+
+    def _float(self, type: Type, value: float) -> str:
+        code, unsigned = ("f", "I") if type.bits == 32 else ("d", "Q")
+        packed = struct.pack(code, value)
+        if math.isfinite(value):
+            return f"({struct.unpack(code, packed)[0]!r}{'f' * (type.bits == 32)})"
+        bits = Literal(Type(f"uint{type.bits}"), struct.unpack(unsigned, packed)[0])
+        return self._template("bitcast", type, self._name(bits))
+
+    def _template(self, operation: str, type: Type, *operands: str) -> str:
+        return self.dialect.operations[operation].format(
+            *operands, type=self.spell(type), f="f" * (type.bits == 32)
+        )
+
+    def _expression(self, instruction: Instruction) -> str:
+        result, operation, operands, _ = instruction
+        if operation in _OPERATORS:
+            return self._arithmetic(operation, *operands)
+        if operation in _COMPARISONS:
+            return self._comparison(operation, *operands)
+        if method := getattr(self, f"_print_{operation}", None):
+            text: str = method(instruction, *operands)
+            return text
+        return self._template(operation, result.type if result else self.index, *map(self._name, operands))
+
+    # Arithmetic and lanes
+
+    def _arithmetic(self, operation: str, a: Operand, b: Operand) -> str:
+        type, left, right = a.type, self._name(a), self._name(b)
+        symbol = "&" if (type.element, operation) == ("bool", "multiply") else _OPERATORS[operation]
+        is_index = type == self.index and operation != "shift_left"
+        if type.is_float or type.element == "bool" or operation not in _OVERFLOWING or is_index:
+            return f"{left} {symbol} {right}"
+        # C leaves a signed overflow undefined, and widens short scalars to a signed type.
+        if type.lanes == 1:
+            unsigned = self.spell(Type(f"uint{max(type.bits, 32)}"))
+            return f"({self.spell(type)})(({unsigned}){left} {symbol} ({unsigned}){right})"
+        left, right = (
+            self._template("bitcast", Type(f"uint{type.bits}", type.lanes), x) for x in (left, right)
+        )
+        return self._template("bitcast", type, f"{left} {symbol} {right}")
+
+    def _comparison(self, operation: str, a: Operand, b: Operand) -> str:
+        if a.type.lanes > 1 and a.type.element == "bool":  # True is the lesser.
+            a, b = b, a
+        text = f"{self._name(a)} {_COMPARISONS[operation]} {self._name(b)}"
+        return text if a.type.lanes == 1 or a.type.bits in (1, 32) else f"convert_int{a.type.lanes}({text})"
+
+    def _print_negative(self, _: Instruction, x: Operand) -> str:
+        return f"-{self._name(x)}"
+
+    def _print_select(self, instruction: Instruction, condition: Operand, *choices: Operand) -> str:
+        type, test, (chosen, other) = instruction.type, self._name(condition), map(self._name, choices)
+        if condition.type.lanes > 1 and type.bits not in (1, 32):
+            test = f"convert_{self.spell(Type(f'int{type.bits}', type.lanes))}({test})"
+        return f"{test} ? {chosen} : {other}"
+
+    def _print_cast(self, instruction: Instruction, x: Operand) -> str:
+        old, new, value = x.type, instruction.type, self._name(x)
+        saturates = old.is_float and not new.is_float
+        if new.lanes > 1:
+            return f"convert_{self.spell(new)}{'_sat' * saturates}({'-' * (old.element == 'bool')}{value})"
+        if not saturates:
+            return f"({self.spell(new)}){value}"
+        end = 2 ** (new.bits - new.is_signed)
+        low = -end * new.is_signed
+        least, most, below, above = map(
+            self._name, map(Literal, (new, new, old, old), (low, end - 1, float(low), float(end)))
+        )
+        inside = f"({self.spell(new)})({value} == {value} ? {value} : 0)"
+        return f"{value} <= {below} ? {least} : {value} >= {above} ? {most} : {inside}"
+
+    def _lane(self, x: Operand) -> str:
+        """A scalar as a vector holds it."""
+        return f"-(int){self._name(x)}" if x.type == Type("bool") else self._name(x)
+
+    def _print_splat(self, instruction: Instruction, x: Operand) -> str:
+        return f"({self.spell(instruction.type)})({self._lane(x)})"
+
+    def _print_join(self, instruction: Instruction, *parts: Operand) -> str:
+        return f"({self.spell(instruction.type)})({', '.join(map(self._lane, parts))})"
+
+    def _print_shuffle(self, instruction: Instruction, a: Operand, _: Operand) -> str:
+        return f"{self._name(a)}.s{''.join(f'{0 if lane == ANY_LANE else lane:x}' for lane in instruction.detail)}"
+
+    # Variables and memory
+
+    def _print_get(self, instruction: Instruction) -> str:
+        return self._name(instruction.detail)
+
+    def _print_set(self, instruction: Instruction, value: Operand) -> str:
+        return f"{self._name(instruction.detail)} = {self._name(value)}"
+
+    def _print_word(self, _: Instruction) -> str:
+        self.words += 1
+        return f"numbers.words[{self.words - 1}]"
+
+    def _print_offset(self, instruction: Instruction, address: Register, elements: Operand) -> str:
+        assert instruction.result
+        self._bases[instruction.result] = self._bases.get(address, address)
+        return (
+            f"{self._name(address)} + {self._name(elements)}"
+            if address in self._bases
+            else self._name(elements)
+        )
+
+    def _place(self, address: Register, type: Type, is_written: bool = False) -> tuple[str, str]:
+        base = self._bases.get(address, address)
+        self.elements[base] = Type(type.element)
+        self.written |= {base} if is_written else set()
+        return f"m{base.number}", "0" if base is address else self._name(address)
+
+    def _print_load(self, instruction: Instruction, address: Register) -> str:
+        (base, at), lanes = self._place(address, instruction.type), instruction.type.lanes
+        return f"{base}[{at}]" if lanes == 1 else f"vload{lanes}(0, {base} + {at})"
+
+    def _print_store(self, _: Instruction, address: Register, value: Operand) -> str:
+        (base, at), lanes, text = self._place(address, value.type, True), value.type.lanes, self._name(value)
+        return f"{base}[{at}] = {text}" if lanes == 1 else f"vstore{lanes}({text}, 0, {base} + {at})"
+
+    def _print_claim(self, instruction: Instruction, address: Register, mark: Operand) -> str:
+        return self._template(
+            "claim", instruction.type, " + ".join(self._place(address, mark.type, True)), self._name(mark)
+        )
