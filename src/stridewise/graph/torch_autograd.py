@@ -33,7 +33,9 @@ class _Stridewise(torch.autograd.Function):
         context.split, context.positions = split, positions
         return outputs
 
+    # Where a function under torch.compile calls `backward()`, Dynamo would go on to trace our own Python.
     @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(context: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         split: Split = context.split
         cotangents = [dy if has else None for dy, has in zip(given, split.has_gradient)]

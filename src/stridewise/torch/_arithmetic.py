@@ -1,0 +1,197 @@
+"""Rules for elementwise work, products and reductions."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import stridewise as sw
+from stridewise.graph.tracing import Traced
+from stridewise.ir.dtypes import is_float
+from stridewise.ir.node import Array
+from stridewise.primitives.elementwise import Elementwise
+from stridewise.torch._examples import UnsupportedError
+from stridewise.torch._rules import translates
+
+
+def _unary(name: str, function: Callable[[Array], Array]) -> None:
+    translates(name, promotes="all")(lambda input, inplace=False: function(input))
+
+
+for _name in (
+    *("relu", "relu6", "selu", "silu", "mish", "sigmoid", "tanh"),
+    *("hardsigmoid", "hardswish", "softsign", "logsigmoid"),
+):
+    _unary(_name, getattr(sw, _name))
+for _name in ("abs", "sqrt", "square", "reciprocal", "exp", "expm1", "log", "log1p"):
+    _unary(_name, getattr(np, _name))
+_unary("neg", operator.neg)
+_unary("rsqrt", lambda x: 1 / np.sqrt(x))
+_unary("erf", lambda x: x.apply(Elementwise("erf")))
+
+
+@translates("leaky_relu")
+def _leaky_relu(input: Array, negative_slope: float = 0.01, inplace: bool = False) -> Array:
+    return sw.leaky_relu(input, negative_slope)
+
+
+@translates("prelu")
+def _prelu(input: Array, weight: Array) -> Array:
+    return sw.prelu(input, weight)
+
+
+@translates("elu")
+def _elu(input: Array, alpha: float = 1.0, inplace: bool = False) -> Array:
+    return sw.elu(input, alpha)
+
+
+@translates("celu")
+def _celu(input: Array, alpha: float = 1.0, inplace: bool = False) -> Array:
+    return sw.celu(input, alpha)
+
+
+@translates("gelu")
+def _gelu(input: Array, approximate: str = "none") -> Array:
+    return sw.gelu(input, approximate)
+
+
+@translates("hardtanh")
+def _hardtanh(input: Array, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Array:
+    return sw.hardtanh(input, min_val, max_val)
+
+
+@translates("softplus")
+def _softplus(input: Array, beta: float = 1.0, threshold: float = 20.0) -> Array:
+    return sw.softplus(input, beta, threshold)
+
+
+@translates("glu")
+def _glu(input: Array, dim: int = -1) -> Array:
+    return sw.glu(input, dim)
+
+
+@translates("softmax")
+def _softmax(input: Array, dim: int, _stacklevel: Any = None, dtype: Any = None) -> Array:
+    return sw.softmax(input, operator.index(dim))
+
+
+@translates("log_softmax")
+def _log_softmax(input: Array, dim: int, _stacklevel: Any = None, dtype: Any = None) -> Array:
+    return sw.log_softmax(input, operator.index(dim))
+
+
+# Two or three operands
+
+
+@translates("add", promotes="all")
+def _add(input: Array, other: Array, *, alpha: float | None = None) -> Array:
+    return input + (other if alpha is None else other * alpha)
+
+
+@translates("sub", promotes="all")
+def _sub(input: Array, other: Array, *, alpha: float | None = None) -> Array:
+    return input - (other if alpha is None else other * alpha)
+
+
+@translates("mul", promotes="all")
+def _mul(input: Array, other: Array) -> Array:
+    return input * other
+
+
+@translates("div", "truediv", promotes="all")
+def _div(input: Array, other: Array) -> Array:
+    return input / other
+
+
+@translates("pow", promotes="all")
+def _pow(input: Array, exponent: Array) -> Array:
+    return input**exponent
+
+
+@translates("addcmul", promotes="all")
+def _addcmul(input: Array, tensor1: Array, tensor2: Array, *, value: float = 1) -> Array:
+    return input + tensor1 * tensor2 * value
+
+
+@translates("maximum", promotes="all")
+def _maximum(input: Array, other: Array) -> Array:
+    return np.maximum(input, other)
+
+
+@translates("minimum", promotes="all")
+def _minimum(input: Array, other: Array) -> Array:
+    return np.minimum(input, other)
+
+
+@translates("clamp", "clip", "clamp_min", promotes="all")
+def _clamp(input: Array, min: Array = None, max: Array = None) -> Array:
+    return input.clip(min, max)
+
+
+@translates("clamp_max", promotes="all")
+def _clamp_max(input: Array, max: Array) -> Array:
+    return input.clip(None, max)
+
+
+def _comparison(name: str) -> None:
+    @translates(name, promotes="none")
+    def compare(input: Array, other: Array) -> Array:
+        dtypes = {x.dtype for x in (input, other) if isinstance(x, Traced) and not x.weak}
+        if len(dtypes) != 1 or not is_float(*dtypes):  # Otherwise NumPy and PyTorch promote differently.
+            raise UnsupportedError("it compares other things than floats of one type")
+        return getattr(operator, name)(input, other)
+
+
+for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
+    _comparison(_name)
+
+
+@translates("where")
+def _where(condition: Array, input: Array, other: Array) -> Array:
+    if condition.dtype != bool:  # The method has the condition second.
+        condition, input = input, condition
+    return np.where(condition, input, other)
+
+
+@translates("masked_fill")
+def _masked_fill(input: Array, mask: Array, value: Array) -> Array:
+    return np.where(mask, value, input)
+
+
+@translates("matmul", "mm", "bmm")
+def _matmul(input: Array, other: Array) -> Array:
+    return sw.matmul(input, other)
+
+
+# Reductions
+
+
+def _axes(dim: Any) -> Any:
+    """To PyTorch an empty list of axes means all of them."""
+    if isinstance(dim, bool):
+        raise UnsupportedError("it takes `unbiased` by position")
+    return (tuple(dim) or None) if isinstance(dim, (list, tuple)) else dim
+
+
+def _reduction(name: str, method: str) -> None:
+    @translates(name, promotes="all")
+    def reduce(input: Array, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
+        return getattr(input, method)(_axes(dim), keepdims=keepdim)
+
+
+def _spread(name: str) -> None:
+    @translates(name)
+    def spread(
+        input: Array, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
+    ) -> Array:
+        ddof = int(unbiased) if correction is None else correction
+        return getattr(input, name)(_axes(dim), ddof=ddof, keepdims=keepdim)
+
+
+for _name, _method in {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min"}.items():
+    _reduction(_name, _method)
+_spread("var")
+_spread("std")

@@ -1,0 +1,105 @@
+"""What TorchDynamo knows of each node of its graph.
+
+A node's *example* is its value as Dynamo traced it: fake tensors, which have no data but do have a type,
+strides and a storage that their views share. A size that may change between calls is a symbol with a *hint*,
+its value in that first call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import Any
+
+import numpy as np
+import torch
+from torch._subclasses import FakeTensor
+from torch.fx import Node
+
+from stridewise.ir.dtypes import DType
+from stridewise.ir.layout import Order, Shape, order_of
+
+DTYPES: dict[torch.dtype, DType] = {
+    getattr(torch, name): np.dtype(name)
+    for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+}
+with contextlib.suppress(ImportError):
+    import ml_dtypes
+
+    DTYPES[torch.bfloat16] = np.dtype(ml_dtypes.bfloat16)
+
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class UnsupportedError(ValueError):
+    """Why a node stays in PyTorch."""
+
+
+def example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def leaves(node: Node) -> list[Any]:
+    value = example(node)
+    return list(value) if isinstance(value, (tuple, list)) else [value]
+
+
+def tensors(node: Node) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(node) if isinstance(leaf, torch.Tensor)]
+
+
+def is_ordinary(value: Any) -> bool:
+    """Whether it is a dense tensor, and not a subclass or one that `torch.func` has wrapped."""
+    return isinstance(value, FakeTensor) and value.layout is torch.strided and not value.is_nested
+
+
+def storages(*nodes: Node) -> set[int]:
+    """Identifies the memory that their tensors look at."""
+    return {t.untyped_storage()._cdata for node in nodes for t in tensors(node) if is_ordinary(t)}
+
+
+def is_barrier(node: Node) -> bool:
+    """Whether nothing may move past it: with no plain result it acts on something else, such as grad mode."""
+    return not all(is_ordinary(leaf) or isinstance(leaf, (int, float, *_SYMBOLS)) for leaf in leaves(node))
+
+
+def hint(number: Any) -> Any:
+    """`int(number)` would make Dynamo compile again for every other value."""
+    if isinstance(number, (int, float)):
+        return number
+    if not isinstance(number, _SYMBOLS):
+        raise UnsupportedError(f"it takes or gives a {type(number).__name__}")
+    if number.node.hint is None and not isinstance(number, torch.SymFloat):
+        raise UnsupportedError("a size depends on the data")
+    return 1.0 if number.node.hint is None else number.node.hint
+
+
+def shape(tensor: torch.Tensor) -> Shape:
+    return tuple(map(hint, tensor.shape))
+
+
+def order(tensor: torch.Tensor) -> Order:
+    return order_of(shape(tensor), tuple(map(hint, tensor.stride())))
+
+
+def dtype(tensor: torch.Tensor) -> DType:
+    """Its type in NumPy's terms, if Stridewise can read such a tensor."""
+    if not is_ordinary(tensor):
+        raise UnsupportedError("a tensor is sparse, nested, wrapped or of a subclass")
+    if tensor.device.type != "cpu":
+        raise UnsupportedError(f"a tensor is on {tensor.device}")
+    if tensor.dtype not in DTYPES:
+        raise UnsupportedError(f"a tensor holds {tensor.dtype}")
+    return DTYPES[tensor.dtype]
+
+
+def operation_name(node: Node) -> str:
+    return str(node.meta.get("operation") or getattr(node.target, "__name__", node.target))
+
+
+def module_name(node: Node) -> str:
+    """The innermost module that calls it, as `named_modules` spells it. The root's name is empty."""
+    path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
+    # Dynamo writes an expression, such as getattr(L['self'].blocks, '0')._modules['conv'].
+    words = re.findall(r"\w+", re.sub(r"getattr\(|\b[LG]\['\w+'\](\[0\])?|\._modules|\._orig_mod", "", path))
+    return ".".join(words)

@@ -1,0 +1,138 @@
+"""The table of PyTorch's functions that Stridewise has, and how one node goes through it.
+
+A *rule* is a function of traced arrays with the signature of PyTorch's. It declines a call by raising, which
+it does by itself for an argument that it does not list.
+"""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate, map_arg
+
+from stridewise.graph.tracing import Traced
+from stridewise.ir.dtypes import compute_dtype, is_float
+from stridewise.torch import _examples as examples
+from stridewise.torch._examples import UnsupportedError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Which operands are converted to the type that a float result is computed in. All but "none" need one.
+Promotes = Literal["none", "floats", "all"]
+
+
+class Rule(NamedTuple):
+    function: Callable[..., Any]
+    promotes: Promotes
+
+
+class Updating(NamedTuple):
+    """A rule's result, with new values for the parameters, by name, that PyTorch changes in place."""
+
+    result: Any
+    updates: dict[str, Any]
+
+
+class OutOfPlace:
+    """An in-place function or method that leaves its first argument alone."""
+
+    def __init__(self, target: Any) -> None:
+        self.target, self.__name__ = target, getattr(target, "__name__", target)
+
+    def __call__(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        function = getattr(torch.Tensor, self.target) if isinstance(self.target, str) else self.target
+        return function(x.clone(), *args, **kwargs)
+
+
+_RULES: dict[Any, Rule] = {}  # By a node's target, which for a method is its name.
+_IN_PLACE_OPERATORS = {
+    getattr(operator, f"i{name}") for name in vars(operator) if f"i{name}" in vars(operator)
+}
+
+
+def translates(
+    *names: str, promotes: Promotes = "floats", functional: bool = False, also: Any = None
+) -> Callable[[F], F]:
+    """Enters a rule for each function, method and operator with such a name, in place or not.
+
+    With `functional` it is for `torch.nn.functional` alone, whose namesakes take other arguments.
+    `also` is a function under another name, which Dynamo finds inside such a one.
+    """
+
+    def enter(function: F) -> F:
+        for name in names:
+            targets: list[Any] = [also, *(getattr(torch.nn.functional, n, None) for n in (name, f"{name}_"))]
+            if not functional:
+                targets += name, f"{name}_", getattr(torch, name, None), getattr(torch, f"{name}_", None)
+                targets += getattr(operator, name, None), getattr(operator, f"i{name}", None)
+            _RULES.update(dict.fromkeys(filter(None, targets), Rule(function, promotes)))
+        return function
+
+    return enter
+
+
+def rule_for(node: Node) -> Rule | None:
+    target = node.target.target if isinstance(node.target, OutOfPlace) else node.target
+    return _RULES.get(target) if node.op in ("call_function", "call_method") else None
+
+
+def needs_fixed_floats(node: Node) -> bool:
+    """Whether its floats decide shapes or formulas. Any other float may change with no new plan."""
+    return examples.operation_name(node).startswith(("interpolate", "lp_pool"))
+
+
+def _bound(rule: Rule, node: Node) -> dict[str, Any]:
+    """The node's arguments, by the rule's names for them."""
+    try:
+        return inspect.signature(rule.function).bind(*node.args, **node.kwargs).arguments
+    except TypeError as error:
+        raise UnsupportedError(f"Stridewise lacks this form of it ({error})") from None
+
+
+def is_in_place(node: Node) -> bool:
+    """Whether it writes into its first argument."""
+    if isinstance(node.target, OutOfPlace) or node.op not in ("call_function", "call_method"):
+        return False
+    name = examples.operation_name(node)
+    if node.target in _IN_PLACE_OPERATORS or node.target is operator.setitem:
+        return True
+    if name.endswith("_") and not name.endswith("__") and node.target not in (operator.and_, operator.or_):
+        return True
+    if (rule := rule_for(node)) is None:
+        return node.kwargs.get("inplace") is True
+    given = dict(zip(inspect.signature(rule.function).parameters, node.args)) | dict(node.kwargs)
+    return given.get("inplace") is True
+
+
+def translate(node: Node, value_of: Callable[[Node], Any]) -> tuple[Any, dict[Node, Traced]]:
+    """The node's value on traced arrays, and new values for the nodes that it changes in place."""
+    if (rule := rule_for(node)) is None:
+        raise UnsupportedError("Stridewise has no such operation")
+    if examples.is_barrier(node) or not examples.tensors(node):
+        raise UnsupportedError("its result is not a plain tensor")
+    dtypes = list(map(examples.dtype, examples.tensors(node)))
+    if rule.promotes != "none" and not is_float(dtypes[0]):
+        raise UnsupportedError(f"its result holds {dtypes[0]}")
+
+    def promoted(x: Any) -> Any:
+        converts = isinstance(x, Traced) and not x.weak and rule.promotes != "none"
+        return (
+            x.astype(compute_dtype(dtypes[0]))
+            if converts and (rule.promotes == "all" or is_float(x.dtype))
+            else x
+        )
+
+    named = _bound(rule, node)
+    args, kwargs = map_aggregate(map_arg((node.args, node.kwargs), value_of), promoted)
+    result = rule.function(*args, **kwargs)
+    result, updates = result if isinstance(result, Updating) else (result, {})
+    if isinstance(result, Sequence):
+        result = tuple(x.astype(dtype) for x, dtype in zip(result, dtypes))
+    else:
+        result = result.astype(dtypes[0])
+    return result, {named[name]: new.astype(value_of(named[name]).dtype) for name, new in updates.items()}

@@ -1,0 +1,134 @@
+"""Rules for views, copies and conversions. The passes choose the layouts, so most of them cost nothing."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.graph.indexing import axes_of
+from stridewise.ir.node import Array
+from stridewise.primitives.views import Detach
+from stridewise.torch._rules import translates
+
+
+def _listed(numbers: tuple[Any, ...]) -> tuple[int, ...]:
+    """PyTorch takes `f(1, 2)` and `f((1, 2))` alike."""
+    return tuple(numbers[0]) if len(numbers) == 1 and isinstance(numbers[0], Sequence) else numbers
+
+
+@translates("contiguous", "clone", promotes="none")
+def _same(input: Array, *, memory_format: Any = None) -> Array:
+    return input
+
+
+@translates("to", "type_as", "float", "double", "half", "bfloat16", promotes="all")
+def _converted(input: Array, *how: Any, **options: Any) -> Array:
+    """Every rule's result is given the type that PyTorch's has."""
+    return input
+
+
+@translates("detach", promotes="none")
+def _detach(input: Array) -> Array:
+    return input.apply(Detach())
+
+
+@translates("reshape", "view", promotes="none")
+def _reshape(input: Array, *shape: Any) -> Array:
+    return input.reshape(_listed(shape))
+
+
+@translates("view_as", "reshape_as", promotes="none")
+def _reshape_as(input: Array, other: Array) -> Array:
+    return input.reshape(other.shape)
+
+
+@translates("flatten", promotes="none")
+def _flatten(input: Array, start_dim: int = 0, end_dim: int = -1) -> Array:
+    (first,), (last,) = axes_of(start_dim, input.ndim), axes_of(end_dim, input.ndim)
+    return input.reshape(
+        *input.shape[:first], math.prod(input.shape[first : last + 1]), *input.shape[last + 1 :]
+    )
+
+
+@translates("unflatten", promotes="none")
+def _unflatten(input: Array, dim: int, sizes: Sequence[int]) -> Array:
+    (axis,) = axes_of(dim, input.ndim)
+    return input.reshape((*input.shape[:axis], *sizes, *input.shape[axis + 1 :]))
+
+
+@translates("unsqueeze", promotes="none")
+def _unsqueeze(input: Array, dim: int) -> Array:
+    return np.expand_dims(input, dim)
+
+
+@translates("squeeze", promotes="none")
+def _squeeze(input: Array, dim: Any = None) -> Array:
+    return input.squeeze([axis for axis in axes_of(dim, input.ndim) if input.shape[axis] == 1])
+
+
+@translates("permute", promotes="none")
+def _permute(input: Array, *dims: Any) -> Array:
+    return input.transpose(_listed(dims))
+
+
+@translates("transpose", promotes="none")
+def _transpose(input: Array, dim0: int, dim1: int) -> Array:
+    return input.swapaxes(dim0, dim1)
+
+
+@translates("t", promotes="none")
+def _t(input: Array) -> Array:
+    return input.T
+
+
+@translates("expand", promotes="none")
+def _expand(input: Array, *size: Any) -> Array:
+    lengths = _listed(size)
+    shape = [input.shape[axis] if n == -1 else n for axis, n in enumerate(lengths, -len(lengths))]
+    return np.broadcast_to(input, shape)
+
+
+@translates("expand_as", promotes="none")
+def _expand_as(input: Array, other: Array) -> Array:
+    return np.broadcast_to(input, other.shape)
+
+
+@translates("flip", promotes="none")
+def _flip(input: Array, *dims: Any) -> Array:
+    return np.flip(input, _listed(dims))
+
+
+@translates("getitem", promotes="none")
+def _getitem(input: Any, index: Any) -> Array:
+    return input[index]
+
+
+@translates("cat", "concat", promotes="all")
+def _cat(tensors: Sequence[Array], dim: int = 0) -> Array:
+    return np.concatenate(list(tensors), dim)
+
+
+@translates("stack", promotes="all")
+def _stack(tensors: Sequence[Array], dim: int = 0) -> Array:
+    return np.stack(list(tensors), dim)
+
+
+@translates("split", promotes="none")
+def _split(input: Array, split_size: Any, dim: int = 0) -> list[Array]:
+    if isinstance(split_size, Sequence):
+        return list(np.split(input, list(itertools.accumulate(split_size[:-1])), dim))
+    return list(np.split(input, list(range(split_size, input.shape[dim], split_size)), dim))
+
+
+@translates("chunk", promotes="none")
+def _chunk(input: Array, chunks: int, dim: int = 0) -> list[Array]:
+    return _split(input, math.ceil(input.shape[dim] / chunks), dim)
+
+
+@translates("unbind", promotes="none")
+def _unbind(input: Array, dim: int = 0) -> list[Array]:
+    return [part.squeeze(dim) for part in _split(input, 1, dim)]
