@@ -1,0 +1,86 @@
+"""Makes an operation into a JAX function. Its gradient is another such function, so gradients nest."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+
+from stridewise.jax._callback import call
+from stridewise.jax._formulas import Formula, Gradient, Operation
+
+_ARRAYS = ("x", "weight", "bias")
+_LAYOUT = inspect.Parameter("channels_last", inspect.Parameter.KEYWORD_ONLY, default=False)
+
+
+def for_jax(function: Callable[..., Any]) -> Callable[..., Any]:
+    given = inspect.signature(function).parameters.values()
+    signature = inspect.Signature([*(parameter for parameter in given if parameter.name != "out"), _LAYOUT])
+
+    @functools.wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
+    def public(*args: Any, **kwargs: Any) -> Any:
+        try:
+            values = signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise TypeError(f"{function.__name__}() {error}") from None
+        channels_last = bool(values.pop(_LAYOUT.name, False))
+        if values.get("bias") is None:
+            values.pop("bias", None)
+        arrays = {name: jnp.asarray(values.pop(name)) for name in _ARRAYS if name in values}
+        options = tuple(
+            (name, _fixed(value, f"{function.__name__}'s `{name}`")) for name, value in values.items()
+        )
+        results = _differentiable(
+            Operation(function, tuple(arrays), options, channels_last), *arrays.values()
+        )
+        return results[0] if len(results) == 1 else results
+
+    public.__module__ = __package__
+    public.__signature__ = signature  # type: ignore[attr-defined]
+    return public
+
+
+def _fixed(value: Any, what: str) -> Any:
+    if isinstance(value, (list, tuple)):
+        return tuple(_fixed(item, what) for item in value)
+    if isinstance(value, (jax.Array, np.ndarray)):
+        raise TypeError(
+            f"{what} decides shapes, so it cannot be an array: under jit, make it a static argument"
+        )
+    return value
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _differentiable(formula: Formula, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+    results: tuple[jax.Array, ...] = call(formula, *arrays)
+    return results
+
+
+def _forward(formula: Formula, *primals: CustomVJPPrimal) -> tuple[Any, Any]:
+    """The keys of a dict reach the backward pass as they are, and say which gradients are wanted."""
+    arrays = [primal.value for primal in primals]
+    wanted = dict.fromkeys(i for i, x in enumerate(primals) if x.perturbed and _is_float(x.value))
+    return _differentiable(formula, *arrays), (arrays, wanted)
+
+
+def _backward(formula: Formula, saved: Any, cotangents: Sequence[Any]) -> tuple[jax.Array | None, ...]:
+    arrays, wanted = saved
+    given = {i: dy for i, dy in enumerate(cotangents) if not isinstance(dy, SymbolicZero) and _is_float(dy)}
+    gradients = {}
+    if given and wanted:
+        gradient = Gradient(formula, len(arrays), tuple(wanted), tuple(given))
+        gradients = dict(zip(wanted, _differentiable(gradient, *arrays, *given.values())))
+    return tuple(map(gradients.get, range(len(arrays))))
+
+
+def _is_float(x: Any) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.floating))
+
+
+_differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
