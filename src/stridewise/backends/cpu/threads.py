@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import os
+import sys
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+from ..._version import __version__
 
 _MOST = 1024
+_chosen: int | None = None
 _count: int | None = None
 
 
@@ -19,10 +28,10 @@ def get_num_threads() -> int:
 
 def set_num_threads(n: int) -> None:
     """Sets the threads that later calls use. Results do not depend on it."""
-    global _count
+    global _chosen, _count
     if not 1 <= operator.index(n) <= _MOST:
         raise ValueError(f"the number of threads must be from 1 to {_MOST}, not {n}")
-    _count = operator.index(n)
+    _chosen = _count = operator.index(n)
 
 
 def _default() -> int:
@@ -30,4 +39,81 @@ def _default() -> int:
         if not (text.isdecimal() and 1 <= int(text) <= _MOST):
             raise ValueError(f"STRIDEWISE_NUM_THREADS={text} must be a whole number from 1 to {_MOST}")
         return int(text)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limits = [
+        _MOST,
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+    ]
+    # It is other libraries' variable too, so a value that means nothing here is no error.
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if outermost.isdecimal() and int(outermost) > 0:
+        limits.append(int(outermost))
+    if sys.platform == "linux":
+        limits += _quotas(Path("/"))
+    return min(limits)
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    """The cores' worth of time, rounded up, that this process's control group and those above it allow."""
+    try:
+        memberships = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()
+    except OSError:
+        return
+    for controllers, _, path in (line.partition(":")[2].partition(":") for line in memberships):
+        if not controllers:
+            mount, names = "sys/fs/cgroup", ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, names = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        # A container may know its group by the host's path, and yet have it mounted at the top.
+        for group in (leaf := Path(path.lstrip("/")), *leaf.parents):
+            with contextlib.suppress(OSError, ValueError):  # No limit is spelled "max" or -1.
+                text = " ".join((root / mount / group / name).read_text("ascii") for name in names)
+                quota, period = map(int, text.split())
+                if quota > 0 and period > 0:
+                    yield -(-quota // period)
+
+
+def _count_again() -> None:
+    """A forked worker is often given cores of its own."""
+    global _count
+    _count = _chosen
+
+
+def _register(threadpoolctl: ModuleType) -> None:
+    if not hasattr(threadpoolctl, "register"):  # It came with version 3.2.
+        return
+
+    class Controller(threadpoolctl.LibController):  # type: ignore[name-defined,misc]
+        user_api = internal_api = "stridewise"
+        # threadpoolctl knows a pool by a shared library. There is none of ours, and NumPy's is always loaded.
+        filename_prefixes = ("_multiarray_umath",)
+        get_num_threads = staticmethod(get_num_threads)
+        set_num_threads = staticmethod(lambda num_threads: set_num_threads(min(max(num_threads, 1), _MOST)))
+        get_version = staticmethod(lambda: __version__)
+
+    threadpoolctl.register(Controller)
+
+
+class _RegisterOnImport(SourceFileLoader):
+    """Waits for threadpoolctl, since importing it here would be slow and would set environment variables."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name) if name == "threadpoolctl" else None
+        if spec is None or not isinstance(spec.loader, SourceFileLoader):
+            return None
+        spec.loader = cls(name, spec.loader.path)
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _register(module)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_count_again)
+if sys.modules.get("threadpoolctl"):
+    _register(sys.modules["threadpoolctl"])
+else:
+    sys.meta_path.insert(0, _RegisterOnImport)
