@@ -5,10 +5,11 @@ import tempfile
 import zlib
 from dataclasses import replace
 
+import fences
 import numpy as np
 import pytest
 
-from stridewise.backends.cpu import executable, isa
+from stridewise.backends.cpu import arenas, isa
 from stridewise.graph.program import Program
 
 
@@ -52,14 +53,19 @@ def rng(request):
 
 
 @pytest.fixture(autouse=True)
-def poison(monkeypatch):
-    """Memory that a kernel forgets to write reads as NaN, not as the last call's right answer."""
-    borrow, allocate = executable._borrow, Program.allocate
+def poison(monkeypatch, request):
+    """Memory that a kernel forgets to write reads as NaN, not as the last call's right answer.
+
+    In tests of kernels, each launch is also tried between guard pages.
+    """
+    if request.node.get_closest_marker("kernels"):
+        fences.install(monkeypatch)
+    borrow, allocate = arenas.borrow, Program.allocate
 
     def poisoned_arena(size):
-        arena = borrow(size)
+        arena, shelf = borrow(size)
         arena[:size] = 0xFF
-        return arena
+        return arena, shelf
 
     def poisoned_results(program):
         results = allocate(program)
@@ -67,5 +73,5 @@ def poison(monkeypatch):
             result[...] = 85 if result.dtype.kind in "biu" else np.nan
         return results
 
-    monkeypatch.setattr(executable, "_borrow", poisoned_arena)
+    monkeypatch.setattr(arenas, "borrow", poisoned_arena)
     monkeypatch.setattr(Program, "allocate", poisoned_results)

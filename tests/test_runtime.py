@@ -55,7 +55,7 @@ def test_concurrent_callers_get_the_serial_results(scope):
 
 def test_a_plan_cut_into_segments_gives_the_same_bits(scope, monkeypatch):
     network, x, want = scope
-    monkeypatch.setattr(executable, "_SEGMENT_COST", 1e6)
+    monkeypatch.setattr(executable, "_SEGMENT_SECONDS", 2e-5)
     fresh = sw.compile(network.__wrapped__)
     assert fresh(x).tobytes() == want.tobytes()
     with sw.profile():

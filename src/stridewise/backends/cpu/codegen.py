@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,15 @@ from . import isa
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
-_idle_machines: list[Any] = []
+# Windows grows a stack one page at a time, so LLVM has a function whose frame is larger call `__chkstk`, with
+# the size in rax. The JIT might not find the system's, so each object has its own, which touches every page.
+_STACK_PROBE = """
+module asm "__chkstk: push %rax; push %rcx; lea 24(%rsp), %rcx"
+module asm "1: cmp $4096, %rax; jb 2f; sub $4096, %rcx; test %al, (%rcx); sub $4096, %rax; jmp 1b"
+module asm "2: sub %rax, %rcx; test %al, (%rcx); pop %rcx; pop %rax; ret"
+"""
+
+_idle_machines: defaultdict[isa.Isa, list[Any]] = defaultdict(list)
 
 
 def target_machine(target: isa.Isa, triple: str = isa.TRIPLE) -> Any:
@@ -24,6 +33,7 @@ def target_machine(target: isa.Isa, triple: str = isa.TRIPLE) -> Any:
     """
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     triple += "-elf" if "windows" in triple else ""  # MCJIT loads no COFF objects.
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small", jit=True
@@ -33,6 +43,8 @@ def target_machine(target: isa.Isa, triple: str = isa.TRIPLE) -> Any:
 @contextlib.contextmanager
 def optimized(text: str, machine: Any) -> Iterator[Any]:
     """Kernels arrive tiled and vectorised, so three passes do what -O3 would, in far less time."""
+    if machine.triple.startswith("x86_64") and "windows" in machine.triple:
+        text += _STACK_PROBE
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         passes = llvm.create_new_module_pass_manager()
@@ -43,15 +55,15 @@ def optimized(text: str, machine: Any) -> Iterator[Any]:
         yield module
 
 
-def object_code(text: str) -> bytes:
-    """For this process's instruction set. Several threads may be in it at once."""
+def object_code(text: str, target: isa.Isa) -> bytes:
+    """Several threads may be in it at once."""
     try:
-        machine = _idle_machines.pop()
+        machine = _idle_machines[target].pop()
     except IndexError:
-        machine = target_machine(isa.current())
+        machine = target_machine(target)
     with optimized(text, machine) as module:
         code = _emit(machine, module)
-    _idle_machines.append(machine)
+    _idle_machines[target].append(machine)
     return code
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import math
 import time
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -12,17 +13,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ir.arrays import CACHE_LINE, address_of, aligned_bytes
-from ...ir.layout import ceil_div, round_up
+from ...ir.arrays import CACHE_LINE, address_of
+from ...ir.layout import round_up
 from ...ir.node import Host
-from ...ir.plan import Operand, Plan, Step
-from . import isa, jit, pool, scheduler
+from ...ir.plan import Operand, Plan, Step, is_light
+from . import arenas, isa, jit, pool, scheduler
 from .launch import FAULT, Launch, LibraryCall
+from .scheduler import LaunchWord, PlanWord
+
+# A plan returns to Python this often, so that Ctrl-C is heard.
+_SEGMENT_SECONDS = 0.1
+# A guess at what one core does in a second. Being ten times too hopeful would still answer within a second.
+_VECTOR_OPERATIONS, _BYTES = 4e9, 4e9
+# What the guess counts for an operation that is not light: `exp` takes about 15 operations, and `power` 100.
+_HEAVY_OPERATIONS = 40
 
 # Work is counted in arithmetic operations, and a byte of memory traffic as this many.
 _BYTE_COST = 8
-# A plan returns to Python after this much work, about 0.1 s of one core, so that Ctrl-C is heard.
-_SEGMENT_COST = 8e9
 # A step this small, about 2 µs, is done sooner than other threads could join in.
 _SHARED_COST = 1e5
 # A plan this small, about 10 µs, keeps the GIL: taking it back from a busy thread costs 70 µs or more.
@@ -31,10 +38,7 @@ _TINY_COST = 3e5
 # The floating-point control register with every exception masked: with denormals, and flushing them.
 _FLOAT_MODES = {"x86_64": (0x1F80, 0x9FC0), "aarch64": (0, 1 << 24)}.get(isa.ARCHITECTURE, (0, 0))
 
-_RUNTIME = jit.Request("run", (), scheduler.run), jit.Request("serve", (), scheduler.serve)
-
-# Arenas that no call is using. There are as many as calls have ever run at once.
-_arenas: list[Host] = []
+_RUN = jit.Request("run", (), scheduler.run)
 
 
 class _Segment(NamedTuple):
@@ -42,7 +46,7 @@ class _Segment(NamedTuple):
 
     first: int
     end: int
-    then: Callable[[tuple[Host, ...]], None] | None = None
+    then: Callable[[tuple[Host, ...], pool.Pool], None] | None = None
 
 
 class CpuExecutable:
@@ -61,32 +65,40 @@ class CpuExecutable:
             jit.Request(launch.kernel.__name__, key, launch.trace)
             for launch, (key, _) in zip(native, flattened)
         ]
-        linked = zip(jit.functions([*requests, *_RUNTIME]), (leaves for _, leaves in flattened))
-        words = [arrays, *_object_offsets(), self._scratch_at, self._scratch_bytes]
-        costs: list[float] = []
+        kernels = jit.functions([*requests, _RUN, pool.SERVE, pool.WAKE])
+        linked = zip(kernels, (leaves for _, leaves in flattened))
+        header = [arrays, *_object_offsets(), self._scratch_at, self._scratch_bytes]
+        words = [*header]
+        seconds: list[float] = []  # For each launch among the words.
         self._steps: list[list[_Segment]] = []
         for step, launch in zip(plan.steps, launches):
+            at = len(seconds)
             if isinstance(launch, LibraryCall):
-                self._steps.append([_Segment(len(costs), len(costs), functools.partial(self._call, launch))])
+                self._steps.append([_Segment(at, at, functools.partial(self._call, launch))])
                 continue
             kernel, leaves = next(linked)
             arguments = self._keep(
                 np.array([word for leaf in leaves for word in self._words(leaf)], np.int64)
             )
-            check = launch.error and functools.partial(_check, self._buffers_at + FAULT.offset, launch.error)
-            pieces = min(ceil_div(_cost(step), int(_SEGMENT_COST)), launch.tasks) or 1
-            self._steps.append([_Segment(i, i + 1, check) for i in range(len(costs), len(costs) + pieces)])
-            for first, end in itertools.pairwise(launch.tasks * i // pieces for i in range(pieces + 1)):
-                is_shared = _cost(step) >= _SHARED_COST
-                words += kernel, arguments, first, end, _FLOAT_MODES[launch.flushes_denormals], is_shared
-                costs.append(_cost(step) / pieces)
+            mode, is_shared = _FLOAT_MODES[launch.flushes_denormals], _cost(step) >= _SHARED_COST
+            row = [kernel, arguments, 0, launch.tasks, mode, is_shared]
+            if (guess := _seconds(step)) > _SEGMENT_SECONDS:
+                segments = [_Segment(at, at, functools.partial(self._run_in_slices, header + row, guess))]
+            else:
+                segments = [_Segment(at, at + 1)]
+                words += row
+                seconds.append(guess)
+            if launch.error:
+                check = functools.partial(_check, self._buffers_at + FAULT.offset, launch.error)
+                segments.append(_Segment(len(seconds), len(seconds), check))
+            self._steps.append(segments)
         self._address = self._keep(np.array(words, np.int64))
-        self._segments = _joined([segment for step in self._steps for segment in step], costs)
-        self._enter = _entry(holds_gil=sum(costs) < _TINY_COST)
+        self._segments = _joined([segment for step in self._steps for segment in step], seconds)
+        self._enter = _entry(holds_gil=sum(map(_cost, plan.steps)) < _TINY_COST)
 
     def run(self, arrays: tuple[Any, ...], segments: Iterable[_Segment] | None = None) -> None:
         threads = pool.current()
-        arena = _borrow(self._scratch_at + threads.size * self._scratch_bytes)
+        arena, shelf = arenas.borrow(self._scratch_at + threads.size * self._scratch_bytes)
         try:
             arrays = (arena, *arrays)
             if self._can_fault:
@@ -94,9 +106,9 @@ class CpuExecutable:
             for first, end, then in segments or self._segments:
                 self._enter(self._address, first, end, threads.address, arrays)
                 if then:
-                    then(arrays)
+                    then(arrays, threads)
         finally:
-            _arenas.append(arena)
+            shelf.append(arena)
 
     def run_timed(self, arrays: tuple[Any, ...], record: Callable[[int, float, float], None]) -> None:
         times: list[float] = []
@@ -111,7 +123,24 @@ class CpuExecutable:
         for number, (start, end) in enumerate(itertools.pairwise(times)):
             record(number, start, end)
 
-    def _call(self, call: LibraryCall, arrays: tuple[Host, ...]) -> None:
+    def _run_in_slices(
+        self, words: list[int], seconds: float, arrays: tuple[Host, ...], threads: pool.Pool
+    ) -> None:
+        """Runs a plan of one long launch, as many tasks at a time as the clock says fill a segment."""
+        plan = np.array(words, np.int64)
+        launch = plan[PlanWord.LAUNCHES :]
+        first, tasks = 0, int(launch[LaunchWord.END])
+        count = tasks * _SEGMENT_SECONDS / seconds
+        while first < tasks:
+            count = round_up(max(1, int(count)), threads.size)  # No thread is left without a task.
+            launch[LaunchWord.FIRST], launch[LaunchWord.END] = first, min(first + count, tasks)
+            started = time.perf_counter()
+            self._enter(address_of(plan), 0, 1, threads.address, arrays)
+            first += count
+            # Tasks at a border may be quicker than the rest, so a slice at most quadruples.
+            count *= _SEGMENT_SECONDS / max(time.perf_counter() - started, _SEGMENT_SECONDS / 4)
+
+    def _call(self, call: LibraryCall, arrays: tuple[Host, ...], _: pool.Pool) -> None:
         views = []
         for operand in call.operands:
             entry, offset = self._words(operand)
@@ -147,39 +176,39 @@ def _cost(step: Step) -> int:
     return step.flops + _BYTE_COST * step.nbytes
 
 
-def _check(at: int, error: Callable[[int], Exception], arrays: tuple[Host, ...]) -> None:
+def _seconds(step: Step) -> float:
+    """About how long one core takes."""
+    operations, itemsize = step.flops, 4
+    for expression in filter(None, (step.load, step.epilogue)):
+        terms, arrays = expression.formula.terms, expression.arrays
+        heavy = sum(not is_light([term.operation]) for term in terms if term.arguments)
+        cells = max((math.prod(array.shape) for array in arrays), default=0)
+        operations += _HEAVY_OPERATIONS * heavy * cells
+        itemsize = max([itemsize, *(array.dtype.itemsize for array in arrays)])
+    return operations / isa.current().lanes(itemsize) / _VECTOR_OPERATIONS + step.nbytes / _BYTES
+
+
+def _check(at: int, error: Callable[[int], Exception], arrays: tuple[Host, ...], _: pool.Pool) -> None:
     if arrays[0][at]:
         raise error(int(arrays[0][at : at + 16].view(np.int64)[1]))
 
 
-def _joined(segments: Sequence[_Segment], costs: Sequence[float]) -> list[_Segment]:
+def _joined(segments: Sequence[_Segment], seconds: Sequence[float]) -> list[_Segment]:
     joined, total = [_Segment(0, 0)], 0.0
     for first, end, then in segments:
-        cost = sum(costs[first:end])
-        if joined[-1].then or (total and total + cost > _SEGMENT_COST):
+        more = sum(seconds[first:end])
+        if joined[-1].then or total + more > _SEGMENT_SECONDS:
             joined.append(_Segment(first, first))
             total = 0.0
-        joined[-1], total = _Segment(joined[-1].first, end, then), total + cost
+        joined[-1], total = _Segment(joined[-1].first, end, then), total + more
     return joined
-
-
-def _borrow(size: int) -> Host:
-    try:
-        if len(arena := _arenas.pop()) >= size:
-            return arena
-        del arena  # Freed before its successor is made.
-    except IndexError:
-        pass
-    return aligned_bytes(size, 128)
 
 
 @functools.cache
 def _entry(holds_gil: bool) -> Callable[..., None]:
     prototype = ctypes.PYFUNCTYPE if holds_gil else ctypes.CFUNCTYPE
     pointer, number = ctypes.c_void_p, ctypes.c_int64
-    return prototype(None, pointer, number, number, pointer, ctypes.py_object)(
-        jit.function("run", (), scheduler.run)
-    )
+    return prototype(None, pointer, number, number, pointer, ctypes.py_object)(jit.function(*_RUN))
 
 
 @functools.cache

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
-import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import llvmlite.binding as llvm
 
 from ...lang.llvm import print_llvm
 from ...lang.program import Program
-from .. import cache
+from .. import cache, forks
 from . import codegen, isa, threads
 
 T = TypeVar("T")
 
 _addresses: dict[object, int] = {}
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # A child must not inherit LLVM halfway through a compile.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Request(NamedTuple):
@@ -32,6 +29,11 @@ class Request(NamedTuple):
     trace: Callable[[], Program]
 
 
+class _Object(NamedTuple):
+    symbol: str
+    code: bytes
+
+
 def function(name: str, parameters: object, trace: Callable[[], Program]) -> int:
     return _addresses.get((name, parameters)) or functions([Request(name, parameters, trace)])[0]
 
@@ -39,8 +41,8 @@ def function(name: str, parameters: object, trace: Callable[[], Program]) -> int
 def functions(requests: Sequence[Request]) -> list[int]:
     """Their addresses."""
     if missing := {request[:2]: request for request in requests if request[:2] not in _addresses}:
-        with _lock:
-            _load({_symbol(request): request for key, request in missing.items() if key not in _addresses})
+        with forks.postponed:
+            _load([request for key, request in missing.items() if key not in _addresses])
     return [_addresses[request[:2]] for request in requests]
 
 
@@ -50,31 +52,66 @@ def immortal(value: T) -> T:
     return value
 
 
-def _symbol(request: Request) -> str:
-    return cache.key(request.name, request.parameters, codegen.LLVM_VERSION, isa.TRIPLE, isa.current())
-
-
-def _load(requests: dict[str, Request]) -> None:
-    codes = {symbol: cache.read(symbol) for symbol in requests}
-    new = [symbol for symbol, code in codes.items() if code is None]
-    texts = (print_llvm(requests[symbol].trace(), symbol, isa.ARCHITECTURE) for symbol in new)
-    for symbol, code in zip(new, _compile(texts, min(len(new), threads.get_num_threads()))):
-        cache.write(symbol, code)
-        codes[symbol] = code
-    for symbol, request in requests.items():
-        _engine().add_object_file(llvm.ObjectFileRef.from_data(codes[symbol]))
+def _load(requests: Sequence[Request]) -> None:
+    target, host = isa.current(), isa.runnable()
+    objects = [_cached(request, target) for request in requests]
+    new = [number for number, found in enumerate(objects) if found is None]
+    for number, made in zip(new, _compile([requests[number] for number in new], target)):
+        cache.write(*made)
+        objects[number] = made
+    loadable = filter(None, objects) if host == target else _compile(requests, host)
+    for request, (symbol, code) in zip(requests, loadable):
+        _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
         _engine().finalize_object()
         _addresses[request[:2]] = _engine().get_function_address(symbol)
 
 
-def _compile(texts: Iterable[str], workers: int) -> list[bytes]:
-    """Later kernels are traced while earlier ones compile. No thread can start while Python is exiting."""
-    if workers < 2 or not threading.main_thread().is_alive():
-        return list(map(codegen.object_code, texts))
-    from concurrent.futures import ThreadPoolExecutor
+def _symbol(request: Request, target: isa.Isa) -> str:
+    return cache.key(request.name, request.parameters, codegen.LLVM_VERSION, isa.TRIPLE, target)
 
-    with ThreadPoolExecutor(workers, "stridewise-compile") as executor:
-        return list(executor.map(codegen.object_code, texts))
+
+def _cached(request: Request, target: isa.Isa) -> _Object | None:
+    """Code for this very CPU, or else for any with its instruction set, as `stridewise cache warm` writes."""
+    for candidate in dict.fromkeys([target, isa.portable(target)]):
+        if code := cache.read(symbol := _symbol(request, candidate)):
+            return _Object(symbol, code)
+    return None
+
+
+def _compile(requests: Sequence[Request], target: isa.Isa) -> list[_Object]:
+    """Side by side, since LLVM needs no GIL. After Ctrl-C, each thread only finishes the kernel that it has.
+
+    `concurrent.futures` would deadlock with a fork, which takes that module's lock before it waits for ours.
+    """
+    waiting = list(range(len(requests)))
+    unclaimed = iter(waiting)
+    objects: dict[int, _Object] = {}
+
+    def make(number: int) -> _Object:
+        symbol = _symbol(requests[number], target)
+        text = print_llvm(requests[number].trace(), symbol, isa.ARCHITECTURE)
+        return _Object(symbol, codegen.object_code(text, target))
+
+    def work() -> None:
+        for number in unclaimed:
+            objects[number] = make(number)
+
+    def help_out() -> None:
+        with contextlib.suppress(Exception):  # The caller meets it again, when it makes what is missing.
+            work()
+
+    helpers = []
+    try:
+        with contextlib.suppress(RuntimeError):  # The system refuses a thread, or Python is exiting.
+            for _ in range(1, min(len(requests), threads.get_num_threads())):
+                (helper := threading.Thread(target=help_out, name="stridewise-compile")).start()
+                helpers.append(helper)
+        work()
+    finally:
+        waiting.clear()
+        for helper in helpers:
+            helper.join()
+    return [objects.get(number) or make(number) for number in range(len(requests))]
 
 
 @functools.cache
@@ -82,6 +119,6 @@ def _engine() -> Any:
     """One engine serves all kernels: an object loads 25 times faster than into a new one."""
     return immortal(
         llvm.create_mcjit_compiler(
-            llvm.parse_assembly(""), codegen.target_machine(isa.current()), use_lmm=True
+            llvm.parse_assembly(""), codegen.target_machine(isa.runnable()), use_lmm=True
         )
     )

@@ -18,6 +18,8 @@ from ...ir.arrays import address_of, aligned_bytes
 from . import jit, scheduler, threads
 from .scheduler import PoolWord, ThreadWord
 
+SERVE, WAKE = jit.Request("serve", (), scheduler.serve), jit.Request("wake", (), scheduler.wake)
+
 
 def _c_function(name: str, result: Any, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
@@ -55,34 +57,57 @@ class Pool:
             lock = _new_lock()
             _acquire(lock, 1)
             record[[ThreadWord.LOCK, ThreadWord.POOL, ThreadWord.NUMBER]] = lock, self.address, number
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._words[PoolWord.WORKERS])
+
+    def start(self) -> None:
+        self._words[PoolWord.QUIT] = 0
+        for record in self._records[1:]:
             # If the system refuses a thread, the others claim its share.
-            _start_thread(jit.function("serve", (), scheduler.serve), address_of(record))
+            if _start_thread(jit.function(*SERVE), address_of(record)) != -1:
+                self._words[PoolWord.WORKERS] += 1
 
     def retire(self) -> None:
         """Ends the workers. A caller that is still inside finishes its tasks alone."""
         self._words[PoolWord.QUIT] = 1
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(jit.function("wake", (), scheduler.wake))(self.address)
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(jit.function(*WAKE))(self.address)
 
 
 _pool: Pool | None = None
+_retired: list[Pool] = []
 _lock = threading.Lock()
 
 
 def current() -> Pool:
-    global _pool
     if (pool := _pool) is None or pool.size != threads.get_num_threads():
         with _lock:
-            if _pool is not None and _pool.size != threads.get_num_threads():
-                _pool.retire()
-                _pool = None
-            pool = _pool = _pool or Pool(threads.get_num_threads())
+            return _resized(threads.get_num_threads())
+    return pool
+
+
+def _resized(size: int) -> Pool:
+    """Retired pools are used again, so a limit that comes and goes with every request leaks nothing."""
+    global _pool
+    if _pool is not None:
+        if _pool.size == size:
+            return _pool
+        old, _pool = _pool, None
+        old.retire()
+        _retired.append(old)
+    if pool := next((old for old in _retired if old.size == size and not old.has_workers), None):
+        _retired.remove(pool)
+    pool = pool or Pool(size)
+    pool.start()
+    _pool = pool
     return pool
 
 
 def _forget() -> None:
     """A forked child has none of the workers, so it starts its own."""
-    global _pool, _lock
-    _pool, _lock = None, threading.Lock()
+    global _pool, _retired, _lock
+    _pool, _retired, _lock = None, [], threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):

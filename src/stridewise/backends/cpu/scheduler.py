@@ -27,7 +27,8 @@ _SPINS, _YIELDS = 200, 400
 
 
 class PoolWord(IntEnum):
-    THREADS, ACQUIRE, RELEASE, YIELD, QUIT = range(5)  # The middle three are addresses of C functions.
+    THREADS, QUIT, WORKERS = range(3)  # The last counts those that have not ended.
+    ACQUIRE, RELEASE, YIELD = range(3, 6)  # Addresses of C functions.
     OWNED = LINE
     EPOCH, LAUNCH, BASES, SCRATCH, SCRATCH_BYTES = range(2 * LINE, 2 * LINE + 5)
     PENDING = 3 * LINE
@@ -201,4 +202,5 @@ def serve() -> Program:
             looks.value += 1
             with k.when(looks.value > _SPINS + _YIELDS):
                 pool.sleep(record, epoch)
+    pool[PoolWord.WORKERS].add(-1)
     return k.program
