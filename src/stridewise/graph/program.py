@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 
+from ..backends import forks
 from ..ir.arrays import aligned_bytes
 from ..ir.node import Host, Node, Spec, walk_variables
 from . import profiling
@@ -26,9 +27,12 @@ _ALIGNED_SIZE = 1 << 16
 
 @functools.cache
 def cpu_backend() -> Backend:
-    from ..backends.cpu.backend import CpuBackend  # LLVM takes 50 ms to load: `import stridewise` does not.
+    """LLVM takes 50 ms to load, so `import stridewise` leaves it, and the passes, to the first plan."""
+    with forks.postponed:
+        from ..backends.cpu.backend import CpuBackend
+        from . import planner, tuning  # noqa: F401
 
-    return CpuBackend()
+        return CpuBackend()
 
 
 def result_spec(node: Node) -> Spec:
@@ -70,10 +74,10 @@ class NativeProgram(Program):
         tune: bool = False,
     ) -> None:
         """A result with no spec takes any layout. `started` is when tracing began, for the profile."""
+        backend = cpu_backend()
         from .planner import make_plan
         from .tuning import choose
 
-        backend = cpu_backend()
         before = backend.kernel_counts()
         # Holding the constant nodes is what lets the next shape find them already folded and packed.
         self.plan, self._constants = make_plan(

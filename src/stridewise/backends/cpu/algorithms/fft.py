@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import numpy.fft  # NumPy would import it within a call, which a fork might interrupt.
 
 from ....ir.layout import Shape, ceil_div
 from ....ir.node import Host, Node, apply
