@@ -101,11 +101,6 @@ def counts() -> Counts:
     return Counts(_compiled, _loaded)
 
 
-def complaint() -> str | None:
-    """Why a kernel of this process could not be kept, if one could not."""
-    return _complaints.get(folder())
-
-
 def folder() -> Path:
     if chosen := os.environ.get("STRIDEWISE_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))

@@ -9,6 +9,7 @@ from stridewise.cli._terminal import printable
 
 _MODEL = "an architecture's name in timm, such as efficientnet_b0; 'stridewise info' lists them"
 _WEIGHTS = "a safetensors file, a folder, a Hugging Face repository id, or 'random'"
+_SHAPES = "of each input; repeat the option for more sizes (default: the model's own)"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,8 +41,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     command("info", "print the version, the CPU, the threads, the cache and the models")
 
-    option = command("cache", "show or clear the compiled kernels and the tuning records").add_argument
-    option("action", nargs="?", choices=["clear"], help="remove every compiled kernel")
+    cache = command("cache", "show, clear or fill the cache of compiled kernels and tuning records")
+    actions = cache.add_subparsers(dest="action", metavar="ACTION")
+    actions.add_parser("clear", help="remove every compiled kernel and tuning record")
+    option = actions.add_parser("warm", help="compile a model's kernels ahead of time").add_argument
+    option("name", metavar="MODEL", help=_MODEL)
+    option("--weights", metavar="W", default="random", help=f"{_WEIGHTS} (default: random)")
+    option("--shape", dest="runs", type=_sizes, nargs="+", action="append", metavar="N,C,H,W", help=_SHAPES)
+    option("--isa", dest="target", metavar="NAME", help="avx512, avx2, neon or generic (default: this CPU's)")
 
     return parser.parse_args(argv)
 
@@ -50,6 +57,10 @@ def _positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    return tuple(map(_positive, text.split(","))) if text else ()
 
 
 def _shape(text: str) -> tuple[int, ...]:

@@ -1,12 +1,18 @@
 """`stridewise cache`: the compiled kernels and the tuning records on disk."""
 
+from typing import Any
+
 from stridewise.backends import cache
 from stridewise.cli._terminal import count, printable
 from stridewise.graph import records
 
 
-def run(action: str | None) -> int:
-    if action == "clear":
+def run(action: str | None, **options: Any) -> int:
+    if action == "warm":
+        from stridewise.cli._warm import warm
+
+        print(warm(**options))
+    elif action == "clear":
         removed = cache.clear() + records.clear()
         print(f"Removed {count(removed, 'file')} from {printable(str(cache.folder()))}")
     else:
