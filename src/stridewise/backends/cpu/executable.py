@@ -24,9 +24,11 @@ from .scheduler import LaunchWord, PlanWord
 # A plan returns to Python this often, so that Ctrl-C is heard.
 _SEGMENT_SECONDS = 0.1
 # A guess at what one core does in a second. Being ten times too hopeful would still answer within a second.
-_VECTOR_OPERATIONS, _BYTES = 4e9, 4e9
+_VECTOR_OPERATIONS, _BYTES = 4e9, 2e9
 # What the guess counts for an operation that is not light: `exp` takes about 15 operations, and `power` 100.
 _HEAVY_OPERATIONS = 40
+# A long launch's slices start this much too short, and grow by no more: its first tasks may be quick ones.
+_GROWTH = 4
 
 # Work is counted in arithmetic operations, and a byte of memory traffic as this many.
 _BYTE_COST = 8
@@ -130,15 +132,14 @@ class CpuExecutable:
         plan = np.array(words, np.int64)
         launch = plan[PlanWord.LAUNCHES :]
         first, tasks = 0, int(launch[LaunchWord.END])
-        count = tasks * _SEGMENT_SECONDS / seconds
+        count = tasks * _SEGMENT_SECONDS / seconds / _GROWTH
         while first < tasks:
             count = round_up(max(1, int(count)), threads.size)  # No thread is left without a task.
             launch[LaunchWord.FIRST], launch[LaunchWord.END] = first, min(first + count, tasks)
             started = time.perf_counter()
             self._enter(address_of(plan), 0, 1, threads.address, arrays)
             first += count
-            # Tasks at a border may be quicker than the rest, so a slice at most quadruples.
-            count *= _SEGMENT_SECONDS / max(time.perf_counter() - started, _SEGMENT_SECONDS / 4)
+            count *= _SEGMENT_SECONDS / max(time.perf_counter() - started, _SEGMENT_SECONDS / _GROWTH)
 
     def _call(self, call: LibraryCall, arrays: tuple[Host, ...], _: pool.Pool) -> None:
         views = []

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +12,7 @@ import llvmlite.binding as llvm
 from ...lang.llvm import print_llvm
 from ...lang.program import Program
 from .. import cache, forks
-from . import codegen, isa, threads
+from . import codegen, helpers, isa, threads
 
 T = TypeVar("T")
 
@@ -79,39 +77,12 @@ def _cached(request: Request, target: isa.Isa) -> _Object | None:
 
 
 def _compile(requests: Sequence[Request], target: isa.Isa) -> list[_Object]:
-    """Side by side, since LLVM needs no GIL. After Ctrl-C, each thread only finishes the kernel that it has.
-
-    `concurrent.futures` would deadlock with a fork, which takes that module's lock before it waits for ours.
-    """
-    waiting = list(range(len(requests)))
-    unclaimed = iter(waiting)
-    objects: dict[int, _Object] = {}
-
-    def make(number: int) -> _Object:
-        symbol = _symbol(requests[number], target)
-        text = print_llvm(requests[number].trace(), symbol, isa.ARCHITECTURE)
+    def make(request: Request) -> _Object:
+        symbol = _symbol(request, target)
+        text = print_llvm(request.trace(), symbol, isa.ARCHITECTURE)
         return _Object(symbol, codegen.object_code(text, target))
 
-    def work() -> None:
-        for number in unclaimed:
-            objects[number] = make(number)
-
-    def help_out() -> None:
-        with contextlib.suppress(Exception):  # The caller meets it again, when it makes what is missing.
-            work()
-
-    helpers = []
-    try:
-        with contextlib.suppress(RuntimeError):  # The system refuses a thread, or Python is exiting.
-            for _ in range(1, min(len(requests), threads.get_num_threads())):
-                (helper := threading.Thread(target=help_out, name="stridewise-compile")).start()
-                helpers.append(helper)
-        work()
-    finally:
-        waiting.clear()
-        for helper in helpers:
-            helper.join()
-    return [objects.get(number) or make(number) for number in range(len(requests))]
+    return helpers.side_by_side(make, requests, threads.get_num_threads())
 
 
 @functools.cache
