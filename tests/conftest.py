@@ -3,8 +3,10 @@
 import os
 import tempfile
 import zlib
+from collections import Counter
 from dataclasses import replace
 
+import devices
 import fences
 import numpy as np
 import pytest
@@ -16,9 +18,11 @@ from stridewise.graph.program import Program
 def pytest_addoption(parser):
     parser.addoption(
         "--schedules",
-        choices=[target.name for target in isa.ISAS],
-        help="use this instruction set's vector width and tiles, but compile them for the host",
+        choices=[*(target.name for target in isa.ISAS), "h100"],
+        help="use this target's vector width and tiles, but compile them for the one that runs the tests",
     )
+    parser.addoption("--device", default="cpu", help="run every plan there, and leave out tests of the CPU")
+    parser.addoption("--sample", type=int, default=1, help="run one in so many cases of each test")
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
     parser.addoption("--draws", type=int, default=1, help="multiply the cases of each property test")
 
@@ -28,16 +32,26 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="stridewise-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["STRIDEWISE_CACHE_DIR"] = folder.name
-    if name := config.getoption("--schedules"):
+    if config.getoption("--device") != "cpu":
+        devices.install(config.getoption("--device"), like_h100=config.getoption("--schedules") == "h100")
+    elif name := config.getoption("--schedules"):
         wanted = next(target for target in isa.ISAS if target.name == name)
         target = replace(isa.current(), vector_bytes=wanted.vector_bytes, registers=wanted.registers)
         isa.current = lambda: target
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    left_out = {"slow": not config.getoption("--slow"), "cpu": config.getoption("--device") != "cpu"}
+    cases = Counter()
+
+    def is_kept(item):
+        cases[item.function] += 1
+        is_sampled = (cases[item.function] - 1) % config.getoption("--sample") == 0
+        return is_sampled and not any(left_out.get(marker.name) for marker in item.iter_markers())
+
+    kept = {item: is_kept(item) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not kept[item]])
+    items[:] = filter(kept.get, items)
 
 
 def pytest_generate_tests(metafunc):
@@ -69,7 +83,7 @@ def poison(monkeypatch, request):
 
     def poisoned_results(program):
         results = allocate(program)
-        for result in results:
+        for result in (result for result in results if isinstance(result, np.ndarray)):
             result[...] = 85 if result.dtype.kind in "biu" else np.nan
         return results
 

@@ -5,9 +5,10 @@ The names here and in `stridewise.models` are the public interface. Every other 
 
 from ._version import __version__
 from .backends.cpu.threads import get_num_threads, set_num_threads
-from .errors import DTypeError, ShapeError, TracingError
+from .errors import DeviceError, DTypeError, ShapeError, TracingError
 from .graph.autodiff import grad, value_and_grad, vjp
 from .graph.compiled import compile
+from .graph.devices import devices, to_device, to_numpy
 from .graph.profiling import profile
 from .graph.trees import tree_map
 from .ops.activations import (
@@ -53,6 +54,7 @@ from .ops.resize import grid_sample, upsample
 
 __all__ = [
     "DTypeError",
+    "DeviceError",
     "ShapeError",
     "TracingError",
     "__version__",
@@ -69,6 +71,7 @@ __all__ = [
     "conv_grad_weight",
     "conv_transpose",
     "cross_entropy",
+    "devices",
     "dropout",
     "elu",
     "fold",
@@ -109,6 +112,8 @@ __all__ = [
     "softsign",
     "take",
     "tanh",
+    "to_device",
+    "to_numpy",
     "tree_map",
     "unfold",
     "upsample",

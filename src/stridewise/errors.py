@@ -11,3 +11,7 @@ class DTypeError(TypeError):
 
 class TracingError(TypeError):
     """Something that needs values was asked of a traced array, which has none yet."""
+
+
+class DeviceError(ValueError):
+    """Arrays on different devices, or a device that is missing or cannot do what is asked."""

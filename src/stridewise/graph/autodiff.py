@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import DTypeError, ShapeError, TracingError
+from ..ir.arrays import wrap_result
 from ..ir.dtypes import FLOAT64, is_float
 from ..ir.node import Argument, Node, apply, scalar, substitute, walk
 from ..primitives.elementwise import in_order
@@ -119,7 +120,7 @@ def _backward_elsewhere(
     unknown = _unknown(outputs)
     gradients = remembered_backward(outputs, unknown, variables)
     needed = (node for node in walk(gradients, own.known.__contains__) if node in own.known)
-    given = {node: other.capture(own.known[node], "a stored value") for node in needed}
+    given = {node: other.capture(wrap_result(own.known[node]), "a stored value") for node in needed}
     moved = substitute(gradients, given | dict(zip(unknown, cotangents)), reapply)
     return tuple(in_order(gradient, variable.order) for gradient, variable in zip(moved, variables))
 

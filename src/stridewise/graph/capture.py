@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..ir.arrays import address_of, host_view, kind_of
+from ..ir.devices import DeviceArray, on_host
 from ..ir.node import Constant, Host, Node, apply, scalar
 
 
@@ -31,17 +32,23 @@ class Captures:
         self._by_contents: weakref.WeakValueDictionary[object, Node] = weakref.WeakValueDictionary()
         self._foreign: list[tuple[weakref.ref[Any], str]] = []
 
-    def node(self, value: Any, what: str) -> Node:
-        array = host_view(value, what)
+    def node(self, value: Any, view: Host | DeviceArray, what: str) -> Node:
+        """`view` shows `value`. An array on a device comes to the host, where constants are folded."""
         if isinstance(value, (np.generic, bool, int, float)):
-            return scalar(array, array.dtype.newbyteorder("="))
+            return scalar(view, view.dtype.newbyteorder("="))
+        if isinstance(view, DeviceArray):
+            known = self._by_memory.get(id(value))
+            if known is None or known.owner() is not value or not known.is_settled:
+                known = self._by_memory[id(value)] = _Capture(weakref.ref(value), self.copy(on_host(view)))
+            return known.node
+        array = view
         owner = kind.owner(value) if (kind := kind_of(value)) else array
         while isinstance(owner, np.ndarray) and isinstance(owner.base, np.ndarray):
             owner = owner.base
         key = (id(owner), address_of(array), array.shape, array.strides, array.dtype)
         known = self._by_memory.get(key)
         if known is None or known.owner() is not owner or not (known.is_settled or _holds(known.node, array)):
-            known = self._by_memory[key] = _Capture(weakref.ref(owner), self._copy(array))
+            known = self._by_memory[key] = _Capture(weakref.ref(owner), self.copy(array))
             self._foreign += [(known.owner, what)] if kind else []
         return known.node
 
@@ -58,7 +65,7 @@ class Captures:
             if (tensor := owner()) is not None and tensor.requires_grad:
                 host_view(tensor, what)
 
-    def _copy(self, array: Host) -> Node:
+    def copy(self, array: Host) -> Node:
         sample = array[tuple(slice(None, None, 1 + length // 8) for length in array.shape)]
         key = (array.shape, array.strides, array.dtype, zlib.crc32(np.asarray(sample).tobytes()))
         if (node := self._by_contents.get(key)) is None or not _holds(node, array):
@@ -66,6 +73,15 @@ class Captures:
                 Constant(array.astype(array.dtype.newbyteorder("="), order="K"))
             )
         return node
+
+
+_tables = Captures()
+
+
+def constant(value: Any) -> Node:
+    """Equal arrays give one node, for as long as a plan holds it."""
+    array = np.asarray(value)
+    return _tables.copy(array) if array.shape else scalar(array, array.dtype)
 
 
 def _holds(node: Node, array: Host) -> bool:

@@ -15,14 +15,15 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from ..errors import DTypeError, TracingError
-from ..ir.arrays import ArrayKind, as_argument, is_plain, kind_of
+from ..ir.arrays import ArrayKind, as_argument, is_plain, kind_of, wrap_result
+from ..ir.devices import device_of
 from ..ir.node import Argument, Host, Node, Spec, apply
 from . import pickling, tracing, trees
 from .capture import Captures
 from .program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
 from .split import Split, planner
 from .tracing import Trace, Traced
-from .tracked import Tensors
+from .tracked import Tensors, outside_dynamo
 
 _STATIC = (int, str, type(None), np.integer, np.bool_, np.dtype, type, types.FunctionType)
 
@@ -115,6 +116,9 @@ class Compiled:
         return pickling.renamed(self._fn, f"{self.__qualname__}._undecorated")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return outside_dynamo(self._call)(args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self._read(args, kwargs)
         if call is None:  # Inside another trace this function is just more of that graph.
             return self._fn(*args, **kwargs)
@@ -130,8 +134,7 @@ class Compiled:
         else:
             results = program.allocate()
             program.run(call.arrays, results)
-            if call.kind:
-                results = list(map(call.kind.wrap, results))
+            results = list(map(call.kind.wrap if call.kind else wrap_result, results))
         return trees.unflatten(structure, (results[i] if isinstance(i, int) else i.value for i in leaves))
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
@@ -166,7 +169,7 @@ class Compiled:
                     array = as_argument(leaf, "an argument")
                 except DTypeError:  # Finding its name is slow, so it is done only now.
                     array = as_argument(leaf, self._names(structure)[len(keys)])
-                keys.append((array.shape, array.strides, array.dtype))
+                keys.append((array.shape, array.strides, array.dtype, array.device))
                 arrays.append(array)
                 kind = kind or kind_of(leaf)
         return _Call(structure, tuple(keys), arrays, kind, tensors)
@@ -178,7 +181,11 @@ class Compiled:
     def _trace(self, call: _Call) -> _Entry:
         started = time.perf_counter()
         self._notice_retracing(call)
-        trace = Trace(self._captures)
+        names = (
+            name for name, key in zip(self._names(call.structure), call.keys) if not isinstance(key, _Static)
+        )
+        device = device_of({f"`{name}`": array for name, array in zip(names, call.arrays)})
+        trace = Trace(self._captures, device, is_placed=any(array.shape for array in call.arrays))
         nodes = (apply(Argument(position, Spec.of(array))) for position, array in enumerate(call.arrays))
         traced = (
             k.value if isinstance(k, _Static) else Traced(trace, next(nodes), k is float) for k in call.keys
@@ -197,12 +204,16 @@ class Compiled:
                     outputs.append(trace.array(leaf, "a result").node)
         self._captures.settle()
         if wanted := call.tensors.wanted:
-            split = Split(outputs, call.arrays, wanted, planner(self._tune, self._reference))
+            split = Split(outputs, call.arrays, wanted, planner(self._tune, self._reference, trace.device))
             return _Entry(split, structure, leaves)
         specs = list(map(result_spec, outputs))
         if self._reference:
-            return _Entry(ReferenceProgram(outputs, specs), structure, leaves)
-        return _Entry(NativeProgram(outputs, specs, len(call.arrays), started, self._tune), structure, leaves)
+            return _Entry(ReferenceProgram(outputs, specs, trace.device), structure, leaves)
+        return _Entry(
+            NativeProgram(outputs, specs, len(call.arrays), started, self._tune, trace.device),
+            structure,
+            leaves,
+        )
 
     def _names(self, structure: Any) -> list[str]:
         """What the user calls each leaf of the arguments."""
@@ -234,7 +245,7 @@ class Compiled:
                 )
                 function = getattr(self, "__name__", "a compiled function")
                 message = f"{function} has been traced for {len(seen[name])} {cause} of `{name}`: {remedy}"
-                warnings.warn(message, RuntimeWarning, stacklevel=5)
+                warnings.warn(message, RuntimeWarning, stacklevel=6)
                 return
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..ir.arrays import ArrayKind, as_argument, kind_of
+from ..ir.devices import on_host
 from ..ir.dtypes import DType
 from ..ir.node import Argument, Host, Node, Spec, apply, substitute, walk
 from ..primitives.views import reapply
@@ -39,12 +40,15 @@ class ConcreteTrace(Trace):
         """A trace that starts with these values, and whose own can be dropped with it."""
         trace = ConcreteTrace()
         trace.known, trace.kind = dict(self.known), self.kind
+        trace.device, trace._is_placed = self.device, self._is_placed
         return trace
 
     def capture(self, value: Any, what: str) -> Node:
         self.kind = self.kind or kind_of(value)
         array = as_argument(value, what)
-        return self._argument(array.copy(order="K") if array.size <= _SMALL else array)
+        self.place(array, what)
+        is_copied = array.size <= _SMALL and isinstance(array, np.ndarray)
+        return self._argument(array.copy(order="K") if is_copied else array)
 
     def number(self, value: float, dtype: DType) -> Node:
         if type(value) is int:
@@ -60,14 +64,14 @@ class ConcreteTrace(Trace):
     def value(self, node: Node) -> Host:
         if node not in self.known:
             self.compute([], keep=[node])
-        return self.known[node]
+        return on_host(self.known[node])
 
     def compute(self, outputs: Sequence[Node], keep: Sequence[Node] = ()) -> list[Host]:
         """New arrays for the outputs. The nodes to `keep` become known, in whatever layout suits."""
         started, nodes = time.perf_counter(), (*outputs, *keep)
         leaves = tuple(node for node in walk(nodes, self.known.__contains__) if node in self.known)
         arrays = [self.known[node] for node in leaves]
-        key = nodes, len(outputs), leaves, tuple(array.strides for array in arrays)
+        key = nodes, len(outputs), leaves, tuple(array.strides for array in arrays), self.device
         if (program := _programs.get(key)) is None:
             given = {
                 node: apply(Argument(i, Spec.of(array)))
@@ -75,7 +79,10 @@ class ConcreteTrace(Trace):
             }
             specs = [*map(result_spec, outputs), *(None for _ in keep)]
             program = _programs.keep(
-                key, NativeProgram(substitute(nodes, given, reapply), specs, len(arrays), started)
+                key,
+                NativeProgram(
+                    substitute(nodes, given, reapply), specs, len(arrays), started, device=self.device
+                ),
             )
         results = program.allocate()
         program.run(arrays, results)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,14 +17,15 @@ import numpy as np
 
 from ..errors import DTypeError, TracingError
 from ..ir.arrays import as_argument, host_view, is_addressable, is_plain, kind_of
+from ..ir.devices import Device, device_of, mixed_devices, on_host
 from ..ir.dtypes import FLOAT32, compute_dtype, is_float
 from ..ir.node import Argument, Array, Host, Node, Spec, apply
 from .capture import Captures
-from .out import check_fit, writable
-from .program import NativeProgram, PlanCache, Program, result_spec
-from .split import Split
+from .out import check_fit, overlaps, writable
+from .program import NativeProgram, PlanCache, Program, copy_into, result_spec
+from .split import Split, planner
 from .tracing import Trace, Traced
-from .tracked import Tensors
+from .tracked import Tensors, outside_dynamo
 
 P = ParamSpec("P")
 
@@ -43,7 +45,7 @@ def operation(
 
         @functools.wraps(formula)
         def public(*args: P.args, **kwargs: P.kwargs) -> Array:
-            return call(args, kwargs)
+            return outside_dynamo(call)(args, kwargs) if "torch" in sys.modules else call(args, kwargs)
 
         return public
 
@@ -77,6 +79,7 @@ class _Operation:
                         return self._apply(value.trace, values, out)
                     value = tensors.note(len(arguments), value) if out is None else value
                     kind, value = kind or kind_of(value), as_argument(value, self._what(name))
+                    key.append(value.device)
                 arguments[name] = value
                 key.append((value.shape, value.strides, value.dtype))
             elif name in self.floats:
@@ -104,7 +107,11 @@ class _Operation:
     ) -> Array:
         arrays = list(arguments.values())
         if (split := self.splits.get(key)) is None:
-            split = self.splits.keep(key, Split(self._trace(values, arguments), arrays, tensors.wanted))
+            device = self._device(arguments)
+            split = self.splits.keep(
+                key,
+                Split(self._trace(values, arguments, device), arrays, tensors.wanted, planner(device=device)),
+            )
         results = tensors.run(split, arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -113,14 +120,14 @@ class _Operation:
     ) -> None:
         # Kernels read their inputs again after they start to write, so an overlapping `out` is filled last.
         # So is that of an operation on indices, which finds a bad one only as it runs.
-        overlaps = any(np.may_share_memory(out, array) for array in arguments.values())
-        direct = is_addressable(out) and not overlaps and len(self.arrays) <= max(len(self.converted), 1)
-        key += out.shape, out.strides, out.dtype, direct
+        is_shared = any(overlaps(out, array) for array in arguments.values())
+        direct = is_addressable(out) and not is_shared and len(self.arrays) <= max(len(self.converted), 1)
+        key += out.shape, out.strides, out.dtype, out.device, direct
         program = self.programs.get(tuple(key)) or self._plan(key, values, arguments, out, direct)
         results = [out] if direct else program.allocate()
         program.run(arguments.values(), results)
         if not direct:
-            out[...] = results[0]
+            copy_into(out, results[0])
 
     def _plan(
         self,
@@ -130,14 +137,24 @@ class _Operation:
         out: Host | None = None,
         direct: bool = False,
     ) -> Program:
-        started, nodes = time.perf_counter(), self._trace(values, arguments)
+        started, device = time.perf_counter(), self._device(arguments, out)
+        nodes = self._trace(values, arguments, device)
         if out is not None:
             check_fit(out, nodes, self._what("out"))
         specs = [Spec.of(out)] if out is not None and direct else list(map(result_spec, nodes))
-        return self.programs.keep(tuple(key), NativeProgram(nodes, specs, len(arguments), started))
+        return self.programs.keep(
+            tuple(key), NativeProgram(nodes, specs, len(arguments), started, device=device)
+        )
 
-    def _trace(self, values: dict[str, Any], arguments: dict[str, Host]) -> list[Node]:
-        trace = Trace(Captures())
+    def _device(self, arguments: dict[str, Host], out: Host | None = None) -> Device | None:
+        named = arguments if out is None else arguments | {"out": out}
+        device = device_of({self._what(name): array for name, array in named.items()})
+        if device and isinstance(out, np.ndarray):
+            raise mixed_devices("the result", device, self._what("out"), None)
+        return device
+
+    def _trace(self, values: dict[str, Any], arguments: dict[str, Host], device: Device | None) -> list[Node]:
+        trace = Trace(Captures(), device)
         traced = {
             name: Traced(trace, apply(Argument(position, Spec.of(array))), weak=name in self.floats)
             for position, (name, array) in enumerate(arguments.items())
@@ -176,7 +193,7 @@ class _Operation:
             isinstance(value, (str, bytes)) or np.ndim(value) or not hasattr(value, "__float__")
         ):
             raise TypeError(f"{self._what(name)} must be a number, not {value!r}")
-        return float(host_view(value, self._what(name)) if kind_of(value) else value)
+        return float(on_host(host_view(value, self._what(name))) if kind_of(value) else value)
 
     def _is_required(self, name: str) -> bool:
         return inspect.signature(self.formula).parameters[name].default is not None

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..errors import DTypeError, ShapeError
 from ..ir.arrays import host_view, kind_of
+from ..ir.devices import DeviceArray
 from ..ir.node import Host, Node
 
 
@@ -16,7 +17,7 @@ def writable(out: Any, what: str) -> Host:
     if not (isinstance(out, np.ndarray) or kind_of(out)):
         raise DTypeError(f"{what} must be an array to write into, not {type(out).__name__}")
     target = host_view(out, what)
-    if not target.flags.writeable:
+    if isinstance(target, np.ndarray) and not target.flags.writeable:
         raise ValueError(f"{what} is read-only")
     return target
 
@@ -36,3 +37,9 @@ def check_fit(out: Host, results: Sequence[Node], what: str) -> None:
                 f"{what} has elements that share memory (strides {out.strides}): pass a plain array"
             )
         covered += stride * (length - 1)
+
+
+def overlaps(out: Host | DeviceArray, array: Host | DeviceArray) -> bool:
+    if isinstance(out, DeviceArray) and isinstance(array, DeviceArray):
+        return out.device.memory_space == array.device.memory_space and out.device.overlap(out, array)
+    return isinstance(out, np.ndarray) and isinstance(array, np.ndarray) and np.may_share_memory(out, array)

@@ -6,13 +6,14 @@ import functools
 import math
 import time
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
 from ..backends import forks
 from ..ir.arrays import aligned_bytes
-from ..ir.node import Host, Node, Spec, walk_variables
+from ..ir.devices import Device, DeviceArray, on_host
+from ..ir.node import Argument, Host, Node, Spec, apply, walk_variables
 from . import profiling
 from .evaluate import evaluate
 
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Results this large start on a cache line, which costs 2 µs each and spares every vector a split store.
+# Results this large start on a page, which costs 2 µs each. No vector store is then split, and none lies just
+# ahead of an input modulo 4 KB, where the core would take each load for dependent on the store before it.
 _ALIGNED_SIZE = 1 << 16
 
 
@@ -35,23 +37,33 @@ def cpu_backend() -> Backend:
         return CpuBackend()
 
 
+def backend_of(device: Device | None) -> Backend:
+    return device.backend if device else cpu_backend()
+
+
 def result_spec(node: Node) -> Spec:
     """A result has no gaps, and the order that its node has before any algorithm is chosen."""
     return Spec.dense(node.shape, node.dtype, node.order)
 
 
 class Program:
-    def __init__(self, specs: Sequence[Spec]) -> None:
+    def __init__(self, specs: Sequence[Spec], device: Device | None = None) -> None:
+        self._specs, self._device = specs, device
         self._blanks = [
             (shape, dtype, None, 0, tuple(stride * dtype.itemsize for stride in strides))
             for shape, dtype, strides in specs
         ]
-        self._is_small = sum(math.prod(shape) for shape, _, _ in specs) < _ALIGNED_SIZE * len(specs)
+        self._is_small = not device and sum(math.prod(shape) for shape, _, _ in specs) < _ALIGNED_SIZE * len(
+            specs
+        )
 
     def allocate(self) -> list[Host]:
         """New arrays for the results."""
         if self._is_small:
             return [np.ndarray(*blank) for blank in self._blanks]
+        if self._device:
+            arrays: list[Any] = list(map(self._device.empty, self._specs))
+            return arrays
         return [
             np.ndarray(shape, dtype, aligned_bytes(math.prod(shape) * dtype.itemsize, 4096), 0, strides)
             for shape, dtype, _, _, strides in self._blanks
@@ -72,9 +84,10 @@ class NativeProgram(Program):
         arguments: int,
         started: float,
         tune: bool = False,
+        device: Device | None = None,
     ) -> None:
         """A result with no spec takes any layout. `started` is when tracing began, for the profile."""
-        backend = cpu_backend()
+        backend = backend_of(device)
         from .planner import make_plan
         from .tuning import choose
 
@@ -83,7 +96,7 @@ class NativeProgram(Program):
         self.plan, self._constants = make_plan(
             outputs, specs, arguments, backend, functools.partial(choose, backend, tune)
         )
-        super().__init__(self.plan.results)
+        super().__init__(self.plan.results, device)
         self._executable = backend.link(self.plan)
         compiled, loaded = (now - then for now, then in zip(backend.kernel_counts(), before))
         for profile in profiling.active:
@@ -108,13 +121,17 @@ class NativeProgram(Program):
 class ReferenceProgram(Program):
     """The graph as it was traced, one NumPy formula after another."""
 
-    def __init__(self, outputs: Sequence[Node], specs: Sequence[Spec]) -> None:
-        super().__init__(specs)
+    def __init__(self, outputs: Sequence[Node], specs: Sequence[Spec], device: Device | None = None) -> None:
+        super().__init__(specs, device)
         self._outputs = outputs
 
-    def run(self, arguments: Iterable[Host], results: Sequence[Host]) -> None:
-        for result, value in zip(results, evaluate(self._outputs, list(arguments))):
-            result[...] = value
+    def run(self, arguments: Iterable[Host], results: Sequence[Any]) -> None:
+        values = evaluate(self._outputs, list(map(on_host, arguments)))
+        for result, value, spec in zip(results, values, self._specs):
+            if self._device:
+                copy_into(result, self._device.upload(value.astype(spec.dtype), spec))
+            else:
+                result[...] = value
 
     def explain(self) -> str:
         nodes = [node for node in walk_variables(self._outputs) if node.inputs]
@@ -135,3 +152,20 @@ class PlanCache(dict[object, T], Generic[T]):
             self.pop(oldest, None)
         self[key] = value
         return value
+
+
+_copies = PlanCache[Program]()
+
+
+def copy_into(target: Any, source: Any) -> None:
+    """For two arrays of one shape on one device."""
+    if not isinstance(target, DeviceArray):
+        target[...] = source
+        return
+    key = specs = Spec.of(source), Spec.of(target), target.device  # type: ignore[arg-type]
+    if (program := _copies.get(key)) is None:
+        argument = apply(Argument(0, specs[0]))
+        program = _copies.keep(
+            key, NativeProgram([argument], [specs[1]], 1, time.perf_counter(), device=target.device)
+        )
+    program.run([source], [target])

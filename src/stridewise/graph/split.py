@@ -10,6 +10,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 
+from ..ir.devices import Device
 from ..ir.dtypes import is_float
 from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, substitute, walk
 from ..primitives.views import Detach, Marker, reapply
@@ -22,11 +23,13 @@ Planner = Callable[[Sequence[Node], Sequence[Spec | None], int], Program]
 Cotangents = Sequence[Host | None]  # One for each output. None stands for zeros.
 
 
-def planner(tune: bool = False, reference: bool = False) -> Planner:
+def planner(tune: bool = False, reference: bool = False, device: Device | None = None) -> Planner:
     def plan(outputs: Sequence[Node], specs: Sequence[Spec | None], arguments: int) -> Program:
         if reference:
-            return ReferenceProgram(outputs, [spec or result_spec(x) for spec, x in zip(specs, outputs)])
-        return NativeProgram(outputs, specs, arguments, time.perf_counter(), tune)
+            return ReferenceProgram(
+                outputs, [spec or result_spec(x) for spec, x in zip(specs, outputs)], device
+            )
+        return NativeProgram(outputs, specs, arguments, time.perf_counter(), tune, device)
 
     return plan
 

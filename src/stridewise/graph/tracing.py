@@ -14,6 +14,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ..errors import DTypeError, ShapeError, TracingError
+from ..ir.arrays import host_view
+from ..ir.devices import Device, DeviceArray, mixed_devices
 from ..ir.dtypes import FLOAT64, DType, check_dtype, compute_dtype, is_float
 from ..ir.layout import Shape
 from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, scalar
@@ -21,15 +23,16 @@ from ..primitives.elementwise import COMPARISONS, Bound, Clip, cast
 from ..primitives.reduction import Kind, Moment, Reduce
 from ..primitives.views import Detach
 from . import indexing, ufuncs
-from .capture import Captures
+from .capture import Captures, constant
 from .functions import FUNCTIONS
 
 
 class Trace:
     """One run of a function on traced arrays."""
 
-    def __init__(self, captures: Captures) -> None:
-        self.captures = captures
+    def __init__(self, captures: Captures, device: Device | None = None, is_placed: bool = False) -> None:
+        """`is_placed` says that the device is settled, even if it is the CPU."""
+        self.captures, self.device, self._is_placed = captures, device, is_placed
         self.is_open = True
         self.variables = itertools.count()
 
@@ -43,7 +46,20 @@ class Trace:
             self.is_open = False
 
     def capture(self, value: Any, what: str) -> Node:
-        return self.captures.node(value, what)
+        array = host_view(value, what)
+        if isinstance(array, DeviceArray):  # A constant on the host is copied to wherever it is needed.
+            self.place(array, what)
+        return self.captures.node(value, array, what)
+
+    def place(self, array: Host | DeviceArray, what: str) -> None:
+        """The first array that has axes decides where the function runs, and the others must agree."""
+        device = array.device if isinstance(array, DeviceArray) else None
+        if not (self._is_placed or self.device):
+            self.device, self._is_placed = device, bool(array.shape)
+        elif (device or array.shape) and (device and device.memory_space) != (
+            self.device and self.device.memory_space
+        ):
+            raise mixed_devices(what, device, "the function's other arrays", self.device)
 
     def number(self, value: float, dtype: DType) -> Node:
         return scalar(value, dtype)
@@ -93,7 +109,8 @@ class Traced(NDArrayOperatorsMixin):
         return Traced(self.trace, node)
 
     def constant(self, value: Any) -> Traced:
-        return self.trace.array(value)
+        """A table that a formula needs. It is the same node on every call, wherever that runs."""
+        return self.with_node(constant(value))
 
     def apply(self, primitive: Primitive, *others: Any) -> Traced:
         """A primitive, with this array as its first input."""
@@ -224,7 +241,7 @@ class Traced(NDArrayOperatorsMixin):
         )
         places = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
         places = places.reshape([n if a in axes else 1 for a, n in enumerate(self.shape)])
-        found: Any = np.where((self == extreme) | (self != self), places, count)
+        found: Any = np.where((self == extreme) | (self != self), self.constant(places), count)
         first: Traced = found.min(axis, keepdims=keepdims).astype(np.int64)
         return first
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..ir.arrays import TORCH, is_tracked
@@ -28,3 +29,11 @@ class Tensors(dict[int, Any]):
         from . import torch_autograd
 
         return torch_autograd.run(split, arrays, self)
+
+
+def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Inside a function that torch.compile is tracing, a call of ours breaks the graph and is not looked
+    into.
+    """
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return compiler.disable(function) if compiler and compiler.is_dynamo_compiling() else function  # type: ignore[no-any-return]

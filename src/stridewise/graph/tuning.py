@@ -88,7 +88,7 @@ def _trials(
         plan, _ = make_plan(
             [output], [wanted], len(arguments), backend, functools.partial(choose, backend, False)
         )
-        trials[name] = functools.partial(backend.link(plan).run, (*arguments, *map(result_for, plan.results)))
+        trials[name] = backend.trial(plan, (*arguments, *map(result_for, plan.results)))
     return trials
 
 

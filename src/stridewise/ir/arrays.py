@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import DTypeError
-from .dtypes import DType, check_dtype, name_of
+from ..errors import DeviceError, DTypeError
+from .devices import DeviceArray
+from .dtypes import FLOAT64, DType, check_dtype, name_of
 from .node import Host
 
 CACHE_LINE = 64
@@ -21,7 +22,7 @@ class ArrayKind(NamedTuple):
     """How a library's arrays are shown to a back end, and how results become its arrays, with no copy."""
 
     matches: Callable[[Any], bool]
-    unwrap: Callable[[Any, str], Host]
+    unwrap: Callable[[Any, str], Any]  # To a NumPy array or a DeviceArray.
     wrap: Callable[[Host], Any]
     owner: Callable[[Any], Any]  # The array that a view is of.
     mark_written: Callable[[Any], None]
@@ -60,8 +61,14 @@ def _unwrap_tensor(tensor: Any, what: str) -> Host:
     return array
 
 
-def _wrap_tensor(array: Host) -> Any:
+def wrap_result(array: Host | DeviceArray) -> Any:
+    return array.device.wrap(array) if isinstance(array, DeviceArray) else array
+
+
+def _wrap_tensor(array: Host | DeviceArray) -> Any:
     torch = sys.modules["torch"]
+    if isinstance(array, DeviceArray):
+        return wrap_result(array)
     if name_of(array.dtype) == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
@@ -85,14 +92,15 @@ def kind_of(value: Any) -> ArrayKind | None:
 
 
 def host_view(value: Any, what: str) -> Host:
-    """`value` as a plain NumPy array of a supported type. An array is not copied."""
+    """`value` as a plain NumPy array of a supported type, or as a DeviceArray. An array is not copied."""
     if kind := kind_of(value):
-        value = kind.unwrap(value, what)
+        if isinstance(value := kind.unwrap(value, what), DeviceArray):
+            return _checked(value, what)
     elif (masked := sys.modules.get("numpy.ma")) and isinstance(value, masked.MaskedArray):
         raise DTypeError(f"{what} is a masked array, whose mask would be ignored: pass its .filled()")
-    elif hasattr(value, "__cuda_array_interface__") or type(value).__module__.startswith("pyopencl"):
+    elif hasattr(value, "__cuda_array_interface__"):
         raise DTypeError(
-            f"{what} is on a device, and Stridewise has only a CPU back end: copy it to the host"
+            f"{what} is a GPU array of an unknown kind: view it with cupy.asarray or torch.as_tensor"
         )
     try:
         array = np.asarray(value)
@@ -102,8 +110,19 @@ def host_view(value: Any, what: str) -> Host:
     return array
 
 
+def _checked(array: DeviceArray, what: str) -> Any:
+    check_dtype(array.dtype, what)
+    if not array.dtype.isnative or any(number % array.itemsize for number in (array.offset, *array.strides)):
+        raise DTypeError(f"{what} is unaligned or byte-swapped, which only an array on the CPU may be")
+    if array.dtype == FLOAT64 and not array.device.backend.has_float64:
+        raise DeviceError(f"{what} holds float64, which {array.device.name} lacks: convert it to float32")
+    return array
+
+
 def is_addressable(array: Host) -> bool:
     """Whether kernels can use it in place, which they do in whole elements of native byte order."""
+    if isinstance(array, DeviceArray):
+        return True
     whole = not any(stride % array.itemsize for stride in array.strides)
     return whole and array.dtype.isnative and array.flags.aligned
 

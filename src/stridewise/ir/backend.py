@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from .layout import Strides
-from .node import Node, Primitive
+from .node import Host, Node, Primitive
 from .plan import Plan
 
 
@@ -68,6 +68,9 @@ class Backend(Protocol):
         """
 
     def link(self, plan: Plan) -> Executable: ...
+
+    def trial(self, plan: Plan, arrays: tuple[Host, ...]) -> Callable[[], None]:
+        """A run of the plan on arrays like these, for timing. It returns when the work is done."""
 
     def kernel_counts(self) -> tuple[int, int]:
         """How many kernels this process has compiled, and how many it has loaded from the disk cache."""

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ParamSpec
 
 import numpy as np
 
-from ..graph.program import cpu_backend
-from ..ir.dtypes import DType
-from ..ir.layout import Shape
+from ..graph.program import backend_of
 from ..ir.node import Array
 
 P = ParamSpec("P")
@@ -39,9 +37,12 @@ def checked(check: Callable[..., None]) -> Callable[[Callable[P, Array]], Callab
     return decorate
 
 
-def check_fits_memory(shape: Shape, dtype: DType, name: str) -> None:
-    """Planning checks this too, but a formula that makes tables of a result's length must know before."""
-    if (size := math.prod(max(n, 1) for n in shape) * dtype.itemsize) > max(
-        cpu_backend().memory_bytes, 1 << 36
-    ):
+def check_fits_memory(x: Array, lengths: Sequence[int], name: str) -> None:
+    """For a result like `x` with those spatial lengths.
+
+    Planning checks too late for a formula's own tables.
+    """
+    shape = (*x.shape[:2], *lengths)
+    size = math.prod(max(n, 1) for n in shape) * x.dtype.itemsize
+    if size > 1 << 30 and size > backend_of(x.trace.device).memory_bytes:
         raise MemoryError(f"{name} has a result of shape {shape}, which takes {size / 1e9:,.1f} GB of memory")

@@ -11,10 +11,11 @@ import numpy as np
 
 from ..errors import ShapeError
 from ..graph.eager import operation
-from ..graph.program import cpu_backend
+from ..graph.program import backend_of
 from ..graph.tracing import Traced, placeholder
-from ..ir.arrays import host_view
-from ..ir.dtypes import FLOAT32
+from ..ir.arrays import as_argument
+from ..ir.devices import device_of
+from ..ir.dtypes import FLOAT32, compute_dtype, is_float
 from ..ir.layout import Shape
 from ..ir.node import Array
 from ..primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution
@@ -40,7 +41,7 @@ class _Geometry:
     def apply(self, kind: type[Convolution], first: Array, second: Array) -> Array:
         result = first.apply(kind(self.windows, self.groups, self.algorithm), second)
         if self.algorithm not in ("auto", "fastest"):
-            names = cpu_backend().algorithms(result.node)
+            names = backend_of(first.trace.device).algorithms(result.node)
             if not isinstance(self.algorithm, str) or self.algorithm not in names:
                 choices = ", ".join(["auto", "fastest", *names])
                 raise ValueError(f"algorithm={self.algorithm!r} cannot run this call: use {choices}")
@@ -208,12 +209,13 @@ def conv_algorithms(
     flip_kernel: bool = False,
 ) -> list[str]:
     """The names of the algorithms that can run this `conv`."""
-    given = (("conv_algorithms' `x`", x), ("conv_algorithms' `weight`", weight))
-    x, w = (
-        placeholder((a if isinstance(a, Traced) else host_view(a, what)).shape, FLOAT32) for what, a in given
-    )
+    given = {"conv_algorithms' `x`": x, "conv_algorithms' `weight`": weight}
+    arrays = {what: a if isinstance(a, Traced) else as_argument(a, what) for what, a in given.items()}
+    device = x.trace.device if isinstance(x, Traced) else device_of(arrays)
+    dtype = compute_dtype(next((a.dtype for a in arrays.values() if is_float(a.dtype)), FLOAT32))
+    x, w = (placeholder(array.shape, dtype) for array in arrays.values())
     g = _geometry("conv", x.shape, w.shape, stride, padding, dilation, groups, padding_mode, flip_kernel)
-    return cpu_backend().algorithms(g.apply(Conv, g.bordered(x), w).node)
+    return backend_of(device).algorithms(g.apply(Conv, g.bordered(x), w).node)
 
 
 def _finish(y: Array, bias: Array | None, activation: str | None, name: str) -> Array:

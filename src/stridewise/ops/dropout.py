@@ -34,7 +34,7 @@ def _dropout(x: Array, p: float, seed: Array, *, out: Array | None = None) -> Ar
     seed = seed.astype(np.uint64)
     key = (word.astype(np.uint32) for word in (seed, seed >> 32))
     rows, columns = _counters(x.shape)
-    uniform = x.constant(rows).apply(Elementwise("uniform"), columns, *key, x)
+    uniform = x.constant(rows).apply(Elementwise("uniform"), x.constant(columns), *key, x)
     return x * ((uniform >= p).astype(x.dtype) * (1 / (1 - p + (p == 1))))
 
 

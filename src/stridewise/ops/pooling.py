@@ -137,7 +137,7 @@ def _adaptive(x: Array, name: str, size: OutputSize) -> tuple[Taps, ...]:
     lengths = spatial_shape(x.shape, name)
     wanted = zip(lengths, per_axis(size, "output_size", len(lengths)))
     taps = tuple(adaptive_taps(n, n if m is None else whole_number(m, "output_size", 1)) for n, m in wanted)
-    check_fits_memory((*x.shape[:2], *(along.outputs for along in taps)), x.dtype, name)
+    check_fits_memory(x, [along.outputs for along in taps], name)
     return taps
 
 
@@ -153,7 +153,8 @@ def _window_sums(x: Array, windows: Windows) -> Array:
         return resampled(x, "sum", tuple(map(window_taps, windows)), f"sum pool {describe(windows)}")
     channels = x.shape[1]
     return x.apply(
-        Conv(windows, max(channels, 1)), np.ones((channels, 1, *(w.size for w in windows)), x.dtype)
+        Conv(windows, max(channels, 1)),
+        x.constant(np.ones((channels, 1, *(w.size for w in windows)), x.dtype)),
     )
 
 
@@ -161,7 +162,7 @@ def _divided(sums: Array, counts: Sequence[Host]) -> Array:
     """By the product of one count for each axis. An axis whose counts are all equal needs no table."""
     factors = (along[:1] if along.min() == along.max() else along for along in counts)
     table = functools.reduce(np.multiply.outer, factors).astype(sums.dtype)
-    return sums / (table.flat[0] if table.size == 1 else table)
+    return sums / sums.constant(table.flat[0] if table.size == 1 else table)
 
 
 def _is_long(windows: Windows) -> bool:
@@ -206,5 +207,5 @@ def _windows(
         if ceil_mode and 0 <= last < before + length:
             after = last + reach - before - length
         windows.append(Window(length, taps, step, gap, before, after))
-    check_fits_memory((*x.shape[:2], *(window.outputs for window in windows)), x.dtype, name)
+    check_fits_memory(x, [window.outputs for window in windows], name)
     return tuple(windows), widths

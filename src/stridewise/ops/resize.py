@@ -162,8 +162,10 @@ class _Axis:
         steps = np.array((-1, 0, 1, 2) if mode == "cubic" else (0, 1), position.dtype).reshape(
             -1, *(1,) * trailing
         )
-        fraction, cells = position - np.floor(position), np.floor(position) + steps
-        distance = (fraction - steps) * np.where(steps > 0, -1, 1).astype(position.dtype)
+        fraction, cells = position - np.floor(position), np.floor(position) + position.constant(steps)
+        distance = (fraction - position.constant(steps)) * position.constant(
+            np.where(steps > 0, -1, 1).astype(steps.dtype)
+        )
         if mode == "linear":
             return cells, 1 - distance
         return self._brought_inside(cells), interpolation.cubic_filter(distance)

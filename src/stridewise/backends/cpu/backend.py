@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
+from collections.abc import Callable
 
-from ...ir.node import Node
+from ...ir.node import Host, Node
 from ...ir.plan import Plan, Step
 from ...primitives.contraction import Convolution, Matmul
 from ...primitives.gather import Blend, Indexed
@@ -59,6 +61,9 @@ class CpuBackend:
 
     def link(self, plan: Plan) -> CpuExecutable:
         return CpuExecutable(plan, [_launch(step) for step in plan.steps])
+
+    def trial(self, plan: Plan, arrays: tuple[Host, ...]) -> Callable[[], None]:
+        return functools.partial(self.link(plan).run, arrays)
 
     def kernel_counts(self) -> tuple[int, int]:
         return cache.counts()

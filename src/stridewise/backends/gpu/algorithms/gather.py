@@ -1,0 +1,110 @@
+"""Gather, scatter, and sampling at a grid."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ....ir.dtypes import compute_dtype, name_of
+from ....ir.layout import Strides, broadcast_strides, ceil_div
+from ....ir.node import Node, Spec, apply
+from ....ir.plan import Expression, Operand, Step
+from ....lang.memory import compute_element
+from ....primitives.elementwise import cast
+from ....primitives.gather import Indexed, Scatter
+from ....primitives.reduction import Reduce
+from ....primitives.views import broadcast, reshape
+from ...shared.access import Tensor
+from ...shared.reducer import Reducer
+from ...shared.steps import identity_of, reading
+from ..driver import Properties
+from ..kernels.gather import BlendArguments, IndexArguments, IndexSchedule, blend, gather, scatter
+from ..launch import Launch, fault
+from .base import GpuAlgorithm, Walk, over_items, power_of_two_above, tensor
+from .reduce import joined_parts
+
+# A part of a scatter's indices has at least this many, or a few for each cell that the part must clear.
+_LEAST_PART = 64
+# With this few indices, each cell can afford an item that looks at them all.
+_FEW_INDICES = 8
+
+
+class Indexing(GpuAlgorithm):
+    """A scatter has a first axis more, over the parts of its indices."""
+
+    indexed: Indexed
+
+    @property
+    def name(self) -> str:
+        return "index"
+
+    def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
+        return not isinstance(self.indexed, Scatter)
+
+    def launch(self, step: Step, load: Expression, number: int) -> Launch:
+        assert step.anchor
+        (x,), (indices,), y, indexed = load.operands, step.weights, step.epilogue, self.indexed
+        scatters, shape = isinstance(indexed, Scatter), list(step.shape)
+        axis, sizes = indexed.axis + scatters, list[int]()
+        spread = x.shape if scatters else step.shape
+        indices = replace(
+            indices, shape=spread, strides=broadcast_strides(indices.shape, indices.strides, spread)
+        )
+        if scatters:
+            count, others = x.shape[axis], step.anchor.size // indexed.length
+            filling = indexed.length if count <= _FEW_INDICES else ceil_div(self.device.items_to_fill, others)
+            shape[axis] = power_of_two_above(min(filling, indexed.length))
+            sizes = [count, ceil_div(count, shape[0]), shape[axis]]
+        apart, arrays = {0, axis} if scatters else {axis}, (x, indices, *y.arrays)
+        walk = Walk.over(tuple(shape), step.anchor.order, (array.strides for array in arrays), apart)
+        walk = walk.in_vectors(
+            self.device, load, y, unless=apart | {a for a, s in enumerate(indices.strides) if s}
+        )
+        reducer = Reducer(getattr(indexed, "kind", "sum"), compute_element(name_of(x.dtype)), walk.lanes)
+        schedule = IndexSchedule(reducer, walk.runs.index((axis,)), indexed.wraps)
+        tensors = walk.tensor(x), walk.tensor(indices), walk.bind(y)
+        arguments = IndexArguments(*tensors, walk.space, indexed.length, fault(number), *sizes)
+        launch = over_items(
+            self.device, scatter if scatters else gather, schedule, arguments, walk.space.size
+        )
+        return replace(launch, error=indexed.error)
+
+
+def lower(device: Properties, node: Node, indexed: Indexed) -> Node:
+    x, indices = node.inputs
+    if not isinstance(indexed, Scatter):
+        return apply(Indexing(*identity_of(node), device, indexed), x, indices)
+    count, others = x.shape[indexed.axis], node.size // indexed.length
+    parts = max(
+        1, min(count // max(_LEAST_PART, indexed.length // 4), ceil_div(device.items_to_fill, others))
+    )
+    x = cast(x, compute_dtype(x.dtype))
+    spec = Spec.dense((parts, *node.shape), x.dtype, (0, *(axis + 1 for axis in node.order)))
+    inputs = (
+        broadcast(reshape(source, (1, *source.shape)), (parts, *source.shape)) for source in (x, indices)
+    )
+    partial = apply(Indexing(indexed.label(), indexed.flops(node), spec, device, indexed), *inputs)
+    return cast(joined_parts(device, partial, Reduce(indexed.kind, (0,))), node.dtype)
+
+
+class Blending(GpuAlgorithm):
+    @property
+    def name(self) -> str:
+        return "index"
+
+    def launch(self, step: Step, load: Expression, number: int) -> Launch:
+        assert step.anchor
+        (x,), (cells, weights), y = load.operands, step.weights, step.epilogue
+        walk = Walk.over(step.shape, step.anchor.order, (), range(3)).in_vectors(
+            self.device, reading(x), y, unless=(0, 2)
+        )
+
+        def view(array: Operand, first: int, strides: Strides) -> Tensor:
+            return tensor(array, (array.strides[first], *(strides[axis] for (axis,) in walk.runs)))
+
+        taps = (view(array, 2, (array.strides[0], 0, array.strides[3])) for array in (cells, weights))
+        tensors = view(x, 2, (*x.strides[:2], 0)), next(taps), next(taps)
+        arguments = BlendArguments(*tensors, walk.bind(y), walk.space, x.shape[2], cells.shape[2])
+        return over_items(
+            self.device, blend, Reducer("sum", name_of(x.dtype), walk.lanes), arguments, walk.space.size
+        )

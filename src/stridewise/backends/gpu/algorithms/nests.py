@@ -1,0 +1,105 @@
+"""Matrix products, convolutions and weight gradients as nests of axes, which is how both kernels see them."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from ....ir.layout import Strides, merge_axes
+from ....ir.node import Node
+from ....ir.plan import Operand
+from ....primitives.contraction import Convolution
+from ....primitives.geometry import Window
+from ...shared.steps import Run, extent, has_even_pixels, stride_along
+
+Role = Literal["batch", "row", "column", "depth"]
+Move = tuple[Run, int] | None  # The axes of an array that one step moves along, and by how many cells.
+
+
+class Axis(NamedTuple):
+    role: Role
+    extent: int
+    a: Move
+    b: Move
+    y: Move
+
+
+class Nest(NamedTuple):
+    axes: tuple[Axis, ...]
+    slides: tuple[
+        tuple[int, int, Window], ...
+    ] = ()  # An axis of outputs, its axis of taps, and their window.
+
+    def having(self, role: Role) -> tuple[int, ...]:
+        return tuple(number for number, axis in enumerate(self.axes) if axis.role == role)
+
+    def extents(self, numbers: tuple[int, ...]) -> list[int]:
+        return [self.axes[number].extent for number in numbers]
+
+    def strides(self, side: str, array: Operand | Node) -> Strides:
+        moves: list[Move] = [getattr(axis, side) for axis in self.axes]
+        return tuple(stride_along(array, move[0]) * move[1] if move else 0 for move in moves)
+
+    def by_stride(self, numbers: tuple[int, ...], side: str, array: Node) -> tuple[int, ...]:
+        """Those axes, with the one along which the array is nearest to contiguous last."""
+        strides = self.strides(side, array)
+        return tuple(sorted(numbers, key=lambda n: (self.axes[n].extent > 1, -abs(strides[n]))))
+
+    def padding(self, array: Operand) -> int:
+        """The offset in a of the first cell of padding."""
+        strides = self.strides("a", array)
+        return -sum(strides[output] // window.stride * window.before for output, _, window in self.slides)
+
+    def fits(self, side: str, shape: tuple[int, ...], arrays: list[Strides]) -> bool:
+        """Whether such arrays can be walked along the runs that the nest has merged."""
+        moves: list[Move] = [getattr(axis, side) for axis in self.axes]
+        return all(len(merge_axes(shape, move[0], arrays)) <= 1 for move in moves if move)
+
+
+GROUP, OUTPUT, IMAGE, CHANNEL = range(4)  # The first axes of a convolution's nest. Pixels and taps follow.
+
+
+def of_convolution(conv: Convolution, x: Node, w: tuple[int, ...], y: Node) -> Nest:
+    """With x as a, the weights as b, and pixels as rows."""
+    outputs, inputs, spatial = w[0] // conv.groups, w[1], tuple(range(2, x.ndim))
+    axes = [
+        Axis("batch", conv.groups, ((1,), inputs), ((0,), outputs), ((1,), outputs)),
+        Axis("column", outputs, None, ((0,), 1), ((1,), 1)),
+        Axis("row", x.shape[0], ((0,), 1), None, ((0,), 1)),
+        Axis("depth", inputs, ((1,), 1), ((1,), 1), None),
+    ]
+    if all(window.is_pointwise for window in conv.windows) and has_even_pixels(
+        x.shape, [x.strides, y.strides]
+    ):
+        return Nest((*axes, Axis("row", extent(x.shape, spatial), (spatial, 1), None, (spatial, 1))))
+    slides = []
+    for axis, window in zip(spatial, conv.windows):
+        slides.append((len(axes), len(axes) + 1, window))
+        axes.append(Axis("row", window.outputs, ((axis,), window.stride), None, ((axis,), 1)))
+        axes.append(Axis("depth", window.size, ((axis,), window.dilation), ((axis,), 1), None))
+    return Nest(tuple(axes), tuple(slides))
+
+
+def of_weight_gradient(conv: Convolution, x: Node, w: tuple[int, ...], dy: Node) -> Nest:
+    """The same nest, with dy as b and the pixels as the depth.
+
+    The result has a first axis more, over parts.
+    """
+    axes, slides = of_convolution(conv, x, w, dy)
+    roles: dict[Role, Role] = {"row": "depth", "depth": "row"}
+
+    def exchanged(axis: Axis) -> Axis:
+        result = axis.b and (tuple(number + 1 for number in axis.b[0]), axis.b[1])
+        return Axis(roles.get(axis.role, axis.role), axis.extent, axis.a, axis.y, result)
+
+    return Nest(tuple(map(exchanged, axes)), slides)
+
+
+def of_matmul(a: Node, b: Node) -> Nest:
+    """For stacks of one shape."""
+    *stack, row, column = (((axis,), 1) for axis in range(a.ndim))
+    return Nest((
+        *(Axis("batch", length, move, move, move) for length, move in zip(a.shape, stack)),
+        Axis("column", b.shape[-1], None, column, column),
+        Axis("row", a.shape[-2], row, None, row),
+        Axis("depth", a.shape[-1], column, row, None),
+    ))  # fmt: skip

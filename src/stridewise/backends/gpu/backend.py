@@ -1,0 +1,101 @@
+"""A GPU as a back end: which algorithm computes each primitive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ...errors import DeviceError
+from ...ir.dtypes import FLOAT32, FLOAT64
+from ...ir.node import Host, Node, apply
+from ...ir.plan import Expression, Formula, Operand, Plan, Step
+from ...primitives.contraction import Convolution, Matmul
+from ...primitives.gather import Blend, Indexed
+from ...primitives.pad import Pad
+from ...primitives.reduction import Reduce
+from ...primitives.resample import Resample, Unpool, Winner
+from .. import cache
+from ..shared.arguments import LibraryCall
+from ..shared.steps import identity_of, varying_types
+from .algorithms import conv, gather, reduce, resample
+from .algorithms.base import GpuAlgorithm
+from .algorithms.map import Border, launch_map
+from .driver import Driver
+from .executable import GpuExecutable
+from .launch import Launch
+
+
+class GpuBackend:
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self._device = driver, driver.properties
+        self.has_float64, self.memory_bytes = self._device.has_float64, self._device.memory_bytes
+
+    def identity(self) -> str:
+        return f"{self._driver.dialect.name} {self._device.name}"
+
+    def algorithms(self, node: Node) -> list[str]:
+        return ["direct", "matmul", *(x.name for x in self._driver.libraries if x.lower(node)), "reference"]
+
+    def lower(self, node: Node, keep_order: bool) -> Node:
+        device = self._device
+        match primitive := node.primitive:
+            case Convolution():
+                named = (x.lower(node) for x in self._driver.libraries if x.name == primitive.algorithm)
+                return next(named, None) or conv.lower(device, node, keep_order)
+            case Matmul():
+                return conv.lower_matmul(device, node)
+            case Resample() | Winner():
+                return resample.lower(device, node, primitive)
+            case Reduce():
+                return reduce.lower(device, node, primitive)
+            case Pad():
+                return apply(Border(*identity_of(node), device, primitive), *node.inputs)
+            case Blend():
+                return apply(gather.Blending(*identity_of(node), device), *node.inputs)
+            case Unpool() if y := resample.lower_unpool(device, node, primitive):
+                return y
+            case Indexed():
+                return gather.lower(device, node, primitive)
+        raise NotImplementedError(f"a GPU has no algorithm for {primitive.label()}")
+
+    def launches(self, plan: Plan) -> list[Launch | LibraryCall]:
+        steps = plan.steps if self.has_float64 else map(self._without_float64, plan.steps)
+        return [self._launch(number, step) for number, step in enumerate(steps)]
+
+    def link(self, plan: Plan) -> GpuExecutable:
+        return GpuExecutable(plan, self.launches(plan), self._driver)
+
+    def trial(self, plan: Plan, arrays: tuple[Host, ...]) -> Callable[[], None]:
+        executable, copies = self.link(plan), tuple(map(self._driver.upload, arrays))
+        return lambda: executable.run_timed(copies, lambda *_: None)
+
+    def kernel_counts(self) -> tuple[int, int]:
+        return cache.counts()
+
+    def _launch(self, number: int, step: Step) -> Launch | LibraryCall:
+        if step.anchor is None or step.load is None:
+            return (reduce.launch_side_sums if step.reductions else launch_map)(self._device, step)
+        assert isinstance(step.anchor.primitive, GpuAlgorithm)
+        return step.anchor.primitive.launch(step, step.load, number)
+
+    def _without_float64(self, step: Step) -> Step:
+        """Python's floats arrive as float64, and are computed with in float32. Anything larger is refused."""
+        expressions = [step.epilogue, *([step.load] if step.load else [])]
+        results = (array for array in step.epilogue.results if array.buffer.kind == "result")
+        if "float64" in varying_types(*expressions) or any(
+            x.dtype == FLOAT64 for x in (*results, *step.weights)
+        ):
+            raise DeviceError(
+                f"{self._driver.name} has no float64, which the step `{step.name}` needs: convert the arrays "
+                "to float32, integers too before they are divided or averaged"
+            )
+        return replace(step, load=step.load and _narrowed(step.load), epilogue=_narrowed(step.epilogue))
+
+
+def _narrowed(expression: Expression) -> Expression:
+    def arrays(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
+        return tuple(replace(x, dtype=FLOAT32) if x.dtype == FLOAT64 else x for x in operands)
+
+    formula, operands, results, sums = expression
+    terms = tuple(term._replace(dtype=term.dtype.replace("float64", "float32")) for term in formula.terms)
+    return Expression(Formula(terms, formula.results), arrays(operands), arrays(results), sums)

@@ -1,0 +1,104 @@
+"""What the GPU back end asks of a vendor's driver, beside the memory of a `Device`."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from ...ir.backend import Backend
+from ...ir.devices import Device, DeviceArray
+from ...ir.node import Host, Node
+from ...lang.dialects import Dialect
+
+
+class Properties(NamedTuple):
+    """All that schedules know about a device."""
+
+    name: str
+    group_size: int  # Items in a work-group: a power of two, at most 256.
+    vector_bytes: int  # What one item best computes at once: 4 on a GPU, whose lanes are its items.
+    items_to_fill: int  # How many keep the whole device busy.
+    has_shared_memory: bool  # Whether it is faster than the caches.
+    has_float64: bool
+    memory_bytes: int
+
+
+def gpu_properties(name: str, units: int, memory_bytes: int, has_float64: bool = True) -> Properties:
+    """A compute unit of a current GPU hides the latency of memory behind about a thousand items."""
+    return Properties(name, 256, 4, 1024 * units, True, has_float64, memory_bytes)
+
+
+class Source(NamedTuple):
+    """A kernel. Its name is its key in the disk cache, so `text` is called only on a miss."""
+
+    name: str
+    text: Callable[[], str]
+
+
+class Queue(Protocol):
+    """The work of one call, in order."""
+
+    def launch(
+        self, kernel: Any, groups: int, group_size: int, memories: Sequence[Any], numbers: bytes
+    ) -> None:
+        """Passes a pointer to the start of each memory, and then `numbers` as one structure."""
+
+    def write(self, memory: Any, offset: int, data: Host) -> None:
+        """Copies bytes from the host."""
+
+    def mark(self) -> None:
+        """If the queue is timed: notes when the work so far ends, by the device's clock."""
+
+    def wait(self) -> None:
+        """Returns when the work so far is done."""
+
+    def marks(self) -> list[float]:
+        """Waits for the work, and gives each mark's time in seconds from the first."""
+
+
+class Library(Protocol):
+    """A vendor's library, as one more algorithm for convolutions."""
+
+    name: str
+
+    def lower(self, node: Node) -> Node | None:
+        """The node as a call of the library, or None if the library declines it."""
+
+
+class Driver(Device):
+    properties: Properties
+    dialect: Dialect
+
+    def __init__(self) -> None:
+        self._constants: dict[int, DeviceArray] = {}
+        self._lock = threading.RLock()
+
+    def kernels(self, sources: Sequence[Source]) -> list[Any]:
+        """Compiled and loaded, once for the process."""
+        raise NotImplementedError
+
+    def queue(self, arrays: Sequence[DeviceArray], is_timed: bool) -> AbstractContextManager[Queue]:
+        """For a call on these arrays, after whatever the library has queued for them."""
+        raise NotImplementedError
+
+    @property
+    def libraries(self) -> Sequence[Library]:
+        return ()
+
+    @functools.cached_property
+    def backend(self) -> Backend:  # type: ignore[override,unused-ignore]
+        from .backend import GpuBackend
+
+        return GpuBackend(self)
+
+    def constant(self, array: Host) -> DeviceArray:
+        """A copy that lasts as long as the array, so that the plans for all shapes share packed weights."""
+        with self._lock:
+            if id(array) not in self._constants:
+                self._constants[id(array)] = self.upload(array)
+                weakref.finalize(array, self._constants.pop, id(array), None)
+            return self._constants[id(array)]
