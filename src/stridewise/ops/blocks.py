@@ -87,7 +87,8 @@ def fold(
 
     With no tuple to tell, there are two axes.
     """
-    rank = next((len(v) for v in (output_size, kernel_size) if isinstance(v, (tuple, list))), 2)
+    arguments = output_size, kernel_size, dilation, padding, stride
+    rank = next((len(argument) for argument in arguments if isinstance(argument, (tuple, list))), 2)
     if x.ndim != 3 or not 1 <= rank <= 3:
         raise ShapeError(
             f"fold takes x of shape (batch, channels * cells of a window, windows) and 1 to 3 spatial axes, "

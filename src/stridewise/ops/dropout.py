@@ -9,6 +9,7 @@ import numpy as np
 
 from ..errors import DTypeError
 from ..graph.eager import operation
+from ..ir.dtypes import FLOAT32
 from ..ir.node import Array
 from ..primitives.elementwise import Elementwise
 from .checks import is_number
@@ -35,7 +36,8 @@ def _dropout(x: Array, p: float, seed: Array, *, out: Array | None = None) -> Ar
     key = (word.astype(np.uint32) for word in (seed, seed >> 32))
     rows, columns = _counters(x.shape)
     uniform = x.constant(rows).apply(Elementwise("uniform"), x.constant(columns), *key, x)
-    return x * ((uniform >= p).astype(x.dtype) * (1 / (1 - p + (p == 1))))
+    threshold = x.with_node(x.trace.node(p, FLOAT32))  # Rounded alike for every type, so the mask is too.
+    return x * ((uniform >= threshold).astype(x.dtype) * (1 / (1 - p + (p == 1))))
 
 
 def _counters(shape: tuple[int, ...]) -> list[Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,7 @@ def scatter(
     if reduce not in ("sum", "mean", "max", "min", "prod"):
         raise ValueError(f"reduce={reduce!r} is unknown: use sum, mean, max, min or prod")
     size, what = whole_number(size, "size", 0), "scatter's `indices`"
-    (axis,) = axes_of(operator.index(axis), max(values.ndim - indices.ndim, 0) + 1)
+    (axis,) = axes_of(whole_number(axis, "axis", -values.ndim - 1), max(values.ndim - indices.ndim, 0) + 1)
     before, after = values.shape[:axis], values.shape[axis + indices.ndim :]
     if values.shape != before + indices.shape + after:
         raise ShapeError(

@@ -18,7 +18,7 @@ from ..primitives import interpolation
 from ..primitives.gather import Blend
 from ..primitives.resample import Resample
 from ..primitives.taps import Taps
-from .checks import is_number
+from .checks import check_fits_memory, is_number
 from .pooling import adaptive_avg_pool
 from .windows import Sizes, per_axis, sizes, spatial_shape, whole_number
 
@@ -58,6 +58,7 @@ def upsample(
         if is_set and mode not in ("linear", "cubic"):
             raise ValueError(f"{name} is for the linear and cubic modes, and has no meaning with {mode!r}")
     outputs, steps = _sizes_and_steps(lengths, size, scale_factor)
+    check_fits_memory((*x.shape[:2], *outputs), x.dtype, "upsample")
     if mode == "area":
         return adaptive_avg_pool(x, outputs)
     taps = [_taps(mode, *axis, bool(align_corners), bool(antialias)) for axis in zip(lengths, outputs, steps)]
@@ -117,9 +118,8 @@ def grid_sample(
     batch, rank, cells = len(x), len(lengths), math.prod(lengths)
     if grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (batch, rank):
         raise ShapeError(
-            f"grid_sample's grid has shape {grid.shape}, and x of shape {x.shape} needs ({batch}, *points, "
-            f"{rank}) "
-            f"with {rank} axes of points"
+            f"grid_sample's grid has shape {grid.shape}, and x of shape {x.shape} needs "
+            f"({batch}, *points, {rank}) with {rank} axes of points"
         )
     count, index = math.prod(grid.shape[1:-1]), np.int32 if cells < 2**31 else np.int64
     points, sampled = grid.reshape(batch, count, rank), []
@@ -137,8 +137,9 @@ def grid_sample(
         functools.reduce, (operator.and_, operator.add, operator.mul), zip(*sampled)
     )
     shape = (batch, 1, math.prod(places.shape[1:-1]), count)
-    flat = x.reshape(*x.shape[:2], cells)
-    y = flat.apply(Blend(), np.where(inside, places, -1).reshape(shape), weights.reshape(shape))
+    # A tap at -1 is skipped. One whose weight is NaN counts, or a diverged grid would pass as zeros.
+    places = np.where(inside, places, np.isnan(weights).astype(index) - 1)
+    y = x.reshape(*x.shape[:2], cells).apply(Blend(), places.reshape(shape), weights.reshape(shape))
     return y.reshape(x.shape[:2] + grid.shape[1:-1])
 
 
