@@ -1,14 +1,19 @@
 """The programs in examples/ run, and learn."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from PIL import Image
 from sklearn.datasets import load_digits
+from support import assert_close, tensor
 
+import stridewise as sw
 from stridewise import models
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -50,3 +55,44 @@ def test_a_folder_with_no_images_is_refused(tmp_path):
     done = run("fine_tune.py", tmp_path)
     assert done.returncode == 1
     assert "found no images" in done.stderr
+
+
+def test_the_unet_learns_to_tell_discs_from_squares():
+    done = run("unet.py", "--steps=250")
+    assert done.returncode == 0, done.stderr
+    overlaps = re.findall(r"([\d.]+)% intersection over union", done.stdout)
+    assert len(overlaps) == 3
+    assert min(map(float, overlaps)) > 80
+    assert "100%" in done.stderr
+
+
+def pytorch_unet(params, images, groups):
+    def block(layers, x):
+        for weight, gain, bias in layers:
+            x = F.silu(F.group_norm(F.conv2d(x, weight, padding=1), groups, gain, bias))
+        return x
+
+    def rise(x, skip):
+        return torch.cat([F.interpolate(x, scale_factor=2, mode="bilinear"), skip], 1)
+
+    fine = block(params["down"][0], images)
+    middle = block(params["down"][1], F.max_pool2d(fine, 2))
+    coarse = block(params["down"][2], F.max_pool2d(middle, 2))
+    x = block(params["up"][0], rise(coarse, middle))
+    return F.conv2d(block(params["up"][1], rise(x, fine)), *params["head"])
+
+
+def test_the_unets_gradients_match_pytorchs(rng):
+    """Through the example's own step: from rest, the new velocity is the gradient."""
+    unet = runpy.run_path(str(EXAMPLES / "unet.py"))
+    params = sw.tree_map(
+        lambda p: p + rng.standard_normal(p.shape, np.float32) / 20, unet["initial_params"](rng)
+    )
+    images, labels = unet["draw_batch"](rng, unet["BATCH"])
+    _, grads, value = unet["step"](params, sw.tree_map(np.zeros_like, params), images, labels, 0.0)
+
+    theirs = sw.tree_map(lambda p: tensor(p).requires_grad_(), params)
+    loss = F.cross_entropy(pytorch_unet(theirs, tensor(images), unet["GROUPS"]), torch.from_numpy(labels))
+    loss.backward()
+    assert_close(value, loss.detach())
+    sw.tree_map(lambda got, want: assert_close(got, want.grad, 2e-4), grads, theirs)
