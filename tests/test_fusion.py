@@ -1,8 +1,11 @@
 """The passes: what they fuse and fold, and that any graph keeps its values through them."""
 
+from functools import partial
+
 import numpy as np
 import pytest
-from support import assert_matches_reference, normal, pick, steps
+from oracle import pulled_back
+from support import assert_close, assert_matches_reference, normal, pick, steps
 
 import stridewise as sw
 
@@ -59,6 +62,24 @@ def test_a_chain_and_the_reduction_that_ends_it_are_one_pass(rng):
     args = normal(rng, (40, 50)), normal(rng, (40, 50)), 0.5
     assert_matches_reference(fn, *args)
     assert len(steps(fn, *args)) == 1
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_a_chain_of_broadcasts_and_all_its_gradients_are_one_pass(rng, layout):
+    def chain(x, m, w, s, b):
+        y = (x - m) * w / (s * s + 1e-3) ** 0.5 + b
+        return y * sw.sigmoid(y)
+
+    dy, x = (normal(rng, (4, 24, 50, 60), layout=layout) for _ in range(2))
+    operands = normal(rng, (4, 1, 24, 1, 1)) / 4 + 1
+    for fn, arrays, passes in ((chain, [x], 2), (pulled_back(chain), [dy, x], 4)):
+        with sw.profile() as profile:
+            got = sw.compile(fn)(*arrays, *operands)
+        (step,) = [step for step in profile.steps if step.bytes > x.nbytes / 2]
+        assert step.bytes == pytest.approx(passes * x.nbytes, rel=0.1)
+        want = sw.compile(fn, reference=True)(*arrays, *operands)
+        sw.tree_map(partial(assert_close, tolerance=1e-4), got, want)
 
 
 def test_light_work_is_done_as_a_depthwise_convolution_loads_but_not_on_its_padding(rng):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close, assert_matches_reference, normal, pick, tensor
+from oracle import assert_matches_pytorch, pulled_back
+from support import assert_matches_reference, normal, pick
 
 import stridewise as sw
 from stridewise.primitives.elementwise import GRADIENTS, REFERENCES
@@ -17,9 +18,7 @@ from stridewise.primitives.views import Detach
 pytestmark = pytest.mark.kernels
 
 IMAGE, CHANNELS = (2, 5, 6, 7), (5,)
-TOLERANCES = {"float32": 3e-5, "float64": 1e-11}
 INDICES, LABELS = np.array([[4, 0, -1], [2, 2, 0]]), np.arange(84).reshape(2, 6, 7) % 5
-MODES = {"eager": lambda fn: fn, "compiled": sw.compile, "reference": sw.compile(reference=True)}
 ACTIVATIONS = [
     *("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "sigmoid"),
     *("hardsigmoid", "hardswish", "hardtanh", "tanh", "softplus", "softsign", "logsigmoid"),
@@ -133,28 +132,6 @@ CASES = {
         "conv_transpose", IMAGE, (5, 3, 3, 2), (3,), theirs="conv_transpose2d", stride=2, output_padding=1
     ),
 }
-
-
-def pulled_back(fn):
-    def value_and_gradients(dy, *args):
-        y, pullback = sw.vjp(fn, *args)
-        return y, *pullback(dy)
-
-    return value_and_gradients
-
-
-def assert_matches_pytorch(rng, ours, theirs, args, modes=("compiled", "reference")):
-    tensors = [tensor(x).requires_grad_() for x in args]
-    y, dtype = theirs(*tensors), args[0].dtype
-    dy = normal(rng, tuple(y.shape), dtype, pick(rng, "first", "last"))
-    wanted = y.detach(), *torch.autograd.grad(y, tensors, tensor(dy))
-    for mode in modes:
-        results = MODES[mode](pulled_back(ours))(dy, *args)
-        for got, want in zip(results, wanted, strict=True):
-            assert got.dtype == dtype
-            assert_close(got, want, TOLERANCES[dtype.name] * (1 if got.size > 4 else 30))  # Sums may cancel.
-        for gradient, x in zip(results[1:], args):
-            assert all(n == 1 or a == b for n, a, b in zip(x.shape, gradient.strides, x.strides))
 
 
 @pytest.mark.draws(1)
@@ -289,6 +266,22 @@ def test_two_orders_of_convolution_match_finite_differences(rng, name, rank):
         "conv_grad_weight": ([dy, x], {"weight_shape": w.shape}),
     }[name]
     assert_matches_differences(rng, partial(getattr(sw, name), **options, **shape), args)
+
+
+SECOND_ORDER = {
+    "upsample": (lambda x: sw.upsample(x * x, (4, 9), mode="cubic"), IMAGE),
+    "grid_sample": (lambda x, grid: sw.grid_sample(x, grid, padding_mode="border"), (2, 3, 6), (2, 9, 1)),
+    "unfold": (lambda x: sw.unfold(x, 2, padding=1) ** 2, IMAGE),
+    "adaptive_max_pool": (lambda x: sw.adaptive_max_pool(x, 4) ** 2, IMAGE),
+    "group_norm": (lambda x, weight: sw.group_norm(x, 2, weight), (2, 4, 5), (4,)),
+    "scatter": (lambda x: sw.scatter(x, INDICES, 5, reduce="prod"), (2, 3, 4)),
+}
+
+
+@pytest.mark.parametrize("name", SECOND_ORDER)
+def test_two_orders_of_resampling_and_the_like_match_finite_differences(rng, name):
+    fn, *shapes = SECOND_ORDER[name]
+    assert_matches_differences(rng, fn, [rng.standard_normal(shape) for shape in shapes])
 
 
 def test_the_check_fails_on_a_wrong_rule(rng, monkeypatch):

@@ -1,7 +1,10 @@
 """Operations that move cells, against NumPy: `pad`, `take`, joining and splitting."""
 
+from functools import partial
+
 import numpy as np
 import pytest
+from oracle import pulled_back
 from support import assert_close, assert_matches_reference, laid_out, normal, pick, steps
 
 import stridewise as sw
@@ -42,6 +45,82 @@ def test_pad_fills_with_any_value():
 def test_padding_with_zeros_is_not_folded_into_a_maximum():
     fn = sw.compile(lambda x: sw.max_pool(sw.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), 3, stride=2))
     assert fn(-np.ones((1, 1, 4, 4))).tolist() == [[[[0, 0], [0, -1]]]]
+
+
+AFTER_PADDING = {
+    "conv": (0, lambda x: sw.conv(x, np.arange(72.0).reshape(2, 4, 3, 3), stride=2, padding=(0, 1))),
+    "depthwise conv": (0, lambda x: sw.conv(x, np.arange(36.0).reshape(4, 1, 3, 3), groups=4)),
+    "avg_pool": (0, lambda x: sw.avg_pool(x, 3, stride=2)),
+    "max_pool": (-np.inf, lambda x: sw.max_pool(x, 3, stride=2)),
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", AFTER_PADDING)
+def test_padding_folds_into_the_next_window(rng, name):
+    (fill, operation), x = AFTER_PADDING[name], normal(rng, (2, 4, 9, 11), layout="last")
+    widths = [(0, 0), (0, 0), (0, 1), (2, 1)]
+
+    def fn(x):
+        return operation(sw.pad(x, widths, constant_values=fill))
+
+    assert_close(sw.compile(fn)(x), fn(x))
+    assert len(steps(fn, x)) == len(steps(lambda x: operation(x), x))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("name", "mode"), [("avg_pool", "reflect"), ("avg_pool", "wrap"), ("max_pool", "edge")]
+)
+def test_a_border_that_repeats_cells_folds_into_pooling(rng, name, mode):
+    def fn(x):
+        return AFTER_PADDING[name][1](sw.pad(x, [(0, 0), (0, 0), (4, 1), (2, 1)], mode))
+
+    x = normal(rng, (2, 4, 9, 11), layout="last")
+    assert_close(sw.compile(fn)(x), fn(x))
+    assert len(steps(fn, x)) == 1
+
+
+@pytest.mark.draws(8)
+def test_folding_changes_no_value_and_no_gradient(rng):
+    """Many of these must not fold: the fill, the mode or the axis is wrong, or the window would notice."""
+    widths = [(0, 0), (0, 0), *((pick(rng, 0, 1, 4), pick(rng, 0, 2)) for _ in "hw")]
+    widths[0] = pick(rng, *[(0, 0)] * 5, (1, 0))
+    window = {
+        "kernel_size": 3,
+        "stride": 2,
+        "padding": pick(rng, 0, 1, "same"),
+        "ceil_mode": pick(rng, False, True),
+    }
+    exact, operation = pick(
+        rng,
+        AFTER_PADDING["conv"],
+        (-np.inf, partial(sw.max_pool, **window)),
+        (0, partial(sw.avg_pool, **window)),
+        (0, partial(sw.avg_pool, **window, count_include_pad=False)),
+    )
+    border = pick(
+        rng, *[("constant", exact)] * 4, ("constant", 2), ("constant", 0), ("edge", 0), ("reflect", 0)
+    )
+
+    def pad(x):
+        return sw.pad(x, widths, *border)
+
+    x = normal(rng, (2, 4, 9, 8), "f8")
+    (padded, unpad), dy = sw.vjp(pad, x), normal(rng, operation(pad(x)).shape, "f8")
+    y, gradient = pulled_back(operation)(dy, padded)
+    got = sw.compile(pulled_back(lambda x: operation(pad(x))))(dy, x)
+    assert_close(got[0], y)
+    assert_close(got[1], unpad(gradient)[0])
+
+
+def test_the_indices_of_a_maximum_count_the_cells_that_pad_added():
+    def fn(x):
+        return sw.max_pool(
+            sw.pad(x, [(0, 0), (0, 0), (1, 1)], constant_values=-np.inf), 2, return_indices=True
+        )
+
+    assert sw.compile(fn)(np.array([[[1.0, 2, 3, 4]]]))[1].tolist() == [[[1, 3, 4]]]
 
 
 def test_bad_arguments_of_pad_name_their_cause():

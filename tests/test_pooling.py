@@ -1,7 +1,10 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from oracle import assert_matches_pytorch, draw_image
 from support import assert_close, assert_matches_reference, normal, pick, tensor
 
 import stridewise as sw
@@ -110,3 +113,78 @@ def test_ceil_mode_lets_a_window_be_longer_than_the_input():
 
 def test_same_padding_may_be_given_for_each_axis():
     assert sw.avg_pool(np.ones((1, 1, 5)), 2, padding=("same",)).tolist() == [[[1, 1, 1]]]
+
+
+@pytest.mark.draws(1)
+@pytest.mark.parametrize("norm_type", [1, 2, 3, 1.5])
+def test_lp_pool_matches_pytorch(rng, norm_type):
+    x, window, _, options = draw_case(rng, (1,))
+    if norm_type in (3, 1.5):  # A negative sum has no root.
+        x[...] = abs(x) + 0.1
+    options = {"norm_type": norm_type, "kernel_size": window, "stride": options["stride"]}
+    options["ceil_mode"] = pick(rng, False, True)
+    theirs = getattr(F, f"lp_pool{len(window)}d")
+    if len(window) == 1:  # It takes no list.
+        options |= {name: options[name][0] for name in ("kernel_size", "stride") if options[name]}
+    assert_matches_pytorch(rng, partial(sw.lp_pool, **options), partial(theirs, **options), [x])
+
+
+def test_lp_pool_pads_with_zeros_and_dilates(rng):
+    def theirs(x):
+        return F.conv2d(x * x, x.new_ones(3, 1, 3, 3), groups=3, **options).sqrt()
+
+    options = {"stride": 2, "padding": 1, "dilation": (1, 2)}
+    assert_matches_pytorch(rng, lambda x: sw.lp_pool(x, 2, 3, **options), theirs, [normal(rng, (2, 3, 7, 9))])
+
+
+def test_lp_pool_has_a_zero_gradient_where_a_window_is_all_zeros():
+    dx = sw.grad(lambda x: sw.lp_pool(x, 2, 2).sum())(np.array([[[0.0, 0, 3, 4]]]))
+    assert_close(dx, [[[0, 0, 0.6, 0.8]]])
+
+
+def draw_adaptive_case(rng, rank):
+    """Sizes that divide the input's, sizes that do not, and larger ones."""
+    x = draw_image(rng, rank)
+    sizes = [
+        pick(rng, 1, -(-n // 2), int(rng.integers(1, n + 4)), None if rank > 1 else 3) for n in x.shape[2:]
+    ]
+    return x, sizes
+
+
+@pytest.mark.draws(2)
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("name", ["adaptive_avg_pool", "adaptive_max_pool"])
+def test_adaptive_pooling_matches_pytorch(rng, name, rank):
+    x, sizes = draw_adaptive_case(rng, rank)
+    x[...] = np.round(x * 2)  # Many windows hold a tie.
+    ours, theirs = getattr(sw, name), getattr(F, f"{name}{rank}d")
+    assert_matches_pytorch(rng, lambda x: ours(x, sizes), lambda x: theirs(x, sizes), [x])
+
+
+@pytest.mark.draws(1)
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_adaptive_pooling_finds_pytorchs_indices_and_keeps_nan_in_its_windows(rng, rank):
+    x, sizes = draw_adaptive_case(rng, rank)
+    x[...] = np.round(x)
+    x[0, 0] = -np.inf
+    for value in (np.nan, np.inf):
+        x[tuple(rng.integers(x.shape))] = value
+    y, indices = sw.adaptive_max_pool(x, sizes, return_indices=True)
+    want = getattr(F, f"adaptive_max_pool{rank}d")(tensor(x), sizes, return_indices=True)
+    assert_close(y, want[0])
+    np.testing.assert_array_equal(indices, want[1].numpy(), strict=True)
+    assert_close(sw.adaptive_avg_pool(x, sizes), getattr(F, f"adaptive_avg_pool{rank}d")(tensor(x), sizes))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: sw.lp_pool(x, 0, 2), "norm_type.*0"),
+        (lambda x: sw.adaptive_avg_pool(x, -1), "output_size.*-1"),
+        (lambda x: sw.adaptive_max_pool(x, (2, 2, 2)), r"output_size.*\(2, 2, 2\)"),
+        (lambda x: sw.adaptive_max_pool(x[:, :, :0], 2), r"\(1, 1, 0, 8\)"),
+    ],
+)
+def test_impossible_norms_and_sizes_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(np.ones((1, 1, 8, 8)))

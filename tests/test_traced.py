@@ -69,6 +69,48 @@ def test_each_type(rng, fn, dtype):
     assert_follows_numpy(fn, draw(rng, (5, 43), dtype))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+def test_rounding_and_classifying(dtype):
+    def fn(x):
+        return [function(x) for function in (np.floor, np.ceil, np.rint, np.trunc, np.isinf, np.isfinite)]
+
+    values = [0, 0.3, 0.5, 1.5, 2.5, 2.7, 2**23 - 0.5, 2**23 + 1]
+    if dtype != "int32":
+        values += [2**52 - 0.5, 2**52 + 1, 1e30, 1e-40, np.inf, np.nan]
+    x = np.array(values).astype(dtype)
+    x = np.concatenate([x, -x])
+    for got, want in zip(sw.compile(fn)(x), fn(x), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+        np.testing.assert_array_equal(np.signbit(got)[x == x], np.signbit(want)[x == x])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "uint32", "int64"])
+def test_integer_division_and_shifts_with_every_awkward_operand(dtype):
+    """Among them zero divisors, the least integer over -1, and shifts by the whole width."""
+
+    def fn(a, b):
+        return a // b, a % b, a << b, a >> b
+
+    info = np.iinfo(dtype)
+    values = [0, 1, 2, 7, info.bits - 1, info.bits, 100, info.max, *([-1, -7, info.min] if info.min else [])]
+    x = np.array(values, dtype)
+    with np.errstate(all="ignore"):
+        wanted = fn(x[:, None], x)
+    for got, want in zip(sw.compile(fn)(x[:, None], x), wanted, strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.draws(8)
+def test_argmax_and_argmin_find_the_first_extreme_or_nan(rng):
+    x = draw(rng, [pick(rng, 1, 5, 33) for _ in range(rng.integers(1, 4))], pick(rng, *DTYPES))
+    if x.dtype.kind == "f":
+        x[tuple(rng.integers(x.shape, size=(2, x.ndim)).T)] = np.nan
+    axis, keepdims = pick(rng, None, -1, *range(x.ndim)), pick(rng, False, True)
+    assert_follows_numpy(
+        pick(rng, lambda x: x.argmax(axis), lambda x: np.argmin(x, axis, keepdims=keepdims)), x
+    )
+
+
 @pytest.mark.draws(50)
 def test_reductions(rng):
     shape = [pick(rng, 1, 2, 5, 33, 70) for _ in range(rng.integers(1, 4))] + [pick(rng, 1, 3, 20)]
