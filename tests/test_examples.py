@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -57,13 +58,22 @@ def test_a_folder_with_no_images_is_refused(tmp_path):
     assert "found no images" in done.stderr
 
 
-def test_the_unet_learns_to_tell_discs_from_squares():
-    done = run("unet.py", "--steps=250")
+def unet_overlaps(*arguments):
+    done = run("unet.py", *arguments)
     assert done.returncode == 0, done.stderr
-    overlaps = re.findall(r"([\d.]+)% intersection over union", done.stdout)
-    assert len(overlaps) == 3
-    assert min(map(float, overlaps)) > 80
     assert "100%" in done.stderr
+    return {name: float(share) for name, share in re.findall(r"(\w+): ([\d.]+)% intersection", done.stdout)}
+
+
+def test_the_unet_soon_finds_the_shapes():
+    """Calling every pixel background would score about 82."""
+    assert unet_overlaps("--steps=40")["background"] > 95
+
+
+@pytest.mark.slow
+def test_the_unet_learns_to_tell_discs_from_squares():
+    overlaps = unet_overlaps()
+    assert min(overlaps["disc"], overlaps["square"]) > 90
 
 
 def pytorch_unet(params, images, groups):

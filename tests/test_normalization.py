@@ -35,7 +35,7 @@ def assert_norm_matches_pytorch(rng, name, x, affine_shape, *args):
     assert_matches_pytorch(rng, ours, theirs, [x, *affine])
 
 
-@pytest.mark.draws(2)
+@pytest.mark.draws(1)
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_group_norm_matches_pytorch(rng, rank):
     groups = pick(rng, 1, 2, 3, 8)

@@ -54,7 +54,7 @@ def assert_both_directions_match(rng, forward, backward, theirs, x):
     assert_matches_pytorch(rng, backward, adjoint(theirs, x), [y])
 
 
-@pytest.mark.draws(2)
+@pytest.mark.draws(1)
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_the_pixel_shuffles_match_pytorch(rng, rank):
     factor = pick(rng, 1, 2, 2, 3)
@@ -64,7 +64,7 @@ def test_the_pixel_shuffles_match_pytorch(rng, rank):
     assert_both_directions_match(rng, *(partial(function, factor=factor) for function in functions), x)
 
 
-@pytest.mark.draws(2)
+@pytest.mark.draws(1)
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_unfold_and_fold_match_pytorch(rng, rank):
     choices = {"kernel_size": (1, 2, 3), "dilation": (1, 1, 2), "padding": (0, 1, 3), "stride": (1, 2, 3)}

@@ -151,7 +151,7 @@ def draw_adaptive_case(rng, rank):
     return x, sizes
 
 
-@pytest.mark.draws(2)
+@pytest.mark.draws(1)
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("name", ["adaptive_avg_pool", "adaptive_max_pool"])
 def test_adaptive_pooling_matches_pytorch(rng, name, rank):

@@ -91,6 +91,10 @@ PLAIN = [
     ),
 ]
 EVERY = CALLS | OTHERS | {name: getattr(sw, name) for name in PLAIN}
+# Those in which many values meet in one cell of the result or of the gradient.
+CROWDED = ["max_pool", "upsample", "grid_sample", "fold", "scatter", "group_norm"]
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def test_no_operation_is_missing_from_the_tables():
@@ -144,6 +148,7 @@ def test_out_may_overlap_x(rng, name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_x_may_be_broadcast_and_read_only(rng, name):
     x = np.broadcast_to(normal(rng, (1, 8, 10, 1)), IMAGE)
@@ -160,7 +165,7 @@ def test_an_empty_batch_has_an_empty_result_and_gradient(name):
 
 @pytest.mark.cpu
 @pytest.mark.draws(1)
-@pytest.mark.parametrize("name", [name for name in CALLS if not name.startswith("conv")])
+@pytest.mark.parametrize("name", [name if name in CROWDED else slow(name) for name in CALLS])
 def test_any_number_of_threads_gives_the_same_bits(rng, request, name):
     request.addfinalizer(partial(sw.set_num_threads, sw.get_num_threads()))
     x = normal(rng, (6, 8, 90, 84), layout=pick(rng, "first", "last"))

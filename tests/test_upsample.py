@@ -1,6 +1,5 @@
 """`upsample` in every mode and rank."""
 
-import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import assert_matches_pytorch, draw_image
-from support import assert_close, normal, pick, steps, tensor
+from support import assert_close, normal, pick, run_python, steps, tensor
 
 import stridewise as sw
 
@@ -124,17 +123,31 @@ def test_a_deep_shrink_averages_all_of_a_long_axis(rng):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("layout", ["first", "last"])
-def test_bilinear_doubling_is_one_step_that_allocates_only_its_result(rng, layout):
+def test_bilinear_doubling_is_one_step_each_way(rng, layout):
     double = partial(sw.upsample, scale_factor=2, mode="bilinear")
-    x = normal(rng, (4, 32, 64, 64), layout=layout)
-    y, pullback = sw.vjp(double, x)
-    assert len(steps(double, x)) == len(steps(lambda x, dy: sw.vjp(double, x)[1](dy), x, y)) == 1
-    for call in (lambda: double(x), lambda: pullback(y)[0]):
-        call()
-        tracemalloc.start()
-        result, (_, peak) = call(), tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        assert 0 <= peak - result.nbytes < x.nbytes / 16
+    x = normal(rng, (2, 19, 70, 45), layout=layout)
+    assert len(steps(double, x)) == len(steps(lambda x, dy: sw.vjp(double, x)[1](dy), x, double(x))) == 1
+
+
+@pytest.mark.cpu
+def test_bilinear_doubling_allocates_only_its_result():
+    """In a process of its own, since this one copies each launch's arrays between guard pages."""
+    code = """
+    import tracemalloc
+    double = lambda x: sw.upsample(x, scale_factor=2, mode="bilinear")
+    first = np.ones((4, 64, 64, 64), np.float32)
+    for x in (first, first.transpose(0, 3, 1, 2)):
+        y, pullback = sw.vjp(double, x)
+        for call in (lambda: double(x), lambda: pullback(y)[0]):
+            call()
+            tracemalloc.start()
+            result = call()
+            print(tracemalloc.get_traced_memory()[1] - result.nbytes)
+            tracemalloc.stop()
+    """
+    surpluses = list(map(int, run_python(code).stdout.split()))
+    assert len(surpluses) == 4
+    assert max(surpluses) < 1 << 16
 
 
 @pytest.mark.parametrize(
