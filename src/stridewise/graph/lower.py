@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -16,7 +17,11 @@ from ..primitives.gather import Scatter
 from ..primitives.pad import Pad
 from ..primitives.reduction import Kind, Moment, Reduce, identity
 from ..primitives.resample import Resample
+from ..primitives.taps import in_stages
 from ..primitives.views import Reshape, Transpose, View, base_of, broadcast, reapply, reshape
+
+# In one sum. A longer one would drift in float32.
+_MOST_TAPS = 1024
 
 # Names the algorithm for a convolution whose inputs are laid out, given whether its result keeps their order.
 Chooser = Callable[[Node, bool], str]
@@ -49,6 +54,8 @@ def lower(outputs: Sequence[Node], backend: Backend, choose: Chooser) -> list[No
             return broadcast(scalar(identity(kind, name_of(node.dtype)), node.dtype), node.shape)
         if isinstance(primitive, Moment):
             return _moment(primitive, backend, *inputs)
+        if isinstance(primitive, Resample):
+            return _resample(primitive, backend, *inputs)
         keep_order = node not in feed_windows
         node = apply(primitive, *inputs)
         if isinstance(primitive, Convolution) and (name := choose(node, keep_order)) != primitive.algorithm:
@@ -56,6 +63,19 @@ def lower(outputs: Sequence[Node], backend: Backend, choose: Chooser) -> list[No
         return backend.lower(node, keep_order)
 
     return rewrite(outputs, rule)
+
+
+def _resample(resample: Resample, backend: Backend, x: Node) -> Node:
+    """A sum of very many taps takes the axes one at a time, and a long axis in stages."""
+    counts = [int(taps.table.counts.max()) if taps else 1 for taps in resample.taps]
+    if resample.kind != "sum" or math.prod(counts) <= _MOST_TAPS:
+        return backend.lower(apply(resample, x), False)
+    for axis, taps in enumerate(resample.taps):
+        for stage in () if not taps else in_stages(taps, _MOST_TAPS) if counts[axis] > _MOST_TAPS else [taps]:
+            x = _resample(
+                replace(resample, taps=tuple(stage if a == axis else None for a in range(x.ndim))), backend, x
+            )
+    return x
 
 
 def _moment(moment: Moment, backend: Backend, x: Node, origin: Node) -> Node:

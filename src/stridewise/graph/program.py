@@ -168,4 +168,5 @@ def copy_into(target: Any, source: Any) -> None:
         program = _copies.keep(
             key, NativeProgram([argument], [specs[1]], 1, time.perf_counter(), device=target.device)
         )
-    program.run([source], [target])
+    results: list[Any] = [target]
+    program.run([source], results)

@@ -36,4 +36,4 @@ def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     into.
     """
     compiler = getattr(sys.modules.get("torch"), "compiler", None)
-    return compiler.disable(function) if compiler and compiler.is_dynamo_compiling() else function  # type: ignore[no-any-return]
+    return compiler.disable(function) if compiler and compiler.is_dynamo_compiling() else function

@@ -95,7 +95,8 @@ def host_view(value: Any, what: str) -> Host:
     """`value` as a plain NumPy array of a supported type, or as a DeviceArray. An array is not copied."""
     if kind := kind_of(value):
         if isinstance(value := kind.unwrap(value, what), DeviceArray):
-            return _checked(value, what)
+            view: Host = _checked(value, what)
+            return view
     elif (masked := sys.modules.get("numpy.ma")) and isinstance(value, masked.MaskedArray):
         raise DTypeError(f"{what} is a masked array, whose mask would be ignored: pass its .filled()")
     elif hasattr(value, "__cuda_array_interface__"):

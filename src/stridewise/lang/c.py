@@ -189,7 +189,8 @@ class _Printer:
         return f"({self.spell(instruction.type)})({', '.join(map(self._lane, parts))})"
 
     def _print_shuffle(self, instruction: Instruction, a: Operand, _: Operand) -> str:
-        return f"{self._name(a)}.s{''.join(f'{0 if lane == ANY_LANE else lane:x}' for lane in instruction.detail)}"
+        lanes = (f"{0 if lane == ANY_LANE else lane:x}" for lane in instruction.detail)
+        return f"{self._name(a)}.s{''.join(lanes)}"
 
     # Variables and memory
 

@@ -72,7 +72,8 @@ def _shifted(shift: Callable[[Value, Value], Value]) -> Callable[[Value, Value],
 
 
 def _uniform(counter0: Value, counter1: Value, key0: Value, key1: Value, like: Value) -> Value:
-    return (threefry(counter0, counter1, key0, key1) >> 8).bitcast("int32").cast(like.type.element) * 2.0**-24
+    word: Value = threefry(counter0, counter1, key0, key1)
+    return (word >> 8).bitcast("int32").cast(like.type.element) * 2.0**-24
 
 
 BODIES: dict[str, Callable[..., Value]] = {

@@ -58,7 +58,7 @@ def upsample(
         if is_set and mode not in ("linear", "cubic"):
             raise ValueError(f"{name} is for the linear and cubic modes, and has no meaning with {mode!r}")
     outputs, steps = _sizes_and_steps(lengths, size, scale_factor)
-    check_fits_memory((*x.shape[:2], *outputs), x.dtype, "upsample")
+    check_fits_memory(x, outputs, "upsample")
     if mode == "area":
         return adaptive_avg_pool(x, outputs)
     taps = [_taps(mode, *axis, bool(align_corners), bool(antialias)) for axis in zip(lengths, outputs, steps)]

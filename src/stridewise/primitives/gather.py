@@ -108,7 +108,7 @@ class Blend(Primitive):
         inside = (cells >= 0) & (cells < length)
         indices, place = np.where(inside, cells, 0).reshape(batch, 1, terms), (2, length, "a sampled cell")
         if position == 0:
-            shares = np.where(inside, dy[:, :, None] * weights, 0)
+            shares: Array = np.where(inside, dy[:, :, None] * weights, 0)
             return shares.reshape(batch, channels, terms).apply(Scatter(*place), indices)
         seen = x.apply(Gather(*place), indices).reshape(batch, channels, *cells.shape[2:])
         return np.where(inside, (seen * dy[:, :, None]).sum(1, keepdims=True), 0)

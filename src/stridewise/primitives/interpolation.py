@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ def cubic_filter(distance: Array, slope: float = INTERPOLATING_SLOPE) -> Array:
 
 def nearest(length: int, outputs: int, step: float, offset: float) -> Entries:
     """PyTorch rounds the positions to float32, which decides those that fall on an edge."""
-    real = np.float32 if max(length, outputs) < 2**22 else np.float64
+    real: Any = np.float32 if max(length, outputs) < 2**22 else np.float64
     cells = (rows(outputs).astype(real) + real(offset)) * real(step)
     return rows(outputs), np.minimum(cells.astype(np.int64), length - 1), 1.0
 

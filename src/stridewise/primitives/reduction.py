@@ -28,10 +28,17 @@ def identity(kind: Kind, dtype: str) -> float:
 def share_of(kind: Kind, dy: Array, y: Array, x: Array, reduced: Callable[[Kind, Array], Array]) -> Array:
     """The gradient of each term of a product or an extreme. `reduced` gives a term its own result."""
     if kind == "prod":
-        is_zero = x == 0
-        safe = np.where(is_zero, 1, x)
-        zeros, rest = reduced("sum", is_zero.astype(x.dtype)), reduced("prod", safe)
-        return dy * np.where(is_zero, np.where(zeros == 1, rest, 0), y / safe)
+        # The product of the others. Zeros, infinities and NaN cannot be divided out, so they are counted.
+        others = (
+            reduced(
+                "prod",
+                plain := np.where(np.isfinite(x) & (x != 0), x, np.where(x < 0, -1, 1).astype(x.dtype)),
+            )
+            / plain
+        )
+        for factor, holds in ((0.0, x == 0), (np.inf, np.isinf(x)), (np.nan, np.isnan(x))):
+            others = np.where(reduced("sum", holds.astype(x.dtype)) > holds, others * factor, others)
+        return dy * others
     chosen = (x == y) | np.isnan(x)  # Ties share.
     return np.where(chosen, dy / reduced("sum", chosen.astype(x.dtype)), 0)
 

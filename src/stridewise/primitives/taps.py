@@ -66,6 +66,27 @@ def _transposed(taps: Taps) -> Entries:
     return taps.table.sources, taps.table.targets, taps.table.weights
 
 
+def in_stages(taps: Taps, most: int) -> tuple[Taps, Taps]:
+    """Partial sums of at most so many taps, and then the sum of those."""
+    parts = int(_parts(taps, most)[-1])
+    return Taps(taps.length, parts, _partial, (taps, most)), Taps(parts, taps.outputs, _joining, (taps, most))
+
+
+def _parts(taps: Taps, most: int) -> Host:
+    """Each output's first part, and after them the number of parts."""
+    return np.append(0, np.cumsum(-(-taps.table.counts // most)))
+
+
+def _partial(taps: Taps, most: int) -> Entries:
+    targets, sources, weights, starts = taps.table
+    return _parts(taps, most)[targets] + (np.arange(len(targets)) - starts[targets]) // most, sources, weights
+
+
+def _joining(taps: Taps, most: int) -> Entries:
+    targets = np.repeat(np.arange(taps.outputs), np.diff(_parts(taps, most)))
+    return targets, np.arange(len(targets)), 1.0
+
+
 def rows(count: int) -> Host:
     """Numbers the outputs down a column, for rules whose taps run along the rows."""
     return np.arange(count)[:, None]

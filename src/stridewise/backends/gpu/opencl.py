@@ -97,9 +97,7 @@ class _Kernels:
         if missing := {source.name: source for source in sources if source.name not in self._known}:
             text = OPENCL.preamble + "".join(map(_text, missing.values()))
             with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-                program = cl.Program(self._context, text).build(
-                    self._options, [self._device], cache_dir=False
-                )
+                program = cl.Program(self._context, text).build(self._options, [self._device])
             for kernel in program.all_kernels():
                 self._known.setdefault(kernel.function_name, kernel)
         return [self._known[source.name] for source in sources]

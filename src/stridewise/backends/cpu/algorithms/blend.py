@@ -34,7 +34,8 @@ class Blending(CpuAlgorithm):
         arguments = BlendArguments(
             tensor(x, strides(x)),
             bind(step.epilogue, strides),
-            *(tensor(array, (array.strides[0], *array.strides[2:])) for array in (cells, weights)),
+            tensor(cells, (cells.strides[0], *cells.strides[2:])),
+            tensor(weights, (weights.strides[0], *weights.strides[2:])),
             extents=(images, points),
             channels=channels,
             length=x.shape[2],

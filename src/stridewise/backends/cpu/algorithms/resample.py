@@ -96,8 +96,8 @@ class Resampling(CpuAlgorithm):
         arguments = ResampleArguments(
             bind(x, strides, streams=True),
             bind(y, strides, streams=True),
-            indices and tensor(indices, (*strides(indices)[:-1], strides(indices)[-1] or 1)),
-            winners and tensor(winners, strides(winners)),
+            tensor(indices, (*strides(indices)[:-1], strides(indices)[-1] or 1)) if indices else None,
+            tensor(winners, strides(winners)) if winners else None,
             extents,
             axes=tuple(_axis(along, dtype) if run and (along := taps[run[0]]) else None for run in outer),
             place_steps=tuple(places[run[-1]] if run and any(places) else Fixed(0) for run in outer),
@@ -108,7 +108,7 @@ class Resampling(CpuAlgorithm):
             size=size,
             task_size=task_size,
         )
-        scratch = 3 * int(terms.staged_bytes) if terms else 0
+        scratch = 3 * terms.staged_bytes if terms else 0
         reducer = Reducer(self.resample.kind, name_of(dtype), lanes)
         return Launch(resample, reducer, arguments, ceil_div(size, task_size), scratch)
 

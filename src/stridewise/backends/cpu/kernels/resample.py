@@ -37,7 +37,7 @@ class Terms(NamedTuple):
     weights: Any  # 0 in a lane that takes nothing.
     places: Any  # For a maximum's index: how far along a plane each staged element lies.
     outputs: Int
-    staged_bytes: Int
+    staged_bytes: int
     each: Int  # If it is not 0, every vector has this many terms, and they are unrolled.
 
 
@@ -85,21 +85,23 @@ class _Line:
         self.k, self.reducer, self.a = k, reducer, a
         self.y, self.indices = y.at(*index), a.indices and a.indices.at(*index)
         kept = [0 if axis else position for axis, position in zip(a.axes, index)]
-        place = sum((position * step for position, step in zip(kept, a.place_steps)), k.convert(0))
-        self.corner = _Tap(a.x.moved(*kept), None, place, a.winners and a.winners.moved(*kept))
-        self.place = sum((position * step for position, step in zip(index, a.place_steps)), k.convert(0))
-        self.tapped = [
-            (n, axis, *table_row(axis.starts + index[n], k.convert(0), 2))
+        self.corner = _Tap(a.x.moved(*kept), None, self._place(kept), a.winners and a.winners.moved(*kept))
+        self.place = self._place(index)
+        self.tapped: list[tuple[int, TapAxis, Value, Value]] = [
+            (n, axis, (axis.starts + index[n]).load(), (axis.starts + index[n] + 1).load())
             for n, axis in enumerate(a.axes)
             if axis
         ]
         self.unrolled: list[tuple[Value, Value, Value]] = []
-        if self.tapped and isinstance((last := self.tapped[-1])[1].most, Fixed):
-            _, axis, first, end = last  # Its table has spare entries at the end.
-            taps = (first + tap for tap in range(axis.most))
+        if self.tapped and isinstance(most := self.tapped[-1][1].most, Fixed):
+            _, axis, first, end = self.tapped[-1]  # Its table has spare entries at the end.
+            taps = (first + tap for tap in range(most))
             self.unrolled = [
                 (tap < end, (axis.sources + tap).load(), (axis.weights + tap).load()) for tap in taps
             ]
+
+    def _place(self, index: Sequence[Int]) -> Value:
+        return self.k.convert(sum(position * step for position, step in zip(index, self.a.place_steps)))
 
     def run(self, piece: Value, scratch: Pointer) -> None:
         k, a = self.k, self.a

@@ -104,7 +104,10 @@ class Tiled(Contraction):
             bind(load, lambda array: (nest.padding(array), *nest.strides("a", array), 0)),
             tensor(b, (*nest.strides("b", b), 0)),
             bind(step.epilogue, lambda y: (y.strides[0] if self.parts > 1 else 0, *nest.strides("y", y), 0)),
-            *map(Space.of, (groups, rows, columns, depth)),
+            Space.of(groups),
+            Space.of(rows),
+            Space.of(columns),
+            Space.of(depth),
             part=round_up(ceil_div(math.prod(depth), self.parts), DEPTH_STEP),
             slides=self._slides(),
         )

@@ -75,7 +75,7 @@ def lower_matmul(device: Properties, node: Node) -> Node:
         return apply(
             Tiled(*identity_of(node), device, nest, tile_schedule(device, nest, a, b, node, False), 1), a, b
         )
-    schedule = _direct_schedule(device, nest, a, node, *nest.having("row"), nest.having("column"))
+    schedule = _direct_schedule(device, nest, a, node, nest.having("row")[0], nest.having("column"))
     return apply(Direct(*identity_of(node), device, nest, schedule, (1,) * len(nest.axes)), a, b)
 
 

@@ -65,8 +65,8 @@ class Resampling(GpuAlgorithm):
         arguments = ResampleArguments(
             walk.bind(x),
             walk.bind(y),
-            indices and walk.tensor(indices),
-            winners and walk.tensor(winners),
+            walk.tensor(indices) if indices else None,
+            walk.tensor(winners) if winners else None,
             walk.space,
             axes=tuple(
                 _axis(along, source.dtype) if run and (along := taps[run[0]]) else None for run in walk.runs

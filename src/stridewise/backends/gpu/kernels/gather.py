@@ -26,7 +26,7 @@ class IndexArguments(NamedTuple):
     space: Space
     length: Int
     fault: Fault
-    count: Int = 0  # For a scatter: the indices,
+    terms: Int = 0  # For a scatter: the indices,
     part: Int = 0  # those in each part,
     owners: Int = 0  # and the items, a power of two, among which the cells of the axis are dealt.
 
@@ -50,7 +50,7 @@ def scatter(k: Builder, item: Item, s: IndexSchedule, a: IndexArguments) -> None
         owner, first = index[s.axis], index[0] * a.part
         with k.loop(owner, a.length, a.owners) as cell:
             y.moved(*_with(index, s.axis, cell)).store(s.reducer.start(k, lanes).value)
-        with k.loop(first, at_most(first + a.part, a.count)) as position:
+        with k.loop(first, at_most(first + a.part, a.terms)) as position:
             source = _with(index, s.axis, position)
             with _checked(k, s, a, source) as cell, k.when(cell & (a.owners - 1) == owner):
                 target = y.moved(*_with(index, s.axis, cell))
