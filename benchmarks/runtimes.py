@@ -1,15 +1,20 @@
-"""The peers that run an ONNX graph of one input and one output, each set up to do its best."""
+"""The peers that run an ONNX graph of one input, each set up to do its best."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from benchmarks import BenchmarkError
 from benchmarks.machine import installed_version
+from benchmarks.worker import Result
 
-Function = Callable[[np.ndarray], np.ndarray]
+Function = Callable[[np.ndarray], Result]
 Runtime = Callable[[bytes, int], Function]  # Takes a serialised graph and a thread count.
+
+
+def result_of(outputs: Sequence[np.ndarray]) -> Result:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 def load_onnxruntime(graph: bytes, threads: int) -> Function:
@@ -21,7 +26,7 @@ def load_onnxruntime(graph: bytes, threads: int) -> Function:
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     name = session.get_inputs()[0].name
-    return lambda x: session.run(None, {name: x})[0]
+    return lambda x: result_of(session.run(None, {name: x}))
 
 
 def load_openvino(graph: bytes, threads: int) -> Function:
@@ -39,7 +44,7 @@ def load_openvino(graph: bytes, threads: int) -> Function:
     }
     core = openvino.Core()
     request = core.compile_model(core.read_model(graph), "CPU", settings).create_infer_request()
-    return lambda x: request.infer(x, share_inputs=True, share_outputs=True)[0]
+    return lambda x: result_of(request.infer(x, share_inputs=True, share_outputs=True).to_tuple())
 
 
 RUNTIMES: dict[str, Runtime] = {"onnxruntime": load_onnxruntime, "openvino": load_openvino}
