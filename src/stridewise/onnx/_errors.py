@@ -1,0 +1,9 @@
+"""What can be wrong with a model."""
+
+
+class ModelError(ValueError):
+    """A model that is damaged, breaks ONNX's rules or holds a tensor past the size limit."""
+
+
+class UnsupportedError(ModelError):
+    """A model that needs operators, attributes or types which Stridewise does not have."""

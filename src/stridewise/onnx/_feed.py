@@ -1,0 +1,47 @@
+"""Holds the inputs of a call against what the model declares."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from stridewise.errors import DTypeError, ShapeError
+from stridewise.ir.arrays import host_view
+from stridewise.ir.node import Host
+from stridewise.onnx._graph import Model, Port
+
+
+def checked_feed(model: Model, feed: Mapping[str, Any]) -> dict[str, Host]:
+    """The inputs as arrays, in the model's order."""
+    if not isinstance(feed, Mapping):
+        raise TypeError(f"the inputs must be a dict from names to arrays, not {type(feed).__name__}")
+    if feed.keys() != model.inputs.keys():
+        required = [name for name in model.inputs if name not in model.graph.constants]
+        if unknown := [name for name in feed if name not in model.inputs]:
+            raise ValueError(f"the model has no input {unknown[0]!r}: it takes {required}")
+        if missing := [name for name in required if name not in feed]:
+            raise ValueError(f"input {missing[0]!r} is missing: the model takes {required}")
+    return {name: _checked(port, feed[name]) for name, port in model.inputs.items() if name in feed}
+
+
+def _checked(port: Port, value: Any) -> Host:
+    what = f"input {port.name!r}"
+    array = host_view(value, what)
+    if array.dtype != port.dtype:
+        is_python = isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic)
+        if not np.can_cast(array.dtype, port.dtype, "same_kind" if is_python else "equiv"):
+            raise DTypeError(
+                f"{what} holds {array.dtype}, and the model takes {port.dtype}: convert it with astype"
+            )
+        array = np.asarray(value, port.dtype)
+    if port.shape is not None and not _fits(array.shape, port.shape):
+        raise ShapeError(f"{what} has shape {array.shape}, and the model takes {tuple(port.shape)}")
+    return array
+
+
+def _fits(shape: tuple[int, ...], declared: list[int | str | None]) -> bool:
+    return len(shape) == len(declared) and all(
+        length == wanted or not isinstance(wanted, int) for length, wanted in zip(shape, declared)
+    )

@@ -1,0 +1,101 @@
+"""A model as plain Python data, which pickles and holds nothing of the file that it came from."""
+
+from __future__ import annotations
+
+import graphlib
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from stridewise.ir.dtypes import DType
+from stridewise.ir.node import Host
+from stridewise.onnx._errors import ModelError
+
+
+def type_name(dtype: DType) -> str:
+    """As ONNX writes it, such as "tensor(float)"."""
+    return f"tensor({ {'float32': 'float', 'float64': 'double'}.get(dtype.name, dtype.name) })"
+
+
+class Port(NamedTuple):
+    """An input or output. A length that is left open is a name or None, and so may the whole shape be."""
+
+    name: str
+    shape: list[int | str | None] | None
+    dtype: DType
+
+    @property
+    def type(self) -> str:
+        return type_name(self.dtype)
+
+
+class TypeRule(NamedTuple):
+    """The types that an operator allows an input. Inputs with the same `variable` must agree."""
+
+    variable: str
+    allowed: frozenset[str]
+
+
+class Node(NamedTuple):
+    """An operator's use. An empty name stands for an optional input or output that is left out."""
+
+    operator: str
+    version: int  # The opset that last changed the operator.
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+    types: tuple[TypeRule, ...]
+
+    def __str__(self) -> str:
+        return f"{self.operator} node {self.name or self.outputs[0]!r}"
+
+    @property
+    def reads(self) -> list[str]:
+        """Its inputs, and what its branches take from around them."""
+        branches = [value for value in self.attributes.values() if isinstance(value, Graph)]
+        return [*filter(None, self.inputs), *(name for branch in branches for name in branch.free_names)]
+
+
+class Graph(NamedTuple):
+    nodes: list[Node]  # Each comes after those whose results it reads.
+    constants: dict[str, Host]
+    outputs: tuple[str, ...]
+    free_names: list[str]  # What it reads and does not define: inputs, or values of the graph around it.
+
+    def nodes_for(self, outputs: Iterable[str]) -> list[Node]:
+        """The nodes that those outputs need, in order."""
+        wanted, needed = set(outputs), []
+        for node in reversed(self.nodes):
+            if not wanted.isdisjoint(node.outputs):
+                wanted.update(node.reads)
+                needed.append(node)
+        return needed[::-1]
+
+
+class Model(NamedTuple):
+    graph: Graph
+    inputs: dict[str, Port]  # One that is also among the graph's constants has that as its default.
+    outputs: list[Port]
+    size_limit: int
+
+
+def connect(
+    nodes: Sequence[Node], constants: dict[str, Host], inputs: Collection[str], outputs: Sequence[str]
+) -> Graph:
+    """Puts nodes in an order in which they can run."""
+    makers: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in filter(None, node.outputs):
+            if name in makers or name in constants or name in inputs:
+                raise ModelError(f"{node} defines {name!r}, which is already defined")
+            makers[name] = position
+    sources = {i: [makers[name] for name in node.reads if name in makers] for i, node in enumerate(nodes)}
+    try:
+        ordered = [nodes[i] for i in graphlib.TopologicalSorter(sources).static_order()]
+    except graphlib.CycleError as error:
+        cycle = [str(nodes[i]) for i in error.args[1]]
+        shown = cycle if len(cycle) <= 6 else [*cycle[:4], "...", cycle[-1]]
+        raise ModelError(f"the graph has a cycle: {' -> '.join(shown)}") from None
+    read = dict.fromkeys([*(name for node in nodes for name in node.reads), *outputs])
+    free_names = [name for name in read if name not in makers and name not in constants]
+    return Graph(ordered, constants, tuple(outputs), free_names)

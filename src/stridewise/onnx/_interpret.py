@@ -1,0 +1,91 @@
+"""Follows a graph on traced arrays, operator by operator."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.errors import ShapeError
+from stridewise.graph.tracing import Traced
+from stridewise.ir import node as ir
+from stridewise.ir.node import Array, Host
+from stridewise.onnx._errors import ModelError
+from stridewise.onnx._graph import Graph, Node, type_name
+from stridewise.onnx._limits import check_size
+from stridewise.onnx._operators import OPERATORS
+from stridewise.onnx._patterns import simplified
+from stridewise.onnx._values import constant, current_trace, is_known, known
+
+# A known result up to this size is computed at once, so that long chains of shape arithmetic are walked
+# only once. Larger ones are weights, which the planner folds together with their packing.
+_SMALL = 64
+
+
+class Interpreter:
+    """Holds the one constant node of each of a model's arrays, which every trace shares and none copies."""
+
+    def __init__(self) -> None:
+        self._weights: dict[int, ir.Node] = {}
+
+    def run(self, graph: Graph, given: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
+        values = {name: self._weight(array) for name, array in graph.constants.items()}
+        return self._follow(graph, ChainMap(values | dict(given)), outputs)
+
+    def _branch(self, graph: Graph, around: ChainMap[str, Array]) -> list[Array]:
+        values = {name: self._weight(array) for name, array in graph.constants.items()}
+        return self._follow(graph, around.new_child(values), graph.outputs)
+
+    def _follow(self, graph: Graph, values: ChainMap[str, Array], outputs: Sequence[str]) -> list[Array]:
+        for node in graph.nodes_for(outputs):
+            inputs = [values[name] if name else None for name in node.inputs]
+            attributes = {key: self._attribute(value, values) for key, value in node.attributes.items()}
+            try:
+                with np.errstate(all="ignore"):
+                    values.update(_apply(node, inputs, attributes))
+            except (ValueError, TypeError, IndexError, ArithmeticError) as error:
+                kind = type(error) if isinstance(error, ModelError | ShapeError) else ModelError
+                shapes = ", ".join(str(x.shape) for x in inputs if x is not None)
+                raise kind(f"{node}{f', on inputs of shape {shapes}' if shapes else ''}: {error}") from error
+        return [values[name] for name in outputs]
+
+    def _attribute(self, value: Any, values: ChainMap[str, Array]) -> Any:
+        if isinstance(value, Graph):
+            return functools.partial(self._branch, value, values)
+        return self._weight(value) if isinstance(value, np.ndarray) else value
+
+    def _weight(self, array: Host) -> Array:
+        if not array.ndim:
+            return constant(array)
+        if id(array) not in self._weights:
+            self._weights[id(array)] = ir.apply(ir.Constant(array))
+        return Traced(current_trace(), self._weights[id(array)])
+
+
+def _apply(node: Node, inputs: list[Array], attributes: dict[str, Any]) -> dict[str, Array]:
+    _check_types(node, inputs)
+    results = OPERATORS[node.operator].apply(node, inputs, attributes)
+    if any(node.outputs[len(results) :]):
+        raise ModelError(f"it names {len(node.outputs)} outputs, and has {len(results)}")
+    return {name: _finished(y) for name, y in zip(node.outputs, results) if name}
+
+
+def _finished(y: Array) -> Array:
+    check_size(y.shape, y.dtype, "its result")
+    if not is_known(y):
+        return simplified(y)
+    return constant(known(y)) if y.size <= _SMALL and y.node.inputs else y
+
+
+def _check_types(node: Node, inputs: Sequence[Array]) -> None:
+    bound: dict[str, str] = {}
+    for name, x, rule in zip(node.inputs, inputs, node.types):
+        if x is None:
+            continue
+        if (actual := type_name(x.dtype)) not in rule.allowed:
+            raise ModelError(f"its input {name!r} is a {actual}, which ONNX does not allow there")
+        if bound.setdefault(rule.variable, actual) != actual:
+            raise ModelError(f"its input {name!r} is a {actual}, and must be a {bound[rule.variable]}")

@@ -1,0 +1,18 @@
+"""ONNX's operators, one module a family. Importing a family enters it in the table."""
+
+from stridewise.onnx._operators import (  # noqa: F401
+    activations,
+    arithmetic,
+    indexing,
+    linear,
+    normalization,
+    recurrent,
+    reductions,
+    resampling,
+    shapes,
+    sources,
+    windows,
+)
+from stridewise.onnx._operators.table import OPERATORS
+
+__all__ = ["OPERATORS"]

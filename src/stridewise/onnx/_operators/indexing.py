@@ -1,0 +1,81 @@
+"""Operators that pick cells."""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+import stridewise as sw
+from stridewise.errors import ShapeError
+from stridewise.graph.indexing import axes_of
+from stridewise.ir.node import Array, Host
+from stridewise.onnx._operators.table import Ints, Known, operator, single_axis
+from stridewise.onnx._values import as_scalar, constant, cut, is_known, known
+from stridewise.primitives.gather import Gather
+
+
+@operator("Slice")
+def slice_axes(
+    x: Array, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
+) -> Array:
+    chosen = axes_of(list(range(len(starts))) if axes is None else axes, x.ndim)
+    steps = [1] * len(starts) if steps is None else steps
+    if not len(starts) == len(ends) == len(chosen) == len(steps):
+        raise ShapeError(f"its starts {starts}, ends {ends}, axes and steps must be equally many")
+    for axis, start, end, step in zip(chosen, starts, ends, steps):
+        # Going backwards from before the first cell, ONNX starts at that cell, and Python nowhere.
+        x = cut(x, axis, slice(max(start, -x.shape[axis]), end, step))
+    return x
+
+
+def _from_front(indices: Host, length: int) -> Host:
+    if (wrong := indices[(indices < -length) | (indices >= length)]).size:
+        raise IndexError(f"index {wrong[0]} is out of range for an axis of length {length}")
+    return np.where(indices < 0, indices + length, indices)
+
+
+@operator("Gather")
+def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
+    axis = single_axis(axis, x.ndim)
+    if is_known(indices) and indices.size:
+        cells = _from_front(known(indices).ravel(), x.shape[axis])
+        steps = np.unique(np.diff(cells)).tolist() or [1]
+        if len(steps) == 1 and steps[0] > 0:  # Evenly spaced cells are a view.
+            picked = cut(x, axis, slice(int(cells[0]), int(cells[-1]) + 1, steps[0]))
+            return picked.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+    return sw.take(x, indices, axis)
+
+
+@operator("GatherElements")
+def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
+    axis = single_axis(axis, x.ndim)
+    lengths = [length for a, length in enumerate(zip(x.shape, indices.shape)) if a != axis]
+    if indices.ndim != x.ndim or any(have < wanted for have, wanted in lengths):
+        raise ShapeError(f"its indices must have the data's axes, none of them longer but axis {axis}")
+    if indices.size and not x.size:
+        raise IndexError("it has indices into empty data")
+    x = x[tuple(slice(None if a == axis else length) for a, length in enumerate(indices.shape))]
+    return x.apply(Gather(axis, x.shape[axis], "GatherElements' `indices`"), indices.astype(np.int64))
+
+
+@operator("ScatterND")
+def scatter_nd(x: Array, indices: Known, updates: Array, *, reduction: Literal["none"] = "none") -> Array:
+    """What an assignment to a slice exports as. Each row is gathered from the data or from the updates."""
+    depth = indices.shape[-1] if indices.ndim else 0
+    if not 0 < depth <= x.ndim or updates.shape != indices.shape[:-1] + x.shape[depth:]:
+        raise ShapeError("its indices and updates do not fit its data")
+    rows, row = math.prod(x.shape[:depth]), math.prod(x.shape[depth:])
+    places = [_from_front(cells, n) for cells, n in zip(indices.reshape(-1, depth).T, x.shape)]
+    sources, count = np.arange(rows), len(places[0])
+    sources[np.ravel_multi_index(places, x.shape[:depth])] = rows + np.arange(count)
+    both = np.concatenate([x.reshape(rows, row), updates.reshape(count, row)])
+    return sw.take(both, sources, 0).reshape(x.shape)
+
+
+@operator("Trilu")
+def triangle(x: Array, k: Array = None, *, upper: int = 1) -> Array:
+    if x.ndim < 2:
+        raise ShapeError("it takes at least two axes")
+    rows, columns = (constant(np.arange(length)) for length in x.shape[-2:])
+    diagonals, edge = columns - rows[:, None], 0 if k is None else as_scalar(k)
+    return np.where(diagonals >= edge if upper else diagonals <= edge, x, constant(0, x.dtype))

@@ -1,0 +1,89 @@
+"""Reductions over whole axes."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+import stridewise as sw
+from stridewise.graph.indexing import axes_of
+from stridewise.ir.dtypes import is_float
+from stridewise.ir.node import Array
+from stridewise.onnx._graph import Node
+from stridewise.onnx._operators.table import Ints, Known, operator, single_axis
+from stridewise.onnx._values import constant, cut
+from stridewise.primitives.reduction import Kind, identity
+
+Axes = tuple[int, ...]
+
+
+def _sum(x: Array, axes: Axes) -> Array:
+    return x.sum(axes, x.dtype, keepdims=True)
+
+
+def _extreme(kind: Kind, x: Array, axes: Axes) -> Array:
+    if x.size:
+        return getattr(x, kind)(axes, keepdims=True)
+    shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
+    return np.broadcast_to(constant(identity(kind, x.dtype.name), x.dtype), shape)
+
+
+def _real(x: Array) -> Array:
+    return x if is_float(x.dtype) else x.astype(np.float64)
+
+
+def _log_sum_exp(x: Array, axes: Axes) -> Array:
+    peak = _extreme("max", x, axes)
+    peak = np.where(np.isinf(peak), 0, peak)
+    return np.log(_sum(np.exp(x - peak), axes)) + peak
+
+
+# Each keeps the axes that it reduces.
+_REDUCTIONS: dict[str, Callable[[Array, Axes], Array]] = {
+    "ReduceSum": _sum,
+    "ReduceMean": lambda x, axes: x.mean(axes, keepdims=True),
+    "ReduceMax": lambda x, axes: _extreme("max", x, axes),
+    "ReduceMin": lambda x, axes: _extreme("min", x, axes),
+    "ReduceProd": lambda x, axes: x.prod(axes, x.dtype, keepdims=True),
+    "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
+    "ReduceL1": lambda x, axes: _sum(abs(x), axes),
+    "ReduceL2": lambda x, axes: np.sqrt(_sum(np.square(_real(x)), axes)),
+    "ReduceLogSum": lambda x, axes: np.log(_sum(_real(x), axes)),
+    "ReduceLogSumExp": lambda x, axes: _log_sum_exp(_real(x), axes),
+}
+
+
+@operator(*_REDUCTIONS, widens=True)
+def reduce(
+    x: Array, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0, node: Node
+) -> Array:
+    named = {single_axis(axis, x.ndim) for axis in axes or ()}
+    chosen = axes_of(sorted(named) if named or noop_with_empty_axes else None, x.ndim)
+    y = _REDUCTIONS[node.operator](x, chosen).astype(x.dtype)
+    return y if keepdims else y.squeeze(chosen)
+
+
+@operator("ArgMax", "ArgMin")
+def position_of_extreme(
+    x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, node: Node
+) -> Array:
+    axis, find = single_axis(axis, x.ndim), np.argmax if node.operator == "ArgMax" else np.argmin
+    y = x.shape[axis] - 1 - find(np.flip(x, axis), axis) if select_last_index else find(x, axis)
+    return np.expand_dims(y, axis) if keepdims else y
+
+
+@operator("CumSum", widens=True)
+def cumulative_sum(x: Array, axis: Known, *, exclusive: int = 0, reverse: int = 0) -> Array:
+    """Each step adds the sums so far to themselves, moved twice as far as the last time."""
+    along = single_axis(axis.item(), x.ndim)
+
+    def moved(y: Array, cells: int) -> Array:
+        kept = cut(y, along, slice(cells, None) if reverse else slice(-cells))
+        width = (0, cells) if reverse else (cells, 0)
+        return sw.pad(kept, [width if a == along else (0, 0) for a in range(y.ndim)])
+
+    if not x.size:
+        return x
+    x = moved(x, 1) if exclusive else x
+    for step in range((x.shape[along] - 1).bit_length()):
+        x = x + moved(x, 1 << step)
+    return x

@@ -1,0 +1,75 @@
+"""The table of operators. Each has a *rule*: a function on traced arrays that gives its result or results.
+
+A rule takes the operator's inputs by position and its attributes by name, so one parameter serves an
+attribute that a later opset made an input. Its annotations say the rest:
+
+- An input marked `Known` or `Ints` decides a shape, and arrives as a NumPy array or as a list.
+- An attribute marked `Literal[...]` is supported with those values only.
+- A parameter named `node` gets the node, for its version and its number of outputs.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_origin
+
+import numpy as np
+
+from stridewise.ir.dtypes import compute_dtype, is_float
+from stridewise.ir.node import Array, Host
+from stridewise.onnx._graph import Node
+from stridewise.onnx._values import known
+
+Known: TypeAlias = Annotated[Host, "known"]
+Ints: TypeAlias = Annotated[Sequence[int], "known"]
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+
+class Operator:
+    def __init__(self, rule: Callable[..., Any], ignores: Sequence[str], widens: bool) -> None:
+        self._rule, self._ignores, self._widens = rule, ignores, widens
+        self._marks = {name: p.annotation for name, p in inspect.signature(rule).parameters.items()}
+        self.choices = {name: get_args(m) for name, m in self._marks.items() if get_origin(m) is Literal}
+
+    def takes(self, attribute: str) -> bool:
+        return attribute in self._marks or attribute in self._ignores
+
+    def apply(self, node: Node, inputs: Sequence[Array], attributes: dict[str, Any]) -> list[Array]:
+        options = {name: value for name, value in attributes.items() if name not in self._ignores}
+        if "node" in self._marks:
+            options["node"] = node
+        marks = [*self._marks.values(), *[None] * len(inputs)]
+        result = self._rule(*map(self._argument, inputs, marks), **options)
+        results = list(result) if isinstance(result, list | tuple) else [result]
+        if self._widens:
+            results = [y.astype(inputs[0].dtype) if is_float(y.dtype) else y for y in results]
+        return results
+
+    def _argument(self, x: Array, mark: Any) -> Any:
+        marks = (mark, *get_args(mark))  # It may be optional.
+        if x is not None and Ints in marks:
+            return np.ravel(known(x)).tolist()
+        if x is not None and Known in marks:
+            return known(x)
+        return x.astype(compute_dtype(x.dtype)) if x is not None and self._widens else x
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(*names: str, ignores: Sequence[str] = (), widens: bool = False) -> Callable[[Rule], Rule]:
+    """Enters a rule. `ignores` names attributes that cannot change its result on the types that we have.
+
+    A rule that `widens` gets 16-bit floats as float32, and its float results take the first input's type.
+    """
+
+    def enter(rule: Rule) -> Rule:
+        OPERATORS.update(dict.fromkeys(names, Operator(rule, ignores, widens)))
+        return rule
+
+    return enter
+
+
+def single_axis(axis: int, ndim: int) -> int:
+    if not -ndim <= axis < ndim:
+        raise np.exceptions.AxisError(axis, ndim)
+    return axis % ndim

@@ -1,0 +1,256 @@
+"""Convolution and pooling."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+import stridewise as sw
+from stridewise.errors import ShapeError
+from stridewise.ir.layout import ceil_div
+from stridewise.ir.node import Array
+from stridewise.onnx._graph import Node
+from stridewise.onnx._limits import check_size
+from stridewise.onnx._operators.table import Ints, operator
+from stridewise.onnx._patterns import matches
+from stridewise.onnx._values import constant
+from stridewise.ops.channels import per_channel
+from stridewise.ops.windows import padding_pair, sizes, spatial_shape
+from stridewise.primitives.pad import Pad
+
+AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+Widths: TypeAlias = list[tuple[int, int]]
+
+
+class _Window(NamedTuple):
+    size: list[int]
+    stride: list[int]
+    dilation: list[int]
+    padding: Widths
+
+    @property
+    def reach(self) -> list[int]:
+        return [(cells - 1) * gap + 1 for cells, gap in zip(self.size, self.dilation)]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+
+    @property
+    def always_meets_input(self) -> bool:
+        """Whether no window can hold padding alone."""
+        fits = all(max(width) < cells for width, cells in zip(self.padding, self.size))
+        return fits and max(self.dilation) == 1
+
+
+def _window(x: Array, size: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad) -> _Window:
+    lengths = spatial_shape(x.shape, "it")
+    rank = len(lengths)
+    if len(pads) not in (0, 2 * rank):
+        raise ShapeError(f"its pads {pads} must be two numbers for each of {rank} spatial axes")
+    named = {"kernel_shape": size, "strides": strides or 1, "dilations": dilations or 1}
+    cells, steps, gaps = (sizes(value, name, rank) for name, value in named.items())
+    explicit = list(zip(pads, pads[rank:])) if pads and auto_pad == "NOTSET" else [0] * rank
+    wanted = ["same"] * rank if auto_pad.startswith("SAME") else explicit
+    padding = [
+        padding_pair(width, length, (n - 1) * gap, step, odd_first=auto_pad == "SAME_LOWER")
+        for width, length, n, step, gap in zip(wanted, lengths, cells, steps, gaps)
+    ]
+    padded = [length + sum(width) for length, width in zip(lengths, padding)]
+    check_size([*x.shape[:2], *padded], x.dtype, "its padded input")
+    return _Window(cells, steps, gaps, padding)
+
+
+def _absorbing_border(x: Array, window: _Window, fills: Sequence[float]) -> tuple[Array, _Window]:
+    """If `x` is an array with a spatial border of one of those values: that array, and more padding."""
+    border = x.node.primitive
+    if not isinstance(border, Pad) or border.mode != "constant" or any(map(any, border.widths[:2])):
+        return x, window
+    inner, fill = x.node.inputs
+    if not inner.size or not any(True for value in fills for _ in matches(value, fill)):
+        return x, window
+    padding = [(a + c, b + d) for (a, b), (c, d) in zip(window.padding, border.widths[2:])]
+    return x.with_node(inner), window._replace(padding=padding)
+
+
+def _kernel(w: Array, kernel_shape: Ints) -> Ints:
+    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
+        raise ShapeError(f"its kernel_shape {kernel_shape} is not that of its weight")
+    return list(w.shape[2:])
+
+
+@operator("Conv")
+def conv(
+    x: Array,
+    w: Array,
+    bias: Array = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Array:
+    window = _window(x, _kernel(w, kernel_shape), strides, dilations, pads, auto_pad)
+    x, window = _absorbing_border(x, window, [0])
+    return sw.conv(x, w, bias, groups=group, **window.options)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Array,
+    w: Array,
+    bias: Array = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Array:
+    window = _window(x, _kernel(w, kernel_shape), strides, dilations, pads, auto_pad)
+    lengths, rank = x.shape[2:], x.ndim - 2
+    extra = output_padding or [0] * rank
+    if len(extra) != rank or min(extra) < 0 or len(output_shape) not in (0, rank, x.ndim):
+        raise ShapeError(f"its output_padding {extra} or output_shape {output_shape} does not fit its input")
+    full = [
+        (n - 1) * step + reach + e for n, step, reach, e in zip(lengths, window.stride, window.reach, extra)
+    ]
+    check_size([x.shape[0], w.shape[1] * group, *full], x.dtype, "its uncropped result")
+    crops = window.padding
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = output_shape[-rank:] or [n * step for n, step in zip(lengths, window.stride)]
+        totals = [have - want for have, want in zip(full, wanted)]
+        starts = [max(0, (total + (auto_pad != "SAME_UPPER")) // 2) for total in totals]
+        crops = [(start, total - start) for start, total in zip(starts, totals)]
+    # Cells past the last window's end hold only the bias. `output_padding` adds up to a stride of them.
+    added = [max(0, e - after) for e, (_, after) in zip(extra, crops)]
+    window = window._replace(
+        padding=[(before, max(0, after - e)) for e, (before, after) in zip(extra, crops)]
+    )
+    if all(cells < step for cells, step in zip(added, window.stride)):
+        return sw.conv_transpose(x, w, bias, output_padding=added, groups=group, **window.options)
+    y = sw.conv_transpose(x, w, groups=group, **window.options)
+    y = sw.pad(y, [(0, 0), (0, 0), *((0, cells) for cells in added)])
+    return y if bias is None else y + per_channel(bias, y, "its bias")
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Array,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    storage_order: Literal[0, 1] = 0,
+    strides: Ints = (),
+    node: Node,
+) -> Array:
+    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    if any(node.outputs[1:]):
+        y, places = sw.max_pool(
+            x, window.size, ceil_mode=bool(ceil_mode), return_indices=True, **window.options
+        )
+        return y.astype(x.dtype), _flat_indices(places, x.shape, column_major=bool(storage_order))
+    # A border of zeros can win a maximum, unless it surrounds the result of a ReLU.
+    is_rectified = any(True for _ in matches(("pad", ("maximum", "x", 0)), x.node))
+    inner, wider = _absorbing_border(x, window, [-np.inf, 0] if is_rectified else [-np.inf])
+    if wider.always_meets_input and not ceil_mode:
+        x, window = inner, wider
+    return sw.max_pool(x, window.size, ceil_mode=bool(ceil_mode), **window.options).astype(x.dtype)
+
+
+def _flat_indices(places: Array, shape: tuple[int, ...], column_major: bool) -> Array:
+    """From places in each plane to places in the whole array."""
+    lengths = shape[2:]
+    if column_major:
+        places = sum(
+            places // math.prod(lengths[axis + 1 :]) % length * math.prod(lengths[:axis])
+            for axis, length in enumerate(lengths)
+        )
+    planes = np.arange(math.prod(shape[:2])).reshape(shape[:2] + (1,) * len(lengths))
+    return places + constant(planes * math.prod(lengths))
+
+
+@operator("AveragePool")
+def average_pool(
+    x: Array,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Array:
+    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    counts_padding = bool(count_include_pad) or not any(map(any, window.padding))
+    inner, wider = _absorbing_border(x, window, [0])
+    if counts_padding and wider.always_meets_input and not ceil_mode:
+        x, window = inner, wider
+    return sw.avg_pool(
+        x, window.size, ceil_mode=bool(ceil_mode), count_include_pad=counts_padding, **window.options
+    )
+
+
+@operator("LpPool", widens=True)
+def lp_pool(
+    x: Array,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Array:
+    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    # The overhang of `ceil_mode` adds nothing to a sum, where sw.lp_pool would scale the sum up.
+    sums = sw.avg_pool(_powers(x, p), window.size, **_with_overhang(x, window, ceil_mode).options)
+    return (sums * math.prod(window.size)) ** (1 / p)
+
+
+def _powers(x: Array, p: int) -> Array:
+    if p < 1:
+        raise ValueError(f"its p must be at least 1, not {p}")
+    return abs(x) ** float(p)
+
+
+def _with_overhang(x: Array, window: _Window, ceil_mode: int) -> _Window:
+    """Pads the end as far as the last window runs over it, if that window starts inside the input."""
+    padding = []
+    for length, reach, step, (before, after) in zip(x.shape[2:], window.reach, window.stride, window.padding):
+        last = ceil_div(before + length + after - reach, step) * step
+        runs_over = ceil_mode and 0 <= last < before + length
+        padding.append((before, last + reach - before - length if runs_over else after))
+    return window._replace(padding=padding)
+
+
+def _spatial_axes(x: Array) -> tuple[int, ...]:
+    if x.ndim < 3:
+        raise ShapeError("it takes an array of shape (batch, channels, *spatial)")
+    return tuple(range(2, x.ndim))
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Array) -> Array:
+    return x.mean(_spatial_axes(x), keepdims=True)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Array) -> Array:
+    return x.max(_spatial_axes(x), keepdims=True)
+
+
+@operator("GlobalLpPool", widens=True)
+def global_lp_pool(x: Array, *, p: int = 2) -> Array:
+    return _powers(x, p).sum(_spatial_axes(x), keepdims=True) ** (1 / p)

@@ -1,0 +1,96 @@
+"""Finds everything in a model that Stridewise lacks, before any weight is read."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from onnx import AttributeProto, GraphProto, NodeProto, defs, helper
+
+from stridewise.onnx._errors import ModelError, UnsupportedError
+from stridewise.onnx._operators import OPERATORS
+from stridewise.onnx._tensors import element_name, is_supported
+
+# The operators follow every version of their definitions that is current in one of these opsets.
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
+DOMAINS = ("", "ai.onnx")
+
+
+def check_support(graph: GraphProto, opset: int) -> None:
+    if opset > defs.onnx_opset_version():
+        raise UnsupportedError(
+            f"the model has opset {opset}, and the installed onnx package knows up to "
+            f"{defs.onnx_opset_version()}: upgrade that, or export to an earlier opset"
+        )
+    if lacking := Counter(_lacking_in_graph(graph, opset)):
+        listed = (what if uses == 1 else f"{what} ({uses} times)" for what, uses in sorted(lacking.items()))
+        raise UnsupportedError(f"the model needs what Stridewise does not support: {'; '.join(listed)}")
+
+
+def text(value: str | bytes) -> str:
+    """Protobuf hands out as bytes a name that is not UTF-8, and the value of any string attribute."""
+    try:
+        return value if isinstance(value, str) else value.decode()
+    except UnicodeDecodeError:
+        raise ModelError(f"the model is damaged: {value[:40]!r} is not UTF-8 text") from None
+
+
+def schema_of(operator: str, opset: int) -> defs.OpSchema | None:
+    return defs.get_schema(operator, opset) if defs.has(operator, opset) else None
+
+
+def plain_value(attribute: AttributeProto) -> Any:
+    """The value of an attribute that holds numbers or strings, and None for any other."""
+    match attribute.type:
+        case AttributeProto.INT | AttributeProto.FLOAT | AttributeProto.INTS | AttributeProto.FLOATS:
+            return None if attribute.ref_attr_name else helper.get_attribute_value(attribute)
+        case AttributeProto.STRING:
+            return text(attribute.s)
+        case AttributeProto.STRINGS:
+            return list(map(text, attribute.strings))
+    return None
+
+
+def _lacking_in_graph(graph: GraphProto, opset: int) -> Iterator[str]:
+    for port in (*graph.input, *graph.output):
+        if (kind := port.type.WhichOneof("value")) == "tensor_type":
+            yield from _lacking_type(port.type.tensor_type.elem_type)
+        elif kind:
+            yield f"inputs or outputs of {kind.replace('_', ' ')}"
+    for tensor in graph.initializer:
+        yield from _lacking_type(tensor.data_type)
+    if graph.sparse_initializer:
+        yield "sparse tensors"
+    for node in graph.node:
+        yield from _lacking_in_node(node, opset)
+        for attribute in node.attribute:
+            if attribute.type == AttributeProto.GRAPH:
+                yield from _lacking_in_graph(attribute.g, opset)
+
+
+def _lacking_in_node(node: NodeProto, opset: int) -> Iterator[str]:
+    name = text(node.op_type)
+    if node.domain not in DOMAINS or name not in OPERATORS:
+        yield name if node.domain in DOMAINS else f"{text(node.domain)}.{name}"
+        return
+    schema, oldest = schema_of(name, opset), schema_of(name, OLDEST_OPSET)
+    if not schema or not (oldest.since_version if oldest else 0) <= schema.since_version <= NEWEST_OPSET:
+        yield f"{name} in opset {opset}"
+        return
+    operator = OPERATORS[name]
+    for attribute in node.attribute:
+        key, value = text(attribute.name), plain_value(attribute)
+        if not operator.takes(key):
+            yield f"{name} with attribute {key}"
+        elif key in operator.choices and value not in operator.choices[key]:
+            yield f"{name} with {key}={value!r}"
+        elif attribute.type == AttributeProto.TENSOR:
+            yield from _lacking_type(attribute.t.data_type)
+        elif (name, key) == ("Cast", "to"):
+            yield from _lacking_type(attribute.i)
+
+
+def _lacking_type(code: int) -> Iterator[str]:
+    if not is_supported(code):
+        yield f"tensors of type {element_name(code)}"
