@@ -1,7 +1,7 @@
 """The command line's grammar. Each option becomes a keyword argument of its subcommand's `run`."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import stridewise as sw
@@ -18,7 +18,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="stridewise", description="Run and profile image classifiers.")
+    parser = _Parser(prog="stridewise", description="Run and profile image classifiers and ONNX models.")
     parser.add_argument("--version", action="version", version=f"stridewise {sw.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
@@ -33,11 +33,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option("--profile", action="store_true", help="then print the time that each step took")
 
     option = command("profile", "time each step of a model").add_argument
-    option("name", metavar="MODEL", help=_MODEL)
+    option("name", metavar="MODEL", help=f"an .onnx file, or {_MODEL}")
     option("--weights", metavar="W", default="random", help=f"{_WEIGHTS} (default: random)")
-    option("--shape", type=_shape, metavar="N,C,H,W", help="of the input (default: one image, at its size)")
+    _add_shapes(option)
     option("--calls", type=_positive, metavar="N", default=20, help="how many calls to time (default: 20)")
     option("--trace", metavar="FILE", help="also write a Chrome trace to this file")
+
+    option = command("bench", "time an ONNX model beside the other runtimes that are installed").add_argument
+    option("path", metavar="MODEL", help="an .onnx file")
+    _add_shapes(option)
+    option("--rounds", type=_positive, metavar="N", default=10, help="turns for each library (default: 10)")
 
     command("info", "print the version, the CPU, the threads, the cache and the models")
 
@@ -50,7 +55,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option("--shape", dest="runs", type=_sizes, nargs="+", action="append", metavar="N,C,H,W", help=_SHAPES)
     option("--isa", dest="target", metavar="NAME", help="avx512, avx2, neon or generic (default: this CPU's)")
 
-    return parser.parse_args(argv)
+    options = parser.parse_args(argv)
+    if options.command == "profile" and not is_onnx(options.name):
+        for _, shape in options.shapes:
+            if len(shape) != 4 or shape[1] != 3:
+                parser.error(f"--shape must be four sizes with 3 channels, such as 1,3,224,224, not {shape}")
+    return options
+
+
+def is_onnx(model: str) -> bool:
+    return model.lower().endswith(".onnx")
 
 
 def _positive(text: str) -> int:
@@ -63,11 +77,14 @@ def _sizes(text: str) -> tuple[int, ...]:
     return tuple(map(_positive, text.split(","))) if text else ()
 
 
-def _shape(text: str) -> tuple[int, ...]:
-    sizes = text.split(",")
-    if len(sizes) != 4:
-        raise argparse.ArgumentTypeError(f"{text!r} is not four sizes, such as 1,3,224,224")
-    shape = tuple(map(_positive, sizes))
-    if shape[1] != 3:
-        raise argparse.ArgumentTypeError(f"the models take 3 channels, not {shape[1]}")
-    return shape
+def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    return name, _sizes(sizes)
+
+
+def _add_shapes(option: Callable[..., object]) -> None:
+    meaning = "of the first input, or of the named one (default: one sample, at the model's size)"
+    form = "[NAME=]N,C,H,W"
+    option(
+        "--shape", dest="shapes", type=_named_shape, action="append", default=[], metavar=form, help=meaning
+    )

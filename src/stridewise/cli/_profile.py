@@ -1,23 +1,42 @@
 """`stridewise profile`: where a model's time goes."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 import stridewise as sw
-from stridewise import models
+from stridewise import models, onnx
+from stridewise.cli._arguments import is_onnx
+from stridewise.cli._onnx import NamedShape, describe, random_inputs
 from stridewise.cli._terminal import count, printable
 
 
-def run(name: str, weights: str, shape: tuple[int, ...] | None, calls: int, trace: str | None) -> int:
+def run(name: str, weights: str, shapes: Sequence[NamedShape], calls: int, trace: str | None) -> int:
     threads = sw.get_num_threads()
-    model = models.load(name, weights)
-    images = np.random.default_rng(0).standard_normal(shape or (1, *model.input_shape), np.float32)
+    call, inputs = _session(name, shapes) if is_onnx(name) else _classifier(name, weights, shapes)
     with sw.profile() as timings:
         for _ in range(calls):
-            model(images)
+            call()
 
-    size = "×".join(map(str, images.shape))
-    print(f"{name}, input {size}, {count(calls, 'call')} on {count(threads, 'thread')}\n\n{timings}")
+    heading = f"{name}, {describe(inputs)}, {count(calls, 'call')} on {count(threads, 'thread')}"
+    print(f"{printable(heading)}\n\n{timings}")
     if trace is not None:
         timings.save(trace)
         print(f"\nWrote a Chrome trace to {printable(trace)}")
     return 0
+
+
+_Work = tuple[Callable[[], object], dict[str, np.ndarray]]  # A call, and the inputs that it passes.
+
+
+def _classifier(name: str, weights: str, shapes: Sequence[NamedShape]) -> _Work:
+    model = models.load(name, weights)
+    shape = shapes[-1][1] if shapes else (1, *model.input_shape)
+    images = np.random.default_rng(0).standard_normal(shape, np.float32)
+    return lambda: model(images), {"input": images}
+
+
+def _session(path: str, shapes: Sequence[NamedShape]) -> _Work:
+    session = onnx.load(path)
+    inputs = random_inputs(session, shapes)
+    return lambda: session.run(None, inputs), inputs
