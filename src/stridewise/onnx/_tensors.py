@@ -64,7 +64,8 @@ def _external_data(tensor: TensorProto, size: int, model_path: Path | None) -> b
         raise ModelError(f"{what} has an offset or length that is no number: {error}") from None
     if length != size:
         raise ModelError(f"{what} has length {length:,}, and its shape and type take {size:,} bytes")
-    if not 0 <= offset <= (available := path.stat().st_size) - size:
+    available = path.stat().st_size
+    if not 0 <= offset <= available - size:
         raise ModelError(
             f"{what} is bytes {offset:,} to {offset + size:,} of {str(path)!r}, which has {available:,}"
         )

@@ -10,7 +10,7 @@ import numpy as np
 from stridewise.graph.ufuncs import SIMPLE_POWERS
 from stridewise.ir.dtypes import DType, compute_dtype, is_float
 from stridewise.ir.node import Array
-from stridewise.onnx._operators.table import operator
+from stridewise.onnx._operators.table import Flag, operator
 from stridewise.onnx._values import as_scalar, is_known, known
 from stridewise.primitives.elementwise import Elementwise
 
@@ -74,7 +74,7 @@ def divide(a: Array, b: Array) -> Array:
 
 
 @operator("Mod")
-def modulo(a: Array, b: Array, *, fmod: Literal[0, 1] = 0) -> Array:
+def modulo(a: Array, b: Array, *, fmod: Flag = 0) -> Array:
     """The remainder has the sign of `a` with `fmod`, and that of `b` without."""
     if not is_float(a.dtype):
         return np.where(_rounds_away(a, b), a % b - b, a % b) if fmod else a % b
@@ -135,7 +135,7 @@ def cosine(x: Array) -> Array:
 
 
 @operator("IsInf")
-def is_infinite(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
+def is_infinite(x: Array, *, detect_negative: Flag = 1, detect_positive: Flag = 1) -> Array:
     return ((x == np.inf) & bool(detect_positive)) | ((x == -np.inf) & bool(detect_negative))
 
 

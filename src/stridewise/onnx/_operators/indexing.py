@@ -9,7 +9,7 @@ import stridewise as sw
 from stridewise.errors import ShapeError
 from stridewise.graph.indexing import axes_of
 from stridewise.ir.node import Array, Host
-from stridewise.onnx._operators.table import Ints, Known, operator, single_axis
+from stridewise.onnx._operators.table import Flag, Ints, Known, operator, single_axis
 from stridewise.onnx._values import as_scalar, constant, cut, is_known, known
 from stridewise.primitives.gather import Gather
 
@@ -73,7 +73,7 @@ def scatter_nd(x: Array, indices: Known, updates: Array, *, reduction: Literal["
 
 
 @operator("Trilu")
-def triangle(x: Array, k: Array = None, *, upper: int = 1) -> Array:
+def triangle(x: Array, k: Array = None, *, upper: Flag = 1) -> Array:
     if x.ndim < 2:
         raise ShapeError("it takes at least two axes")
     rows, columns = (constant(np.arange(length)) for length in x.shape[-2:])

@@ -11,7 +11,7 @@ from stridewise.errors import ShapeError
 from stridewise.ir.dtypes import is_float
 from stridewise.ir.node import Array
 from stridewise.onnx._limits import check_size
-from stridewise.onnx._operators.table import operator
+from stridewise.onnx._operators.table import Flag, operator
 from stridewise.onnx._values import cut
 
 
@@ -36,8 +36,8 @@ def gemm(
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    transA: Flag = 0,
+    transB: Flag = 0,
 ) -> Array:
     if b.ndim != 2:
         raise ShapeError("its second input must have two axes")

@@ -9,7 +9,7 @@ import stridewise as sw
 from stridewise.errors import ShapeError
 from stridewise.ir.node import Array
 from stridewise.onnx._graph import Node
-from stridewise.onnx._operators.table import Ints, operator, single_axis
+from stridewise.onnx._operators.table import Flag, Ints, operator, single_axis
 from stridewise.onnx._values import constant
 from stridewise.primitives.views import Reshape
 
@@ -25,7 +25,7 @@ def batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     spatial: Literal[1] = 1,
-    training_mode: int = 0,
+    training_mode: Flag = 0,
 ) -> Array:
     channels = x[:, None] if x.ndim == 1 else x
     if not training_mode:

@@ -9,7 +9,7 @@ import stridewise as sw
 from stridewise.errors import ShapeError
 from stridewise.ir.node import Array
 from stridewise.onnx._errors import UnsupportedError
-from stridewise.onnx._operators.table import operator
+from stridewise.onnx._operators.table import Flag, operator
 from stridewise.onnx._values import constant
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
@@ -87,7 +87,7 @@ def lstm(
     activations: Sequence[str] = (),
     direction: Direction = "forward",
     input_forget: Literal[0] = 0,
-    layout: Literal[0, 1] = 0,
+    layout: Flag = 0,
 ) -> Array:
     _check_activations(activations, ["sigmoid", "tanh", "tanh"])
 
@@ -114,8 +114,8 @@ def gru(
     *,
     activations: Sequence[str] = (),
     direction: Direction = "forward",
-    layout: Literal[0, 1] = 0,
-    linear_before_reset: int = 0,
+    layout: Flag = 0,
+    linear_before_reset: Flag = 0,
 ) -> Array:
     _check_activations(activations, ["sigmoid", "tanh"])
 

@@ -9,7 +9,7 @@ from stridewise.graph.indexing import axes_of
 from stridewise.ir.dtypes import is_float
 from stridewise.ir.node import Array
 from stridewise.onnx._graph import Node
-from stridewise.onnx._operators.table import Ints, Known, operator, single_axis
+from stridewise.onnx._operators.table import Flag, Ints, Known, operator, single_axis
 from stridewise.onnx._values import constant, cut
 from stridewise.primitives.reduction import Kind, identity
 
@@ -54,7 +54,7 @@ _REDUCTIONS: dict[str, Callable[[Array, Axes], Array]] = {
 
 @operator(*_REDUCTIONS, widens=True)
 def reduce(
-    x: Array, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0, node: Node
+    x: Array, axes: Ints | None = None, *, keepdims: Flag = 1, noop_with_empty_axes: Flag = 0, node: Node
 ) -> Array:
     named = {single_axis(axis, x.ndim) for axis in axes or ()}
     chosen = axes_of(sorted(named) if named or noop_with_empty_axes else None, x.ndim)
@@ -64,7 +64,7 @@ def reduce(
 
 @operator("ArgMax", "ArgMin")
 def position_of_extreme(
-    x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, node: Node
+    x: Array, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0, node: Node
 ) -> Array:
     axis, find = single_axis(axis, x.ndim), np.argmax if node.operator == "ArgMax" else np.argmin
     y = x.shape[axis] - 1 - find(np.flip(x, axis), axis) if select_last_index else find(x, axis)
@@ -72,7 +72,7 @@ def position_of_extreme(
 
 
 @operator("CumSum", widens=True)
-def cumulative_sum(x: Array, axis: Known, *, exclusive: int = 0, reverse: int = 0) -> Array:
+def cumulative_sum(x: Array, axis: Known, *, exclusive: Flag = 0, reverse: Flag = 0) -> Array:
     """Each step adds the sums so far to themselves, moved twice as far as the last time."""
     along = single_axis(axis.item(), x.ndim)
 

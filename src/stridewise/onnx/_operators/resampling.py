@@ -13,7 +13,7 @@ from stridewise.ir.dtypes import FLOAT64, compute_dtype, is_float
 from stridewise.ir.node import Array, Host
 from stridewise.onnx._graph import Node
 from stridewise.onnx._limits import check_size
-from stridewise.onnx._operators.table import Ints, Known, operator
+from stridewise.onnx._operators.table import Flag, Ints, Known, operator
 from stridewise.onnx._values import along, constant
 from stridewise.primitives.resample import Resample
 from stridewise.primitives.taps import table_taps
@@ -29,6 +29,8 @@ Coordinates: TypeAlias = Literal[
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 ]
+
+_TIE = 1e-6  # A position this near the middle of two cells is there, but for rounding.
 
 
 @dataclass(frozen=True)
@@ -96,9 +98,9 @@ class _Filter:
     def _nearest(self, positions: Host, scale: float) -> Any:
         match self.rounding or ("ceil" if scale < 1 else "floor"):
             case "round_prefer_floor":
-                return np.ceil(positions - 0.5)
+                return np.ceil(positions - np.float64(0.5 + _TIE))
             case "round_prefer_ceil":
-                return np.floor(positions + 0.5)
+                return np.floor(positions + np.float64(0.5 + _TIE))
             case "floor":
                 return np.floor(positions)
         return np.ceil(positions)
@@ -166,11 +168,11 @@ def resize(
     scales: Known | None = None,
     sizes: Ints | None = None,
     *,
-    antialias: int = 0,
+    antialias: Flag = 0,
     axes: Ints | None = None,
     coordinate_transformation_mode: Coordinates = "half_pixel",
     cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
+    exclude_outside: Flag = 0,
     extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
     mode: Mode = "nearest",
@@ -220,7 +222,7 @@ def grid_sample(
     x: Array,
     grid: Array,
     *,
-    align_corners: int = 0,
+    align_corners: Flag = 0,
     mode: Literal["linear", "bilinear", "nearest", "cubic", "bicubic"] = "linear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Array:
@@ -231,7 +233,7 @@ def grid_sample(
 
 
 @operator("AffineGrid", widens=True)
-def affine_grid(theta: Array, size: Ints, *, align_corners: int = 0) -> Array:
+def affine_grid(theta: Array, size: Ints, *, align_corners: Flag = 0) -> Array:
     rank = len(size) - 2
     if rank not in (2, 3) or theta.shape != (size[0], rank, rank + 1):
         raise ShapeError(f"its matrices do not fit the size {size}")

@@ -13,12 +13,12 @@ from stridewise.ir.layout import ceil_div
 from stridewise.ir.node import Array
 from stridewise.onnx._graph import Node
 from stridewise.onnx._limits import check_size
-from stridewise.onnx._operators.table import Ints, operator, single_axis
+from stridewise.onnx._operators.table import Flag, Ints, operator, single_axis
 from stridewise.onnx._values import as_scalar, constant, cut
 
 
 @operator("Reshape")
-def reshape(x: Array, shape: Ints, *, allowzero: int = 0) -> Array:
+def reshape(x: Array, shape: Ints, *, allowzero: Flag = 0) -> Array:
     if not allowzero and 0 in shape[x.ndim :]:
         raise ShapeError(f"a 0 in the new shape {shape} stands for an axis that the input does not have")
     return x.reshape([x.shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(shape)])

@@ -21,6 +21,7 @@ from stridewise.onnx._values import known
 
 Known: TypeAlias = Annotated[Host, "known"]
 Ints: TypeAlias = Annotated[Sequence[int], "known"]
+Flag: TypeAlias = Literal[0, 1]  # Runtimes disagree on what other numbers mean.
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 

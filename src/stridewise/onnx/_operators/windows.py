@@ -12,7 +12,7 @@ from stridewise.ir.layout import ceil_div
 from stridewise.ir.node import Array
 from stridewise.onnx._graph import Node
 from stridewise.onnx._limits import check_size
-from stridewise.onnx._operators.table import Ints, operator
+from stridewise.onnx._operators.table import Flag, Ints, operator
 from stridewise.onnx._patterns import matches
 from stridewise.onnx._values import constant
 from stridewise.ops.channels import per_channel
@@ -146,10 +146,10 @@ def max_pool(
     *,
     kernel_shape: Ints,
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
+    ceil_mode: Flag = 0,
     dilations: Ints = (),
     pads: Ints = (),
-    storage_order: Literal[0, 1] = 0,
+    storage_order: Flag = 0,
     strides: Ints = (),
     node: Node,
 ) -> Array:
@@ -185,8 +185,8 @@ def average_pool(
     *,
     kernel_shape: Ints,
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
+    ceil_mode: Flag = 0,
+    count_include_pad: Flag = 0,
     dilations: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
@@ -207,7 +207,7 @@ def lp_pool(
     *,
     kernel_shape: Ints,
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
+    ceil_mode: Flag = 0,
     dilations: Ints = (),
     p: int = 2,
     pads: Ints = (),
@@ -225,7 +225,7 @@ def _powers(x: Array, p: int) -> Array:
     return abs(x) ** float(p)
 
 
-def _with_overhang(x: Array, window: _Window, ceil_mode: int) -> _Window:
+def _with_overhang(x: Array, window: _Window, ceil_mode: Flag) -> _Window:
     """Pads the end as far as the last window runs over it, if that window starts inside the input."""
     padding = []
     for length, reach, step, (before, after) in zip(x.shape[2:], window.reach, window.stride, window.padding):
