@@ -161,6 +161,7 @@ NORM = """mean = ReduceMean<axes = {}>(x)  d = Sub(x, mean)  squares = Pow(d, tw
     ("nodes", "function"),
     [
         ("s = Sigmoid(x)  y = Mul(s, x)", sw.silu),
+        ("a = Mul(x, one)  s = Sigmoid(a)  y = Mul(x, s)", sw.silu),
         (f"{RAMP}  y = Div(ramp, six)", sw.hardsigmoid),
         (f"{RAMP}  b = Mul(x, ramp)  y = Div(b, six)", sw.hardswish),
         (f"{ERF}  c = Mul(x, twice)  y = Mul(c, half)", sw.gelu),
@@ -169,7 +170,17 @@ NORM = """mean = ReduceMean<axes = {}>(x)  d = Sub(x, mean)  squares = Pow(d, tw
         (NORM.format([-1], [-1]), lambda x: sw.layer_norm(x, 5)),
         ("a = Max(x, zero)  y = Min(a, six)", sw.relu6),
     ],
-    ids=["silu", "hardsigmoid", "hardswish", "gelu", "gelu-half-first", "gelu-tanh", "layer-norm", "relu6"],
+    ids=[
+        "silu",
+        "swish",
+        "hardsigmoid",
+        "hardswish",
+        "gelu",
+        "gelu-half-first",
+        "gelu-tanh",
+        "layer-norm",
+        "relu6",
+    ],
 )
 def test_spelled_out_functions_take_the_librarys_form(rng, nodes, function, shape):
     numbers, x = (

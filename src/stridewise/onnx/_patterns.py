@@ -59,7 +59,7 @@ _CUBIC = ("add", "x", ("multiply", ("multiply", ("multiply", "x", "x"), "x"), 0.
 _TANH = ("tanh", ("multiply", _CUBIC, math.sqrt(2 / math.pi)))
 
 _ACTIVATIONS: list[tuple[list[Pattern], Callable[[Array], Array]]] = [
-    ([("multiply", "x", ("sigmoid", "x"))], sw.silu),
+    ([("multiply", "x", ("sigmoid", x)) for x in ("x", ("multiply", "x", 1))], sw.silu),
     ([("divide", _RAMP, 6)], sw.hardsigmoid),
     ([("divide", ("multiply", "x", _RAMP), 6)], sw.hardswish),
     ([form for erf in _ERFS for form in _products("x", 0.5, ("add", erf, 1))], sw.gelu),
