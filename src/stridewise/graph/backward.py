@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Container
+from typing import Any
 
 import numpy as np
 
@@ -75,7 +76,17 @@ def _unbroadcast(gradient: Traced, node: Node) -> Traced:
     added = len(shape) - node.ndim
     axes = tuple(a for a, length in enumerate(shape) if a < added or length != node.shape[a - added])
     gradient = _spread(gradient, shape)
-    return gradient.sum(axes).reshape(node.shape) if axes else gradient
+    return _summed(gradient, axes).reshape(node.shape) if axes else gradient
+
+
+def _summed(x: Traced, axes: tuple[int, ...]) -> Any:
+    """Signs and factors that are the same for all terms are taken out, so that gradients share their sums."""
+    operation = x.node.primitive.label() if isinstance(x.node.primitive, Elementwise) else ""
+    if operation in ("negative", "multiply", "divide") and x.node.inputs[0].shape == x.shape and x.size:
+        terms, *factor = map(x.with_node, x.node.inputs)
+        if all(f.shape[axis - x.ndim] == 1 for f in factor for axis in axes if x.ndim - axis <= f.ndim):
+            return getattr(np, operation)(_summed(terms, axes), *factor)
+    return x.sum(axes, keepdims=True)
 
 
 def worth_keeping(gradients: Nodes, forward: Container[Node]) -> Nodes:

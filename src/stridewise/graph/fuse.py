@@ -17,9 +17,11 @@ from ..ir.node import Node, walk_variables
 from ..primitives.assemble import Place, is_assembly
 from ..primitives.elementwise import Copy, Elementwise
 from ..primitives.views import base_of
+from .recompute import Chain, only_summed, operations_of
 
 # A longer formula would spill registers and take long to compile, for one pass over memory saved.
 _LONGEST_FORMULA = 48
+_JUST_AFTER = 2**-12
 
 
 @dataclass(eq=False)
@@ -27,7 +29,7 @@ class Group:
     """The nodes of one step. Its first node sets the shape and the order of all that it stores."""
 
     first: Node
-    position: int
+    position: float
     anchor: Node | None = None
     load: list[Node] = field(default_factory=list)
     epilogue: list[Node] = field(default_factory=list)
@@ -50,7 +52,7 @@ class Group:
         return self.algorithm is None or self.algorithm.takes_epilogue(self.first, operands)
 
     def adopt_load(self, nodes: list[Node]) -> bool:
-        operations = [node.primitive.label() for node in nodes]
+        operations = operations_of(nodes)
         operands = _operand_strides(nodes, self.first.inputs[0].shape)
         if self.algorithm and self.algorithm.takes_load(self.first, operations, operands):
             self.load = nodes
@@ -67,7 +69,7 @@ class Group:
 def fuse(outputs: Sequence[Node]) -> list[Group]:
     """The groups, in an order in which they can run."""
     nodes = walk_variables(outputs)
-    owners = _join_producers(nodes)
+    owners = _join_producers(nodes, only_summed(nodes, outputs))
     groups = sorted(dict.fromkeys(owners.values()), key=lambda group: group.position)
     readers: dict[Node, list[Node]] = defaultdict(list)
     for node in owners:
@@ -77,18 +79,21 @@ def fuse(outputs: Sequence[Node]) -> list[Group]:
     return [group for group in groups if not _sink(group, owners, readers, results)]
 
 
-def _join_producers(nodes: Sequence[Node]) -> dict[Node, Group]:
+def _join_producers(nodes: Sequence[Node], summed: dict[Node, set[Node]]) -> dict[Node, Group]:
     owners: dict[Node, Group] = {}
     clock = itertools.count()
     for node in nodes:
         if not isinstance(node.primitive, (Elementwise, Algorithm)):
             continue
         producers = [owners[part] for source in node.inputs for part in parts_of(source) if part in owners]
-        hosts = _hosts(node, owners, producers)
+        hosts = [host for host in _hosts(node, owners, producers) if _is_worth_joining(node, host, summed)]
         group = max(hosts, key=lambda host: (host.anchor is not None, host.position), default=None)
         group = owners[node] = group or Group(
             node, next(clock), node if isinstance(node.primitive, Algorithm) else None
         )
+        if group.first is node and isinstance(node.primitive, Chain) and node.primitive.use == "inline":
+            # It will move into its reader, which therefore need not wait for it.
+            group.position = max((producer.position for producer in producers), default=-1) + _JUST_AFTER
         if any(producer.position > group.position for producer in producers):
             group.position = next(clock)
         if node is not group.anchor:
@@ -96,6 +101,13 @@ def _join_producers(nodes: Sequence[Node]) -> dict[Node, Group]:
         for producer in producers:
             producer.is_read |= producer is not group
     return owners
+
+
+def _is_worth_joining(node: Node, group: Group, summed: dict[Node, set[Node]]) -> bool:
+    """Not if the step would store an array that its reader can as well compute."""
+    if node in summed and group.algorithm:
+        return all(group.algorithm.takes_sum(group.first, reduction) for reduction in summed[node])
+    return node in summed or not isinstance(node.primitive, Chain) or node.primitive.use == "prompt"
 
 
 def parts_of(node: Node) -> Sequence[Node]:

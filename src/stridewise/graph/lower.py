@@ -15,7 +15,7 @@ from ..primitives.contraction import Convolution
 from ..primitives.elementwise import Copy, Elementwise, cast, elementwise
 from ..primitives.gather import Scatter
 from ..primitives.pad import Pad
-from ..primitives.reduction import Kind, Moment, Reduce, identity
+from ..primitives.reduction import Kind, Moment, Reduce, identity, is_zero
 from ..primitives.resample import Resample
 from ..primitives.taps import in_stages
 from ..primitives.views import Reshape, Transpose, View, base_of, broadcast, reapply, reshape
@@ -90,7 +90,9 @@ def _moment(moment: Moment, backend: Backend, x: Node, origin: Node) -> Node:
     def square(value: Node) -> Node:
         return elementwise("multiply", value, value)
 
-    shifted = elementwise("subtract", cast(x, dtype), cast(origin, dtype))
+    shifted = (
+        cast(x, dtype) if is_zero(origin) else elementwise("subtract", cast(x, dtype), cast(origin, dtype))
+    )
     if not moment.is_variance:
         return cast(mean(shifted), x.dtype)
     if dtype == x.dtype:

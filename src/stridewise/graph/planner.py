@@ -20,6 +20,7 @@ from .evaluate import fold
 from .fuse import Group, fuse
 from .lower import Chooser, deliver, lower
 from .merge import merge_passes
+from .recompute import Chain, Link, by_depth, operations_of, recompute
 
 # Below this, offsets and sizes are safe in 64 bits.
 _ADDRESSABLE_BYTES = 1 << 60
@@ -38,8 +39,8 @@ def make_plan(
     results = tuple(
         spec or Spec.dense(node.shape, node.dtype, node.order) for spec, node in zip(specs, lowered)
     )
-    homes = deliver(lowered, results)
-    groups = [group for group in merge_passes(fuse(homes)) if group.first.size]
+    homes = recompute(deliver(lowered, results))
+    groups = [group for group in merge_passes(fuse(sorted(homes, key=by_depth))) if group.first.size]
     memory = _Memory(groups, homes)
     steps = tuple(_step(group, memory) for group in groups)
     constants = tuple(fold(list(memory.constants)))
@@ -111,12 +112,27 @@ def _step(group: Group, memory: _Memory) -> Step:
     load, weights = None, tuple(map(memory.operand, anchor.inputs[1:] if anchor else ()))
     if anchor:
         load = _expression(group.load, anchor.inputs[:1], anchor.inputs[0].shape, memory)
-    flops = sum(
-        node.size for node in [*group.load, *group.epilogue, *summed] if node.primitive.label() != "copy"
-    )
+    flops = sum(node.size for node in summed) + _operations(epilogue, group.first)
+    flops += _operations(load, anchor.inputs[0]) if load and anchor else 0
     flops += anchor.primitive.flops(anchor) if anchor else 0
     algorithm = group.algorithm.name if group.algorithm else "reduce" if group.sums else "map"
-    return Step(anchor, load, weights, epilogue, shape, _name(group), algorithm, flops, tuple(group.sums))
+    return Step(
+        anchor,
+        load,
+        weights,
+        epilogue,
+        shape,
+        _name(group, load, epilogue),
+        algorithm,
+        flops,
+        tuple(group.sums),
+    )
+
+
+def _operations(expression: Expression, over: Node) -> int:
+    return over.size * sum(
+        bool(term.arguments) and term.operation != "copy" for term in expression.formula.terms
+    )
 
 
 def _expression(
@@ -126,35 +142,45 @@ def _expression(
     memory: _Memory,
     anchor: Node | None = None,
 ) -> Expression:
-    terms = [Term("anchor", name_of(anchor.dtype))] if anchor else []
-    positions = {anchor: 0} if anchor else {}
-    operands: list[Operand] = []
+    terms: dict[Term, int] = {}  # Equal terms are one, so copies of a chain share their work.
+    operands: dict[Operand, int] = {}
+
+    def add(term: Term) -> int:
+        return terms.setdefault(term, len(terms))
+
+    positions = {anchor: add(Term("anchor", name_of(anchor.dtype)))} if anchor else {}
 
     def position(node: Node, reader: str = "") -> int:
         # Scalars are operands, so that one which follows the size costs no new kernel. Bounds are the
         # exception: a maximum is one instruction only if its bound is known not to be NaN.
         if reader in ("maximum", "minimum") and isinstance(node.primitive, Scalar):
             bound = node.primitive.reference().item()
-            if not math.isnan(bound):
-                terms.append(Term("literal", name_of(node.dtype), value=bound))
-                return len(terms) - 1
+            if not math.isnan(bound) and repr(bound) != "-0.0":  # As a key, that would equal 0.0.
+                return add(Term("literal", name_of(node.dtype), value=bound))
         if node not in positions:
-            positions[node] = len(terms)
-            terms.append(Term("operand", name_of(node.dtype), value=len(operands)))
-            operands.append(memory.operand(node, shape))
+            number = operands.setdefault(memory.operand(node, shape), len(operands))
+            positions[node] = add(Term("operand", name_of(node.dtype), value=number))
         return positions[node]
 
     for node in members:
-        operation = node.primitive.label()
-        arguments = tuple(position(source, operation) for source in node.inputs)
-        positions[node] = len(terms)
-        terms.append(Term(operation, name_of(node.dtype), arguments))
+        count, made = len(node.inputs), list[int]()
+        single = Link(node.primitive.label(), node.dtype, tuple(range(count)))
+        for operation, dtype, places in (
+            node.primitive.links if isinstance(node.primitive, Chain) else [single]
+        ):
+            arguments = (
+                position(node.inputs[i], operation) if i < count else made[i - count] for i in places
+            )
+            made.append(add(Term(operation, name_of(dtype), tuple(arguments))))
+        positions[node] = made[-1]
     outcome = tuple(map(position, results))
     return Expression(Formula(tuple(terms), outcome), tuple(operands))
 
 
-def _name(group: Group) -> str:
+def _name(group: Group, load: Expression | None, epilogue: Expression) -> str:
     """Such as "multiply > conv 1×1 > add, silu"."""
-    stages = (group.load, [group.first] if group.anchor else [], group.epilogue, group.sums)
-    labels = ((node.primitive.label() for node in stage) for stage in stages if stage)
-    return " > ".join(", ".join(label for label, _ in itertools.groupby(stage)) for stage in labels)
+    before, after = (
+        [t.operation for t in x.formula.terms if t.arguments] if x else [] for x in (load, epilogue)
+    )
+    stages = before, operations_of([group.anchor] if group.anchor else []), after, operations_of(group.sums)
+    return " > ".join(", ".join(label for label, _ in itertools.groupby(stage)) for stage in stages if stage)

@@ -16,9 +16,10 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from ..errors import DTypeError, ShapeError, TracingError
 from ..ir.arrays import host_view
 from ..ir.devices import Device, DeviceArray, mixed_devices
-from ..ir.dtypes import FLOAT64, DType, check_dtype, compute_dtype, is_float
+from ..ir.dtypes import FLOAT32, FLOAT64, DType, check_dtype, compute_dtype, is_float
 from ..ir.layout import Shape
 from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, scalar
+from ..primitives.contraction import Convolution
 from ..primitives.elementwise import COMPARISONS, Bound, Clip, cast
 from ..primitives.reduction import Kind, Moment, Reduce
 from ..primitives.views import Detach
@@ -248,10 +249,20 @@ class Traced(NDArrayOperatorsMixin):
     def moments(self, axis: Any, origin: Traced | None = None) -> tuple[Traced, Traced, Traced]:
         """An origin, the mean as measured from it, and the variance. The axes stay, with length 1."""
         axes = indexing.axes_of(axis, self.ndim)
-        if origin is None:
+        if origin is None and self._is_rounded_sum():
+            origin = self.constant(self.dtype.type(0))
+        elif origin is None:
             origin = self[tuple(slice(1 if a in axes else None) for a in range(self.ndim))].apply(Detach())
         axes = tuple(sorted(axes))
         return origin, self.apply(Moment(axes, False), origin), self.apply(Moment(axes, True), origin)
+
+    def _is_rounded_sum(self) -> bool:
+        """A float32 product's own rounding is far above what float64 loses by measuring from 0.
+
+        With no origin to wait for, the step that makes it can sum its moments on the side.
+        """
+        node = self.node.inputs[0] if self.node.primitive.label() == "add" else self.node
+        return self.dtype == FLOAT32 and isinstance(node.primitive, Convolution)
 
     def mean(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
         dtype = self._float_dtype(dtype)

@@ -10,6 +10,7 @@ from ..errors import ShapeError
 from ..graph.eager import operation
 from ..graph.indexing import axes_of
 from ..ir.node import Array
+from ..primitives.reduction import from_origin
 from ..primitives.views import Detach
 from .channels import per_channel
 from .windows import Sizes, whole_number
@@ -162,7 +163,7 @@ def _standardized(
     x: Array, origin: Array, offset: Array, spread: Array, weight: Array | None, bias: Array | None
 ) -> Array:
     """The mean is taken off in two parts, as their sum would round by more than a small deviation."""
-    y = ((x - origin) - offset) * ((1 if weight is None else weight) / np.sqrt(spread))
+    y = (from_origin(x, origin) - offset) * ((1 if weight is None else weight) / np.sqrt(spread))
     return y if bias is None else y + bias
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from ..ir.node import Array, Host, Node, Primitive, Spec
+from ..ir.node import Array, Host, Node, Primitive, Scalar, Spec
 
 Kind = Literal["sum", "max", "min", "prod"]
 
@@ -71,11 +71,19 @@ class Reduce(Primitive):
         return self.kind
 
 
+def is_zero(node: Node) -> bool:
+    return isinstance(node.primitive, Scalar) and not node.primitive.reference()
+
+
+def from_origin(x: Array, origin: Array) -> Array:
+    return x if is_zero(origin.node) else x - origin
+
+
 class Moment(Primitive):
     """From (x, origin): the mean of x - origin, or with `is_variance` the mean square of x about its mean.
 
-    The origin is one of the values that are reduced. Measured from it, values far from zero lose nothing to
-    cancellation, and both moments can come from one pass.
+    The origin is 0, or one of the values that are reduced. Measured from it, values far from zero lose
+    nothing to cancellation, and both moments can come from one pass.
     """
 
     axes: tuple[int, ...]
@@ -96,7 +104,7 @@ class Moment(Primitive):
         x, origin = inputs
         if not self.is_variance:
             return -dy if position else np.broadcast_to(dy / self.count(x), x.shape)
-        centred = (x - origin) - x.apply(Moment(self.axes, is_variance=False), origin)
+        centred = from_origin(x, origin) - x.apply(Moment(self.axes, is_variance=False), origin)
         return None if position else centred * (dy * 2 / self.count(x))
 
     def label(self) -> str:

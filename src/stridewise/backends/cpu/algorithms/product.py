@@ -22,13 +22,13 @@ from ....primitives.views import broadcast, cut, reshape, transpose
 from ...shared.access import Tensor
 from ...shared.arguments import Fixed
 from ...shared.steps import Run, extent, has_even_pixels, identity_of, stride_along
-from ..kernels.loops import Cut, Grid
+from ..kernels.loops import Cut, Grid, Stream
 from ..kernels.product import ProductArguments, ProductSchedule, Reading, Tile, WindowAxis, product
 from ..launch import Launch
 from .base import CpuAlgorithm, bind, lanes_for, with_channels_inside
 from .pad import padded, padded_windows
 from .reduce import is_side_sum
-from .tiling import FAR_BYTES, Blocks, choose_tile, cut_blocks, unroll_for
+from .tiling import FAR_BYTES, PREFETCHED_BYTES, Blocks, choose_tile, cut_blocks, unroll_for
 
 # With fewer channels than this, finding each tap's rows costs more than padding the input first.
 _FEW_CHANNELS = 16
@@ -101,6 +101,22 @@ class Product(CpuAlgorithm):
             order = [group, panel_block, *images, tile_block]
 
         turn_bytes = unroll * tile.columns * x.dtype.itemsize
+
+        def stream(array: Operand, is_input: bool) -> tuple[Tensor, Stream]:
+            *_, row = along = strides(array, is_input)[: len(outer) + 2]
+            is_fetched = (
+                array.nbytes >= PREFETCHED_BYTES
+                and panel_blocks * self.groups == 1
+                and not (is_input and self.windows)
+            )
+            each = ceil_div(row * array.dtype.itemsize * ceil_div(rows, tiles), w.shape[-3])
+            is_fetched &= 0 < row <= (channels if is_input else columns)
+            return Tensor(array, tuple(map(int, along))), Stream(
+                row * ceil_div(rows, tile_blocks), each * is_fetched
+            )
+
+        full = [array for array in step.epilogue.operands if stride_along(array, row_run)]
+        outputs = [stream(array, False) for array in (*step.epilogue.results, *full)]
         arguments = ProductArguments(
             bind(load, lambda array: strides(array, is_input=True)),
             Tensor(w, (*(stack[run[-1]] if run else 0 for run in outer), *w.strides[-4:-2], Fixed(1))),
@@ -114,6 +130,7 @@ class Product(CpuAlgorithm):
             prefetch_bytes=min(CACHE_LINE, ceil_div(turn_bytes, tiles // tile_blocks)),
             windows=tuple(map(WindowAxis.of, self.windows)),
             table=table,
+            streams=(stream(load.operands[0], True), *outputs),
             channels=channels,
         )
         schedule = ProductSchedule(tile, reading, columns >= tile.columns, columns % tile.columns, unroll)

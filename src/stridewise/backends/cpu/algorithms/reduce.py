@@ -22,6 +22,8 @@ from .base import TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for_formulas
 # The most terms in one part, along the vectors and across them. Either way an accumulator adds up a few
 # hundred, which bounds the rounding error, and a long reduction becomes many tasks.
 _INNER_TERMS, _OUTER_TERMS = 8192, 256
+# A sum over the batch is worth making on the side if each partial sum stands for this many values.
+_LEAST_SIDE_TERMS = 24
 
 
 class Reduction(CpuAlgorithm):
@@ -90,7 +92,7 @@ def _launch(nodes: Sequence[Node], source: Expression, ys: Sequence[Expression])
 def lower(node: Node, reduce: Reduce) -> Node:
     (x,) = node.inputs
     if parts := _parts_of_producer(x, reduce):
-        x = _stage(x, reduce, parts)
+        x = _stage(x, Reduce("sum", tuple(range(2, x.ndim))), parts)
     while (terms := extent(x.shape, reduce.axes)) > (most := _most_terms(x, reduce)):
         x = _stage(x, reduce, ceil_div(terms, most))
     return _stage(x, reduce)
@@ -138,11 +140,13 @@ def _is_spatial_sum(x: Node, reduce: Reduce) -> bool:
 
 def _parts_of_producer(x: Node, reduce: Reduce) -> int | None:
     """The parts in which the step that is likely to make `x` could sum it on the side."""
-    if not _is_spatial_sum(x, reduce):
+    has_batch = reduce.axes[0] == 0
+    if x.ndim < 3 or not _is_spatial_sum(x, Reduce(reduce.kind, reduce.axes[has_batch:])):
         return None
     source = x
     while isinstance(source.primitive, Elementwise):
         source = max(source.inputs, key=lambda node: (node.size, node.depth))
-    if isinstance(source.primitive, CpuAlgorithm) and source.shape == x.shape:
-        return source.primitive.partial_sums(source)
-    return None
+    if not (isinstance(source.primitive, CpuAlgorithm) and source.shape == x.shape):
+        return None
+    parts = source.primitive.partial_sums(source)
+    return None if has_batch and parts and math.prod(x.shape[2:]) < _LEAST_SIDE_TERMS * parts else parts

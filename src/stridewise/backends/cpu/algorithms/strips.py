@@ -18,8 +18,8 @@ from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
 from ...shared.steps import has_even_pixels, identity_of, stride_along
 from .. import isa
-from ..kernels.loops import Cut, Grid
-from ..kernels.strips import Stream, StripArguments, StripSchedule, strips
+from ..kernels.loops import Cut, Grid, Stream
+from ..kernels.strips import StripArguments, StripSchedule, strips
 from ..launch import Launch
 from .base import MANY_TASKS, CpuAlgorithm, bind, is_channels_first, lanes_for, with_channels_inside
 from .pad import padded
@@ -54,6 +54,14 @@ class StripAlgorithm(CpuAlgorithm):
     @property
     def name(self) -> str:
         return "turned strips" if self.schedule.is_turned else "strips"
+
+    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+        x = node.inputs[0]
+        if self.schedule.is_turned:  # Each value is loaded once, but for the edges of blocks.
+            along_rows = is_channels_first(x) and all(strides[-1] in (0, 1) for strides in operands)
+            return along_rows and has_even_pixels(x.shape, operands)
+        is_depthwise = self.schedule.group_inputs == 1
+        return is_depthwise and is_light(operations) and all(strides[1] in (0, 1) for strides in operands)
 
     @property
     def vectors(self) -> int:
@@ -158,14 +166,6 @@ class StripAlgorithm(CpuAlgorithm):
 
 class Strips(StripAlgorithm):
     """Inputs: x, and packed weights."""
-
-    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
-        x = node.inputs[0]
-        if self.schedule.is_turned:  # Each value is loaded once, but for the edges of blocks.
-            along_rows = is_channels_first(x) and all(strides[-1] in (0, 1) for strides in operands)
-            return along_rows and has_even_pixels(x.shape, operands)
-        is_depthwise = self.schedule.group_inputs == 1
-        return is_depthwise and is_light(operations) and all(strides[1] in (0, 1) for strides in operands)
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return not self.schedule.is_turned or has_even_pixels(node.shape, operands)

@@ -23,14 +23,14 @@ from ....primitives.geometry import Windows
 from ....primitives.views import cut, reshape, transpose
 from ...shared.access import Tensor
 from ...shared.arguments import Fixed
-from ..kernels.loops import Cut, Grid
+from ..kernels.loops import Cut, Grid, Stream
 from ..kernels.product import ProductArguments, ProductSchedule, Tile, WindowAxis, product
 from ..launch import Launch
 from .base import CpuAlgorithm, bind, lanes_for
 from .pad import padded_windows
 from .product import pack
 from .reduce import sum_parts
-from .tiling import FAR_BYTES, choose_tile, cut_blocks, unroll_for
+from .tiling import FAR_BYTES, PREFETCHED_BYTES, choose_tile, cut_blocks, unroll_for
 
 # Each part has a whole set of weights. Together they may take this much memory.
 _MOST_PARTIAL_BYTES = 64 << 20
@@ -70,6 +70,13 @@ class WeightProduct(CpuAlgorithm):
         )
         grid, unroll = (*counts, groups, tile_blocks, panel_blocks), unroll_for(depth)
         sizes = (channels, *(window.size for window in self.windows))
+        # Where a part of x is one run of memory, each block of rows fetches its share of the next.
+        cells, is_run = (
+            depth * channels,
+            groups * panel_blocks == 1 == channel and x.nbytes >= PREFETCHED_BYTES,
+        )
+        share = cells // rows if is_run and all(window.is_pointwise for window in self.windows) else 0
+        stream = Stream(cells, ceil_div(share * itemsize * ceil_div(rows, tiles), panels))
         arguments = ProductArguments(
             bind(load, x_strides),
             Tensor(dy, (*dy.strides[:-2], Fixed(1))),
@@ -83,6 +90,7 @@ class WeightProduct(CpuAlgorithm):
             prefetch_bytes=min(CACHE_LINE, ceil_div(unroll * tile.columns * itemsize, tiles // tile_blocks)),
             windows=tuple(WindowAxis(size, size, Fixed(1), Fixed(1), Fixed(1), Fixed(0)) for size in sizes),
             table=offsets.ravel().astype(np.int64),
+            streams=((Tensor(x, (*x_strides(x)[: len(counts) + 1], share)), stream),),
         )
         schedule = ProductSchedule(tile, "offsets", outputs >= tile.columns, outputs % tile.columns, unroll)
         return Launch(product, schedule, arguments, math.prod(grid), flushes_denormals=True)

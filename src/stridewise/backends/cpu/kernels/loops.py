@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ....lang.builder import Builder
+from ....ir.arrays import CACHE_LINE
+from ....lang.builder import Builder, Variable
 from ....lang.memory import Pointer
 from ....lang.values import Int, Value, at_least, at_most
 
@@ -111,3 +112,16 @@ def sweep(
         position = stop
     with k.when(position < end):
         body(position, lanes, end - position)
+
+
+class Stream(NamedTuple):
+    """Prefetches an array front to back, ahead of a kernel whose own order hardware follows poorly."""
+
+    lead: Int  # In elements, from where the kernel is.
+    bytes_each: Int  # For each tile or strip. None at all for an array that the cache holds.
+
+    def advance(self, position: Variable) -> None:
+        start = Pointer(position.value, "uint8")
+        with start.address.k.loop(0, self.bytes_each, CACHE_LINE) as offset:
+            (start + offset).prefetch()
+        position.value = (start + self.bytes_each).address

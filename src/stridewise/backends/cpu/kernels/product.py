@@ -24,7 +24,7 @@ from ....lang.values import Int, Value, at_most, select
 from ....primitives.geometry import Window
 from ...shared.access import Fused, Tensor
 from ..launch import Tasks
-from .loops import Cut, Grid, sweep, unravel
+from .loops import Cut, Grid, Stream, sweep, unravel
 
 # "rows":    each row is a run of memory.
 # "staged":  likewise, once a block of rows has been unfolded, or its load expression computed, into scratch.
@@ -77,6 +77,7 @@ class ProductArguments(NamedTuple):
     prefetch_bytes: Int  # Of the next panel, for each turn of the inner loop.
     windows: tuple[WindowAxis, ...]
     table: Any  # Zeros for "windows", and the offsets for "offsets".
+    streams: tuple[tuple[Tensor, Stream], ...]  # Axes (*outer, row). A block fetches what the next will need.
     channels: Int = 0  # At each tap of a window that is staged.
 
 
@@ -97,12 +98,17 @@ def product(k: Builder, tasks: Tasks, schedule: ProductSchedule, a: ProductArgum
                 staged.value = block
                 _stage(k, a, source.at(*outer), x, top, bottom, schedule.tile.lanes)
 
+        row = a.tiles.start(first_tile)
+        fetched = [k.variable((t.at(*outer, row).data + stream.lead).address) for t, stream in a.streams]
+
         def run_panel(number: Value, columns: int) -> None:
             panel = _Panel(
                 k, schedule, a, w.at(number).data, columns, k.variable(w.at(number + 1).data.address)
             )
             with k.loop(first_tile, end_tile) as tile:
                 row, rows = a.tiles.start(tile), a.tiles.length(tile)
+                for position, (_, stream) in zip(fetched, a.streams):
+                    stream.advance(position)
                 here = y.moved(row, number * schedule.tile.columns)
                 here.store_tile(k, panel.times(x, row, rows), rows, columns, is_first=tile == first_tile)
 

@@ -21,7 +21,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ....ir.arrays import CACHE_LINE
 from ....ir.layout import round_up
 from ....lang.builder import Builder, Variable
 from ....lang.memory import Pointer
@@ -30,7 +29,7 @@ from ....lang.values import Int, Value, at_least, at_most
 from ...shared.access import Fused, Tensor
 from ...shared.reducer import Reducer
 from ..launch import Tasks
-from .loops import Cut, Grid, table_row, unravel
+from .loops import Cut, Grid, Stream, table_row, unravel
 from .turn import Copy
 
 
@@ -91,19 +90,6 @@ class OtherAxis(NamedTuple):
     tap_step: Int
     input_pitch: Int  # Cells of a plane from one position to the next, for turning.
     output_pitch: Int
-
-
-class Stream(NamedTuple):
-    """Prefetches an array front to back, a line ahead. Hardware follows the strips' own order poorly."""
-
-    lead: Int  # In elements, from a line's start.
-    bytes_each: Int  # For each vector of a strip. None at all for an array that the cache holds.
-
-    def advance(self, position: Variable) -> None:
-        start = Pointer(position.value, "uint8")
-        with start.address.k.loop(0, self.bytes_each, CACHE_LINE) as offset:
-            (start + offset).prefetch()
-        position.value = (start + self.bytes_each).address
 
 
 class StripArguments(NamedTuple):
