@@ -100,8 +100,6 @@ class Product(CpuAlgorithm):
         if x.nbytes < min(w.nbytes, 2 * FAR_BYTES) and reading != "staged":
             order = [group, panel_block, *images, tile_block]
 
-        turn_bytes = unroll * tile.columns * x.dtype.itemsize
-
         def stream(array: Operand, is_input: bool) -> tuple[Tensor, Stream]:
             *_, row = along = strides(array, is_input)[: len(outer) + 2]
             is_fetched = (
@@ -127,7 +125,9 @@ class Product(CpuAlgorithm):
             panel_blocks=Cut.of(w.shape[-3], panel_blocks),
             depth=depth,
             panels=w.shape[-3],
-            prefetch_bytes=min(CACHE_LINE, ceil_div(turn_bytes, tiles // tile_blocks)),
+            prefetch_bytes=min(
+                CACHE_LINE, ceil_div(2 * tile.columns * x.dtype.itemsize, tiles // tile_blocks)
+            ),
             windows=tuple(map(WindowAxis.of, self.windows)),
             table=table,
             streams=(stream(load.operands[0], True), *outputs),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import NamedTuple
 
 from ....ir.layout import ceil_div
@@ -17,7 +16,7 @@ SUMS_IN_FLIGHT = 8
 # What a task may keep in the first and in the second cache: half of the smallest in current CPUs.
 NEAR_BYTES, FAR_BYTES = 16 << 10, 128 << 10
 # An array this large comes from beyond the second cache.
-PREFETCHED_BYTES = int(os.environ.get("PF", 1 << 20))
+PREFETCHED_BYTES = 1 << 20
 # Vector multiply-adds in the smallest task, about 2 µs.
 LEAST_WORK = 12_000
 

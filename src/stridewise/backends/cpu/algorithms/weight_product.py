@@ -87,7 +87,7 @@ class WeightProduct(CpuAlgorithm):
             panel_blocks=Cut.of(panels, panel_blocks),
             depth=depth,
             panels=panels,
-            prefetch_bytes=min(CACHE_LINE, ceil_div(unroll * tile.columns * itemsize, tiles // tile_blocks)),
+            prefetch_bytes=min(CACHE_LINE, ceil_div(2 * tile.columns * itemsize, tiles // tile_blocks)),
             windows=tuple(WindowAxis(size, size, Fixed(1), Fixed(1), Fixed(1), Fixed(0)) for size in sizes),
             table=offsets.ravel().astype(np.int64),
             streams=((Tensor(x, (*x_strides(x)[: len(counts) + 1], share)), stream),),

@@ -11,7 +11,7 @@ import numpy as np
 from ....ir.arrays import CACHE_LINE
 from ....ir.dtypes import DType, name_of
 from ....ir.layout import Strides, ceil_div, channels_last, round_up
-from ....ir.node import Constant, Node, apply
+from ....ir.node import Constant, Node, Spec, apply
 from ....ir.plan import Expression, Operand, Step
 from ....primitives.contraction import Conv, Matmul
 from ....primitives.elementwise import in_order
@@ -23,11 +23,11 @@ from ...shared.steps import identity_of
 from ..kernels.loops import Cut, Grid
 from ..kernels.product import Tile, WindowAxis
 from ..kernels.winograd import (
-    OUTPUTS,
-    POSITIONS,
-    WEIGHT_TRANSFORM,
+    WEIGHT_TRANSFORMS,
+    Image,
     WinogradArguments,
     WinogradSchedule,
+    transform,
     winograd,
 )
 from ..launch import Launch
@@ -35,70 +35,111 @@ from .base import MANY_TASKS, CpuAlgorithm, bind, in_three_axes, lanes_for, with
 from .product import lower_matmul, pack
 from .tiling import FAR_BYTES, choose_tile, unroll_for
 
+# With fewer blocks of squares than this, tasks divide the weights too, and share one transform of the inputs.
+_FEW_BLOCKS = 8
+# In vector multiply-adds, measured on AMD EPYCs: a vector's transform either way, by the side of a square.
+_TRANSFORM_COSTS = {2: 130, 4: 500}
+# Fetching 64 bytes of weights from memory, and transforming a vector of them on each call.
+_FETCH_COST, _WEIGHT_COST = 18, 30
 
-class Winograd(CpuAlgorithm):
-    """Inputs: x, then transformed and plain weights as (group, panel, position or tap, packed)."""
+
+class Squares(CpuAlgorithm):
+    """What the two steps share."""
 
     windows: Windows
     groups: int
-    tile: Tile
+    schedule: WinogradSchedule
 
     @property
     def name(self) -> str:
         return "winograd"
 
+    def image(self, x: Operand) -> Image:
+        channels, squares = (
+            x.shape[1] // self.groups,
+            _squares(x.shape[0], self.windows, self.schedule.outputs),
+        )
+        view, windows = (
+            Tensor(x, (*_strides(x, channels)[:-1], Fixed(1))),
+            tuple(map(WindowAxis.of, self.windows)),
+        )
+        return Image(view, squares, math.prod(squares), windows, channels, np.zeros(channels, x.dtype))
+
+    def depth(self, x: Node | Operand) -> int:
+        return x.shape[1] // self.groups * self.windows[0].size
+
+    def blocks(self, x: Node | Operand, is_shared: bool = False) -> int:
+        """A block's transformed inputs stay in the second cache, and more squares share each fetch of
+        weights.
+        """
+        s, depth = self.schedule, self.depth(x)
+        tiles = ceil_div(math.prod(_squares(x.shape[0], self.windows, s.outputs)), s.tile.rows)
+        fitting = 2 * FAR_BYTES // (s.positions * depth * x.dtype.itemsize * s.tile.rows)
+        return ceil_div(
+            tiles, 8 if is_shared else min(max(min(fitting, tiles // MANY_TASKS), 2 if depth < 128 else 3), 8)
+        )
+
+
+class Transform(Squares):
+    """The result has axes (group, position, square and channel)."""
+
+    def launch(self, step: Step, load: Expression) -> Launch:
+        (x,), (y,) = load.operands, step.epilogue.results
+        image, result = self.image(x), Tensor(y, (*y.strides[:2], self.depth(x), Fixed(1)))
+        return Launch(
+            transform,
+            self.schedule,
+            (image, result),
+            self.groups * math.prod(_squares(x.shape[0], self.windows, self.schedule.outputs)),
+            flushes_denormals=True,
+        )
+
+
+class Winograd(Squares):
+    """Inputs: x, weights as (group, panel, position, packed), plain ones, and perhaps the transformed x."""
+
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return True
 
     def launch(self, step: Step, load: Expression) -> Launch:
-        (x,), (transformed, plain), tile = load.operands, step.weights, self.tile
-        inputs, outputs, panels = x.shape[1] // self.groups, step.shape[1] // self.groups, plain.shape[1]
-        depth, line = inputs * self.windows[0].size, CACHE_LINE // x.dtype.itemsize
-        squares = _squares(x.shape[0], self.windows)
-
-        # A block's transformed inputs stay in the second cache, and more squares share each fetch of weights.
-        fitting = 2 * FAR_BYTES // (POSITIONS * depth * x.dtype.itemsize * tile.rows)
-        tiles = ceil_div(math.prod(squares), tile.rows)
-        block = tile.rows * min(max(min(fitting, tiles // MANY_TASKS), 2 if depth < 128 else 3), 8)
-        blocks = ceil_div(math.prod(squares), block)
-        # Each block of panels transforms the inputs again.
-        panel_blocks = max(1, min(ceil_div(8, blocks * self.groups), panels // 4))
-        grid = (self.groups, blocks, panel_blocks)
-        # An odd number of lines from one position to the next spreads them over the cache's sets.
-        input_pitch, product_pitch = (
-            (ceil_div(block * width, line) | 1) * line for width in (depth, tile.columns)
-        )
-
-        def strides(array: Operand, channels: int) -> Strides:
-            image, channel, *spatial = array.strides
-            return channel * channels, image, *(0,) * (3 - len(spatial)), *spatial, channel
-
+        (x,), (transformed, plain, *shared), s = load.operands, step.weights, self.schedule
+        outputs, panels, depth = step.shape[1] // self.groups, transformed.shape[1], self.depth(x)
+        tiles = ceil_div(math.prod(_squares(x.shape[0], self.windows, s.outputs)), s.tile.rows)
+        grid = (self.groups, self.blocks(x, bool(shared)), panels if shared else 1)
+        block, itemsize = ceil_div(tiles, grid[1]) * s.tile.rows, x.dtype.itemsize
+        input_pitch, product_pitch = (_pitch(block * width, itemsize) for width in (depth, s.tile.columns))
+        inputs = Tensor(None, (0, input_pitch, depth, Fixed(1)))
+        if shared:
+            inputs, input_pitch = Tensor(shared[0], (*shared[0].strides[:2], depth, Fixed(1))), 0
         arguments = WinogradArguments(
-            Tensor(x, (*strides(x, inputs)[:-1], Fixed(1))),
-            bind(step.epilogue, lambda array: strides(array, outputs)),
+            self.image(x),
+            bind(step.epilogue, lambda array: _strides(array, outputs)),
+            inputs,
             Tensor(transformed, (*transformed.strides[:3], Fixed(1))),
-            Tensor(plain, (*plain.strides[:3], Fixed(1))),
-            Grid.of(grid),
-            square_blocks=Cut.of(tiles, blocks),
-            panel_blocks=Cut.of(panels, panel_blocks),
-            squares=squares,
-            square_count=math.prod(squares),
-            windows=tuple(map(WindowAxis.of, self.windows)),
-            inputs=inputs,
+            Tensor(plain, (plain.strides[0], *plain.strides[2:], plain.strides[1])),
+            Grid.of(grid, (0, 2, 1)),
+            square_blocks=Cut.of(tiles, grid[1]),
+            panel_blocks=Cut.of(panels, grid[2]),
             outputs=outputs,
-            zeros=np.zeros(inputs, x.dtype),
-            input_pitches=(input_pitch, depth),
             product_pitch=product_pitch,
+            prefetch_bytes=min(CACHE_LINE, ceil_div(s.tile.columns * itemsize, tiles // grid[1])),
         )
-        schedule = WinogradSchedule(
-            tile, name_of(x.dtype), inputs % tile.lanes, outputs % tile.lanes, unroll_for(depth)
-        )
-        scratch = POSITIONS * (input_pitch + product_pitch) * x.dtype.itemsize
-        return Launch(winograd, schedule, arguments, math.prod(grid), scratch, flushes_denormals=True)
+        scratch = s.positions * (input_pitch + product_pitch) * itemsize
+        return Launch(winograd, s, arguments, math.prod(grid), scratch, flushes_denormals=True)
 
 
-def _squares(images: int, windows: Windows) -> tuple[int, ...]:
-    return images, windows[0].outputs, *(ceil_div(window.outputs, OUTPUTS) for window in windows[1:])
+def _pitch(cells: int, itemsize: int) -> int:
+    """An odd number of lines from one position to the next spreads them over the cache's sets."""
+    return (ceil_div(cells * itemsize, CACHE_LINE) | 1) * CACHE_LINE // itemsize
+
+
+def _strides(array: Operand, channels: int) -> Strides:
+    image, channel, *spatial = array.strides
+    return channel * channels, image, *(0,) * (3 - len(spatial)), *spatial, channel
+
+
+def _squares(images: int, windows: Windows, side: int) -> tuple[int, ...]:
+    return images, windows[0].outputs, *(ceil_div(window.outputs, side) for window in windows[1:])
 
 
 def can_run(windows: Windows) -> bool:
@@ -107,28 +148,58 @@ def can_run(windows: Windows) -> bool:
 
 def cost(node: Node, conv: Conv) -> float:
     """In vector multiply-adds."""
+    return min(_cost(node, conv, side) for side in WEIGHT_TRANSFORMS)
+
+
+def _cost(node: Node, conv: Conv, side: int) -> float:
     w, windows, lanes = node.inputs[1], in_three_axes(conv.windows), lanes_for(node.dtype)
-    depth, vectors = w.shape[1] * windows[0].size, ceil_div(w.shape[0] // conv.groups, lanes)
-    squares = math.prod(_squares(node.shape[0], windows))
-    # Measured on AVX2: a vector's transform costs 600 either way, fetching a vector of weights 12, and
-    # transforming it on each call 30 more.
-    transforms = 600 * (ceil_div(w.shape[1], lanes) * windows[0].size + vectors)
-    weights = POSITIONS * depth * vectors * (12 if w.is_constant else 42)
-    return conv.groups * (round_up(squares, 6) * (POSITIONS * depth * vectors + transforms) + weights)
+    vectors, squares = (
+        ceil_div(w.shape[0] // conv.groups, lanes),
+        math.prod(_squares(node.shape[0], windows, side)),
+    )
+    weights = (side + 2) ** 2 * w.shape[1] * windows[0].size * vectors
+    products, fetch = (
+        round_up(squares, _tile(node, conv, squares).rows),
+        _FETCH_COST * lanes * w.dtype.itemsize / CACHE_LINE,
+    )
+    each = (
+        max(products, fetch) + min(products, fetch) / 4 + _WEIGHT_COST * (not w.is_constant)
+    )  # They overlap.
+    transforms = _TRANSFORM_COSTS[side] * (ceil_div(w.shape[1], lanes) * windows[0].size + vectors)
+    return conv.groups * (weights * each + squares * transforms)
+
+
+def _tile(node: Node, conv: Conv, squares: int) -> Tile:
+    """Narrow panels make many tasks of a deep layer. A row less may divide its few squares."""
+    lanes = lanes_for(node.dtype)
+    tile = choose_tile(min(node.shape[1] // conv.groups, 2 * lanes), lanes)
+    is_exact = squares % (tile.rows - 1) == 0 and round_up(squares, tile.rows) > 1.1 * squares
+    return tile._replace(rows=tile.rows - is_exact)
 
 
 @functools.cache
-def _weight_transform(dtype: DType) -> Node:
-    return apply(Constant(np.kron(WEIGHT_TRANSFORM, WEIGHT_TRANSFORM).astype(dtype)))
+def _weight_transform(side: int, dtype: DType) -> Node:
+    return apply(Constant(np.kron(WEIGHT_TRANSFORMS[side], WEIGHT_TRANSFORMS[side]).astype(dtype)))
 
 
 def lower(node: Node, conv: Conv) -> Node:
     (x, w), groups, windows = node.inputs, conv.groups, in_three_axes(conv.windows)
-    tile = choose_tile(w.shape[0] // groups, lanes_for(node.dtype))
-    w = reshape(in_order(w), (groups, w.shape[0] // groups, w.shape[1], windows[0].size, 9))
-    plain = pack(transpose(w, (0, 1, 4, 3, 2)), 1, tile)
-    plain = reshape(plain, (*plain.shape[:2], 9, plain.shape[2] // 9 * tile.columns))
-    transformed = apply(Matmul(), _weight_transform(node.dtype), plain)
-    transformed = transformed if transformed.is_constant else lower_matmul(transformed)
-    algorithm = Winograd(*identity_of(node, channels_last(node.ndim)), windows, groups, tile)
-    return apply(algorithm, with_channels_inside(x), transformed, plain)
+    side = min(WEIGHT_TRANSFORMS, key=functools.partial(_cost, node, conv))
+    squares, (outputs, inputs) = (
+        math.prod(_squares(x.shape[0], windows, side)),
+        (w.shape[0] // groups, w.shape[1]),
+    )
+    tile, depth, x = _tile(node, conv, squares), inputs * windows[0].size, with_channels_inside(x)
+    s = WinogradSchedule(
+        side, tile, name_of(x.dtype), inputs % tile.lanes, outputs % tile.lanes, unroll_for(depth)
+    )
+    plain = reshape(in_order(w), (groups, outputs, inputs, windows[0].size, 9))
+    packed = pack(transpose(plain, (0, 1, 4, 3, 2)), 1, tile)
+    packed = reshape(packed, (*packed.shape[:2], 9, depth * tile.columns))
+    transformed = apply(Matmul(), _weight_transform(side, node.dtype), packed)
+    weights = [transformed if transformed.is_constant else lower_matmul(transformed), plain]
+    algorithm = Winograd(*identity_of(node, channels_last(node.ndim)), windows, groups, s)
+    if groups * algorithm.blocks(x) < _FEW_BLOCKS and outputs > tile.columns:
+        spec = Spec.dense((groups, s.positions, _pitch(squares * depth, x.dtype.itemsize)), x.dtype)
+        weights.append(apply(Transform("transform for winograd", 0, spec, windows, groups, s), x))
+    return apply(algorithm, x, *weights)

@@ -74,7 +74,7 @@ class ProductArguments(NamedTuple):
     panel_blocks: Cut
     depth: Int
     panels: Int
-    prefetch_bytes: Int  # Of the next panel, for each turn of the inner loop.
+    prefetch_bytes: Int  # Of the next panel, for every second step of depth.
     windows: tuple[WindowAxis, ...]
     table: Any  # Zeros for "windows", and the offsets for "offsets".
     streams: tuple[tuple[Tensor, Stream], ...]  # Axes (*outer, row). A block fetches what the next will need.
@@ -186,15 +186,20 @@ class _Panel:
     ) -> None:
         a, (tile, reading, *_, unroll) = self.a, self.schedule
         with self.k.loop(0, a.depth, unroll) as first:
-            if unroll > 1:
-                ahead = Pointer(self.ahead.value, "uint8")
-                ahead.prefetch()
-                self.ahead.value = (ahead + a.prefetch_bytes).address
             for step in range(unroll):
+                if unroll > 1 and step % 2 == 0:
+                    fetch(self.ahead, a.prefetch_bytes)
                 at = (a.table + first + step).load() if reading == "offsets" else (first + step) * stride
                 add_step(
                     totals, [start + at for start in starts], w + first * tile.columns + step * tile.columns
                 )
+
+
+def fetch(position: Variable, step: Int) -> None:
+    """Prefetches the line at an address, and moves that on by so many bytes."""
+    ahead = Pointer(position.value, "uint8")
+    ahead.prefetch()
+    position.value = (ahead + step).address
 
 
 def add_step(totals: Sequence[Sequence[Variable]], values: Sequence[Pointer], w: Pointer) -> None:
