@@ -161,5 +161,7 @@ def test_bad_arguments_are_refused_while_jax_traces(rng):
         jax.jit(lambda stride: swj.conv(x, w, stride=stride))(2)
     with pytest.raises(TypeError, match=r"conv\(\) got an unexpected keyword argument 'out'"):
         swj.conv(x, w, out=x)
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(lambda x: swj.avg_pool(x, 2), (x,), (x,))
     with pytest.raises(sw.DTypeError, match="complex"):
         swj.avg_pool(x.astype(jnp.complex64), 2)

@@ -208,6 +208,16 @@ def test_sizes_and_floats_may_be_dynamic():
         assert_close(*results)
 
 
+def test_a_later_size_that_a_rule_declines_runs_in_pytorch():
+    def fitted(x):
+        return F.pad(x.tanh(), (0, 6 - x.shape[-1]), "replicate")
+
+    run, short, long = compiled(fitted, dynamic=True), randn(2, 3, 4), randn(2, 3, 9)
+    assert_close(run(short), fitted(short))
+    with pytest.warns(RuntimeWarning, match="leaves these sizes to PyTorch"):
+        assert_close(run(long), fitted(long))
+
+
 def test_autocast_and_inference_mode():
     model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU()), torch.randn(3, 4)
     with torch.inference_mode(), torch.autocast("cpu"):
