@@ -7,7 +7,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-PACKAGES = ["stridewise", "numpy", "llvmlite", "torch", "timm", "onnxruntime", "openvino"]
+PACKAGES = ["stridewise", "numpy", "llvmlite", "torch", "timm", "onnxruntime", "openvino", "jax"]
 
 
 def usable_cores() -> int:
