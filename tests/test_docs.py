@@ -9,7 +9,16 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/operations.md", "docs/compile.md", "docs/gradients.md", "docs/migrating.md"]
+    "page",
+    [
+        "README.md",
+        "docs/operations.md",
+        "docs/compile.md",
+        "docs/gradients.md",
+        "docs/migrating.md",
+        "docs/torch.md",
+        "docs/jax.md",
+    ],
 )
 def test_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
