@@ -62,7 +62,7 @@ def test_it_classifies_and_runs_an_onnx_model(source, repository, tmp_path):
     environment |= {"PATH": str(programs), "STRIDEWISE_CACHE_DIR": str(tmp_path / "cache")}
     elsewhere = {"cwd": tmp_path, "env": environment}
 
-    url = f"git+{repository.as_uri()}"
+    url = f"git+file://localhost{repository}"  # Older pips take a URL with no host for a path.
     if source == "wheel":
         run("pip", "wheel", "--no-deps", repository, **elsewhere)
         url = next(tmp_path.glob("stridewise-*-py3-none-any.whl")).as_uri()
