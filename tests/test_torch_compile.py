@@ -178,9 +178,11 @@ def test_a_whole_training_step_may_be_compiled():
     assert_close(compiled(step)(x, w), step(x, w.detach().requires_grad_()))
 
 
+@pytest.mark.filterwarnings("error:Dynamo")  # It warns when it traces into Stridewise.
 def test_our_own_operations_may_be_called_between_graphs():
-    softmax = torch.compiler.disable(sw.softmax)
-    assert assert_follows_eager(lambda x: softmax(x.tanh()) * 2, randn(3, 4)).regions == 2
+    for softmax in (sw.softmax, sw.compile(sw.softmax)):
+        report = assert_follows_eager(lambda x, f=softmax: f(x.tanh()) * 2, randn(3, 4))
+        assert ([operation.name for operation in report.stridewise], left(report)) == (["tanh", "mul"], [])
 
 
 def test_second_derivatives():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,8 +33,13 @@ class Tensors(dict[int, Any]):
 
 
 def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Inside a function that torch.compile is tracing, a call of ours breaks the graph and is not looked
-    into.
+    """Where torch.compile is tracing, a call of the result breaks the graph and is not looked into.
+
+    The break must not come in here: Dynamo would run this function again untraced, and get the plain answer.
     """
     compiler = getattr(sys.modules.get("torch"), "compiler", None)
-    return compiler.disable(function) if compiler and compiler.is_dynamo_compiling() else function
+    return functools.partial(_untraced, function) if compiler and compiler.is_dynamo_compiling() else function
+
+
+def _untraced(function: Callable[..., Any], *args: Any) -> Any:
+    return sys.modules["torch"].compiler.disable(function)(*args)
