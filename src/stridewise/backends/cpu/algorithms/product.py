@@ -91,7 +91,7 @@ class Product(CpuAlgorithm):
         )
         if reading == "offsets":
             table = _offsets(self.windows, channels, load.operands[0].strides)
-        unroll = unroll_for(depth) if tile.rows > 1 else 1
+        unroll = unroll_for(tile, depth)
 
         # Threads take neighbouring tasks. Where x fits each one's cache, they divide the weights instead.
         grid = [*extents, self.groups, tile_blocks, panel_blocks]
@@ -126,7 +126,7 @@ class Product(CpuAlgorithm):
             depth=depth,
             panels=w.shape[-3],
             prefetch_bytes=min(
-                CACHE_LINE, ceil_div(2 * tile.columns * x.dtype.itemsize, tiles // tile_blocks)
+                CACHE_LINE, ceil_div(min(unroll, 2) * tile.columns * x.dtype.itemsize, tiles // tile_blocks)
             ),
             windows=tuple(map(WindowAxis.of, self.windows)),
             table=table,

@@ -42,8 +42,14 @@ def choose_tile(columns: int, lanes: int) -> Tile:
     return min(map(tile, range(1, min(needed, 3 if registers < 32 else 4) + 1)), key=cost)
 
 
-def unroll_for(depth: int) -> int:
-    """Four steps a turn make the loop's own instructions a twentieth of the rest."""
+def unroll_for(tile: Tile, depth: int) -> int:
+    """Four steps a turn make the loop's own instructions a twentieth of the rest.
+
+    A tile of 32 registers hides them anyway, and LLVM would spill its sums to start the next step's loads
+    early.
+    """
+    if tile.rows * tile.vectors > 12 or tile.rows == 1:
+        return 1
     return next(steps for steps in (4, 3, 2, 1) if depth % steps == 0)
 
 

@@ -68,7 +68,7 @@ class WeightProduct(CpuAlgorithm):
         tile, tiles, tile_blocks, panel_blocks = cut_blocks(
             self.tile, step.shape[0] * groups, rows, row_bytes, depth, panels, itemsize
         )
-        grid, unroll = (*counts, groups, tile_blocks, panel_blocks), unroll_for(depth)
+        grid, unroll = (*counts, groups, tile_blocks, panel_blocks), unroll_for(tile, depth)
         sizes = (channels, *(window.size for window in self.windows))
         # Where a part of x is one run of memory, each block of rows fetches its share of the next.
         cells, is_run = (
@@ -87,7 +87,9 @@ class WeightProduct(CpuAlgorithm):
             panel_blocks=Cut.of(panels, panel_blocks),
             depth=depth,
             panels=panels,
-            prefetch_bytes=min(CACHE_LINE, ceil_div(2 * tile.columns * itemsize, tiles // tile_blocks)),
+            prefetch_bytes=min(
+                CACHE_LINE, ceil_div(min(unroll, 2) * tile.columns * itemsize, tiles // tile_blocks)
+            ),
             windows=tuple(WindowAxis(size, size, Fixed(1), Fixed(1), Fixed(1), Fixed(0)) for size in sizes),
             table=offsets.ravel().astype(np.int64),
             streams=((Tensor(x, (*x_strides(x)[: len(counts) + 1], share)), stream),),

@@ -191,7 +191,7 @@ def lower(node: Node, conv: Conv) -> Node:
     )
     tile, depth, x = _tile(node, conv, squares), inputs * windows[0].size, with_channels_inside(x)
     s = WinogradSchedule(
-        side, tile, name_of(x.dtype), inputs % tile.lanes, outputs % tile.lanes, unroll_for(depth)
+        side, tile, name_of(x.dtype), inputs % tile.lanes, outputs % tile.lanes, unroll_for(tile, depth)
     )
     plain = reshape(in_order(w), (groups, outputs, inputs, windows[0].size, 9))
     packed = pack(transpose(plain, (0, 1, 4, 3, 2)), 1, tile)

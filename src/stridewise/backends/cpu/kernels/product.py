@@ -16,10 +16,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from ....ir.layout import ceil_div
 from ....lang.builder import Builder, Variable
 from ....lang.memory import Pointer
-from ....lang.program import Type
+from ....lang.program import ANY_LANE, Type
 from ....lang.values import Int, Value, at_most, select
 from ....primitives.geometry import Window
 from ...shared.access import Fused, Tensor
@@ -155,8 +154,10 @@ class _Panel:
     def times(self, x: Tensor, row: Value, rows: Value) -> list[list[Value]]:
         """One tile. Rows that it lacks read the last one that it has."""
         k, a, tile = self.k, self.a, self.schedule.tile
-        vector, vectors = Type(self.weights.storage, tile.lanes), ceil_div(self.columns, tile.lanes)
-        totals = [[k.variable(0.0, vector) for _ in range(vectors)] for _ in range(tile.rows)]
+        # Half a vector takes half the time on cores that split the widest in two.
+        left = range(self.columns, 0, -tile.lanes)
+        widths = [tile.lanes // 2 if 2 * n <= tile.lanes >= 16 else tile.lanes for n in left]
+        totals = [[k.variable(0.0, Type(self.weights.storage, n)) for n in widths] for _ in range(tile.rows)]
 
         def add(starts: Sequence[Pointer], w: Pointer) -> None:
             with k.when(rows == tile.rows if tile.rows > 1 else True):
@@ -179,7 +180,8 @@ class _Panel:
                 with _taps(k, a.windows, x.strides, origins) as (tap, offset, inside):
                     starts = [_choose(ok, corner + offset, a.table) for ok, corner in zip(inside, corners)]
                     add(starts, self.weights + tap * (a.depth * tile.columns))
-        return [[total.value for total in line] for line in totals]
+        lanes = [[lane if lane < n else ANY_LANE for lane in range(tile.lanes)] for n in widths]
+        return [[total.value.shuffle(own) for total, own in zip(line, lanes)] for line in totals]
 
     def _add_depth(
         self, totals: Sequence[Sequence[Variable]], starts: Sequence[Pointer], stride: Int, w: Pointer
@@ -187,7 +189,7 @@ class _Panel:
         a, (tile, reading, *_, unroll) = self.a, self.schedule
         with self.k.loop(0, a.depth, unroll) as first:
             for step in range(unroll):
-                if unroll > 1 and step % 2 == 0:
+                if tile.rows > 1 and step % 2 == 0:
                     fetch(self.ahead, a.prefetch_bytes)
                 at = (a.table + first + step).load() if reading == "offsets" else (first + step) * stride
                 add_step(
@@ -205,7 +207,7 @@ def fetch(position: Variable, step: Int) -> None:
 def add_step(totals: Sequence[Sequence[Variable]], values: Sequence[Pointer], w: Pointer) -> None:
     """One step of depth: a value of each row, times the panel's vectors."""
     lanes = totals[0][0].value.type.lanes
-    weights = [(w + i * lanes).load(lanes) for i in range(len(totals[0]))]
+    weights = [(w + i * lanes).load(total.value.type.lanes) for i, total in enumerate(totals[0])]
     for line, place in zip(totals, values):
         value = place.load()
         for total, weight in zip(line, weights):

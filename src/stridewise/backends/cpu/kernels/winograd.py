@@ -91,9 +91,8 @@ def transform(k: Builder, tasks: Tasks, s: WinogradSchedule, arguments: tuple[Im
     a, result = arguments
     with k.loop(tasks.first, tasks.end) as task:
         group, number = unravel(task, (0, a.square_count))
-        _transform_square(
-            k, s, a, a.x.at(group), unravel(number, a.squares), result.at(group).moved(0, number)
-        )
+        target = result.at(group).moved(0, number)
+        _transform_square(k, s, a, a.x.at(group), unravel(number, a.squares), target)
 
 
 class WinogradArguments(NamedTuple):
