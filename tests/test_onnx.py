@@ -7,6 +7,7 @@ import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -16,6 +17,7 @@ from support import LAYOUTS, assert_close, laid_out, run_python
 
 import stridewise as sw
 import stridewise.onnx
+from stridewise.backends.cpu.backend import CpuBackend
 from stridewise.onnx import ModelError, UnsupportedError
 
 
@@ -117,6 +119,24 @@ def test_a_shape_may_not_depend_on_an_image():
         load(model(graph)).run(None, {"x": np.arange(100)})
 
 
+@pytest.mark.parametrize("device", ["opencl", "cuda", "hip"])
+def test_other_devices(network, feed, device):
+    if device not in sw.devices():
+        with pytest.raises(sw.DeviceError):
+            load(network, device=device)
+        pytest.skip(f"there is no {device} device")
+    session, expected = load(network, device=device), oracle(network).run(None, feed)
+    with mock.patch.object(CpuBackend, "link", side_effect=AssertionError("a plan ran on the CPU")):
+        assert_same_outputs(session.run(None, feed), expected)
+    resident = sw.to_device(feed, device)
+    assert_same_outputs(pickle.loads(pickle.dumps(session)).run(None, resident), expected)
+    with pytest.raises(sw.DeviceError, match=f"'image' is on {device}.* the session on cpu"):
+        load(network).run(None, resident)
+    reshaper = load(model("(float[] x, int64[1] n) => (float[] y) { y = Reshape(x, n) }"), device=device)
+    inputs = {"x": resident["image"], "n": sw.to_device(np.array([-1]), device)}
+    assert_same_outputs(reshaper.run(None, inputs), [feed["image"].ravel()])
+
+
 def test_threads_share_a_session(network, feed):
     session = load(network)
     feeds = [feed | {"gain": np.array(gain, np.float32)} for gain in range(1, 9)]
@@ -147,6 +167,7 @@ def test_a_pickle_needs_neither_the_file_nor_onnx(network, feed, tmp_path):
     assert 'pip install ".[onnx]"' in missing
 
 
+@pytest.mark.cpu
 def test_weights_are_held_once_and_packed_once(rng, tmp_path):
     w = floats(rng, 1024, 2048)
     onnx.save(model("(float[N, 1024] x) => (float[] y) { y = MatMul(x, w) }", w=w), tmp_path / "m.onnx")

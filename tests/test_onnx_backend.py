@@ -126,5 +126,5 @@ def test_the_manual_lists_the_operators():
     page = (Path(__file__).parents[1] / "docs" / "onnx.md").read_text("utf-8")
     table = page.partition("## Operators")[2].partition("###")[0]
     listed = [name for row in re.findall(r"^\| [^|]+ \| (`.*) \|$", table, re.M) for name in row.split()]
-    assert sorted(listed) == [f"`{name}`" for name in sorted(OPERATORS)]
+    assert sorted(listed) == sorted(f"`{name}`" for name in OPERATORS)
     assert f"{OPERATOR_CASES} cases" in page

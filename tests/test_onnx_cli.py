@@ -35,6 +35,7 @@ def test_bench_times_every_peer_that_is_installed(path, capsys):
     assert all(float(difference) < 1e-5 for _, difference in rows)
 
 
+@pytest.mark.slow
 def test_bench_leaves_out_a_peer_that_cannot_run_the_model(tmp_path, capsys, monkeypatch):
     onnx.save(model("(float[3] x) => (float[3] y) { y = Relu(x) }"), tmp_path / "m.onnx")
     monkeypatch.setattr(_bench, "_installed_peers", lambda: ["no_such_peer"])

@@ -10,6 +10,7 @@ import pytest
 MUTANTS = 150
 
 
+@pytest.mark.cpu
 @pytest.mark.draws(1)
 def test_mutated_models(rng):
     command = [

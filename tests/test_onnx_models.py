@@ -42,7 +42,7 @@ def test_other_tasks(name, opset, tmp_path):
     ("name", "opset", "shapes"),
     [
         ("recogniser", 13, [(1, 3, 48, 100), (2, 3, 48, 57)]),
-        ("detector", 12, [(1, 3, 64, 96)]),
+        pytest.param("detector", 12, [(1, 3, 64, 96)], marks=slow),
         pytest.param("detector", 17, [(1, 3, 64, 96), (2, 3, 160, 32)], marks=slow),
         pytest.param("unet", 11, [(1, 3, 24, 40), (3, 3, 64, 16)], marks=slow),
         pytest.param("audio", 11, [(1, 1, 1000), (3, 1, 4321)], marks=slow),
@@ -56,6 +56,7 @@ def test_open_batch_and_size(name, opset, shapes, rng, tmp_path):
 
 
 @slow
+@pytest.mark.cpu
 @pytest.mark.parametrize("name", ["efficientnet_b0", "mobilenetv2_100", "resnet18"])
 def test_an_imported_graph_takes_the_steps_of_the_one_written_by_hand(name, tmp_path):
     path, x = exported(name, 1, tmp_path)

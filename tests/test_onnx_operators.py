@@ -215,6 +215,7 @@ def test_pytorchs_group_norm_is_one(rng):
     assert_matches_oracle(proto, x=floats(rng, 2, 3, 4, 5))  # The groups cut through channels.
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("source", "fill", "window", "is_absorbed"),
     [

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.errors import DTypeError, ShapeError
+from stridewise.errors import DeviceError, DTypeError, ShapeError
 from stridewise.ir.arrays import host_view
-from stridewise.ir.node import Host
+from stridewise.ir.devices import DeviceArray
+from stridewise.ir.node import Array
 from stridewise.onnx._graph import Model, Port
 
 
-def checked_feed(model: Model, feed: Mapping[str, Any]) -> dict[str, Host]:
-    """The inputs as arrays, in the model's order."""
+def checked_feed(model: Model, feed: Mapping[str, Any], device: str) -> dict[str, Array]:
+    """The inputs as arrays on the host or on the session's device, in the model's order."""
     if not isinstance(feed, Mapping):
         raise TypeError(f"the inputs must be a dict from names to arrays, not {type(feed).__name__}")
     if feed.keys() != model.inputs.keys():
@@ -23,12 +24,16 @@ def checked_feed(model: Model, feed: Mapping[str, Any]) -> dict[str, Host]:
             raise ValueError(f"the model has no input {unknown[0]!r}: it takes {required}")
         if missing := [name for name in required if name not in feed]:
             raise ValueError(f"input {missing[0]!r} is missing: the model takes {required}")
-    return {name: _checked(port, feed[name]) for name, port in model.inputs.items() if name in feed}
+    return {name: _checked(port, feed[name], device) for name, port in model.inputs.items() if name in feed}
 
 
-def _checked(port: Port, value: Any) -> Host:
+def _checked(port: Port, value: Any, device: str) -> Array:
     what = f"input {port.name!r}"
-    array = host_view(value, what)
+    array: Array = host_view(value, what)
+    if isinstance(array, DeviceArray) and array.device.family != device:
+        raise DeviceError(
+            f"{what} is on {array.device.name}, and the session on {device}: move it with sw.to_device"
+        )
     if array.dtype != port.dtype:
         is_python = isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic)
         if not np.can_cast(array.dtype, port.dtype, "same_kind" if is_python else "equiv"):
@@ -38,7 +43,7 @@ def _checked(port: Port, value: Any) -> Host:
         array = np.asarray(value, port.dtype)
     if port.shape is not None and not _fits(array.shape, port.shape):
         raise ShapeError(f"{what} has shape {array.shape}, and the model takes {tuple(port.shape)}")
-    return array
+    return value if isinstance(array, DeviceArray) else array
 
 
 def _fits(shape: tuple[int, ...], declared: list[int | str | None]) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import stridewise as sw
+from stridewise.graph import devices
 from stridewise.graph.program import PlanCache
 from stridewise.ir.node import Array, Host, walk_variables
 from stridewise.onnx._errors import ModelError, UnsupportedError
@@ -31,6 +32,7 @@ def load(
 ) -> Session:
     """Reads an ONNX model from a path or from its bytes.
 
+    It runs on `device`: "cpu", "opencl", "cuda" or "hip".
     No tensor, be it a weight or a result on the way, may take more than `size_limit` bytes.
     """
     if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview):
@@ -40,8 +42,7 @@ def load(
         )
     if isinstance(size_limit, bool) or not isinstance(size_limit, int) or size_limit < 1:
         raise ValueError(f"size_limit must be a positive number of bytes, not {size_limit!r}")
-    if device != "cpu":
-        raise ValueError(f"device={device!r} is not available: use 'cpu'")
+    devices.find(device)  # Raises if it is missing, before the file is read.
     try:
         from stridewise.onnx._read import read_model
     except ModuleNotFoundError as error:
@@ -85,9 +86,9 @@ class Session:
         return list(map(_copy, self._model.outputs))
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Host]:
-        """The outputs of those names, or all for None, as new row-major arrays."""
+        """The outputs of those names, or all for None, as new row-major NumPy arrays."""
         outputs: list[Host] = self._call(lambda function, inputs: function(inputs), output_names, input_feed)
-        return outputs
+        return outputs if self._device == "cpu" else list(sw.to_numpy(outputs))
 
     def explain(self, input_feed: Mapping[str, Any]) -> str:
         """Prints the fused steps that `run` takes for these inputs, and returns that text."""
@@ -95,11 +96,13 @@ class Session:
         return text
 
     def _call(self, use: Callable[..., Any], names: Sequence[str] | None, feed: Mapping[str, Any]) -> Any:
-        outputs, arrays = self._chosen(names), checked_feed(self._model, feed)
+        outputs, arrays = self._chosen(names), checked_feed(self._model, feed, self._device)
         while True:
-            static = {name: np.array(arrays[name]) for name in sorted(self._static) if name in arrays}
+            static = {name: np.array(sw.to_numpy(x)) for name, x in arrays.items() if name in self._static}
+            inputs = {name: x for name, x in arrays.items() if name not in static}
+            if self._device != "cpu":
+                inputs = sw.to_device(inputs, self._device)
             try:
-                inputs = {name: array for name, array in arrays.items() if name not in static}
                 return use(self._function(outputs, static), inputs)
             except _StaticInputsError as error:
                 self._static = self._static.union(error.args)

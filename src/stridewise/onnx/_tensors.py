@@ -14,7 +14,7 @@ from stridewise.ir.node import Host
 from stridewise.onnx._errors import ModelError
 from stridewise.onnx._limits import check_size
 
-_NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()}
+_NAMES: dict[int, str] = {code: name.lower() for name, code in TensorProto.DataType.items()}
 _SUPPORTED = {"bool", "float16", "bfloat16", "float", "double"}
 _SUPPORTED |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 
