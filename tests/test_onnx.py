@@ -145,6 +145,7 @@ def test_threads_share_a_session(network, feed):
             assert_same_outputs(outputs, oracle(network).run(None, inputs))
 
 
+@pytest.mark.cpu
 def test_a_pickle_needs_neither_the_file_nor_onnx(network, feed, tmp_path):
     onnx.save(network, tmp_path / "m.onnx", save_as_external_data=True, location="w", size_threshold=0)
     session = stridewise.onnx.load(tmp_path / "m.onnx")
