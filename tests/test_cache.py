@@ -1,10 +1,16 @@
 """The disk cache: whatever state its folder is in, results are right and there is at most one warning."""
 
 import os
+import re
+import shutil
 import signal
+import subprocess
+import sys
+import tempfile
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from support import run_python
@@ -175,3 +181,76 @@ def test_a_user_with_no_home_gets_a_temporary_folder(tmp_path):
     homeless = "import os, pwd; os.environ.pop('HOME', None); pwd.getpwuid = {}.__getitem__"
     assert call("", homeless, TMPDIR=tmp_path, XDG_CACHE_HOME="") == "compiled"
     assert [path.name for path in tmp_path.iterdir()] == [f"stridewise-{os.geteuid()}"]
+
+
+def warm(folder, *arguments, before="", check=True):
+    command = f"raise SystemExit(main({['cache', 'warm', *map(str, arguments)]}))"
+    code = f"import os; os.umask(0o022); from stridewise.cli import main; {before}\n{command}"
+    return run_python(code, check, STRIDEWISE_CACHE_DIR=folder)
+
+
+@needs_posix
+def test_a_folder_warmed_on_a_lesser_cpu_serves_read_only_with_no_compile():
+    """As root, another user runs from it."""
+    code = f"""
+    import os
+    from stridewise import models
+    from stridewise.backends import cache
+    from stridewise.graph.program import cpu_backend
+    model = models.load("resnet18", "random")
+    images = np.random.default_rng(0).random((2, 40, 40, 3), np.float32).transpose(0, 3, 1, 2)
+    cpu_backend(), cache.key("The package itself may lie where the other user cannot read it.")
+    os.geteuid() or os.setuid({NOBODY})
+    logits = model(images)
+    sw.set_num_threads(3)
+    print((model(images.copy()) == logits).all(), *cache.counts())
+    sw.tanh(images), sw.relu(images)
+    """
+    lesser = "from stridewise.backends.cpu import isa; isa._usable = lambda: [*isa.ISAS][-1:]"
+    with tempfile.TemporaryDirectory() as top:
+        os.chmod(top, 0o755)
+        folder, name = Path(top, "cache"), isa.current().name
+        said = warm(folder, "resnet18", "--shape", "2,3,40,40", "--isa", name, before=lesser).stdout
+        kernels = int(re.fullmatch(rf"Compiled (\d+) kernels for {name} into .*, and found 0\n", said)[1])
+        assert len(os.listdir(folder)) == kernels
+        folder.chmod(0o555)
+        done = run_python(code, STRIDEWISE_CACHE_DIR=folder)
+    assert done.stdout == f"True 0 {kernels}\n"
+    assert (done.stderr.count("Warning: "), done.stderr.count("(Permission denied)")) == (1, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(isa.ARCHITECTURE != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user")
+def test_warming_runs_no_instruction_that_the_host_lacks(tmp_path):
+    options = "resnet18", "--shape=1,3,32,32", "--isa=avx512"
+    command = "qemu-x86_64", "-cpu", "Haswell", sys.executable, "-m", "stridewise", "cache", "warm", *options
+    subprocess.run(command, env=os.environ | {"STRIDEWISE_CACHE_DIR": str(tmp_path)}, check=True)
+    assert warm(tmp_path, *options).stdout.startswith("Compiled 0 kernels")
+
+
+def test_an_onnx_model_is_warmed_for_the_shapes_of_its_inputs(tmp_path):
+    import onnx.parser
+
+    header = '<ir_version: 8, opset_import: ["": 17]>'
+    graph = "g (float[n, 8] x, float[8, 5] w) => (float[n, 5] y) { p = MatMul(x, w) y = Relu(p) }"
+    onnx.save(onnx.parser.parse_model(header + graph), path := tmp_path / "model.onnx")
+    warm(tmp_path, path, "--shape=x=1,8", "--shape=w=8,5", "--shape=x=30,8")
+    code = f"""
+    import stridewise.onnx
+    with sw.profile() as p:
+        for n in (1, 30):
+            sw.onnx.load({str(path)!r}).run(None, dict(x=np.ones((n, 8), "f4"), w=np.ones((8, 5), "f4")))
+    print(p.kernels_compiled, p.kernels_loaded > 0)
+    """
+    assert run_python(code, STRIDEWISE_CACHE_DIR=tmp_path).stdout == "0 True\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [("--isa=sse9", "sse9 is not an instruction set of"), ("--shape=1,3,8,8", "Stridewise cannot cache")],
+)
+def test_warming_that_cannot_work_fails_in_one_line(tmp_path, options, cause):
+    (tmp_path / "file").touch()
+    done = warm(tmp_path / "file", "resnet18", options, check=False)
+    assert done.returncode == 1
+    assert re.fullmatch(f"stridewise: error: {cause}.*\n", done.stderr)

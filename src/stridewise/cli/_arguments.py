@@ -9,7 +9,6 @@ from stridewise.cli._terminal import printable
 
 _MODEL = "an architecture's name in timm, such as efficientnet_b0; 'stridewise info' lists them"
 _WEIGHTS = "a safetensors file, a folder, a Hugging Face repository id, or 'random'"
-_SHAPES = "of each input; repeat the option for more sizes (default: the model's own)"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -50,9 +49,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     actions = cache.add_subparsers(dest="action", metavar="ACTION")
     actions.add_parser("clear", help="remove every compiled kernel and tuning record")
     option = actions.add_parser("warm", help="compile a model's kernels ahead of time").add_argument
-    option("name", metavar="MODEL", help=_MODEL)
+    option("name", metavar="MODEL", help=f"an .onnx file, or {_MODEL}")
     option("--weights", metavar="W", default="random", help=f"{_WEIGHTS} (default: random)")
-    option("--shape", dest="runs", type=_sizes, nargs="+", action="append", metavar="N,C,H,W", help=_SHAPES)
+    _add_shapes(option)
     option("--isa", dest="target", metavar="NAME", help="avx512, avx2, neon or generic (default: this CPU's)")
 
     options = parser.parse_args(argv)

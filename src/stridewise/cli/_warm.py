@@ -1,26 +1,30 @@
-"""`stridewise cache warm`: compiles a model's kernels ahead of time, by running it once on zeros."""
+"""`stridewise cache warm`: compiles a model's kernels ahead of time, by running it once for each shape."""
 
 import warnings
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from stridewise import models
+from stridewise import models, onnx
 from stridewise.backends import cache
 from stridewise.backends.cpu import isa
+from stridewise.cli._arguments import is_onnx
+from stridewise.cli._onnx import NamedShape, random_inputs
 from stridewise.cli._terminal import count, printable
 
-Shapes = Sequence[tuple[int, ...]]  # One for each input.
 
-
-def warm(name: str, weights: str, runs: Sequence[Shapes] | None, target: str | None) -> str:
+def warm(name: str, weights: str, shapes: Sequence[NamedShape], target: str | None) -> str:
     isa.assume(target or isa.current().name)
     with warnings.catch_warnings():
         # Filling the cache is the whole job here, and many shapes are no mistake.
         warnings.filterwarnings("error", "Stridewise cannot cache")
         warnings.filterwarnings("ignore", ".* has been traced for")
         try:
-            _run_model(name, weights, runs or [()])
+            if is_onnx(name):
+                _run_session(onnx.load(name), shapes)
+            else:
+                _run_classifier(models.load(name, weights), shapes)
         except RuntimeWarning as complaint:
             raise OSError(str(complaint)) from None
     compiled, loaded = cache.counts()
@@ -28,11 +32,22 @@ def warm(name: str, weights: str, runs: Sequence[Shapes] | None, target: str | N
     return f"Compiled {count(compiled, 'kernel')} for {isa.current().name} into {folder}, and found {loaded}"
 
 
-def _run_model(name: str, weights: str, runs: Sequence[Shapes]) -> None:
-    model = models.load(name, weights)
-    for shapes in runs:
-        if len(shapes) > 1:
-            raise ValueError(f"{name} has one input, not {len(shapes)}: repeat --shape for several sizes")
-        images = np.zeros(shapes[0] if shapes else (1, *model.input_shape), np.float32)
-        model(images)
+def _run_classifier(model: models.Model, shapes: Sequence[NamedShape]) -> None:
+    """Channels-first and channels-last."""
+    for shape in [shape for _, shape in shapes] or [(1, *model.input_shape)]:
+        model(images := np.zeros(shape, np.float32))
         model(np.ascontiguousarray(images.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2))
+
+
+def _run_session(session: onnx.Session, shapes: Sequence[NamedShape]) -> None:
+    for run in _runs(shapes):
+        session.run(None, random_inputs(session, run))
+
+
+def _runs(shapes: Sequence[NamedShape]) -> Iterator[list[NamedShape]]:
+    """The first shape of each input, then the second of each, and so on. One that runs out keeps its last."""
+    by_input = defaultdict(list)
+    for name, shape in shapes:
+        by_input[name].append(shape)
+    for number in range(max(map(len, by_input.values()), default=1)):
+        yield [(name, given[min(number, len(given) - 1)]) for name, given in by_input.items()]

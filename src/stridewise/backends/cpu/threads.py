@@ -68,7 +68,7 @@ def _quotas(root: Path) -> Iterator[int]:
         # A container may know its group by the host's path, and yet have it mounted at the top.
         for group in (leaf := Path(path.lstrip("/")), *leaf.parents):
             with contextlib.suppress(OSError, ValueError):  # No limit is spelled "max" or -1.
-                text = " ".join((root / mount / group / name).read_text("ascii") for name in names)
+                text = b" ".join((root / mount / group / name).read_bytes() for name in names)
                 quota, period = map(int, text.split())
                 if quota > 0 and period > 0:
                     yield -(-quota // period)
