@@ -79,6 +79,28 @@ def test_children_forked_all_through_another_threads_first_calls_work(tmp_path):
     assert done.stdout == "[0, 0, 0, 0] True\n"
 
 
+def test_eight_threads_share_a_cold_onnx_session(tmp_path):
+    code = """
+    import sys, threading, onnx.parser, stridewise.onnx
+    from concurrent.futures import ThreadPoolExecutor
+    model = onnx.parser.parse_model('''<ir_version: 8, opset_import: ["": 17]>
+        g (float[n, 16, 40, 40] x, int64[2] shape) => (float[a, b] y) {
+            p = MaxPool<kernel_shape=[3, 3]>(x)  s = Sigmoid(p)  y = Reshape(s, shape)
+        }''').SerializeToString()
+    session, together = sw.onnx.load(model), threading.Barrier(8)
+    def result(number, session):
+        x = np.random.default_rng(number).random((1 + number % 2, 16, 40, 40), np.float32)
+        return session.run(None, {"x": x, "shape": np.array([1 + number // 4, -1])})[0].tolist()
+    def race(number):
+        together.wait()
+        return [result(number, session) for _ in range(2)]
+    sys.setswitchinterval(1e-5)
+    with ThreadPoolExecutor(8) as pool:
+        print(list(pool.map(race, range(8))) == [[result(n, sw.onnx.load(model))] * 2 for n in range(8)])
+    """
+    assert run_python(code, STRIDEWISE_CACHE_DIR=tmp_path, STRIDEWISE_NUM_THREADS=3).stdout == "True\n"
+
+
 def run_script(folder, code):
     """From a file, which a spawned worker can import again."""
     (script := folder / "script.py").write_text(

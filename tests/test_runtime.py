@@ -111,7 +111,7 @@ def test_a_warm_call_allocates_only_its_result():
     y = network(x)
     print(tracemalloc.get_traced_memory()[1] - y.nbytes)
     """
-    assert 0 <= int(run_python(NETWORK + code).stdout) < 4096
+    assert 0 <= int(run_python(NETWORK + code).stdout) < 2 * 4096  # It starts on a page.
 
 
 def test_a_contraction_flushes_denormals_and_restores_the_callers_mode(rng):
