@@ -104,6 +104,12 @@ class Graph:
         return name
 
 
+def having(rng, recipe, size):
+    """A graph with that recipe in it. Not every first value suits every recipe."""
+    graphs = (Graph(rng, pick(rng, np.float32, np.float64), size, recipe) for _ in range(50))
+    return next(graph for graph in graphs if not graph.lacks)
+
+
 def _fits(a, b, same):
     return a == b if same else all(m == n or 1 in (m, n) for m, n in zip(a[::-1], b[::-1]))
 

@@ -48,8 +48,14 @@ def test_values_and_gradients_match_the_reference(rng):
 @pytest.mark.draws(1)
 @pytest.mark.parametrize("name", graphs.RECIPES)
 def test_each_operation_among_others(rng, name):
-    tries = (graphs.Graph(rng, pick(rng, np.float32, np.float64), size=6, first=name) for _ in range(50))
-    check(rng, next(graph for graph in tries if not graph.lacks))
+    check(rng, graphs.having(rng, name, size=6))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", graphs.SPATIAL | graphs.REDUCTIONS | graphs.MOVES)
+def test_each_kernel_alone(rng, name):
+    """It needs no PyTorch and compiles little, so an emulator can run it."""
+    check(rng, graphs.having(rng, name, size=1))
 
 
 def test_the_graphs_cover_every_public_operation():
