@@ -11,6 +11,7 @@ from benchmarks import BenchmarkError
 from benchmarks.options import add_common_options
 
 SUITES = ["models", "onnx", "startup", "operations", "memory", "small", "sweep", "training", "jax"]
+SUITES += ["contention", "growth"]
 
 
 def parse_options() -> argparse.Namespace:
