@@ -37,7 +37,8 @@ def _dropout(x: Array, p: float, seed: Array, *, out: Array | None = None) -> Ar
     rows, columns = _counters(x.shape)
     uniform = x.constant(rows).apply(Elementwise("uniform"), x.constant(columns), *key, x)
     threshold = x.with_node(x.trace.node(p, FLOAT32))  # Rounded alike for every type, so the mask is too.
-    return x * ((uniform >= threshold).astype(x.dtype) * (1 / (1 - p + (p == 1))))
+    scale = x.with_node(x.trace.node(1 / (1 - p + (p == 1)), x.dtype))
+    return x * ((uniform >= threshold).astype(x.dtype) * scale)
 
 
 def _counters(shape: tuple[int, ...]) -> list[Any]:
