@@ -22,6 +22,8 @@ from .recompute import Chain, only_summed, operations_of
 # A longer formula would spill registers and take long to compile, for one pass over memory saved.
 _LONGEST_FORMULA = 48
 _JUST_AFTER = 2**-12
+# Each array takes up to 40 bytes of a GPU kernel's arguments, for which OpenCL promises only 1024.
+_MOST_OPERANDS = 16
 
 
 @dataclass(eq=False)
@@ -45,7 +47,9 @@ class Group:
         return [*self.load, *([self.first] if self.algorithm else []), *self.epilogue, *self.sums]
 
     def takes_epilogue(self, nodes: Sequence[Node]) -> bool:
-        if len(self.epilogue) + len(nodes) > _LONGEST_FORMULA:
+        formula = [*self.epilogue, *nodes]
+        arrays = {source for node in formula for source in node.inputs if source.size > 1}.difference(formula)
+        if len(formula) > _LONGEST_FORMULA or len(arrays) > _MOST_OPERANDS:
             return False
         operands = _operand_strides(nodes, self.first.shape)
         operands += [node.strides for node in nodes if isinstance(node.primitive, Copy)]
