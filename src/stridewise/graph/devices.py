@@ -11,7 +11,8 @@ from ..errors import DeviceError
 from ..ir import arrays
 from ..ir.devices import Device, DeviceArray, on_host
 from ..ir.layout import order_of
-from ..ir.node import Spec
+from ..ir.node import Host, Spec
+from .tracing import Traced
 from .trees import tree_map
 
 arrays.KINDS[:0] = vendors.KINDS
@@ -46,25 +47,37 @@ def to_device(tree: Any, device: str) -> Any:
     target = find(device)
 
     def move(value: Any) -> Any:
-        array = arrays.as_argument(value, "to_device's array")
-        if isinstance(array, DeviceArray) and target and array.device.family == target.family:
+        if place_of(value) == device:
             return value
         if target is None:
-            return on_host(array) if isinstance(array, DeviceArray) else value
-        host = on_host(array)
-        spec = Spec.of(host)
-        return target.wrap(
-            target.upload(host, Spec.dense(host.shape, host.dtype, order_of(spec.shape, spec.strides)))
-        )
+            return _as_numpy(value)
+        host = arrays.as_argument(_as_numpy(value), "to_device's array")
+        arrays.check_device_holds(target, host.dtype, "to_device's array")
+        order = order_of(host.shape, Spec.of(host).strides)
+        return target.wrap(target.upload(host, Spec.dense(host.shape, host.dtype, order)))
 
     return tree_map(lambda leaf: move(leaf) if _is_array(leaf) else leaf, tree)
 
 
 def to_numpy(tree: Any) -> Any:
     """The arrays of some nested dicts, lists and tuples as NumPy's. Those on the CPU are not copied."""
-    return tree_map(
-        lambda leaf: on_host(arrays.host_view(leaf, "to_numpy's array")) if _is_array(leaf) else leaf, tree
-    )
+    return tree_map(lambda leaf: _as_numpy(leaf) if _is_array(leaf) else leaf, tree)
+
+
+def place_of(array: Any) -> str | None:
+    """The name of an array's device. A traced array has none."""
+    if isinstance(array, Traced):
+        return None
+    if arrays.TORCH.matches(array):  # Even one that requires a gradient has a place.
+        array = array.detach()
+    view = kind.unwrap(array, "the array") if (kind := arrays.kind_of(array)) else array
+    return view.device.family if isinstance(view, DeviceArray) else "cpu"
+
+
+def _as_numpy(array: Any) -> Host:
+    """It takes any type, even one that the device could not compute with."""
+    kind = arrays.kind_of(array)
+    return on_host(kind.unwrap(array, "an array to move")) if kind else np.asanyarray(array)
 
 
 def _is_array(leaf: Any) -> bool:

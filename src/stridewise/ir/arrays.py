@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import DeviceError, DTypeError
-from .devices import DeviceArray
+from .devices import Device, DeviceArray
 from .dtypes import FLOAT64, DType, check_dtype, name_of
 from .node import Host
 
@@ -115,9 +115,13 @@ def _checked(array: DeviceArray, what: str) -> Any:
     check_dtype(array.dtype, what)
     if not array.dtype.isnative or any(number % array.itemsize for number in (array.offset, *array.strides)):
         raise DTypeError(f"{what} is unaligned or byte-swapped, which only an array on the CPU may be")
-    if array.dtype == FLOAT64 and not array.device.backend.has_float64:
-        raise DeviceError(f"{what} holds float64, which {array.device.name} lacks: convert it to float32")
+    check_device_holds(array.device, array.dtype, what)
     return array
+
+
+def check_device_holds(device: Device, dtype: DType, what: str) -> None:
+    if dtype == FLOAT64 and not device.backend.has_float64:
+        raise DeviceError(f"{what} holds float64, which {device.name} lacks: convert it to float32")
 
 
 def is_addressable(array: Host) -> bool:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -19,18 +21,41 @@ from ...errors import DeviceError
 from ...ir.devices import DeviceArray
 from ...ir.node import Host
 from ...lang.dialects import OPENCL
-from .. import cache
+from .. import cache, forks
 from .driver import Driver, Properties, Source, gpu_properties
 
 # A driver keeps its queue, kernels and pooled memory alive, so only those of this many queues are remembered.
 _MOST_QUEUES = 32
 # An array's events are dropped once they are done, which is looked into when it has this many.
 _MOST_EVENTS = 8
+# A pool is emptied once this share of the device's memory lies idle in it, as it may after many shapes.
+_IDLE_SHARE = 0.25
+_EXHAUSTED = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+    cl.status_code.INVALID_BUFFER_SIZE,
+)
+_first_process = functools.cache(os.getpid)
+
+
+def _refuse_if_forked() -> None:
+    """A child has none of the driver's threads, so it would wait for them for ever."""
+    if os.getpid() != _first_process():
+        raise DeviceError(
+            "OpenCL does not work in a process that was forked after its parent had used it: start "
+            'processes with multiprocessing\'s "spawn" method, or fork before the first use of OpenCL'
+        )
+
+
+def default() -> OpenClDriver:
+    """The device that PYOPENCL_CTX names, or else the first GPU, or else the first of any kind."""
+    _refuse_if_forked()
+    with forks.postponed:  # Threads that come at once must get one context.
+        return _default()
 
 
 @functools.cache
-def default() -> OpenClDriver:
-    """The device that PYOPENCL_CTX names, or else the first GPU, or else the first of any kind."""
+def _default() -> OpenClDriver:
     try:
         if "PYOPENCL_CTX" in os.environ:
             return driver_of(cl.CommandQueue(cl.create_some_context(interactive=False)))
@@ -58,9 +83,11 @@ def _devices_of(platform: Any) -> list[Any]:
 def view(array: Any, what: str) -> DeviceArray:
     if array.queue is None:
         raise DeviceError(f"{what} has no command queue to run on: pass array.with_queue(queue)")
+    _refuse_if_forked()
     driver = driver_of(array.queue)
     memory = array.base_data if array.size else driver.allocate(1)
-    return DeviceArray(driver, memory, array.offset, array.shape, array.dtype, tuple(array.strides), array)
+    shape, strides = (tuple(map(int, numbers)) for numbers in (array.shape, array.strides))
+    return DeviceArray(driver, memory, int(array.offset), shape, array.dtype, strides, array)
 
 
 @functools.lru_cache(maxsize=_MOST_QUEUES)
@@ -69,11 +96,8 @@ def driver_of(queue: Any) -> OpenClDriver:
 
 
 def properties_of(device: Any) -> Properties:
-    name, units, has_float64 = (
-        device.name.strip(),
-        device.max_compute_units,
-        "cl_khr_fp64" in device.extensions,
-    )
+    name, units = device.name.strip(), device.max_compute_units
+    has_float64 = "cl_khr_fp64" in device.extensions.split()
     most = 1 << min(device.max_work_group_size, device.max_work_item_sizes[0]).bit_length() - 1
     if device.local_mem_type == cl.device_local_mem_type.LOCAL:
         gpu = gpu_properties(name, units, device.global_mem_size, has_float64)
@@ -96,11 +120,15 @@ class _Kernels:
         """The disk cache holds their text. OpenCL's drivers keep the binaries in caches of their own."""
         if missing := {source.name: source for source in sources if source.name not in self._known}:
             text = OPENCL.preamble + "".join(map(_text, missing.values()))
-            with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-                program = cl.Program(self._context, text).build(self._options, [self._device])
-            for kernel in program.all_kernels():
+            for kernel in build(self._context, self._device, text, self._options):
                 self._known.setdefault(kernel.function_name, kernel)
         return [self._known[source.name] for source in sources]
+
+
+def build(context: Any, device: Any, text: str, options: list[str]) -> list[Any]:
+    """One thread at a time, since they share the filters of warnings."""
+    with forks.postponed, warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+        return list(cl.Program(context, text).build(options, [device]).all_kernels())
 
 
 def _text(source: Source) -> str:
@@ -125,60 +153,74 @@ class OpenClDriver(Driver):
         self._pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(queue))
         self._is_ordered = not queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
         self._largest = queue.device.max_mem_alloc_size
+        self._borrowed: list[tuple[Any, list[Any]]] = []  # Other pools' memory, and the event that frees it.
 
     @property
     def memory_space(self) -> object:
         return self.commands.context
 
     def allocate(self, nbytes: int) -> Any:
-        with self._exhaustion(nbytes):
-            # The pool rounds sizes up, which could pass the device's limit for one buffer.
-            is_pooled = 2 * nbytes < self._largest
-            return self._pool.allocate(nbytes) if is_pooled else self._buffer(cl.mem_flags.READ_WRITE, nbytes)
+        if 2 * nbytes > self._largest:  # The pool rounds sizes up, which could pass the limit for one buffer.
+            return self._buffer(nbytes)
+        with self._guarded(nbytes):
+            if (
+                self._pool.managed_bytes - self._pool.active_bytes
+                > _IDLE_SHARE * self.properties.memory_bytes
+            ):
+                self._pool.free_held()
+            return self._pool.allocate(nbytes)
 
     def write(self, data: Host) -> Any:
-        with self._exhaustion(data.nbytes):
-            return self._buffer(cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, 0, data)
+        return self._buffer(data.nbytes, data)
 
-    def _buffer(self, flags: int, nbytes: int, data: Host | None = None) -> Any:
-        return cl.Buffer(self.commands.context, flags, nbytes, data)
+    def _buffer(self, nbytes: int, data: Host | None = None) -> Any:
+        """Outside the pool, which gives up its idle memory if that is what it takes."""
+        flags = cl.mem_flags.READ_WRITE | (0 if data is None else cl.mem_flags.COPY_HOST_PTR)
+        with suppress(MemoryError), self._guarded(nbytes):
+            return cl.Buffer(self.commands.context, flags, nbytes, data)
+        with self._guarded(nbytes):
+            return cl.Buffer(self.commands.context, flags, nbytes, data)
 
     @contextmanager
-    def _exhaustion(self, nbytes: int | None = None) -> Iterator[None]:
+    def _guarded(self, nbytes: int | None = None) -> Iterator[None]:
+        """Empties the pool and raises MemoryError if the device's memory runs out."""
+        _refuse_if_forked()
         try:
             yield
         except cl.Error as error:
-            codes = cl.status_code
-            exhausted = (
-                codes.MEM_OBJECT_ALLOCATION_FAILURE,
-                codes.OUT_OF_HOST_MEMORY,
-                codes.INVALID_BUFFER_SIZE,
-            )
-            if error.code not in (*exhausted, *([codes.OUT_OF_RESOURCES] if nbytes else [])):
+            if error.code not in _EXHAUSTED and not (
+                nbytes and error.code == cl.status_code.OUT_OF_RESOURCES
+            ):
                 raise
             self._pool.free_held()
             wanted = f"{nbytes / 1e6:,.1f} MB" if nbytes else "this call"
             raise MemoryError(
-                f"{self.name} has no memory left for {wanted}, and takes at most "
-                f"{self._largest / 1e6:,.0f} MB "
-                "in one piece: free some arrays, or use a smaller batch"
+                f"{self.name} has no memory left for {wanted}, and takes at most {self._largest / 1e6:,.0f} "
+                "MB in one piece: free some arrays, or use a smaller batch"
             ) from None
 
     def read(self, array: DeviceArray, span: range) -> Host:
         data = np.empty(len(span), np.uint8)
-        cl.enqueue_copy(self.commands, data, array.memory, src_offset=span.start, wait_for=_events([array]))
+        with self._guarded():
+            cl.enqueue_copy(
+                self.commands, data, array.memory, src_offset=span.start, wait_for=_events([array])
+            )
         return data
 
     def wrap(self, array: DeviceArray) -> Any:
+        if array.source is not None:
+            return array.source
+        ready = cl.enqueue_marker(self.commands)
+        self.commands.flush()  # Another queue may wait only for what has been flushed.
         return pyopencl.array.Array(
             self.commands,
             array.shape,
             array.dtype,
-            allocator=self._pool,
+            allocator=self._pool if self._is_ordered else None,
             data=array.memory,
             offset=array.offset,
             strides=array.strides,
-            events=[cl.enqueue_marker(self.commands)],
+            events=[ready],
         )
 
     def overlap(self, a: DeviceArray, b: DeviceArray) -> bool:
@@ -200,32 +242,47 @@ class OpenClDriver(Driver):
     @contextmanager
     def queue(self, arrays: Sequence[DeviceArray], is_timed: bool) -> Iterator[_Queue]:
         """A timed call runs by itself on a queue that has a clock."""
-        if pending := _events(arrays):
-            cl.enqueue_barrier(self.commands, pending)
-        if is_timed:
-            self.commands.finish()
-        queue = _Queue(
-            self._profiled if is_timed else self.commands, self._kernels.lock, is_timed, self._is_ordered
-        )
-        try:
-            with self._exhaustion():
-                yield queue
-        finally:
+        commands = self._profiled if is_timed else self.commands
+        queue = _Queue(commands, self._kernels.lock, is_timed, self._is_ordered)
+        with self._guarded():
+            if not self._is_ordered:  # Memory from the pool may still be in use by any earlier command.
+                cl.enqueue_barrier(self.commands)
+            if pending := _events(arrays):
+                cl.enqueue_barrier(self.commands, pending)
             if is_timed:
-                self._profiled.finish()
-        self.commands.flush()
-        for source in (array.source for array in arrays if array.source is not None and queue.last):
-            if len(source.events) >= _MOST_EVENTS:  # A pyopencl array has no other way to be told of work.
-                source.events[:] = [event for event in source.events if event.command_execution_status]
-            source.events.append(queue.last)
+                self.commands.finish()
+            try:
+                yield queue
+            finally:
+                if is_timed:
+                    commands.finish()
+                elif queue.last:
+                    commands.flush()
+                    self._in_use(queue.last, [array.source for array in arrays if array.source is not None])
+
+    def _in_use(self, until: Any, sources: list[Any]) -> None:
+        """Makes later work on these arrays wait, and keeps other queues' pools from reusing their memory."""
+        with self._kernels.lock:
+            for source in sources:
+                if len(source.events) >= _MOST_EVENTS:  # `add_event` would wait for the oldest.
+                    source.events[:] = filter(_is_pending, source.events)
+                source.events.append(until)
+            while self._borrowed and not _is_pending(self._borrowed[0][0]):
+                del self._borrowed[0]
+            memories = (source.base_data for source in sources if source.allocator is not self._pool)
+            if pooled := [memory for memory in memories if not isinstance(memory, (cl.Buffer, NoneType))]:
+                self._borrowed.append((until, pooled))
 
 
 class _Queue:
     def __init__(self, commands: Any, lock: threading.Lock, is_timed: bool, is_ordered: bool) -> None:
         self._commands, self._lock, self._is_timed, self._is_ordered = commands, lock, is_timed, is_ordered
-        self._first: Any = None
-        self.last: Any = None
-        self._marks: list[Any] = []
+        self._events: list[Any] = []
+        self._marks: list[int] = []  # How many events came before each.
+
+    @property
+    def last(self) -> Any:
+        return self._events[-1] if self._events else None
 
     def launch(
         self, kernel: Any, groups: int, group_size: int, memories: Sequence[Any], numbers: bytes
@@ -233,34 +290,37 @@ class _Queue:
         with self._lock:
             for position, argument in enumerate((*memories, numbers)):
                 kernel.set_arg(position, argument)
-            self._did(
-                cl.enqueue_nd_range_kernel(self._commands, kernel, (groups * group_size,), (group_size,))
-            )
+            event = cl.enqueue_nd_range_kernel(self._commands, kernel, (groups * group_size,), (group_size,))
+        self._did(event)
 
     def write(self, memory: Any, offset: int, data: Host) -> None:
         self._did(cl.enqueue_copy(self._commands, memory, data, dst_offset=offset))
 
     def _did(self, event: Any) -> None:
-        self._first, self.last = self._first or event, event
+        self._events.append(event)
         if not self._is_ordered:
             cl.enqueue_barrier(self._commands)
 
     def mark(self) -> None:
         if self._is_timed:
-            self._marks.append(self.last)
+            self._marks.append(len(self._events))
 
     def wait(self) -> None:
         self._commands.finish()
 
     def marks(self) -> list[float]:
+        """The clock stops between commands, which is when PoCL compiles a kernel that is new to it."""
         self.wait()
-        return [
-            (event.profile.end - self._first.profile.start) * 1e-9 if event else 0.0 for event in self._marks
-        ]
+        times = [0, *itertools.accumulate(event.profile.end - event.profile.start for event in self._events)]
+        return [times[count] * 1e-9 for count in self._marks]
 
 
 def _events(arrays: Sequence[DeviceArray]) -> list[Any]:
-    return [event for array in arrays if array.source is not None for event in array.source.events]
+    return list({event for array in arrays if array.source is not None for event in array.source.events})
+
+
+def _is_pending(event: Any) -> bool:
+    return bool(event.command_execution_status > cl.command_execution_status.COMPLETE)
 
 
 def _whole(memory: Any) -> tuple[int, int]:
