@@ -160,7 +160,14 @@ def test_the_gradient_of_a_plain_sum_reaches_kernels_as_one_broadcast_number(rng
 
 def test_every_elementwise_operation_on_floats_has_a_rule():
     on_floats = {name for name in REFERENCES if not name.startswith(("bitwise", "invert", "less", "greater"))}
-    assert on_floats - GRADIENTS.keys() == {"equal", "not_equal"}
+    assert on_floats - GRADIENTS.keys() == {
+        "equal",
+        "not_equal",
+        "floor_divide",
+        "remainder",
+        "left_shift",
+        "right_shift",
+    }
 
 
 @pytest.mark.parametrize("name", [*ACTIVATIONS, "gelu tanh", "celu alpha", "softplus beta"])

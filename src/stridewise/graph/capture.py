@@ -40,6 +40,7 @@ class Captures:
             known = self._by_memory.get(id(value))
             if known is None or known.owner() is not value or not known.is_settled:
                 known = self._by_memory[id(value)] = _Capture(weakref.ref(value), self.copy(on_host(view)))
+                self._foreign.append((known.owner, what))
             return known.node
         array = view
         owner = kind.owner(value) if (kind := kind_of(value)) else array
@@ -62,7 +63,7 @@ class Captures:
     def check(self) -> None:
         """Raises if a tensor that was copied asks for a gradient now."""
         for owner, what in self._foreign:
-            if (tensor := owner()) is not None and tensor.requires_grad:
+            if (tensor := owner()) is not None and getattr(tensor, "requires_grad", False):
                 host_view(tensor, what)
 
     def copy(self, array: Host) -> Node:

@@ -37,7 +37,7 @@ def share_of(kind: Kind, dy: Array, y: Array, x: Array, reduced: Callable[[Kind,
             / plain
         )
         for factor, holds in ((0.0, x == 0), (np.inf, np.isinf(x)), (np.nan, np.isnan(x))):
-            others = np.where(reduced("sum", holds.astype(x.dtype)) > holds, others * factor, others)
+            others = others * np.where(reduced("sum", holds.astype(x.dtype)) > holds, factor, x.dtype.type(1))
         return dy * others
     chosen = (x == y) | np.isnan(x)  # Ties share.
     return np.where(chosen, dy / reduced("sum", chosen.astype(x.dtype)), 0)

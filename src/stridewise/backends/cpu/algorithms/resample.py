@@ -21,9 +21,11 @@ from ....primitives.views import reshape
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
 from ...shared.steps import Run, extent, identity_of, reading, stride_along, without_sums
+from ..kernels.loops import Stream
 from ..kernels.resample import ResampleArguments, TapAxis, Terms, resample
 from ..launch import Launch
 from .base import TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for, tensor, with_channels_inside
+from .tiling import PREFETCHED_BYTES
 
 # Elements in a piece of a line, which leaves room in the first cache for the lines that it is made of.
 _PIECE = 2048
@@ -93,8 +95,12 @@ class Resampling(CpuAlgorithm):
         extents = *(extent(shape, run) for run in outer), pieces if pieces > 1 or terms else Fixed(1)
         size = math.prod(extents)
         task_size = ceil_div(TASK_ELEMENTS * size, max(source.size, node.size))
+        stream, vectors = Stream(0, 0), node.size // length * ceil_div(length, lanes)
+        if terms and len(outer) > 1 and source.nbytes >= 8 * PREFETCHED_BYTES:  # Two lines of outputs ahead.
+            lines = 1 + ceil_div(source.size // extent(source.shape, line), node.size // length)
+            stream = Stream(lines * strides(x.operands[0])[-2], ceil_div(x.operands[0].nbytes, vectors))
         arguments = ResampleArguments(
-            bind(x, strides, streams=True),
+            bind(x, strides, streams=not stream.lead),
             bind(y, strides, streams=True),
             tensor(indices, (*strides(indices)[:-1], strides(indices)[-1] or 1)) if indices else None,
             tensor(winners, strides(winners)) if winners else None,
@@ -105,6 +111,7 @@ class Resampling(CpuAlgorithm):
             piece=_PIECE,
             length=length,
             terms=terms,
+            stream=stream,
             size=size,
             task_size=task_size,
         )

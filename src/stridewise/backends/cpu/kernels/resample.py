@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 from ....lang.builder import Builder
 from ....lang.memory import Pointer
 from ....lang.program import Type
-from ....lang.values import Int, Value, at_most, permute, select
+from ....lang.values import Int, Value, at_least, at_most, permute, select
 from ...shared.access import Fused, Tensor
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
 from ..launch import Tasks
-from .loops import runs, sweep, table_row
+from .loops import Stream, runs, sweep, table_row
 
 
 class TapAxis(NamedTuple):
@@ -53,6 +53,7 @@ class ResampleArguments(NamedTuple):
     piece: Int  # Elements in a piece of a line that is not resampled.
     length: Int
     terms: Terms | None
+    stream: Stream  # Of x, while a line is permuted.
     size: Int
     task_size: Int
 
@@ -132,7 +133,9 @@ class _Line:
                 (places + at).store(at_most(place + (terms.places + at).load(width), self._nowhere()))
 
         sweep(k, low, high, lanes, stage, unrolls=not self.indices)
+        fetched = k.variable((self._last_line().data + (low + self.a.stream.lead)).address)
         with k.loop(first, end) as vector:
+            self.a.stream.advance(fetched)
 
             def one_term(visit: _Visit, term: Value) -> None:
                 offset, chosen = (terms.offsets + term).load(), (terms.lanes + term * lanes).load(lanes)
@@ -156,6 +159,12 @@ class _Line:
                 self._store(at, lanes, None, value, place)
             with k.otherwise():
                 self._store(at, lanes, terms.outputs - at, value, place)
+
+    def _last_line(self) -> Tensor:
+        x = self.corner.x.operands[0]
+        for number, axis, _, end in self.tapped:
+            x = x.moved(*[0] * number, (axis.sources + at_least(end - 1, 0)).load())
+        return x
 
     def _store(self, at: Value, width: int, count: Value | None, value: Value, place: Value | None) -> None:
         self.y.moved(at).store(self.k, width, count, value)
