@@ -38,15 +38,20 @@ def is_tracked(tensor: Any) -> bool:
     return bool(tensor.requires_grad and sys.modules["torch"].is_grad_enabled())
 
 
-def _unwrap_tensor(tensor: Any, what: str) -> Host:
-    torch = sys.modules["torch"]
+def check_untracked(tensor: Any, what: str) -> None:
+    """Reading its memory must lose no gradient."""
     if is_tracked(tensor):
         raise DTypeError(
             f"{what} requires a gradient, which only an array argument of an operation or of a compiled "
             "function gets: make it one, pass tensor.detach(), or call under torch.no_grad()"
         )
-    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+    if sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None:
         raise DTypeError(f"{what} has a forward-mode tangent, and Stridewise has only reverse mode")
+
+
+def _unwrap_tensor(tensor: Any, what: str) -> Host:
+    torch = sys.modules["torch"]
+    check_untracked(tensor, what)
     try:
         if (
             tensor.dtype is torch.bfloat16

@@ -131,7 +131,10 @@ def device_of(arrays: Mapping[str, Any]) -> Device | None:
 
 def mixed_devices(name: str, device: Device | None, other_name: str, other: Device | None) -> DeviceError:
     here, there = (place.name if place else "cpu" for place in (device, other))
+    remedy = "move one with sw.to_device"
+    if device and other and device.family == other.family != "opencl":
+        remedy = "put both on one GPU, and view one as the other's kind with cupy.asarray or torch.as_tensor"
     return DeviceError(
         f"{name} is on {here} and {other_name} on {there}{' in another context' * (here == there)}, and "
-        "Stridewise copies nothing unasked: move one with sw.to_device"
+        f"Stridewise copies nothing unasked: {remedy}"
     )

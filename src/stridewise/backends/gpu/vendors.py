@@ -6,22 +6,49 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ...errors import DeviceError
-from ...ir.arrays import ArrayKind, wrap_result
+from ...ir.arrays import TORCH, ArrayKind, wrap_result
 from ...ir.devices import DeviceArray
 
 if TYPE_CHECKING:
     from .driver import Driver
 
-NAMES = ("opencl",)
+NAMES = ("opencl", "cuda", "hip")
+CAVEATS = {"cuda": "CUDA and cuDNN have not run on hardware", "hip": "ROCm has not run on hardware"}
 
 
 def default(name: str) -> Driver:
     """The device that `to_device` means by that name. If there is none, the error says what to install."""
+    return _opencl() if name == "opencl" else _current_gpu(name)
+
+
+def _opencl() -> Driver:
     try:
         from . import opencl
     except ImportError as error:
         raise DeviceError(f"OpenCL needs pyopencl ({error}): install Stridewise's `opencl` extra") from None
     return opencl.default()
+
+
+def _current_gpu(family: str) -> Driver:
+    """CuPy's, or else torch's."""
+    from . import cuda, hip, owners
+
+    vendor, start = ("CUDA", cuda.started) if family == "cuda" else ("ROCm", hip.started)
+    start()
+    causes = []
+    for find in (owners.cupy, owners.torch):
+        try:
+            if (owner := find()).family != family:
+                raise DeviceError(f"{owner.name} is not built for {vendor}")
+            gpu = owner.current_gpu()
+        except (ImportError, DeviceError) as error:
+            causes.append(" ".join(str(error).split()))
+        else:
+            return owners.driver_of(owner, gpu)
+    raise DeviceError(
+        f"{vendor} needs CuPy or torch to hold its arrays ({'; '.join(causes)}): install Stridewise's "
+        f"`{vendor.lower()}` extra"
+    )
 
 
 def _is_opencl(value: Any) -> bool:
@@ -35,6 +62,24 @@ def _opencl_view(value: Any, what: str) -> DeviceArray:
     return opencl.view(value, what)
 
 
+def _is_cupy(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def _cupy_view(value: Any, what: str) -> DeviceArray:
+    from . import owners
+
+    return owners.cupy().view(value)
+
+
+def _tensor_view(value: Any, what: str) -> DeviceArray:
+    from . import owners
+
+    return owners.torch().view(value, what)
+
+
 KINDS = [
-    ArrayKind(_is_opencl, _opencl_view, wrap_result, owner=lambda array: array, mark_written=lambda _: None)
+    ArrayKind(_is_opencl, _opencl_view, wrap_result, owner=lambda array: array, mark_written=lambda _: None),
+    ArrayKind(_is_cupy, _cupy_view, wrap_result, owner=lambda array: array, mark_written=lambda _: None),
+    TORCH._replace(matches=lambda value: TORCH.matches(value) and value.is_cuda, unwrap=_tensor_view),
 ]
