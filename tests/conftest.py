@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import devices
 import fences
+import gpu_options
 import numpy as np
 import pytest
 
@@ -22,6 +23,7 @@ def pytest_addoption(parser):
         help="use this target's vector width and tiles, but compile them for the one that runs the tests",
     )
     parser.addoption("--device", default="cpu", help="run every plan there, and leave out tests of the CPU")
+    gpu_options.add(parser)
     parser.addoption("--sample", type=int, default=1, help="run one in so many cases of each test")
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
     parser.addoption("--draws", type=int, default=1, help="multiply the cases of each property test")
@@ -32,6 +34,7 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="stridewise-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["STRIDEWISE_CACHE_DIR"] = folder.name
+    gpu_options.configure(config)
     if config.getoption("--device") != "cpu":
         devices.install(config.getoption("--device"), like_h100=config.getoption("--schedules") == "h100")
     elif name := config.getoption("--schedules"):
@@ -42,6 +45,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     left_out = {"slow": not config.getoption("--slow"), "cpu": config.getoption("--device") != "cpu"}
+    left_out |= gpu_options.left_out(config)
     cases = Counter()
 
     def is_kept(item):

@@ -1,0 +1,228 @@
+"""GPUs' memory, streams and kernels on the CPU.
+
+Queued work is put off until its stream is waited for, and freed memory is spoiled in the order of the stream
+that allocated it. So a missing wait, or work on the wrong stream, gives a wrong result.
+"""
+
+import ctypes
+import itertools
+import re
+import shutil
+import subprocess
+import threading
+import time
+import traceback
+import weakref
+from collections import defaultdict, deque
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from stridewise.ir.arrays import address_of, aligned_bytes
+
+HERE = Path(__file__).parent
+GPUS, UNITS, MEMORY_BYTES = 2, 132, 4 << 30
+# A launch of this many items repays an optimised build.
+MANY_ITEMS = 1 << 15
+
+
+def clang():
+    found = shutil.which("clang++-19") or shutil.which("clang++")
+    assert found, "these tests need clang 19 or later: on Debian, install clang-19"
+    return found
+
+
+class Refusal(Exception):
+    """What a runtime would return as an error code."""
+
+
+class Kernel(NamedTuple):
+    name: str
+    text: str
+    gpu: int
+    most_items: int
+    sizes: tuple[int, ...]  # Of its parameters.
+
+    @staticmethod
+    def of(text, name, gpu):
+        head = re.search(rf"\((\d+)[^\n]* void {name}\((.*)\) \{{", text)
+        if not head:
+            raise Refusal("not found")
+        pointers, bits, words = re.search(r"offsets\[(\d+)\]; (int|long long) words\[(\d+)\]", text).groups()
+        numbers = 8 * int(pointers) + (4 if bits == "int" else 8) * int(words)
+        return Kernel(name, text, gpu, int(head[1]), (*[8] * head[2].count("*"), numbers + -numbers % 8))
+
+    @property
+    def for_the_cpu(self):
+        given = ", ".join(f"Parameter{{all[{i}]}}" for i in range(len(self.sizes)))
+        entry = (
+            f'extern "C" void run_{self.name}(Place *p, void **all) {{ place = p; {self.name}({given}); }}'
+        )
+        return f"namespace of_{self.name} {{\n{self.text}{entry}\n}}\n"
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    groups: int
+    group_size: int
+    parameters: list
+
+    @property
+    def key(self):
+        return self.kernel.name, self.groups * self.group_size >= MANY_ITEMS
+
+
+class Machine:
+    def __init__(self, folder, kept):
+        self.folder, self.kept = Path(folder), kept
+        self.free_bytes, self.compiled, self.waits = MEMORY_BYTES, 0, 0
+        self.thread = _Thread()
+        self.handles = {}  # Modules, kernels, events and programs.
+        self._numbers, self._lock = itertools.count(0x1000), threading.RLock()
+        self._queues = defaultdict(deque)  # By GPU and stream.
+        self._blocks, self._entries, self._callbacks = {}, {}, []
+        self._run = self.build((HERE / "groups.cpp").read_text(), "-O2").run
+        self._run.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 2 + [ctypes.c_bool]
+        self._run.restype = ctypes.c_bool
+
+    def build(self, text, *options, name=None):
+        path = self.folder / (name or f"{next(self._numbers)}.so")
+        command = [clang(), "-x", "c++", "-", "-shared", "-fPIC", "-nostdlib++", "-w", *options, "-o", path]
+        done = subprocess.run(command, input=text, text=True, capture_output=True)
+        assert not done.returncode, done.stderr
+        return ctypes.CDLL(str(path))
+
+    def library(self, name, functions):
+        """A shared object of these callbacks, all of whose parameters are integers or pointers."""
+        typed, plain = (", ".join(f"{type} a{i}" for i in range(11)) for type in ("long", ""))
+        addresses = {key: self.address_of(function) for key, function in functions.items()}
+        lines = (
+            f'extern "C" long {key}({typed}) {{ return ((long (*)({typed})){address}UL)({plain}); }}'
+            for key, address in addresses.items()
+        )
+        return self.build("\n".join(lines), f"-Wl,-soname,{name}", name=name)
+
+    def address_of(self, callback):
+        self._callbacks.append(callback)
+        return ctypes.cast(callback, ctypes.c_void_p).value
+
+    def new(self, thing):
+        self.handles[number := next(self._numbers)] = thing
+        return number
+
+    def note_compiled(self, text, suffix):
+        self.compiled += 1
+        if self.kept:
+            self.kept.mkdir(parents=True, exist_ok=True)
+            (self.kept / (re.search(r" void (\w+)\(", text)[1] + suffix)).write_text(text)
+
+    # Memory
+
+    def allocate(self, gpu, nbytes):
+        """An array of bytes, which belongs to the current stream."""
+        if nbytes > self.free_bytes:
+            raise MemoryError
+        block, queue = aligned_bytes(nbytes, 256), self._queues[gpu, self.thread.streams[gpu]]
+        spoiled, address = block[: 1 << 26], address_of(block)
+        spoiled.fill(0xFF)
+        self.free_bytes, self._blocks[address] = self.free_bytes - nbytes, (gpu, nbytes)
+
+        def free():
+            self.free_bytes += nbytes
+            queue.append(lambda: (spoiled.fill(0xFF), self._blocks.pop(address)))
+
+        handed = np.frombuffer(memoryview(block), np.uint8)
+        weakref.finalize(handed, free).atexit = False
+        return handed
+
+    def gpu_of(self, address):
+        """None for the host's memory."""
+        if address in self._blocks:
+            return self._blocks[address][0]
+        blocks = self._blocks.copy().items()
+        return next((gpu for start, (gpu, size) in reversed(blocks) if start <= address < start + size), None)
+
+    # Streams
+
+    def enqueue(self, gpu, stream, work):
+        self._queues[gpu, stream or 0].append(work)
+
+    def copy(self, gpu, stream, target, source, nbytes):
+        if self.gpu_of(source) is None:
+            staged = ctypes.string_at(source, nbytes)
+            self.enqueue(gpu, stream, lambda: ctypes.memmove(target, staged, nbytes))
+        else:
+            self.enqueue(gpu, stream, lambda: ctypes.memmove(target, source, nbytes))
+
+    def launch(self, gpu, stream, handle, grid, block, addresses):
+        kernel = self.handles[handle]
+        places = ctypes.cast(addresses, ctypes.POINTER(ctypes.c_void_p))
+        values = [ctypes.string_at(places[i], size) for i, size in enumerate(kernel.sizes)]
+        homes = {self.gpu_of(int.from_bytes(value, "little")) for value in values[:-1]}
+        fits = grid[0] and grid[1:] == block[1:] == (1, 1) and block[0] == kernel.most_items
+        if not fits or {kernel.gpu, *homes} - {None} != {gpu}:
+            raise Refusal("invalid value")
+        self.enqueue(gpu, stream, Launch(kernel, grid[0], block[0], values))
+
+    def record(self, gpu, stream, event):
+        self.enqueue(gpu, stream, lambda: self.handles[event].append(time.perf_counter()))
+
+    def milliseconds(self, first, last):
+        if not (self.handles[first] and self.handles[last]):
+            raise Refusal("not ready")
+        return 1e3 * (self.handles[last][0] - self.handles[first][0])
+
+    def wait(self, gpu, stream):
+        with self._lock:
+            self.waits += 1
+            queue = self._queues[gpu, stream or 0]
+            work = [queue.popleft() for _ in range(len(queue))]
+            self._compile([step for step in work if isinstance(step, Launch)])
+            for step in work:
+                self._execute(step) if isinstance(step, Launch) else step()
+
+    def wait_for_all(self, gpu):
+        for stream in [stream for other, stream in list(self._queues) if other == gpu]:
+            self.wait(gpu, stream)
+
+    def _compile(self, launches):
+        missing = {launch.key: launch.kernel for launch in launches if launch.key not in self._entries}
+        for is_large in {is_large for _, is_large in missing}:
+            kernels = [kernel for key, kernel in missing.items() if key[1] == is_large]
+            text = (HERE / "prelude.h").read_text() + "".join(kernel.for_the_cpu for kernel in kernels)
+            dialect = "-DCUDA" if "__global__" in kernels[0].text else "-DHIP"
+            built = self.build(
+                text, dialect, "-O1" if is_large else "-O0", "-ffp-contract=off", "-march=native"
+            )
+            self._entries |= {(kernel.name, is_large): built[f"run_{kernel.name}"] for kernel in kernels}
+
+    def _execute(self, launch):
+        places = (ctypes.c_char_p * len(launch.parameters))(*launch.parameters)
+        has_barriers = bool(re.search("__syncthreads|s_barrier", launch.kernel.text))
+        if not self._run(self._entries[launch.key], places, launch.groups, launch.group_size, has_barriers):
+            raise Refusal("launch failed")
+
+
+class _Thread(threading.local):
+    def __init__(self):
+        self.gpu, self.contexts, self.streams = 0, [], defaultdict(int)
+
+
+def callback(codes, *parameters):
+    """Makes a function a C one that returns 0, or else the code for its refusal."""
+
+    def decorate(function):
+        def guarded(*arguments):
+            try:
+                function(*arguments)
+            except Refusal as refusal:
+                return codes[str(refusal)]
+            except BaseException:  # ctypes would swallow it.
+                traceback.print_exc()
+                return 999
+            return 0
+
+        return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(guarded)
+
+    return decorate
