@@ -114,8 +114,8 @@ class Tiled(Contraction):
         return Launch(tiled, s, arguments, math.prod(groups), s.rows.items * s.columns.items)
 
 
-def tile_schedule(device: Properties, nest: Nest, a: Node, b: Node, y: Node, can_split: bool) -> TileSchedule:
-    """The largest tile that wastes little and, unless the depth can be cut for that, fills the device."""
+def tile_schedule(device: Properties, nest: Nest, a: Node, b: Node, y: Node, parts: int = 1) -> TileSchedule:
+    """The largest tile that wastes little and fills the device, if the depth is cut into up to `parts`."""
     rows, depth = nest.by_stride(nest.having("row"), "a", a), nest.by_stride(nest.having("depth"), "a", a)
     columns, batch = nest.having("column"), nest.having("batch")
     height, width, count = (math.prod(nest.extents(axes)) for axes in (rows, columns, batch))
@@ -125,7 +125,7 @@ def tile_schedule(device: Properties, nest: Nest, a: Node, b: Node, y: Node, can
     def cost(tile: tuple[int, int]) -> float:
         """An item loads a value of each of its rows and columns for all their products."""
         groups = count * ceil_div(height, tile[0] * (size // across)) * ceil_div(width, tile[1] * across)
-        busy = groups * size if can_split else max(groups * size, device.items_to_fill // 2)
+        busy = max(groups * size, device.items_to_fill // (2 * parts))
         return busy * (math.prod(tile) + 2 * sum(tile) + 4)
 
     # 32 sums of float32, with their addresses, leave room for three groups in a unit's registers.

@@ -31,7 +31,7 @@ _MOST_TAPS = 7
 # A part of a weight gradient sums at most this many pixels, which bounds its rounding error, and at least
 # this many, which keeps the partial results smaller than the image.
 _MOST_TERMS, _FEWEST_TERMS = 4096, 32
-_WARP = 32
+_WARP, _SECTOR_BYTES = 32, 32  # The items that ask memory together, and the least that it gives.
 
 
 def lower(device: Properties, node: Node, keep_order: bool) -> Node:
@@ -54,10 +54,11 @@ def lower(device: Properties, node: Node, keep_order: bool) -> Node:
         w = in_order(w, (*range(2, w.ndim), 1, 0))
     nest = nests.of_convolution(conv, x, w.shape, y)
     if tiles:
-        return apply(Tiled(*identity, device, nest, tile_schedule(device, nest, x, w, y, False), 1), x, w)
+        return apply(Tiled(*identity, device, nest, tile_schedule(device, nest, x, w, y), 1), x, w)
     pixels = nest.having("row")
-    # A strip runs across the direction in which neighbouring items lie.
-    strip = pixels[-1 if _is_channels_last(y) else -2]
+    # A strip runs across the direction in which neighbouring items lie: the width too, if channels are few.
+    is_narrow = device.has_shared_memory and y.shape[1] * y.dtype.itemsize < _SECTOR_BYTES
+    strip = pixels[-1 if _is_channels_last(y) and not is_narrow else -2]
     schedule = _direct_schedule(device, nest, x, y, strip, (GROUP, OUTPUT))
     return apply(Direct(*identity, device, nest, schedule, (1,) * len(nest.axes)), x, w)
 
@@ -73,7 +74,7 @@ def lower_matmul(device: Properties, node: Node) -> Node:
     nest = nests.of_matmul(a, b)
     if tiles:
         return apply(
-            Tiled(*identity_of(node), device, nest, tile_schedule(device, nest, a, b, node, False), 1), a, b
+            Tiled(*identity_of(node), device, nest, tile_schedule(device, nest, a, b, node), 1), a, b
         )
     schedule = _direct_schedule(device, nest, a, node, nest.having("row")[0], nest.having("column"))
     return apply(Direct(*identity_of(node), device, nest, schedule, (1,) * len(nest.axes)), a, b)
@@ -85,10 +86,9 @@ def _weight_gradient(device: Properties, node: Node, conv: ConvGradWeight) -> No
     terms, order = math.prod(nest.extents(nest.having("depth"))), (0, *weights[2:], 2, 1)
     algorithm: GpuAlgorithm
     if _takes_tiles(device, conv, node.shape):
-        tiles = tile_schedule(
-            device, nest, x, dy, _stand_in(Spec.dense((1, *node.shape), x.dtype, order)), True
-        )
-        count = _parts(device, terms, tile_count(nest, tiles) * device.group_size, 8 * _FEWEST_TERMS)
+        dw, fewest = _stand_in(Spec.dense((1, *node.shape), x.dtype, order)), 8 * _FEWEST_TERMS
+        tiles = tile_schedule(device, nest, x, dy, dw, ceil_div(terms, fewest))
+        count = _parts(device, terms, tile_count(nest, tiles) * device.group_size, fewest)
         algorithm = Tiled(
             title, work, Spec.dense((count, *node.shape), x.dtype, order), device, nest, tiles, count
         )

@@ -26,6 +26,9 @@ from .base import GpuAlgorithm, bind, lanes_along, over_items, power_of_two_abov
 _MOST_TERMS, _FEWEST_TERMS = 512, 8
 # Items that read a whole request to memory together.
 _WARP = 32
+# A team along an outer axis reads cells that lie as far apart as there are results. That pays if they are
+# fewer than this, or if the array is so small that a second stage would cost more.
+_FEWEST_RESULTS, _SMALL = 4, 1 << 16
 
 
 class Reduction(GpuAlgorithm):
@@ -99,7 +102,8 @@ def lower(device: Properties, node: Node, primitive: Reduce) -> Node:
     while parts != 1:
         terms = extent(x.shape, axes)
         results, team = x.size // terms, 1
-        if device.has_shared_memory and (_is_inner(x, axes) or results < _WARP):
+        is_few = results < (_WARP if x.size <= _SMALL else _FEWEST_RESULTS)
+        if device.has_shared_memory and (_is_inner(x, axes) or is_few):
             team = power_of_two_above(max(min(terms, _WARP), terms // _FEWEST_TERMS))
             team = min(
                 team, device.group_size, max(_WARP, power_of_two_above(device.items_to_fill // results))
