@@ -350,7 +350,8 @@ def test_ours_run_where_cudnn_is_missing(cupy_gpu, x_and_w, monkeypatch):
 
 
 @pytest.mark.cuda
-def test_fastest_times_cudnn_too(with_cudnn, rng, monkeypatch):
+def test_fastest_times_cudnn_too(with_cudnn, rng, monkeypatch, tmp_path):
+    monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path))  # It remembers no winner.
     runs, run = [], cudnn._Graph.run
     monkeypatch.setattr(cudnn._Graph, "run", lambda *arguments: runs.append(run(*arguments)))
     x, w = normal(rng, (1, 2, 4, 9)), normal(rng, (3, 2, 2, 2))

@@ -17,7 +17,7 @@ from ...lang.c import print_c
 from ...lang.dialects import Dialect
 from ...lang.groups import group_number, item_in_group, next_word
 from ...lang.memory import Pointer
-from ...lang.program import Type
+from ...lang.program import Program, Type
 from ...lang.values import Value
 from .. import cache
 from ..shared.arguments import Leaf, outline, received
@@ -77,6 +77,9 @@ class Launch:
         return Source(name, functools.partial(self._text, name, dialect))
 
     def _text(self, name: str, dialect: Dialect) -> str:
+        return print_c(self.trace(), name, dialect, self.group_size, self.index)
+
+    def trace(self) -> Program:
         k = Builder(index=self.index)
 
         def read(leaf: Leaf) -> Value | Pointer:
@@ -84,7 +87,7 @@ class Launch:
 
         item = Item(group_number(k), item_in_group(k), self.group_size)
         self.kernel(k, item, self.schedule, received(self.arguments, read))
-        return print_c(k.program, name, dialect, self.group_size, self.index)
+        return k.program
 
 
 def _largest(tree: Any) -> int:

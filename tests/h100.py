@@ -1,0 +1,75 @@
+"""Plans for an H100, made with no GPU and never run."""
+
+import contextlib
+import io
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+from devices import H100
+
+import stridewise as sw
+import stridewise.models
+from benchmarks import memory, operations
+from benchmarks.rows import Layout, result_and_gradients
+from stridewise.backends.gpu.backend import GpuBackend
+from stridewise.graph import program
+from stridewise.lang.dialects import CUDA
+
+
+def launches(fn, *args, properties=H100):
+    """Each step of the compiled function, with its launch."""
+    backend, found = GpuBackend(SimpleNamespace(properties=properties, libraries=(), dialect=CUDA)), []
+    backend.link = lambda plan: found.extend(zip(plan.steps, backend.launches(plan)))
+    with (
+        mock.patch.object(program, "cpu_backend", return_value=backend),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        sw.compile(fn).explain(*args)
+    return found
+
+
+def blank(shape, channels_last=False, dtype=np.float32):
+    """Its pages are never touched."""
+    layout = Layout(len(shape), channels_last)
+    return np.empty([shape[axis] for axis in layout.to_memory_order], dtype).transpose(
+        layout.from_memory_order
+    )
+
+
+def row(operation, channels_last, **options):
+    """One of the benchmarks' operations, with all its gradients."""
+    x, dy = (blank(shape, channels_last) for shape in (operation.x_shape, operation.y_shape))
+    if isinstance(operation, operations.Convolution):
+        fn, others = (
+            partial(getattr(sw, operation.function_name), **operation.arguments),
+            [blank(operation.w_shape)],
+        )
+    elif isinstance(operation, memory.Chain):
+        fn, others = operation.formula(sw.sigmoid), operation.operands()
+    else:
+        fn, others = memory.our_function(operation), []
+    return launches(partial(result_and_gradients, fn), dy, x, *others, **options)
+
+
+def training_step(name="mobilenetv2_100", batch=64):
+    model = stridewise.models.load(name, weights="random")
+
+    def loss(params, state, images, labels):
+        logits, state = model.apply(params, state, images, train=True)
+        return sw.cross_entropy(logits, labels), state
+
+    def step(params, *rest):
+        (value, state), gradients = sw.value_and_grad(loss, has_aux=True)(params, *rest)
+        return value, state, sw.tree_map(lambda p, g: p - 0.01 * g, params, gradients)
+
+    return launches(step, model.params, model.state, blank((batch, 3, 224, 224)), np.zeros(batch, np.int64))
+
+
+_OPERATIONS = operations.GROUPS["grouped"] | operations.GROUPS["dense"] | memory.OPERATIONS
+WORKLOADS = {
+    f"{name}, {layout}": partial(row, operation, layout == "last")
+    for name, operation in _OPERATIONS.items()
+    for layout in ("first", "last")
+} | {"MobileNetV2 training": training_step}
