@@ -10,7 +10,7 @@ import benchmarks
 from benchmarks import BenchmarkError
 from benchmarks.options import add_common_options
 
-SUITES = ["models", "onnx", "startup", "operations", "memory", "small", "sweep", "training", "jax"]
+SUITES = ["all", "models", "onnx", "startup", "operations", "memory", "small", "sweep", "training", "jax"]
 SUITES += ["contention", "growth"]
 
 

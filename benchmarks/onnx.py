@@ -9,6 +9,7 @@ from statistics import geometric_mean
 import numpy as np
 
 from benchmarks import networks
+from benchmarks.footprint import memory_row, peak_bytes
 from benchmarks.harness import OURS, Comparison, compare_all
 from benchmarks.models import DEFAULT_MODELS, with_runtime
 from benchmarks.options import add_comparison_options, count
@@ -58,6 +59,9 @@ def add_options(parser: ArgumentParser) -> None:
         help=f"any of timm's classifiers, or of {', '.join(OTHER_TASKS)} (those, and 14 classifiers)",
     )
     parser.add_argument("--batch", type=count, default=1, help="samples in each call (%(default)s)")
+    parser.add_argument(
+        "--memory", action="store_true", help="also take the peak memory of ours and ONNX Runtime"
+    )
     add_comparison_options(parser, [OURS, *RUNTIMES], seconds=0.1)
 
 
@@ -71,9 +75,41 @@ def mean_ratios(comparisons: Sequence[Comparison]) -> dict[str, float]:
     return means | {"fastest peer": geometric_mean(c.ratio for c in others)}
 
 
+def arithmetic_share(comparison: Comparison, peak: float, options: Namespace) -> float:
+    """Our rate, by the operations of the plain formulas, over the machine's peak."""
+    import stridewise as sw
+
+    graph, x = exported(comparison.name, options.batch, options.work)
+    with sw.profile() as profile:
+        load_stridewise(graph.read_bytes(), options.threads)(x)
+    products = (step.flops for step in profile.steps if "conv" in step.name or "matmul" in step.name)
+    return sum(products) / comparison.medians[OURS] / peak
+
+
 def run(options: Namespace) -> Report:
+    from benchmarks.limits import peak_arithmetic  # It loads Stridewise, which no peer's process should hold.
+
     cases = {name: partial(contenders, name, options.batch, options.work) for name in options.models}
     comparisons = compare_all(cases, options)
     report, means = report_comparisons(comparisons), mean_ratios(comparisons)
     table = [{"the ten others against": peer, "geometric mean": f"{r:.2f}"} for peer, r in means.items()]
-    return Report([*report.tables, table], report.data | {"ten_others_geometric_mean": means})
+    peak = max(peak_arithmetic(np.dtype("float32"), options.threads, 0.1) for _ in range(5))
+    headline = [c for c in comparisons if c.name in DEFAULT_MODELS and OURS in c.times]
+    shares = {c.name: arithmetic_share(c, peak, options) for c in headline}
+    for row in (row for row in report.tables[0] if row["case"] in shares):
+        row[f"of {peak / 1e9:.0f} GFLOP/s"] = f"{shares[row['case']]:.0%}"
+    peaks = {
+        c.name: {
+            key: peak_bytes(cases[c.name]()[key], options.threads, True) for key in (OURS, "onnxruntime")
+        }
+        for c in headline
+        if options.memory
+    }
+    memory = [memory_row(name, by_contender, "onnxruntime") for name, by_contender in peaks.items()]
+    data = {
+        "ten_others_geometric_mean": means,
+        "peak_flops": peak,
+        "shares_of_peak": shares,
+        "peak_bytes": peaks,
+    }
+    return Report([*report.tables, table, memory], report.data | data)

@@ -1,20 +1,17 @@
 """A training step through torch.compile, beside eager PyTorch and Inductor, with peak memory on Linux."""
 
-import pickle
-import re
-import subprocess
-import sys
 from argparse import ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import BenchmarkError, networks
+from benchmarks import networks
+from benchmarks.footprint import STATUS, memory_row, peak_bytes
 from benchmarks.harness import OURS, compare_all
 from benchmarks.options import add_comparison_options, count
 from benchmarks.report import Report, report_comparisons
-from benchmarks.worker import Call, Contender, environment
+from benchmarks.worker import Call, Contender
 
 DEFAULT_MODELS = ["mobilenetv2_100", "efficientnet_b0", "resnext50_32x4d"]
 EAGER = "pytorch-last"
@@ -22,9 +19,6 @@ EAGER = "pytorch-last"
 BACKENDS = {OURS: "stridewise", EAGER: None, "inductor": "inductor"}
 # The weights must barely move, or rounding errors would set the contenders on different paths.
 RATE = 1e-9
-# Every large array is mapped by itself and returned when it is freed, so resident memory is what is in use.
-EXACT_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(64 << 10)}
-STATUS = Path("/proc/self/status")
 
 
 def training_step(name: str, weights: Path, backend: str | None, batch: int, side: int, threads: int) -> Call:
@@ -61,43 +55,6 @@ def contenders(name: str, options: Namespace) -> dict[str, Contender]:
     }
 
 
-def resident_bytes(field: str) -> int:
-    return int(re.search(rf"{field}:\s*(\d+) kB", STATUS.read_text())[1]) << 10
-
-
-def print_peak_memory() -> None:
-    """In a new process: how far a warm step's peak lies above the process as it was before its first step.
-
-    So all that a contender keeps between steps counts against it, its compiler's memory included.
-    """
-    contender, threads = pickle.load(sys.stdin.buffer)
-    step = contender(threads)
-    before = resident_bytes("VmRSS")
-    step()
-    STATUS.with_name("clear_refs").write_text("5")  # Starts the high-water mark afresh.
-    step()
-    print(resident_bytes("VmHWM") - before)
-
-
-def peak_memory(contender: Contender, threads: int) -> int:
-    done = subprocess.run(
-        [sys.executable, "-c", f"import {__name__}; {__name__}.print_peak_memory()"],
-        input=pickle.dumps((contender, threads)),
-        env=environment(threads) | EXACT_MALLOC,
-        stdout=subprocess.PIPE,
-    )
-    if done.returncode:
-        raise BenchmarkError(f"the process that measures memory died with status {done.returncode}")
-    return int(done.stdout.split()[-1])
-
-
-def memory_row(name: str, peaks: dict[str, int]) -> dict[str, str]:
-    row = {"case": name} | {f"{key} (MB)": f"{peak / 1e6:.0f}" for key, peak in peaks.items()}
-    if OURS in peaks and EAGER in peaks:
-        row["share of eager"] = f"{peaks[OURS] / peaks[EAGER]:.2f}"
-    return row
-
-
 def add_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -118,10 +75,14 @@ def run(options: Namespace) -> Report:
     cases = {name: partial(contenders, name, options) for name in options.models}
     comparisons = compare_all(cases, options)
     peaks = {
-        case.name: {key: peak_memory(cases[case.name]()[key], options.threads) for key in case.times}
+        case.name: {
+            key: peak_bytes(cases[case.name]()[key], options.threads, False)
+            for key in (OURS, EAGER)
+            if key in case.times
+        }
         for case in comparisons
         if options.memory and STATUS.exists()
     }
     times = report_comparisons(comparisons)
-    memory = [memory_row(name, by_contender) for name, by_contender in peaks.items()]
+    memory = [memory_row(name, by_contender, EAGER) for name, by_contender in peaks.items()]
     return Report([*times.tables, memory], times.data | {"side": options.side, "peak_bytes": peaks})

@@ -1,5 +1,6 @@
 """The passes: what they fuse and fold, and that any graph keeps its values through them."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -214,3 +215,30 @@ def test_gradients_of_random_graphs_match_the_reference(rng):
     want = sw.compile(gradient, reference=True)(x, dy)
     for got in (gradient(x, dy), sw.compile(gradient)(x, dy)):
         np.testing.assert_allclose(got, want, rtol=1e-9, atol=1e-9)
+
+
+def normalised_blocks(weights, x):
+    for w, gain in weights:
+        zeros = np.zeros(len(w), np.float32)
+        x = sw.silu(sw.batch_norm_train(sw.conv(x, w), zeros, zeros, gain)[0])
+    return (x * x).mean()
+
+
+def blocks(rng, depth):
+    weights = [(normal(rng, (32, 32, 1, 1)), normal(rng, (32,))) for _ in range(depth)]
+    return weights, normal(rng, (2, 32, 40, 40), layout="last")
+
+
+def test_a_training_step_stores_one_array_for_each_layer(rng):
+    def buffers(depth):
+        text = sw.compile(sw.grad(normalised_blocks)).explain(*blocks(rng, depth))
+        return float(re.search(r"([\d.]+) MB of buffers", text)[1]) * 1e6
+
+    assert buffers(8) - buffers(4) < 1.2 * 4 * blocks(rng, 0)[1].nbytes
+    assert_matches_reference(sw.grad(normalised_blocks), *blocks(rng, 3), tolerance=1e-4)
+
+
+@pytest.mark.cpu
+def test_batch_statistics_and_their_gradients_are_side_sums(rng):
+    names = steps(sw.grad(normalised_blocks), *blocks(rng, 3))
+    assert sum("conv" in name and name.endswith("sum") for name in names) == 3 + 2

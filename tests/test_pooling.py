@@ -188,3 +188,7 @@ def test_adaptive_pooling_finds_pytorchs_indices_and_keeps_nan_in_its_windows(rn
 def test_impossible_norms_and_sizes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(np.ones((1, 1, 8, 8)))
+
+
+def test_a_window_of_millions_of_cells_does_not_drift():
+    assert_close(sw.adaptive_avg_pool(np.full((1, 1, 2_000_001), 0.1, np.float32), 2), [[[0.1, 0.1]]], 1e-4)

@@ -40,6 +40,13 @@ def check(rng, graph):
 
 
 @pytest.mark.draws(8)
+def test_recomputing_and_sharing_passes_at_any_size(rng, monkeypatch):
+    for module in ("recompute", "merge"):
+        monkeypatch.setattr(f"stridewise.graph.{module}._LEAST_SIZE", 2)
+    test_values_and_gradients_match_the_reference(rng)
+
+
+@pytest.mark.draws(8)
 def test_values_and_gradients_match_the_reference(rng):
     check(rng, graphs.Graph(rng, pick(rng, np.float32, np.float64), size=int(rng.integers(3, 12))))
 
