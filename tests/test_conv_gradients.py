@@ -10,7 +10,8 @@ from conv_cases import KINDS, draw_case, torch_conv, torch_gradients
 from support import assert_close, assert_matches_reference, guarded, normal, pick, run_python, tensor
 
 import stridewise as sw
-from stridewise.backends.cpu.algorithms import long_sums, weight_product
+from stridewise.backends.cpu.algorithms import weight_product
+from stridewise.backends.shared import long_sums
 
 pytestmark = pytest.mark.kernels
 
