@@ -19,6 +19,8 @@ import stridewise as sw
 from stridewise import models
 from stridewise.cli import main
 
+pytestmark = pytest.mark.cpu
+
 COMMAND = [sys.executable, "-m", "stridewise"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
@@ -150,7 +152,7 @@ def test_cache_counts_and_clears(tmp_path):
         (["classify", CAT, "--weights", "absent.safetensors"], "No such file"),
         (["classify", CAT, "--weights", CAT], "not a safetensors file"),
         (["classify", CAT, "--model", "resnet50", "--weights", "timm/resnet18.a1_in1k"], "for resnet18, not"),
-        (["classify", CAT, "--device", "cuda"], "device 'cuda'"),
+        (["classify", CAT, "--device", "abacus"], "device 'abacus' is unknown"),
         (["profile", "resnet18", "--calls", 1, "--trace", CAT / "trace.json"], "Not a directory"),
         (["profile", "resnet18", "--shape", "1000000,3,1000000,1000"], "allocate"),
     ],

@@ -12,6 +12,8 @@ import stridewise as sw
 from stridewise import models
 from stridewise.errors import DTypeError, ShapeError
 
+pytestmark = pytest.mark.large
+
 
 @pytest.fixture(scope="module", params=models.names())
 def pair(request, tmp_path_factory):
@@ -181,7 +183,7 @@ def test_an_image_is_not_an_input(resnet):
         ({"name": "efficientnet-b0"}, "Did you mean 'efficientnet_b0'"),
         ({"name": "ResNet50"}, "Did you mean 'resnet50'"),
         ({"name": "vgg"}, "unknown model 'vgg'. The models are efficientnet_b0"),
-        ({"name": "resnet18", "device": "cuda"}, "device 'cuda' is not supported"),
+        ({"name": "resnet18", "device": "abacus"}, "device 'abacus' is unknown"),
         ({"name": "resnet18", "num_classes": 0}, "num_classes must be at least 1"),
     ],
 )

@@ -9,6 +9,7 @@ from stridewise.cli._terminal import printable
 
 _MODEL = "an architecture's name in timm, such as efficientnet_b0; 'stridewise info' lists them"
 _WEIGHTS = "a safetensors file, a folder, a Hugging Face repository id, or 'random'"
+_DEVICE = "where to run: cpu, opencl, cuda or hip; 'stridewise info' says which work (default: cpu)"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,12 +29,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option("images", nargs="+", metavar="IMAGE", help="a file in any format that Pillow reads")
     option("--model", dest="name", default="resnet18", help=f"{_MODEL} (default: resnet18)")
     option("--weights", metavar="W", help=f"{_WEIGHTS} (default: timm's ImageNet weights)")
-    option("--device", metavar="D", default="cpu", help="where to run (default: cpu)")
+    option("--device", metavar="D", default="cpu", help=_DEVICE)
     option("--profile", action="store_true", help="then print the time that each step took")
 
     option = command("profile", "time each step of a model").add_argument
     option("name", metavar="MODEL", help=f"an .onnx file, or {_MODEL}")
     option("--weights", metavar="W", default="random", help=f"{_WEIGHTS} (default: random)")
+    option("--device", metavar="D", default="cpu", help=_DEVICE)
     _add_shapes(option)
     option("--calls", type=_positive, metavar="N", default=20, help="how many calls to time (default: 20)")
     option("--trace", metavar="FILE", help="also write a Chrome trace to this file")
@@ -43,7 +45,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_shapes(option)
     option("--rounds", type=_positive, metavar="N", default=10, help="turns for each library (default: 10)")
 
-    command("info", "print the version, the CPU, the threads, the cache and the models")
+    command("info", "print the version, the CPU, the threads, the devices, the cache and the models")
 
     cache = command("cache", "show, clear or fill the cache of compiled kernels and tuning records")
     actions = cache.add_subparsers(dest="action", metavar="ACTION")

@@ -20,7 +20,7 @@ def run(images: Sequence[str], name: str, weights: str | None, device: str, prof
         # One image a call: a single plan serves any list, and each result appears as soon as it is known.
         for path in images:
             try:
-                logits = model(model.preprocess(path))[0]
+                logits = sw.to_numpy(model(model.preprocess(path)))[0]
             except models.ImageError as error:
                 status = 1
                 with step():

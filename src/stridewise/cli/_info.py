@@ -7,7 +7,10 @@ import numpy as np
 import stridewise as sw
 from stridewise import models
 from stridewise.backends import cpu
+from stridewise.backends.gpu import vendors
 from stridewise.cli import _cache
+from stridewise.cli._terminal import printable
+from stridewise.errors import DeviceError
 
 
 def run() -> int:
@@ -17,6 +20,7 @@ def run() -> int:
         "NumPy": np.__version__,
         **cpu.describe(),
         "Threads": str(sw.get_num_threads()),
+        **{f"Device {name}": _status(name) for name in vendors.NAMES},
         "Kernel cache": _cache.summary(),
         "Models": ", ".join(models.names()),
     }
@@ -24,3 +28,10 @@ def run() -> int:
     for title, value in rows.items():
         print(f"{title:{width}}  {value}")
     return 0
+
+
+def _status(name: str) -> str:
+    try:
+        return printable(vendors.default(name).properties.name)
+    except DeviceError as error:
+        return f"unavailable, as {printable(str(error))}"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+import stridewise as sw
 from stridewise.models._errors import WeightsError, needs, reason
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
@@ -45,12 +46,13 @@ def _widen(tensor: Mapping[str, Any]) -> np.ndarray:
 def save(path: str | os.PathLike[str], arrays: Mapping[str, ArrayLike]) -> None:
     """Write arrays to a safetensors file, which is replaced whole or not at all.
 
-    The arrays may have any strides: they are made contiguous first, as safetensors silently requires.
+    The arrays may be on any device and have any strides: they are made contiguous first, as safetensors
+    silently requires.
     """
     with needs("safetensors", "saving weights"):
         import safetensors.numpy
 
-    contiguous = {key: np.asarray(array, order="C") for key, array in arrays.items()}
+    contiguous = {key: np.asarray(sw.to_numpy(array), order="C") for key, array in arrays.items()}
     try:
         content = safetensors.numpy.save(contiguous)
     except safetensors.SafetensorError as error:

@@ -6,6 +6,7 @@ import re
 import warnings
 from pathlib import Path
 
+from stridewise.graph import devices
 from stridewise.models import _catalog, _config, _files, _hub, _weights
 from stridewise.models._catalog import Architecture
 from stridewise.models._config import Config
@@ -27,17 +28,17 @@ def load(
 
     `weights` is a safetensors file with timm's keys, a folder with a model.safetensors, a Hugging Face
     repository id, "random", or `None` for timm's published ImageNet weights. `num_classes` is read from
-    the weights when left out; a different number gives a fresh head.
+    the weights when left out; a different number gives a fresh head. `device` is one of `sw.devices()`: the
+    model runs there, and its `preprocess`, `params` and `state` give arrays that are there.
     """
     architecture = _catalog.find(name)
-    if device != "cpu":
-        raise ValueError(f"device {device!r} is not supported: models run on 'cpu'")
+    devices.find(device)  # Before any download.
     if num_classes is not None and operator.index(num_classes) < 1:
         raise ValueError(f"num_classes must be at least 1, not {num_classes}")
 
     if weights == "random":
         slots = architecture.slots(num_classes or IMAGENET_CLASSES)
-        return Model(architecture, slots, _weights.fresh(slots), architecture.preprocessing)
+        return Model(architecture, slots, _weights.fresh(slots), architecture.preprocessing, device=device)
 
     source = architecture.repo if weights is None else weights
     path, config = _locate(architecture, source)
@@ -52,7 +53,7 @@ def load(
         if owner is not None:
             raise WeightsError(f"{source} holds weights for {owner}, not {name}")
         raise WeightsError(f"{source} does not fit {name}: {'; '.join(problems)}")
-    return Model(architecture, slots, arrays | head, config.preprocessing, labels)
+    return Model(architecture, slots, arrays | head, config.preprocessing, labels, device)
 
 
 def _locate(architecture: Architecture, source: str | os.PathLike[str]) -> tuple[Path, Config]:

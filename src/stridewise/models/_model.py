@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import stridewise as sw
-from stridewise.errors import DTypeError, ShapeError
+from stridewise.errors import DeviceError, DTypeError, ShapeError
+from stridewise.graph.devices import place_of
 from stridewise.models._catalog import Architecture
 from stridewise.models._errors import WeightsError
 from stridewise.models._images import ImageSource
@@ -30,6 +32,7 @@ class Model:
         arrays: Mapping[str, np.ndarray],
         preprocessing: Preprocessing,
         labels: tuple[str, ...] | None = None,
+        device: str = "cpu",
     ) -> None:
         num_classes = slots[architecture.head_keys[0]].shape[0]
 
@@ -37,6 +40,7 @@ class Model:
             return architecture.logits(Layers(lambda key, _: arrays[key]), images, num_classes)
 
         self.name = architecture.name
+        self.device = device
         self.num_classes = num_classes
         self.input_shape = (3, *preprocessing.size)
         self._architecture = architecture
@@ -47,26 +51,39 @@ class Model:
         self._compiled = sw.compile(forward)
 
     def __repr__(self) -> str:
-        return f"<Model {self.name}: {self.num_classes} classes, input {self.input_shape}>"
+        place = f", on {self.device}" * (self.device != "cpu")
+        return f"<Model {self.name}: {self.num_classes} classes, input {self.input_shape}{place}>"
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickles as its weights, with `params` and `state` if they were asked for and so may be edited."""
-        parts = self._architecture, self._slots, self._arrays, self._preprocessing, self._labels
-        return Model, parts, {name: vars(self)[name] for name in ("params", "state") if name in vars(self)}
+        parts = self._architecture, self._slots, self._arrays, self._preprocessing, self._labels, self.device
+        edited = {name: vars(self)[name] for name in ("params", "state") if name in vars(self)}
+        return Model, parts, edited if self.device == "cpu" else sw.to_numpy(edited)
+
+    def __setstate__(self, edited: dict[str, Any]) -> None:
+        vars(self).update(edited if self.device == "cpu" else sw.to_device(edited, self.device))
 
     def __call__(self, images: Array) -> Array:
         """The logits, (batch, classes), of images of any size, with the weights as loaded."""
-        _check(images)
-        return self._compiled(images)
+        return self._compiled(self._checked(images))
 
     def explain(self, images: Array) -> str:
         """Print the fused steps that a call on `images` runs, and return that text."""
-        _check(images)
-        return self._compiled.explain(images)
+        return self._compiled.explain(self._checked(images))
 
-    def preprocess(self, images: ImageSource | Iterable[ImageSource]) -> np.ndarray:
+    def _checked(self, images: Array) -> Array:
+        """The weights are constants, which follow the images: so it is here that the device is kept to."""
+        _check(images)
+        if self.device != "cpu" and (place := place_of(images)) not in (self.device, None):
+            raise DeviceError(
+                f"images are on {place} and the model on {self.device}, and Stridewise copies nothing "
+                "unasked: move them with sw.to_device, or make them with model.preprocess"
+            )
+        return images
+
+    def preprocess(self, images: ImageSource | Iterable[ImageSource]) -> Array:
         """One or several PIL images or paths, as a float32 array of shape (batch, *input_shape)."""
-        return self._preprocessing(images)
+        return sw.to_device(self._preprocessing(images), self.device)
 
     def apply(
         self,
@@ -94,14 +111,18 @@ class Model:
         return logits, {key: net.updates.get(key, old) for key, old in state.items()}
 
     @cached_property
-    def params(self) -> dict[str, np.ndarray]:
+    def params(self) -> dict[str, Array]:
         """The trainable arrays under timm's keys. They are copies: edits do not reach `model(images)`."""
-        return {key: self._arrays[key].copy() for key, slot in self._slots.items() if slot.trainable}
+        return self._copies(trainable=True)
 
     @cached_property
-    def state(self) -> dict[str, np.ndarray]:
+    def state(self) -> dict[str, Array]:
         """The running means and variances of the batch norms, copied like `params`."""
-        return {key: self._arrays[key].copy() for key, slot in self._slots.items() if not slot.trainable}
+        return self._copies(trainable=False)
+
+    def _copies(self, trainable: bool) -> dict[str, Array]:
+        keys = (key for key, slot in self._slots.items() if slot.trainable == trainable)
+        return {key: sw.to_device(self._arrays[key].copy(), self.device) for key in keys}
 
     @cached_property
     def labels(self) -> tuple[str, ...]:
