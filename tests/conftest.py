@@ -1,15 +1,17 @@
 """Every test runs with a kernel cache of its own, and with poisoned results and buffers."""
 
+import hashlib
 import os
+import sys
 import tempfile
 import zlib
-from collections import Counter
 from dataclasses import replace
 
 import devices
 import fences
 import gpu_options
 import numpy as np
+import pocl
 import pytest
 
 from stridewise.backends.cpu import arenas, isa
@@ -24,7 +26,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--device", default="cpu", help="run every plan there, and leave out tests of the CPU")
     gpu_options.add(parser)
-    parser.addoption("--sample", type=int, default=1, help="run one in so many cases of each test")
+    parser.addoption("--sample", type=int, default=1, help="run about one in so many tests, chosen by name")
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
     parser.addoption("--draws", type=int, default=1, help="multiply the cases of each property test")
 
@@ -44,13 +46,14 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    left_out = {"slow": not config.getoption("--slow"), "cpu": config.getoption("--device") != "cpu"}
+    is_quick, is_elsewhere = not config.getoption("--slow"), config.getoption("--device") != "cpu"
+    left_out = {"slow": is_quick, "cpu": is_elsewhere, "large": is_quick and is_elsewhere}
     left_out |= gpu_options.left_out(config)
-    cases = Counter()
 
     def is_kept(item):
-        cases[item.function] += 1
-        is_sampled = (cases[item.function] - 1) % config.getoption("--sample") == 0
+        """Each choice of schedules has a sample of its own."""
+        digest = hashlib.sha256(f"{config.getoption('--schedules')} {item.nodeid}".encode()).digest()
+        is_sampled = int.from_bytes(digest) % config.getoption("--sample") == 0
         return is_sampled and not any(left_out.get(marker.name) for marker in item.iter_markers())
 
     kept = {item: is_kept(item) for item in items}
@@ -68,6 +71,17 @@ def pytest_generate_tests(metafunc):
 def rng(request):
     """Seeded by the test's name, so each case repeats and no two are alike."""
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture(autouse=True)
+def _quick_compiler(monkeypatch, request):
+    if "stridewise.backends.gpu.opencl" in sys.modules and not request.node.get_closest_marker("large"):
+        pocl.hurry(monkeypatch)
+
+
+@pytest.fixture
+def on_cpu(request):
+    return request.config.getoption("--device") == "cpu"
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,10 @@ Tests pass NumPy arrays, so a back end stands in for the CPU's that copies each 
 strides, runs the plan there, and copies the results back. tests/test_devices.py passes real device arrays.
 """
 
+import os
+
 import numpy as np
+import pytest
 
 from stridewise.backends.gpu import vendors
 from stridewise.backends.gpu.backend import GpuBackend
@@ -52,3 +55,11 @@ def install(name, like_h100):
     )
     backend = Copying(driver)
     program.cpu_backend = lambda: backend
+
+
+def require(missing):
+    """Skips a module for the reason given, if there is one. Where CI runs, nothing may be missing."""
+    if missing and os.environ.get("CI"):
+        pytest.fail(missing, pytrace=False)
+    if missing:
+        pytest.skip(missing, allow_module_level=True)

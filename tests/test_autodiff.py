@@ -25,7 +25,9 @@ def run(request):
 def plans(monkeypatch):
     """Grows by one with each plan that is made."""
     made, initialise = [], NativeProgram.__init__
-    monkeypatch.setattr(NativeProgram, "__init__", lambda *args: made.append(initialise(*args)))
+    monkeypatch.setattr(
+        NativeProgram, "__init__", lambda *args, **named: made.append(initialise(*args, **named))
+    )
     return made
 
 

@@ -100,6 +100,7 @@ def test_operands_that_are_one_broadcast_number(layout, channels, outputs, group
         assert_close(sw.conv_grad_input(dy, w, x.shape, **options), dx)
 
 
+@pytest.mark.cpu
 @pytest.mark.draws(12)
 def test_winograd_matches_pytorch(rng):
     groups, rank, dtype = pick(rng, 1, 1, 2), pick(rng, 2, 2, 3), pick(rng, "f4", "f8")
@@ -110,6 +111,7 @@ def test_winograd_matches_pytorch(rng):
     check_with_gradients(rng, x, w, normal(rng, len(w), dtype), options, "winograd")
 
 
+@pytest.mark.cpu
 def test_auto_keeps_float32_error_under_1e_4_on_a_deep_sum_far_from_zero(rng):
     x, w = normal(rng, (2, 256, 28, 28), layout="last") + 3, normal(rng, (64, 256, 3, 3))
     with sw.profile() as profile:
@@ -190,6 +192,7 @@ def peak_bytes(call):
     return peak
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("layout", ["first", "last"])
 def test_a_depthwise_call_into_out_needs_under_a_megabyte(layout):
     """The first call in a process, whose peak counts the arena and scratch. Kernels allocate nothing."""
@@ -209,6 +212,7 @@ def test_a_depthwise_call_into_out_needs_under_a_megabyte(layout):
     assert low == high == "2.0"
 
 
+@pytest.mark.cpu
 def test_groups_cost_no_allocations_and_no_steps():
     x, counts = np.ones((4, 256, 64), np.float32), []
     for groups in (256, 1):
@@ -226,6 +230,7 @@ def test_groups_cost_no_allocations_and_no_steps():
     assert counts[0][1] <= 2
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("layout", ["first", "last"])
 def test_a_wide_window_to_few_channels_needs_little_scratch(layout):
     code = f"""

@@ -17,6 +17,8 @@ from support import assert_close, tensor
 import stridewise as sw
 from stridewise import models
 
+pytestmark = pytest.mark.large
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 

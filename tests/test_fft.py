@@ -7,6 +7,8 @@ from support import assert_close, normal, pick
 import stridewise as sw
 from stridewise.backends.cpu.algorithms import fft
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.fixture
 def scratch(rng, monkeypatch):

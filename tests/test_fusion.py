@@ -19,6 +19,7 @@ def norm(rng, channels):
     return lambda x: sw.batch_norm(x, mean, variance, weight, bias)
 
 
+@pytest.mark.cpu
 def test_an_inverted_residual_block_is_six_steps(rng):
     shapes = (48, 16, 1, 1), (48, 1, 3, 3), (4, 48, 1, 1), (48, 4, 1, 1), (16, 48, 1, 1)
     expand, depthwise, squeeze, excite, project = (normal(rng, shape) / 3 for shape in shapes)
@@ -44,7 +45,7 @@ def test_an_inverted_residual_block_is_six_steps(rng):
 
 @pytest.mark.parametrize("side", [7, 300])
 @pytest.mark.parametrize("finish", [lambda y: y, sw.silu, lambda y: y * 3])
-def test_a_step_may_store_nothing_but_its_side_sum(rng, finish, side):
+def test_a_step_may_store_nothing_but_its_side_sum(rng, finish, side, on_cpu):
     w = normal(rng, (32, 1, 3, 3))
 
     def fn(x):
@@ -53,7 +54,7 @@ def test_a_step_may_store_nothing_but_its_side_sum(rng, finish, side):
     x = normal(rng, (1, 32, side, side), layout="last")
     x += 1
     assert_matches_reference(fn, x)
-    assert steps(fn, x)[0].endswith("> sum")
+    assert steps(fn, x)[0].endswith("> sum") == on_cpu  # A GPU's convolutions make no side sums.
 
 
 def test_a_chain_and_the_reduction_that_ends_it_are_one_pass(rng):

@@ -10,6 +10,8 @@ from timm_oracle import CAT, COFFEE
 
 from stridewise import models
 
+pytestmark = pytest.mark.cpu
+
 ORIENTATION = 0x0112
 
 

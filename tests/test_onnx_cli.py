@@ -10,6 +10,8 @@ from onnx_support import floats, model
 
 from stridewise.cli import _bench, main
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.fixture
 def path(rng, tmp_path):

@@ -15,6 +15,8 @@ from benchmarks import networks
 from benchmarks.onnx import TEN_OTHERS, exported
 from benchmarks.tasks import TASKS
 
+pytestmark = pytest.mark.large
+
 slow = pytest.mark.slow
 
 

@@ -11,6 +11,8 @@ from support import normal, run_python
 import stridewise as sw
 from stridewise.backends.cpu import executable
 
+pytestmark = pytest.mark.cpu
+
 NETWORK = """
     rng = np.random.default_rng(0)
     x, w, d = (rng.standard_normal(s, np.float32) for s in ((2, 32, 40, 40), (32, 32, 3, 3), (32, 1, 3, 3)))

@@ -12,6 +12,8 @@ from stridewise.backends.cpu import codegen, isa, jit
 from stridewise.lang.builder import Builder
 from stridewise.lang.llvm import print_llvm
 
+pytestmark = pytest.mark.cpu
+
 TARGETS = {
     "avx512": ("x86_64-unknown-linux-gnu", r"vfmadd\w+ps.*zmm"),
     "avx2": ("x86_64-unknown-linux-gnu", r"vfmadd\w+ps.*ymm"),

@@ -15,6 +15,8 @@ from stridewise.backends.cpu.backend import CpuBackend
 from stridewise.cli import _cache
 from stridewise.graph import records, tuning
 
+pytestmark = pytest.mark.cpu
+
 VERSION_1 = Path(__file__).with_name("data") / "tuning_v1"
 X, W = np.linspace(-1, 1, 160, dtype=np.float32).reshape(1, 4, 40), np.ones((8, 4, 5), np.float32)
 

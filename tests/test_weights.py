@@ -21,6 +21,8 @@ from timm_oracle import CAT, timm
 
 from stridewise import models
 
+pytestmark = pytest.mark.cpu
+
 NAME = "mobilenetv2_100"  # The smallest, so the quickest to write and read.
 
 
