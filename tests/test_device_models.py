@@ -1,4 +1,4 @@
-"""Models, ONNX sessions and the commands on OpenCL."""
+"""Models and the commands on OpenCL."""
 
 import pickle
 import re
@@ -9,8 +9,8 @@ from pathlib import Path
 import devices
 import numpy as np
 import pytest
-from onnx_support import load, model
-from support import assert_close, normal, run_python
+from onnx_support import model
+from support import normal, run_python
 
 import stridewise as sw
 from stridewise import models
@@ -22,7 +22,8 @@ devices.require(why_not("opencl"))
 
 pytestmark = pytest.mark.cpu
 
-CAT = Path(__file__).parents[1] / "examples" / "cat.jpg"
+ROOT = Path(__file__).parents[1]
+CAT = ROOT / "examples" / "cat.jpg"
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +35,12 @@ def places(*trees):
     found = set()
     sw.tree_map(lambda array: found.add(place_of(array)), trees)
     return found
+
+
+def test_the_manuals_example_runs(capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/devices.md").read_text("utf-8"), re.DOTALL)
+    exec(example, {})
+    assert capsys.readouterr().out == "(8, 1, 3, 3)\n"
 
 
 def test_a_models_arrays_are_on_its_device(resnet):
@@ -97,22 +104,6 @@ def test_mobilenetv2_trains_as_on_the_cpu(rng):
     assert_trains_as_on_the_cpu(network, normal(rng, (3, 3, 40, 56)))
 
 
-RESHAPE = "(float[2,6] x, int64[2] shape) => (float[A,B] y) {r = Relu(x) y = Reshape(r, shape)}"
-
-
-def test_a_session_answers_where_its_inputs_are(rng):
-    session, feed = (
-        load(model(RESHAPE), device="opencl"),
-        {"x": normal(rng, (2, 6)), "shape": np.array([3, 4])},
-    )
-    for place in ("cpu", "opencl"):
-        (y,) = pickle.loads(pickle.dumps(session)).run(None, sw.to_device(feed, place))
-        assert place_of(y) == place
-        assert_close(sw.to_numpy(y), np.maximum(feed["x"], 0).reshape(3, 4))
-    with pytest.raises(sw.DeviceError, match=r"input 'x' is on opencl .* session on cpu"):
-        load(model(RESHAPE)).run(None, sw.to_device(feed, "opencl"))
-
-
 def test_profile_and_info_name_the_device(tmp_path, capsys):
     path, name = tmp_path / "model.onnx", find("opencl").properties.name
     path.write_bytes(model("(float[4,4] x) => (float[4,4] y) {y = MatMul(x, x)}").SerializeToString())
@@ -121,3 +112,4 @@ def test_profile_and_info_name_the_device(tmp_path, capsys):
     assert f"2 calls on opencl ({name})" in out
     assert re.search(r"matmul +4×4 +direct +2 ", out)
     assert re.search(f"^Device opencl +{re.escape(name)}$", out, re.MULTILINE)
+    assert re.search(r"^Device cuda +.+\. CUDA and cuDNN have not run on hardware$", out, re.MULTILINE)

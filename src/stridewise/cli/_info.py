@@ -32,6 +32,7 @@ def run() -> int:
 
 def _status(name: str) -> str:
     try:
-        return printable(vendors.default(name).properties.name)
+        status = vendors.default(name).properties.name
     except DeviceError as error:
-        return f"unavailable, as {printable(str(error))}"
+        status = f"unavailable, as {error}"
+    return printable(". ".join(filter(None, (status, vendors.CAVEATS.get(name)))))
