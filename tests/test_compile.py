@@ -171,6 +171,7 @@ def test_tree_map_matches_dicts_by_key_and_names_a_difference():
         sw.tree_map(max, {"b": [1]}, {"b": [1, 2]})
 
 
+@pytest.mark.cpu
 def test_new_sizes_compile_almost_nothing():
     from stridewise import models
 

@@ -227,6 +227,20 @@ def test_64_bit_indices(other_queue, monkeypatch, name):
     assert widths == {64}
 
 
+@pytest.mark.parametrize(
+    ("group_size", "layout"), [(256, "last"), pytest.param(64, "first", marks=pytest.mark.slow)]
+)
+def test_a_small_gpu_takes_the_largest_tiles(rng, other_queue, group_size, layout):
+    """With an H100's schedules, only a vast convolution would."""
+    opencl.driver_of(other_queue).properties = devices.H100._replace(group_size=group_size, items_to_fill=2)
+    x, w = normal(rng, (2, 17, 11, 11), layout=layout), normal(rng, (61, 17, 2, 3))
+    assert_same(
+        sw.conv(*on(other_queue, (x, w)), padding="same"),
+        reference(sw.conv)(x, w, padding="same"),
+        other_queue,
+    )
+
+
 @pytest.mark.slow
 def test_cells_that_lie_over_2_to_the_31_apart(queue):
     if queue.device.max_mem_alloc_size <= 2**31 + 8:

@@ -10,7 +10,7 @@ import stridewise as sw
 @pytest.fixture
 def profile(rng):
     w, x = normal(rng, (32, 16, 3, 3)), normal(rng, (1, 16, 12, 12), layout="last")
-    fn = sw.compile(lambda x: sw.max_pool(sw.conv(x, w), 2))
+    fn = sw.compile(lambda x: sw.max_pool(sw.conv(x, w, algorithm="direct"), 2))
     with sw.profile() as profile:
         for _ in range(3):
             fn(x)
@@ -36,10 +36,10 @@ def test_the_table_shows_each_figure_and_compiling_apart(profile):
     assert lines[-1].startswith("Compiling: ")
 
 
-def test_the_trace_is_chromes_format(profile, tmp_path):
+def test_the_trace_is_chromes_format(profile, tmp_path, on_cpu):
     profile.save(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert [event["cat"] for event in events] == ["compile", *["direct", "strips"] * 3]
+    assert [event["cat"] for event in events] == ["compile", *["direct", "strips" if on_cpu else "taps"] * 3]
     assert {event["ph"] for event in events} == {"X"}
     assert sum(event["dur"] for event in events[1:]) == pytest.approx(profile.seconds * 1e6)
 
