@@ -90,10 +90,12 @@ def run(options: Namespace) -> Report:
     from benchmarks.limits import peak_arithmetic  # It loads Stridewise, which no peer's process should hold.
 
     cases = {name: partial(contenders, name, options.batch, options.work) for name in options.models}
+    rates = partial(peak_arithmetic, np.dtype("float32"), options.threads, 0.05)
+    peak = max(rates() for _ in range(10))  # A shared machine offers it only now and then.
     comparisons = compare_all(cases, options)
     report, means = report_comparisons(comparisons), mean_ratios(comparisons)
     table = [{"the ten others against": peer, "geometric mean": f"{r:.2f}"} for peer, r in means.items()]
-    peak = max(peak_arithmetic(np.dtype("float32"), options.threads, 0.1) for _ in range(5))
+    peak = max(peak, *(rates() for _ in range(10)))
     headline = [c for c in comparisons if c.name in DEFAULT_MODELS and OURS in c.times]
     shares = {c.name: arithmetic_share(c, peak, options) for c in headline}
     for row in (row for row in report.tables[0] if row["case"] in shares):

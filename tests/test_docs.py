@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[1]
         "docs/migrating.md",
         "docs/torch.md",
         "docs/jax.md",
+        "docs/extending.md",
     ],
 )
 def test_examples_run(page):

@@ -243,3 +243,7 @@ def test_a_training_step_stores_one_array_for_each_layer(rng):
 def test_batch_statistics_and_their_gradients_are_side_sums(rng):
     names = steps(sw.grad(normalised_blocks), *blocks(rng, 3))
     assert sum("conv" in name and name.endswith("sum") for name in names) == 3 + 2
+
+
+def test_results_that_differ_only_in_their_gradients_are_both_written(rng):
+    assert_matches_reference(lambda x: (sw.relu(x), np.maximum(x, 0), x.clip(0)), normal(rng, (64, 64)))

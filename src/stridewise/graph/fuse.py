@@ -21,7 +21,6 @@ from .recompute import Chain, only_summed, operations_of
 
 # A longer formula would spill registers and take long to compile, for one pass over memory saved.
 _LONGEST_FORMULA = 48
-_JUST_AFTER = 2**-12
 # Each array takes up to 40 bytes of a GPU kernel's arguments, for which OpenCL promises only 1024.
 _MOST_OPERANDS = 16
 
@@ -31,7 +30,7 @@ class Group:
     """The nodes of one step. Its first node sets the shape and the order of all that it stores."""
 
     first: Node
-    position: float
+    position: tuple[int, ...]  # Groups run in this order.
     anchor: Node | None = None
     load: list[Node] = field(default_factory=list)
     epilogue: list[Node] = field(default_factory=list)
@@ -85,7 +84,7 @@ def fuse(outputs: Sequence[Node]) -> list[Group]:
 
 def _join_producers(nodes: Sequence[Node], summed: dict[Node, set[Node]]) -> dict[Node, Group]:
     owners: dict[Node, Group] = {}
-    clock = itertools.count()
+    clock = zip(itertools.count())
     for node in nodes:
         if not isinstance(node.primitive, (Elementwise, Algorithm)):
             continue
@@ -97,7 +96,7 @@ def _join_producers(nodes: Sequence[Node], summed: dict[Node, set[Node]]) -> dic
         )
         if group.first is node and isinstance(node.primitive, Chain) and node.primitive.use == "inline":
             # It will move into its reader, which therefore need not wait for it.
-            group.position = max((producer.position for producer in producers), default=-1) + _JUST_AFTER
+            group.position = max((producer.position for producer in producers), default=(-1,)) + next(clock)
         if any(producer.position > group.position for producer in producers):
             group.position = next(clock)
         if node is not group.anchor:

@@ -123,7 +123,7 @@ def recompute(outputs: Sequence[Node]) -> list[Node]:
             inputs = tuple(get(source, position) for source in node.inputs)
             replaced[node] = node if inputs == node.inputs else apply(node.primitive, *inputs)
             clock += isinstance(node.primitive, Algorithm) and not is_reduction and node.size >= _LEAST_SIZE
-    return [copy(node, -1, "prompt") if node in roots else read(node, -1) for node in outputs]
+    return [copy(node, ~i, "prompt") if node in roots else read(node, ~i) for i, node in enumerate(outputs)]
 
 
 def _roots(nodes: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, Node]:
