@@ -1,6 +1,6 @@
 """Compiles kernels for GPUs that need not be here, and finds those that spill.
 
-    pytest --device cuda --shim --keep-kernels DIR && python tests/gpu_compilers.py DIR
+    pytest --keep-kernels DIR && python tests/gpu_compilers.py DIR
 
 does it for every kernel of the suite. Files that end in .cu go to NVRTC, and those in .hip to clang.
 """

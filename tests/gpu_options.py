@@ -14,7 +14,9 @@ MARKERS = {
 
 def add(parser):
     parser.addoption("--shim", action="store_true", help="let the CPU stand in for --device cuda or hip")
-    parser.addoption("--keep-kernels", type=Path, metavar="DIR", help="with --shim: write their texts there")
+    parser.addoption(
+        "--keep-kernels", type=Path, metavar="DIR", help="plan for an H100 too, and write its kernels"
+    )
 
 
 def configure(config):
@@ -27,7 +29,11 @@ def configure(config):
 
         folder = tempfile.TemporaryDirectory(prefix="stridewise-shim-")
         config.add_cleanup(folder.cleanup)
-        shim.install(config.getoption("--device"), folder.name, config.getoption("--keep-kernels"))
+        shim.install(config.getoption("--device"), folder.name)
+    if kept := config.getoption("--keep-kernels"):
+        import h100
+
+        h100.keep_kernels(kept)
 
 
 def left_out(config):

@@ -14,13 +14,43 @@ import stridewise.models
 from benchmarks import memory, operations
 from benchmarks.rows import Layout, result_and_gradients
 from stridewise.backends.gpu.backend import GpuBackend
-from stridewise.graph import program
-from stridewise.lang.dialects import CUDA
+from stridewise.backends.gpu.launch import Launch
+from stridewise.graph import planner, program
+from stridewise.lang.c import print_c
+from stridewise.lang.dialects import CUDA, HIP
+
+
+def backend_for(properties):
+    return GpuBackend(SimpleNamespace(properties=properties, libraries=(), dialect=CUDA))
+
+
+def keep_kernels(folder):
+    """From now on each graph is also planned for an H100, and the folder gets each kernel's two texts."""
+    backend, make_plan = backend_for(H100), planner.make_plan
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def keep(launch):
+        name = launch.source(CUDA).name
+        if not (folder / f"{name}.cu").exists():
+            traced = launch.trace()
+            for dialect, suffix in ((HIP, "hip"), (CUDA, "cu")):
+                text = print_c(traced, name, dialect, launch.group_size, launch.index)
+                (folder / f"{name}.{suffix}").write_text(text)
+
+    def for_both(outputs, specs, arguments, *others):
+        planned = make_plan(outputs, specs, arguments, *others)
+        plan, _ = make_plan(outputs, specs, arguments, backend, lambda node, _: node.primitive.algorithm)
+        for launch in backend.launches(plan):
+            if isinstance(launch, Launch):
+                keep(launch)
+        return planned
+
+    planner.make_plan = for_both
 
 
 def launches(fn, *args, properties=H100):
     """Each step of the compiled function, with its launch."""
-    backend, found = GpuBackend(SimpleNamespace(properties=properties, libraries=(), dialect=CUDA)), []
+    backend, found = backend_for(properties), []
     backend.link = lambda plan: found.extend(zip(plan.steps, backend.launches(plan)))
     with (
         mock.patch.object(program, "cpu_backend", return_value=backend),

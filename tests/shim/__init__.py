@@ -11,10 +11,10 @@ from .machine import Machine
 machine = None
 
 
-def install(family, folder, kept=None):
-    """`folder` takes compiled files, and `kept` the text of each kernel."""
+def install(family, folder):
+    """`folder` takes compiled files."""
     global machine
-    machine = Machine(folder, kept)
+    machine = Machine(folder)
     extension = {"cuda": cuda.install, "hip": hip.install}[family](machine)
     owners.install_cupy(machine, family, extension)
     if family == "cuda":

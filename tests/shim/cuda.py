@@ -60,7 +60,6 @@ def install(machine):
 
     def compile(text, target):
         """A kernel's text is its binary. The version keeps those apart from real ones in a disk cache."""
-        machine.note_compiled(text, ".cu")
         return nvrtc.Output(text.encode() + b"\0", "")
 
     major, _ = nvrtc.version()

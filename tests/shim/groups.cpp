@@ -7,7 +7,8 @@
 struct Place { unsigned group, item; void (*barrier)(); };
 using Entry = void (*)(Place *, void **);
 
-constexpr unsigned MOST_ITEMS = 1024, STACK_BYTES = 1 << 18;
+// The odd part spreads the stacks over the sets of the cache.
+constexpr unsigned MOST_ITEMS = 1024, STACK_BYTES = (1 << 18) + 832;
 enum { WAITING = 1, DONE };
 
 static char stacks[MOST_ITEMS][STACK_BYTES];

@@ -31,7 +31,6 @@ def install(machine):
     def compile(program, count, options):
         """A kernel's text is its binary."""
         assert b"--offload-arch=gfx942:sramecc+:xnack-" in options[:count]
-        machine.note_compiled(handles[program].decode(), ".hip")
 
     runtime = {
         "hipRuntimeGetVersion": call(POINTER(c_int))(lambda version: put(version, 0)),

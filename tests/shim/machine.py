@@ -5,6 +5,7 @@ that allocated it. So a missing wait, or work on the wrong stream, gives a wrong
 """
 
 import ctypes
+import gc
 import itertools
 import re
 import shutil
@@ -74,9 +75,8 @@ class Launch(NamedTuple):
 
 
 class Machine:
-    def __init__(self, folder, kept):
-        self.folder, self.kept = Path(folder), kept
-        self.free_bytes, self.compiled, self.waits = MEMORY_BYTES, 0, 0
+    def __init__(self, folder):
+        self.folder, self.free_bytes = Path(folder), MEMORY_BYTES
         self.thread = _Thread()
         self.handles = {}  # Modules, kernels, events and programs.
         self._numbers, self._lock = itertools.count(0x1000), threading.RLock()
@@ -110,12 +110,6 @@ class Machine:
     def new(self, thing):
         self.handles[number := next(self._numbers)] = thing
         return number
-
-    def note_compiled(self, text, suffix):
-        self.compiled += 1
-        if self.kept:
-            self.kept.mkdir(parents=True, exist_ok=True)
-            (self.kept / (re.search(r" void (\w+)\(", text)[1] + suffix)).write_text(text)
 
     # Memory
 
@@ -175,12 +169,16 @@ class Machine:
 
     def wait(self, gpu, stream):
         with self._lock:
-            self.waits += 1
-            queue = self._queues[gpu, stream or 0]
-            work = [queue.popleft() for _ in range(len(queue))]
-            self._compile([step for step in work if isinstance(step, Launch)])
-            for step in work:
-                self._execute(step) if isinstance(step, Launch) else step()
+            queue, was_collecting = self._queues[gpu, stream or 0], gc.isenabled()
+            gc.disable()  # A finalizer that waited now would run later work first.
+            try:
+                work = [queue.popleft() for _ in range(len(queue))]
+                self._compile([step for step in work if isinstance(step, Launch)])
+                for step in work:
+                    self._execute(step) if isinstance(step, Launch) else step()
+            finally:
+                if was_collecting:
+                    gc.enable()
 
     def wait_for_all(self, gpu):
         for stream in [stream for other, stream in list(self._queues) if other == gpu]:

@@ -37,9 +37,6 @@ def _stream_type(machine):
         def __exit__(self, *_):
             machine.thread.streams[self.gpu] = self.before
 
-        def synchronize(self):
-            machine.wait(self.gpu, self.number)
-
     return Stream
 
 
@@ -76,7 +73,6 @@ def install_cupy(machine, family, extension):
         getDevice=lambda: machine.thread.gpu,
         getDeviceCount=lambda: GPUS,
         getDeviceProperties=lambda device: properties,
-        deviceSynchronize=lambda: machine.wait_for_all(machine.thread.gpu),
     )
     cuda = SimpleNamespace(
         runtime=runtime,
@@ -117,7 +113,6 @@ def install_torch(machine, family, monkeypatch):
         "is_available": lambda: True,
         "device_count": lambda: GPUS,
         "current_device": lambda: machine.thread.gpu,
-        "device": lambda device: _selected(machine, device),
         "get_device_properties": lambda _: SimpleNamespace(**properties, major=9, minor=0, gcnArchName=AMD),
         "current_stream": lambda device: SimpleNamespace(cuda_stream=machine.thread.streams[device]),
         "Stream": _stream_type(machine),
