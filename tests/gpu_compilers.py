@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 from shim.machine import clang
@@ -20,6 +21,13 @@ from stridewise.lang.dialects import CUDA
 
 NVIDIA, AMD = ("sm_80", "sm_90"), "gfx942"
 BATCH = 40  # Kernels in one program.
+
+
+def missing():
+    """What must be installed first, if anything."""
+    if not (find_spec("cuda") and find_spec("cudnn")):
+        return "cuda-bindings or cuDNN's frontend is missing: on Linux, install the `test` extra"
+    return None if clang() else "clang is missing: on Debian, install clang-19"
 
 
 def nvidia_spills(texts, target, *options):
@@ -68,6 +76,8 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--sample", type=int, default=1, help="take one in so many kernels")
     options, compiled, spilled = parser.parse_args(), 0, 0
+    if missing():
+        sys.exit(missing())
     for target, suffix in (*((target, "cu") for target in NVIDIA), (AMD, "hip")):
         texts = [path.read_text() for path in sorted(options.folder.glob(f"*.{suffix}"))[:: options.sample]]
         found = spills(texts, target)

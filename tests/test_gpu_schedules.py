@@ -7,13 +7,14 @@ import h100
 import numpy as np
 import pytest
 import warps
-from devices import H100
+from devices import H100, require
 
 import stridewise as sw
 from stridewise.backends.gpu.algorithms import conv, reduce
 from stridewise.lang.dialects import CUDA
 
 pytestmark = pytest.mark.cpu
+require(gpu_compilers.missing())
 
 UNITS = 132
 # Neighbouring items on neighbouring cells score 1, and on cells far apart 8. A window with a stride of 3

@@ -1,11 +1,13 @@
 """CUDA and HIP with no GPU: the real compilers, the drivers over the shim, and what is missing."""
 
 import functools
+import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import devices
 import gpu_compilers
 import h100
 import ml_dtypes
@@ -19,6 +21,7 @@ from stridewise.errors import DeviceError
 from stridewise.lang.dialects import CUDA, HIP
 
 pytestmark = pytest.mark.cpu
+devices.require(gpu_compilers.missing())
 
 KINDS = {
     "direct",
@@ -170,3 +173,14 @@ def test_the_shim_has_real_barriers(tmp_path):
     right, without, divergent = run_python(code, STRIDEWISE_CACHE_DIR=tmp_path / "cache").stdout.splitlines()
     assert (right, without) == ("True", "False")
     assert divergent.endswith("CUDA_ERROR_LAUNCH_FAILED")
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_with_the_cpu_in_its_place(tmp_path):
+    cases, report = "3x3 to 3, last|average pool 3, first|training|first result", tmp_path / "report.json"
+    command = [sys.executable, "-m", "benchmarks", "gpu", "--device", "cpu", "--filter", cases]
+    command += ["--batch", "2", "--rounds", "1", "--seconds", "0.001", "--json", report]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True, capture_output=True)
+    data = json.loads(report.read_text())
+    assert [case["ratio"] > 0 for case in data["cases"]] == [True] * 5
+    assert [{"stridewise", "pytorch"} <= set(figure) for figure in data["figures"].values()] == [True] * 3

@@ -29,9 +29,7 @@ MANY_ITEMS = 1 << 15
 
 
 def clang():
-    found = shutil.which("clang++-19") or shutil.which("clang++")
-    assert found, "these tests need clang 19 or later: on Debian, install clang-19"
-    return found
+    return shutil.which("clang++-19") or shutil.which("clang++")
 
 
 class Refusal(Exception):
@@ -76,6 +74,7 @@ class Launch(NamedTuple):
 
 class Machine:
     def __init__(self, folder):
+        assert clang(), "the shim needs clang: on Debian, install clang-19"
         self.folder, self.free_bytes = Path(folder), MEMORY_BYTES
         self.thread = _Thread()
         self.handles = {}  # Modules, kernels, events and programs.
