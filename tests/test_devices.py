@@ -210,6 +210,13 @@ def test_half_floats(half):
     assert_same(sw.conv(there(x), there(W)), reference(sw.conv)(x, W))
 
 
+def test_integers_wrap_as_numpys_do(monkeypatch):
+    monkeypatch.undo()  # It is an optimiser that would take a signed overflow for impossible.
+    x = np.int32([2**31 - 1, -(2**31), 5])
+    function = sw.compile(lambda x: (x + 1 > x, x - 1 < x, (x * 2) // 2, -x < 0, abs(x) < 0))
+    assert_same(function(there(x)), function(x))
+
+
 def test_results_are_arrays_that_pyopencl_computes_with(queue):
     y = sw.relu(cl.array.to_device(queue, X) * 2)
     assert_close((y + 1).get(), np.maximum(2 * X, 0) + 1)

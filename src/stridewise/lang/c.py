@@ -57,6 +57,7 @@ class _Printer:
         self.elements: dict[Register, Type] = {}  # What is stored at each base.
         self.written: set[Register] = set()
         self._bases: dict[Operand, Register] = {}  # Of each pointer that has moved from its own.
+        self._data: set[Operand] = set()  # What may come from memory, and so may overflow. An index cannot.
 
     def spell(self, type: Type) -> str:
         if type.element == "pointer":
@@ -122,6 +123,8 @@ class _Printer:
 
     def _expression(self, instruction: Instruction) -> str:
         result, operation, operands, _ = instruction
+        if result and (operation in ("load", "get") or not self._data.isdisjoint(operands)):
+            self._data.add(result)
         if operation in _OPERATORS:
             return self._arithmetic(operation, *operands)
         if operation in _COMPARISONS:
@@ -136,7 +139,7 @@ class _Printer:
     def _arithmetic(self, operation: str, a: Operand, b: Operand) -> str:
         type, left, right = a.type, self._name(a), self._name(b)
         symbol = "&" if (type.element, operation) == ("bool", "multiply") else _OPERATORS[operation]
-        is_index = type == self.index and operation != "shift_left"
+        is_index = type == self.index and operation != "shift_left" and self._data.isdisjoint((a, b))
         if type.is_float or type.element == "bool" or operation not in _OVERFLOWING or is_index:
             return f"{left} {symbol} {right}"
         # C leaves a signed overflow undefined, and widens short scalars to a signed type.
