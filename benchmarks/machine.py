@@ -7,7 +7,18 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-PACKAGES = ["stridewise", "numpy", "llvmlite", "torch", "timm", "onnxruntime", "openvino", "jax"]
+PACKAGES = [
+    "stridewise",
+    "numpy",
+    "llvmlite",
+    "torch",
+    "timm",
+    "onnxruntime",
+    "openvino",
+    "jax",
+    "pyopencl",
+    "tinygrad",
+]
 
 
 def usable_cores() -> int:
