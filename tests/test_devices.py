@@ -23,6 +23,8 @@ devices.require(why_not("opencl"))
 
 import pyopencl as cl  # noqa: E402
 import pyopencl.array  # noqa: E402
+import pyopencl.tools  # noqa: E402
+from pyopencl.characterize import has_coarse_grain_buffer_svm  # noqa: E402
 
 from stridewise.backends.gpu import launch, opencl  # noqa: E402
 
@@ -215,6 +217,18 @@ def test_integers_wrap_as_numpys_do(monkeypatch):
     x = np.int32([2**31 - 1, -(2**31), 5])
     function = sw.compile(lambda x: (x + 1 > x, x - 1 < x, (x * 2) // 2, -x < 0, abs(x) < 0))
     assert_same(function(there(x)), function(x))
+
+
+def test_a_float_may_be_a_device_array_with_no_axes():
+    assert_same(sw.leaky_relu(*there((X, np.array(0.5, np.float32)))), np.maximum(X, X / 2))
+
+
+def test_shared_virtual_memory(queue):
+    if not has_coarse_grain_buffer_svm(queue.device):
+        pytest.skip("the device has no shared virtual memory")
+    x = cl.array.to_device(queue, X, allocator=pyopencl.tools.SVMAllocator(queue.context, queue=queue))
+    assert_same(sw.relu(x[:1], out=x[1:]), np.maximum(X[:1], 0))
+    assert_same(x[:1], X[:1])
 
 
 def test_results_are_arrays_that_pyopencl_computes_with(queue):
@@ -527,7 +541,15 @@ def narrow_queue(other_queue, monkeypatch):
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_no_operation_needs_float64(narrow_queue, name):
+    """Nor does its gradient, which is only planned and built."""
     check_operation(name, narrow_queue)
+    x, *others, keywords = CALLS.get(name, (X, {}))
+
+    def total(x):
+        y = getattr(sw, name)(x, *others, **keywords)
+        return (y[0] if isinstance(y, tuple) else y).var()
+
+    assert "steps" in sw.compile(sw.grad(total)).explain(on(narrow_queue, x))
 
 
 def test_python_floats_and_gradients_need_no_float64(narrow_queue):
@@ -613,6 +635,16 @@ def test_a_missing_part_says_what_to_install(tmp_path, prelude, remedy):
     assert done.stdout.startswith("False 2.0")
     assert re.search(f"^Device opencl +unavailable.*{remedy}", done.stdout, re.MULTILINE)
     assert re.search(f"DeviceError: .*{remedy}", done.stderr.splitlines()[-1])
+
+
+def test_a_process_ends_only_after_its_queued_work(tmp_path):
+    """PoCL compiles a new kernel on a thread of its own, and crashes if the process ends meanwhile."""
+    code = """
+    import atexit
+    atexit.register(lambda: print(y.events[-1].command_execution_status))  # The last to run.
+    y = sw.gelu(sw.to_device(np.ones(5, np.float32), "opencl"))
+    """
+    assert int(run_python(code, POCL_CACHE_DIR=tmp_path).stdout) == cl.command_execution_status.COMPLETE
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -190,7 +190,9 @@ class _Operation:
 
     def _float(self, name: str, value: Any) -> Any:
         if type(value) is not float and (
-            isinstance(value, (str, bytes)) or np.ndim(value) or not hasattr(value, "__float__")
+            isinstance(value, (str, bytes))
+            or np.ndim(value)
+            or not (hasattr(value, "__float__") or kind_of(value))
         ):
             raise TypeError(f"{self._what(name)} must be a number, not {value!r}")
         return float(on_host(host_view(value, self._what(name))) if kind_of(value) else value)

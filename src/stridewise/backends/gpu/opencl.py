@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import itertools
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import NoneType
@@ -36,6 +38,16 @@ _EXHAUSTED = (
     cl.status_code.INVALID_BUFFER_SIZE,
 )
 _first_process = functools.cache(os.getpid)
+_drivers: weakref.WeakSet[OpenClDriver] = weakref.WeakSet()
+
+
+@atexit.register
+def _finish() -> None:
+    """PoCL crashes if the process ends while one of its threads compiles a queued kernel."""
+    if os.getpid() == _first_process():
+        for driver in list(_drivers):
+            with warnings.catch_warnings(action="ignore"):  # That a queue's `with` block has ended.
+                driver.commands.finish()
 
 
 def _refuse_if_forked() -> None:
@@ -154,6 +166,7 @@ class OpenClDriver(Driver):
         self._is_ordered = not queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
         self._largest = queue.device.max_mem_alloc_size
         self._borrowed: list[tuple[Any, list[Any]]] = []  # Other pools' memory, and the event that frees it.
+        _drivers.add(self)
 
     @property
     def memory_space(self) -> object:
@@ -200,12 +213,13 @@ class OpenClDriver(Driver):
             ) from None
 
     def read(self, array: DeviceArray, span: range) -> Host:
-        data = np.empty(len(span), np.uint8)
+        is_virtual = isinstance(array.memory, cl.SVMPointer)  # pyopencl copies that only from its start.
+        start = 0 if is_virtual else span.start
+        data = np.empty(span.stop - start, np.uint8)
+        extent: dict[str, Any] = {"byte_count": data.size} if is_virtual else {"src_offset": start}
         with self._guarded():
-            cl.enqueue_copy(
-                self.commands, data, array.memory, src_offset=span.start, wait_for=_events([array])
-            )
-        return data
+            cl.enqueue_copy(self.commands, data, array.memory, wait_for=_events([array]), **extent)
+        return data[span.start - start :]
 
     def wrap(self, array: DeviceArray) -> Any:
         if array.source is not None:
