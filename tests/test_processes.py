@@ -158,7 +158,15 @@ LONG_CALLS = {
 
 
 @needs_timers
-@pytest.mark.parametrize("name", LONG_CALLS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "one step",
+        "FFT",
+        "compile",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("many steps", "powers")),
+    ],
+)
 def test_ctrl_c_is_heard_within_a_second_of_work_and_the_next_call_is_right(name):
     """Time is the process's own CPU time, so a busy machine changes nothing."""
     code = f"""

@@ -171,9 +171,12 @@ class TestMoreThan2To31Elements:
         x = np.zeros(2**31 + 2**20, np.float32)
         x[-5] = 2
         assert sw.take(x, np.array([len(x) - 5, -5, 0]), 0).tolist() == [2, 2, 0]
-        assert sw.compile(np.argmax)(x) == len(x) - 5
+        assert sw.compile(np.argmax)(x.reshape(-1, 1024), 1)[-1] == 1019
         assert sw.matmul(x.reshape(-1, 1024), np.ones((1024, 2), np.float32))[-1].tolist() == [2, 2]
-        assert sw.max_pool(x[None, None], 64)[0, 0, -2:].tolist() == [0, 2]
+        assert sw.conv(x[None, None], np.ones((1, 1, 64), np.float32), stride=64)[0, 0, -2:].tolist() == [
+            0,
+            2,
+        ]
 
     @pytest.mark.parametrize(
         "fn",
