@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
         "README.md",
         "docs/operations.md",
         "docs/compile.md",
+        "docs/reliability.md",
         "docs/gradients.md",
         "docs/migrating.md",
         "docs/torch.md",
