@@ -8,7 +8,6 @@ import os
 import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from pathlib import Path
 from types import ModuleType
 
 from ..._version import __version__
@@ -48,14 +47,14 @@ def _default() -> int:
     if outermost.isdecimal() and int(outermost) > 0:
         limits.append(int(outermost))
     if sys.platform == "linux":
-        limits += _quotas(Path("/"))
+        limits += _quotas("/")
     return min(limits)
 
 
-def _quotas(root: Path) -> Iterator[int]:
+def _quotas(root: str) -> Iterator[int]:
     """The cores' worth of time, rounded up, that this process's control group and those above it allow."""
     try:
-        memberships = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()
+        memberships = os.fsdecode(_read(root, "proc/self/cgroup")).splitlines()
     except OSError:
         return
     for controllers, _, path in (line.partition(":")[2].partition(":") for line in memberships):
@@ -66,12 +65,18 @@ def _quotas(root: Path) -> Iterator[int]:
         else:
             continue
         # A container may know its group by the host's path, and yet have it mounted at the top.
-        for group in (leaf := Path(path.lstrip("/")), *leaf.parents):
+        groups = path.split("/")
+        for depth in range(1, len(groups) + 1):
             with contextlib.suppress(OSError, ValueError):  # No limit is spelled "max" or -1.
-                text = b" ".join((root / mount / group / name).read_bytes() for name in names)
+                text = b" ".join(_read(root, mount, *groups[:depth], name) for name in names)
                 quota, period = map(int, text.split())
                 if quota > 0 and period > 0:
                     yield -(-quota // period)
+
+
+def _read(*path: str) -> bytes:
+    with open(os.path.join(*path), "rb") as file:  # pathlib would add a tenth to the package's import time.
+        return file.read()
 
 
 def _count_again() -> None:
