@@ -157,14 +157,23 @@ class Fused(NamedTuple):
         return [value.spread(lanes) for value in values[len(self.results) :]]
 
     def store_tile(
-        self, k: Builder, tile: Sequence[Sequence[Value]], rows: Value, columns: int, is_first: Value
+        self,
+        k: Builder,
+        tile: Sequence[Sequence[Value]],
+        rows: Value,
+        columns: int,
+        is_first: Value,
+        last: Int | None = None,
     ) -> None:
         """Runs an epilogue on the first `rows` rows and `columns` lanes of a tile of accumulated vectors.
 
-        `is_first` says that the sums start afresh.
+        `is_first` says that the sums start afresh. `last` is the last vector's lanes, if it is known only
+        at run time.
         """
         element, lanes = tile[0][0].type
-        counts = {start: min(lanes, columns - start) for start in range(0, columns, lanes)}
+        counts: dict[int, Int] = {start: min(lanes, columns - start) for start in range(0, columns, lanes)}
+        if last is not None:
+            counts[max(counts)] = last
         totals = {
             start: [
                 k.variable(select(is_first, 0.0, t.moved(0, start).load(lanes, count))) for t in self.sums

@@ -28,7 +28,7 @@ from ..launch import Launch
 from .base import CpuAlgorithm, bind, lanes_for, with_channels_inside
 from .pad import padded, padded_windows
 from .reduce import is_side_sum
-from .tiling import FAR_BYTES, PREFETCHED_BYTES, Blocks, choose_tile, cut_blocks, unroll_for
+from .tiling import FAR_BYTES, PREFETCHED_BYTES, Blocks, choose_tile, cut_blocks, tail_of, unroll_for
 
 # With fewer channels than this, finding each tap's rows costs more than padding the input first.
 _FEW_CHANNELS = 16
@@ -115,6 +115,7 @@ class Product(CpuAlgorithm):
 
         full = [array for array in step.epilogue.operands if stride_along(array, row_run)]
         outputs = [stream(array, False) for array in (*step.epilogue.results, *full)]
+        tail, last_lanes = tail_of(tile, columns)
         arguments = ProductArguments(
             bind(load, lambda array: strides(array, is_input=True)),
             Tensor(w, (*(stack[run[-1]] if run else 0 for run in outer), *w.strides[-4:-2], Fixed(1))),
@@ -131,9 +132,10 @@ class Product(CpuAlgorithm):
             windows=tuple(map(WindowAxis.of, self.windows)),
             table=table,
             streams=(stream(load.operands[0], True), *outputs),
+            last_lanes=last_lanes,
             channels=channels,
         )
-        schedule = ProductSchedule(tile, reading, columns >= tile.columns, columns % tile.columns, unroll)
+        schedule = ProductSchedule(tile, reading, columns >= tile.columns, tail, unroll)
         staged_rows = ceil_div(tiles, tile_blocks) * tile.rows if reading == "staged" else 0
         scratch = staged_rows * depth * x.dtype.itemsize
         return Launch(product, schedule, arguments, math.prod(grid), scratch, flushes_denormals=True)

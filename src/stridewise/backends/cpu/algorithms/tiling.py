@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ....ir.layout import ceil_div
+from ....ir.layout import ceil_div, round_up
 from .. import isa
 from ..kernels.product import Tile
 from .base import MANY_TASKS
@@ -77,3 +77,12 @@ def cut_blocks(
         return Blocks(tile, tiles, min(tiles, max(tile_blocks, wanted // panel_blocks)), panel_blocks)
     tile_blocks = min(tiles, max(tile_blocks, wanted))
     return Blocks(tile, tiles, tile_blocks, min(panels, max(1, wanted // tile_blocks)))
+
+
+def tail_of(tile: Tile, columns: int) -> tuple[int, int | None]:
+    """The columns of a last, narrower panel, and the lanes of its last vector if those are left to run time.
+
+    Networks have multiples of 4, which are compiled in. All other counts share a few masked kernels.
+    """
+    tail = columns % tile.columns
+    return (round_up(tail, tile.lanes), tail % tile.lanes) if tail % min(4, tile.lanes) else (tail, None)

@@ -30,7 +30,7 @@ from .base import CpuAlgorithm, bind, lanes_for
 from .pad import padded_windows
 from .product import pack
 from .reduce import sum_parts
-from .tiling import FAR_BYTES, PREFETCHED_BYTES, choose_tile, cut_blocks, unroll_for
+from .tiling import FAR_BYTES, PREFETCHED_BYTES, choose_tile, cut_blocks, tail_of, unroll_for
 
 # Each part has a whole set of weights. Together they may take this much memory.
 _MOST_PARTIAL_BYTES = 64 << 20
@@ -77,6 +77,7 @@ class WeightProduct(CpuAlgorithm):
         )
         share = cells // rows if is_run and all(window.is_pointwise for window in self.windows) else 0
         stream = Stream(cells, ceil_div(share * itemsize * ceil_div(rows, tiles), panels))
+        tail, last_lanes = tail_of(tile, outputs)
         arguments = ProductArguments(
             bind(load, x_strides),
             Tensor(dy, (*dy.strides[:-2], Fixed(1))),
@@ -93,8 +94,9 @@ class WeightProduct(CpuAlgorithm):
             windows=tuple(WindowAxis(size, size, Fixed(1), Fixed(1), Fixed(1), Fixed(0)) for size in sizes),
             table=offsets.ravel().astype(np.int64),
             streams=((Tensor(x, (*x_strides(x)[: len(counts) + 1], share)), stream),),
+            last_lanes=last_lanes,
         )
-        schedule = ProductSchedule(tile, "offsets", outputs >= tile.columns, outputs % tile.columns, unroll)
+        schedule = ProductSchedule(tile, "offsets", outputs >= tile.columns, tail, unroll)
         return Launch(product, schedule, arguments, math.prod(grid), flushes_denormals=True)
 
 

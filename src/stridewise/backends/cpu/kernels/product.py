@@ -77,6 +77,7 @@ class ProductArguments(NamedTuple):
     windows: tuple[WindowAxis, ...]
     table: Any  # Zeros for "windows", and the offsets for "offsets".
     streams: tuple[tuple[Tensor, Stream], ...]  # Axes (*outer, row). A block fetches what the next will need.
+    last_lanes: Int | None  # Of the tail's last vector, where the schedule has rounded them up.
     channels: Int = 0  # At each tap of a window that is staged.
 
 
@@ -100,7 +101,7 @@ def product(k: Builder, tasks: Tasks, schedule: ProductSchedule, a: ProductArgum
         row = a.tiles.start(first_tile)
         fetched = [k.variable((t.at(*outer, row).data + stream.lead).address) for t, stream in a.streams]
 
-        def run_panel(number: Value, columns: int) -> None:
+        def run_panel(number: Value, columns: int, last: Int | None = None) -> None:
             panel = _Panel(
                 k, schedule, a, w.at(number).data, columns, k.variable(w.at(number + 1).data.address)
             )
@@ -109,14 +110,14 @@ def product(k: Builder, tasks: Tasks, schedule: ProductSchedule, a: ProductArgum
                 for position, (_, stream) in zip(fetched, a.streams):
                     stream.advance(position)
                 here = y.moved(row, number * schedule.tile.columns)
-                here.store_tile(k, panel.times(x, row, rows), rows, columns, is_first=tile == first_tile)
+                here.store_tile(k, panel.times(x, row, rows), rows, columns, tile == first_tile, last)
 
         if schedule.has_full_panels:
             with k.loop(first_panel, at_most(end_panel, a.panels - bool(schedule.tail))) as number:
                 run_panel(number, schedule.tile.columns)
         if schedule.tail:
             with k.when(end_panel == a.panels):
-                run_panel(end_panel - 1, schedule.tail)
+                run_panel(end_panel - 1, schedule.tail, a.last_lanes)
 
 
 def _stage(
