@@ -36,10 +36,10 @@ def test_the_table_shows_each_figure_and_compiling_apart(profile):
     assert lines[-1].startswith("Compiling: ")
 
 
-def test_the_trace_is_chromes_format(profile, tmp_path, on_cpu):
+def test_the_trace_is_chromes_format(profile, tmp_path):
     profile.save(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert [event["cat"] for event in events] == ["compile", *["direct", "strips" if on_cpu else "taps"] * 3]
+    assert [event["cat"] for event in events] == ["compile", *["direct", "taps"] * 3]
     assert {event["ph"] for event in events} == {"X"}
     assert sum(event["dur"] for event in events[1:]) == pytest.approx(profile.seconds * 1e6)
 
