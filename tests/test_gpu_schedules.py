@@ -105,5 +105,5 @@ def test_the_check_sees_a_plan_for_a_smaller_device():
 def test_the_check_sees_a_spill():
     (text,) = texts(h100.launches(sw.matmul, h100.blank((2048, 64)), h100.blank((64, 2048))))
     # Eight groups on one unit leave an item 32 registers.
-    cramped = text.replace("__launch_bounds__(256)", "__launch_bounds__(256, 8)")
+    cramped = text.replace("__launch_bounds__(256, 1)", "__launch_bounds__(256, 8)")
     assert gpu_compilers.spills([cramped], "sm_90")

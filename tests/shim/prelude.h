@@ -9,7 +9,7 @@ struct Index { unsigned x; };
 #define __syncthreads() place->barrier()
 #define __device__
 #define __global__
-#define __launch_bounds__(items)
+#define __launch_bounds__(items, groups)
 #define __shared__ static
 #define __umulhi(a, b) (unsigned)((unsigned long long)(a) * (b) >> 32)
 #define atomicCAS __sync_val_compare_and_swap

@@ -59,7 +59,8 @@ template <class To, class From> __device__ inline To bits(From from) {
     | _WIDE
     | {"int8": "signed char"}
     | {f"u{n}": f"unsigned {word}" for n, word in _WIDE.items()},
-    kernel='extern "C" __global__ __launch_bounds__({group}) void {name}',
+    # Without the 1, ptxas spills a few registers whenever that fits one more group on a unit.
+    kernel='extern "C" __global__ __launch_bounds__({group}, 1) void {name}',
     pointer="{type} *__restrict__",
     shared="__shared__",
     operations={
