@@ -192,3 +192,10 @@ def test_impossible_norms_and_sizes_are_named(call, message):
 
 def test_a_window_of_millions_of_cells_does_not_drift():
     assert_close(sw.adaptive_avg_pool(np.full((1, 1, 2_000_001), 0.1, np.float32), 2), [[[0.1, 0.1]]], 1e-4)
+
+
+def test_a_cell_that_an_edge_repeats_gets_each_windows_gradient_once():
+    x = np.random.default_rng(0).standard_normal((2, 8, 8, 16), np.float32).transpose(0, 3, 1, 2)
+    widths = [(0, 0), (0, 0), (1, 1), (1, 1)]
+    gradient = sw.grad(lambda x: sw.max_pool(sw.pad(x, widths, "edge"), 3, stride=2).sum())
+    assert_close(sw.compile(gradient)(x), sw.compile(gradient, reference=True)(x))

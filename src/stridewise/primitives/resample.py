@@ -14,7 +14,7 @@ import numpy as np
 from ..ir.layout import Shape
 from ..ir.node import Array, Host, Node, Primitive, Spec
 from .gather import Scatter
-from .taps import Table, Taps
+from .taps import Table, Taps, unweighted
 
 AxisTaps = tuple[Taps | None, ...]  # None leaves an axis as it is.
 
@@ -127,9 +127,8 @@ class Unpool(Scatter):
         """The sum over each cell's windows, and the shape of dy for it. None if there is a spare cell."""
         if self.length != math.prod(self.shape[2:]):
             return None
-        return Resample("sum", tuple(taps and taps.transposed for taps in self.taps)), _resized(
-            self.shape, self.taps
-        )
+        windows = tuple(taps and unweighted(taps.transposed) for taps in self.taps)
+        return Resample("sum", windows), _resized(self.shape, self.taps)
 
     def label(self) -> str:
         return "max pool gradient"

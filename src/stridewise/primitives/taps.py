@@ -66,6 +66,15 @@ def _transposed(taps: Taps) -> Entries:
     return taps.table.sources, taps.table.targets, taps.table.weights
 
 
+def unweighted(taps: Taps) -> Taps:
+    """The same cells, each once, even where a border repeats them."""
+    return Taps(taps.length, taps.outputs, _unweighted, (taps,))
+
+
+def _unweighted(taps: Taps) -> Entries:
+    return taps.table.targets, taps.table.sources, 1.0
+
+
 def in_stages(taps: Taps, most: int) -> tuple[Taps, Taps]:
     """Partial sums of at most so many taps, and then the sum of those."""
     parts = int(_parts(taps, most)[-1])
