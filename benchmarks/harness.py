@@ -62,7 +62,9 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(np.abs(actual - expected).max() / np.abs(expected).max())
 
 
-def check_agreement(results: Mapping[str, tuple[np.ndarray, ...]]) -> dict[str, float]:
+def check_agreement(
+    results: Mapping[str, tuple[np.ndarray, ...]], peer_tolerance: float = TOLERANCE
+) -> dict[str, float]:
     """Holds every result against the reference, which is the first peer's, and returns the errors."""
     reference = next((name for name in results if name != OURS), OURS)
     shapes = {name: [array.shape for array in arrays] for name, arrays in results.items()}
@@ -71,10 +73,11 @@ def check_agreement(results: Mapping[str, tuple[np.ndarray, ...]]) -> dict[str, 
         if shapes[name] != shapes[reference]:
             raise BenchmarkError(f"{name} gives shapes {shapes[name]}, and {reference} {shapes[reference]}")
         errors[name] = float(np.max(list(map(relative_error, arrays, results[reference]))))
-        if not errors[name] <= TOLERANCE:  # Written so that a NaN fails.
+        limit = TOLERANCE if name == OURS else peer_tolerance
+        if not errors[name] <= limit:  # Written so that a NaN fails.
             raise BenchmarkError(
                 f"{name} differs from {reference} by {errors[name]:.1e} of the largest value, "
-                f"and the limit is {TOLERANCE:.0e}"
+                f"and the limit is {limit:.0e}"
             )
     return errors
 
@@ -86,7 +89,8 @@ def compare(
     if not contenders:
         raise BenchmarkError("none of the chosen contenders runs this case: leave it out with --filter")
     workers = list(map(worker_for, contenders))
-    errors = check_agreement({worker.name: worker.load(contenders[worker.name]) for worker in workers})
+    results = {worker.name: worker.load(contenders[worker.name]) for worker in workers}
+    errors = check_agreement(results, getattr(options, "peer_tolerance", TOLERANCE))
     times = {key: [] for key in contenders}
     for _ in range(options.rounds):
         for worker in workers:

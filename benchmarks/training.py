@@ -15,13 +15,17 @@ from benchmarks.worker import Call, Contender
 
 DEFAULT_MODELS = ["mobilenetv2_100", "efficientnet_b0", "resnext50_32x4d"]
 EAGER = "pytorch-last"
-# The peers run channels-last, which is their best. Stridewise gets the network as timm makes it.
-BACKENDS = {OURS: "stridewise", EAGER: None, "inductor": "inductor"}
+# Stridewise and the first peer get the network as timm makes it. The others run channels-last, which is
+# faster.
+BACKENDS = {OURS: "stridewise", "pytorch": None, EAGER: None, "inductor": "inductor"}
+# Channels-last, PyTorch's logits lie 3e-4 from float64's, and channels-first 4e-6. So ours are held to the
+# first peer's by the usual limit, and the other peers by this one.
+PEER_TOLERANCE = 1e-2
 # The weights must barely move, or rounding errors would set the contenders on different paths.
 RATE = 1e-9
 
 
-def training_step(name: str, weights: Path, backend: str | None, batch: int, side: int, threads: int) -> Call:
+def training_step(name: str, weights: Path, key: str, batch: int, side: int, threads: int) -> Call:
     """Forward, backward and SGD. The loss and the head's gradient are compared.
 
     Deeper gradients differ by more than the harness allows, whenever rounding flips a rectifier.
@@ -29,7 +33,10 @@ def training_step(name: str, weights: Path, backend: str | None, batch: int, sid
     import torch
 
     torch.set_num_threads(threads)
-    layout = torch.contiguous_format if backend == "stridewise" else torch.channels_last
+    backend, layout = (
+        BACKENDS[key],
+        torch.contiguous_format if key in (OURS, "pytorch") else torch.channels_last,
+    )
     network = networks.load(name, weights).train().to(memory_format=layout)
     run = torch.compile(network, backend=backend) if backend else network
     optimizer = torch.optim.SGD(network.parameters(), RATE)
@@ -49,10 +56,7 @@ def training_step(name: str, weights: Path, backend: str | None, batch: int, sid
 
 def contenders(name: str, options: Namespace) -> dict[str, Contender]:
     weights = networks.weights_file(name, options.work)
-    return {
-        key: partial(training_step, name, weights, backend, options.batch, options.side)
-        for key, backend in BACKENDS.items()
-    }
+    return {key: partial(training_step, name, weights, key, options.batch, options.side) for key in BACKENDS}
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -68,7 +72,7 @@ def add_options(parser: ArgumentParser) -> None:
     add("--side", type=count, default=224, help="height and width of each image (%(default)s)")
     add("--no-memory", dest="memory", action="store_false", help="take only the times")
     add_comparison_options(parser, list(BACKENDS), seconds=0.5)
-    parser.set_defaults(rounds=5)
+    parser.set_defaults(rounds=5, peer_tolerance=PEER_TOLERANCE)
 
 
 def run(options: Namespace) -> Report:
