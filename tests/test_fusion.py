@@ -247,3 +247,11 @@ def test_batch_statistics_and_their_gradients_are_side_sums(rng):
 
 def test_results_that_differ_only_in_their_gradients_are_both_written(rng):
     assert_matches_reference(lambda x: (sw.relu(x), np.maximum(x, 0), x.clip(0)), normal(rng, (64, 64)))
+
+
+def test_recomputing_changes_no_layout():
+    def formula(x, y, z):
+        return (x * 2 + 1) * 3 + y * z * z
+
+    x, y, z = np.random.default_rng(0).standard_normal((3, 64, 64))
+    assert np.allclose(sw.compile(formula)(x.T, y, z), formula(x.T, y, z))

@@ -121,9 +121,17 @@ def recompute(outputs: Sequence[Node]) -> list[Node]:
             is_reduction = isinstance(node.primitive, Algorithm) and node.primitive.sweep(node) is not None
             get = read if is_reduction or isinstance(node.primitive, Elementwise) else in_memory
             inputs = tuple(get(source, position) for source in node.inputs)
-            replaced[node] = node if inputs == node.inputs else apply(node.primitive, *inputs)
+            replaced[node] = node if inputs == node.inputs else _rebuilt(node, inputs, position)
             clock += isinstance(node.primitive, Algorithm) and not is_reduction and node.size >= _LEAST_SIZE
     return [copy(node, ~i, "prompt") if node in roots else read(node, ~i) for i, node in enumerate(outputs)]
+
+
+def _rebuilt(node: Node, inputs: Sequence[Node], reader: int) -> Node:
+    """Layouts are settled, but a formula follows its deepest input, and a chain is shallower than it was."""
+    if (new := apply(node.primitive, *inputs)).spec == node.spec:
+        return new
+    link = Link(node.primitive.label(), node.dtype, tuple(range(len(inputs))))
+    return apply(Chain("chain", (link,), node.spec, reader, "prompt"), *inputs)
 
 
 def _roots(nodes: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, Node]:
