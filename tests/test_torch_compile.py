@@ -519,3 +519,13 @@ def test_openmp_lets_go_of_its_threads_before_a_long_plan_and_finds_them_again()
     while started <= threads():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def test_an_input_that_out_overwrites_later_still_gives_its_gradient():
+    def fn(x, w):
+        z = (x + w).tanh()
+        torch.mul(z.detach(), 2, out=w)
+        return z
+
+    x, w = torch.randn(4, 5, requires_grad=True), torch.randn(4, 5)
+    assert_close(*(torch.autograd.grad(f(x, w.clone()).sum(), x) for f in (compiled(fn), fn)))

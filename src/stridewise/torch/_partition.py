@@ -13,7 +13,7 @@ import operator
 from collections.abc import Iterable
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from stridewise.torch import _examples as examples
 from stridewise.torch._region import Region
@@ -34,7 +34,7 @@ class _Builder:
         self._copies: dict[Node, Node] = {}
         self._members: dict[Node, None] = {}  # Of the open region, in order.
         self._touched: set[int] = set()
-        self._later_writes = dict.fromkeys(node for node in support.reasons if is_in_place(node))
+        self._later_writes = {node: targets for node in support.reasons if (targets := _written(node))}
 
     def add(self, node: Node) -> None:
         memory = examples.storages(node, *node.all_input_nodes)
@@ -66,7 +66,7 @@ class _Builder:
                 dict.fromkeys(x for node in members for x in node.all_input_nodes if x not in members)
             )
             region = Region(_extracted(inputs, members, outputs), list(map(inputs.index, updated)))
-            overwritten = examples.storages(*(node.all_input_nodes[0] for node in self._later_writes))
+            overwritten = examples.storages(*(x for targets in self._later_writes.values() for x in targets))
             arguments = [self._copies[x] if x in updated else self._argument(x, overwritten) for x in inputs]
             call = self.graph.call_function(region, tuple(arguments))
             for number, node in enumerate(outputs):
@@ -79,6 +79,12 @@ class _Builder:
         if isinstance(examples.example(node), torch.Tensor) and examples.storages(node) & overwritten:
             return self.graph.call_function(_safe_from_writes, (self._copies[node],))
         return self._copies[node]
+
+
+def _written(node: Node) -> list[Node]:
+    targets = node.all_input_nodes[:1] if is_in_place(node) else []
+    map_arg(node.kwargs.get("out"), targets.append)
+    return targets
 
 
 def _safe_from_writes(tensor: torch.Tensor) -> torch.Tensor:
