@@ -26,6 +26,8 @@ from .base import GpuAlgorithm, bind, lanes_along, over_items, power_of_two_abov
 _MOST_TERMS, _FEWEST_TERMS = 512, 8
 # Items that read a whole request to memory together.
 _WARP = 32
+# So few terms are summed in less time than another stage takes to launch.
+_SMALL = 1 << 13
 # A team along an outer axis reads cells that lie as far apart as there are results. That pays if they are
 # fewer than this, or if the array is so small that a second stage would cost more.
 _FEWEST_RESULTS, _SMALL = 4, 1 << 16
@@ -109,7 +111,7 @@ def lower(device: Properties, node: Node, primitive: Reduce) -> Node:
                 team, device.group_size, max(_WARP, power_of_two_above(device.items_to_fill // results))
             )
         filling = min(ceil_div(device.items_to_fill, results * team), terms // (team * _FEWEST_TERMS))
-        parts = max(ceil_div(terms, team * _MOST_TERMS), filling if filling > 3 else 1)
+        parts = max(ceil_div(terms, team * _MOST_TERMS), filling if filling > 3 and x.size > _SMALL else 1)
         shape = tuple(
             parts if axis == axes[0] else 1 if axis in axes else n for axis, n in enumerate(x.shape)
         )
