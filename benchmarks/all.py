@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from benchmarks import BenchmarkError, overview
 from benchmarks.models import DEFAULT_MODELS
+from benchmarks.onnx import OTHER_TASKS, TEN_OTHERS
 from benchmarks.options import add_filter_option, chosen
 from benchmarks.report import Report
 
@@ -32,7 +33,8 @@ HEADLINE = " ".join(DEFAULT_MODELS)
 # ONNX Runtime has no switch that holds it to an instruction set.
 AVX2 = (("STRIDEWISE_ISA", "avx2"), ("ONEDNN_MAX_CPU_ISA", "AVX2"))
 RUNS = {
-    "networks": Run("onnx --memory", 7),
+    "headline": Run(f"onnx {HEADLINE} --memory", 31),
+    "networks": Run(f"onnx {' '.join(TEN_OTHERS + OTHER_TASKS)}", 7),
     "batch-16": Run(f"onnx {HEADLINE} --batch 16", 3),
     "one-thread": Run(f"onnx {HEADLINE} --threads 1", 7),
     "avx2": Run(f"onnx {HEADLINE} --contenders stridewise,openvino", 7, AVX2),

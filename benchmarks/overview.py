@@ -24,15 +24,15 @@ COLOURS = {
 def bars(saved: Mapping[str, Any]) -> Iterator[tuple[str, str, float]]:
     """The kind of work, its name and its ratio, for those runs that were saved."""
     inference, training, operations = COLOURS
-    ratios = {
-        run: {case["name"]: case["ratio"] for case in data.get("cases", ()) if case.get("ratio")}
-        for run, data in saved.items()
-    }
-    networks, single = ratios.get("networks", {}), ratios.get("convolutions", {}) | ratios.get("memory", {})
+
+    def ratios(*runs: str) -> dict[str, float]:
+        return {case["name"]: case["ratio"] for run in runs for case in saved.get(run, {}).get("cases", ())}
+
+    networks, single = ratios("networks", "headline"), ratios("convolutions", "memory")
     yield from ((inference, title, networks[name]) for name, title in NAMES.items() if name in networks)
     if networks.keys() >= set(TEN_OTHERS):
         yield inference, "Ten other classifiers (mean)", geometric_mean(map(networks.get, TEN_OTHERS))
-    yield from ((training, NAMES[name], ratio) for name, ratio in ratios.get("training", {}).items())
+    yield from ((training, NAMES[name], ratio) for name, ratio in ratios("training").items())
     for family, title in FAMILIES.items():
         if members := [ratio for name, ratio in single.items() if name.startswith(family)]:
             yield operations, f"{title} (mean)", geometric_mean(members)

@@ -32,7 +32,7 @@ class Report:
 
 
 def settings(options: Namespace) -> dict[str, float]:
-    return {name: getattr(options, name) for name in SETTINGS if name in options}
+    return {name: getattr(options, name) for name in SETTINGS if getattr(options, name, None)}
 
 
 def markdown_table(table: Table) -> str:

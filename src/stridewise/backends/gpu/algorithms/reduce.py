@@ -26,8 +26,6 @@ from .base import GpuAlgorithm, bind, lanes_along, over_items, power_of_two_abov
 _MOST_TERMS, _FEWEST_TERMS = 512, 8
 # Items that read a whole request to memory together.
 _WARP = 32
-# So few terms are summed in less time than another stage takes to launch.
-_SMALL = 1 << 13
 # A team along an outer axis reads cells that lie as far apart as there are results. That pays if they are
 # fewer than this, or if the array is so small that a second stage would cost more.
 _FEWEST_RESULTS, _SMALL = 4, 1 << 16
