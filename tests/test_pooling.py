@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import assert_matches_pytorch, draw_image
-from support import assert_close, assert_matches_reference, normal, pick, tensor
+from support import assert_close, assert_matches_reference, normal, pick, run_python, tensor
 
 import stridewise as sw
 
@@ -199,3 +199,9 @@ def test_a_cell_that_an_edge_repeats_gets_each_windows_gradient_once():
     widths = [(0, 0), (0, 0), (1, 1), (1, 1)]
     gradient = sw.grad(lambda x: sw.max_pool(sw.pad(x, widths, "edge"), 3, stride=2).sum())
     assert_close(sw.compile(gradient)(x), sw.compile(gradient, reference=True)(x))
+
+
+@pytest.mark.cpu
+def test_one_channel_in_vectors_of_two_lanes_has_its_gradient():
+    code = "print(sw.grad(lambda x: sw.max_pool(x, 3).sum())(np.array([[[1.0, 5, 2]]])).tolist())"
+    assert run_python(code, STRIDEWISE_ISA="generic").stdout.strip() == "[[[0.0, 1.0, 0.0]]]"

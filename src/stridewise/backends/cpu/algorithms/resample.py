@@ -79,6 +79,7 @@ class Resampling(CpuAlgorithm):
         arrays = [*x.operands, *y.arrays, *filter(None, (indices, winners))]
         outer = _runs(node, taps, self.line, [places, *(array.strides for array in arrays)])
         line = self.line or outer.pop()
+        assert self.line or not taps[line[0]], "a line with taps must be staged"
         outer = (
             outer if outer and not taps[outer[0][0]] else [(), *outer]
         )  # One kernel serves a batch of one and of many.
@@ -148,7 +149,7 @@ def lower_unpool(node: Node, unpool: Unpool) -> Node | None:
     """If vectors can run along the channels. Otherwise a scatter is quicker."""
     if not (gather := unpool.as_gather()) or node.inputs[1].strides[1] != 1:
         return None
-    if 2 * node.shape[1] < lanes_for(node.dtype):
+    if node.shape[1] < max(2, lanes_for(node.dtype) // 2):
         return None
     adjoint, (dy, winners) = gather[0], (reshape(source, gather[1]) for source in node.inputs)
     spec = Spec.dense(unpool.shape, node.dtype, channels_last(dy.ndim))
