@@ -36,7 +36,7 @@ class Pointer:
         """A vector of which only the first `count` lanes touch memory. The others hold any value."""
         k = self.address.k
         if self.streams and lanes > 1 and count is None:
-            for line in range(0, lanes * Type(self._stored_as).bits // 8, 64):
+            for line in range(0, lanes * self.itemsize, 64):
                 (self.viewed_as("uint8") + (_LEAD_BYTES + line)).prefetch()
         if isinstance(count, Value):
             value = k.read(Type(self._stored_as, lanes), "load_first", self.address, count)
@@ -81,6 +81,10 @@ class Pointer:
     def follow(self, storage: str) -> Pointer:
         """The pointer that is stored here."""
         return Pointer(self.viewed_as("pointer").load(), storage)
+
+    @property
+    def itemsize(self) -> int:
+        return Type(self._stored_as).bits // 8
 
     @property
     def _stored_as(self) -> str:

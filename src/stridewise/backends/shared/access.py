@@ -116,6 +116,11 @@ class Fused(NamedTuple):
     def without_axis(self, axis: int) -> Fused:
         return self._each(lambda t: Tensor(t.data, t.strides[:axis] + t.strides[axis + 1 :]))
 
+    @property
+    def along_rows(self) -> list[Tensor]:
+        """The operands that change from one row of a tile to the next."""
+        return [tensor for tensor in self.operands if not is_fixed(tensor.strides[-2], 0)]
+
     def for_part(self, part: Int) -> Fused:
         return self._replace(sums=tuple(tensor.at(part) for tensor in self.sums))
 

@@ -12,7 +12,7 @@ from ....primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Conv
 from ....primitives.elementwise import in_order
 from ....primitives.views import cut, reshape
 from ...shared import long_sums, transposed
-from . import fft, planes, product, strip_gradients, strips, weight_product, winograd
+from . import fft, outer, planes, product, strip_gradients, strips, weight_product, winograd
 from .base import has_few_channels, is_channels_first, lanes_for, with_channels_inside
 from .library import lower_reference
 from .strip_tables import Axis
@@ -132,4 +132,4 @@ def _grad_weight(node: Node, conv: ConvGradWeight) -> Node:
         return dw
     if strips.suits(conv.groups, inputs, outputs, lanes_for(node.dtype)):
         return strip_gradients.lower(node, conv)
-    return weight_product.lower(node, conv)
+    return (outer if outer.suits(node, conv) else weight_product).lower(node, conv)

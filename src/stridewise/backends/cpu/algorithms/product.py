@@ -100,12 +100,13 @@ class Product(CpuAlgorithm):
         if x.nbytes < min(w.nbytes, 2 * FAR_BYTES) and reading != "staged":
             order = [group, panel_block, *images, tile_block]
 
+        is_scattered = panel_blocks * self.groups > 1
+        is_far = math.prod(step.shape) * x.dtype.itemsize >= PREFETCHED_BYTES
+
         def stream(array: Operand, is_input: bool) -> tuple[Tensor, Stream]:
             *_, row = along = strides(array, is_input)[: len(outer) + 2]
             is_fetched = (
-                array.nbytes >= PREFETCHED_BYTES
-                and panel_blocks * self.groups == 1
-                and not (is_input and self.windows)
+                array.nbytes >= PREFETCHED_BYTES and not is_scattered and not (is_input and self.windows)
             )
             each = ceil_div(row * array.dtype.itemsize * ceil_div(rows, tiles), w.shape[-3])
             is_fetched &= 0 < row <= (channels if is_input else columns)
@@ -134,6 +135,7 @@ class Product(CpuAlgorithm):
             streams=(stream(load.operands[0], True), *outputs),
             last_lanes=last_lanes,
             channels=channels,
+            fetched_rows=tile.rows if is_scattered and is_far else 0,
         )
         schedule = ProductSchedule(tile, reading, columns >= tile.columns, tail, unroll)
         staged_rows = ceil_div(tiles, tile_blocks) * tile.rows if reading == "staged" else 0

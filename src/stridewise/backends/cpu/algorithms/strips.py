@@ -38,7 +38,7 @@ _MOST_SCRATCH = 4 << 20
 # Turning is unrolled over a vector's inputs, for at most this many squares.
 _MOST_SQUARES = 16
 # Arrays this large come from beyond the caches.
-_PREFETCHED_BYTES = 8 << 20
+_PREFETCHED_BYTES = 4 << 20
 # With this many taps a copy that fills the cache's sets evenly repays itself, even from channels-last.
 _WIDE_WINDOW = 80
 
@@ -126,10 +126,10 @@ class StripAlgorithm(CpuAlgorithm):
             cell = stride_along(array, tuple(range(2, len(array.shape))))
             return image, Fixed(1) if channel == 1 else channel, cell
 
-        arrays = x.operands[0], *(y.results if y.results or y.sums else y.operands)[:1]  # A sum may be all.
-        streams = (Stream(0, 0),) * len(arrays)
+        arrays = [x.operands[0], *y.results, *(array for array in y.operands if array.strides[-1])]
+        streams = [Stream(0, 0)] * len(arrays)
         if not is_turned and grid[1] == 1 and sum(array.nbytes for array in arrays) >= _PREFETCHED_BYTES:
-            streams = self._streams(arrays[0], arrays[-1])[: len(arrays)]
+            streams = self._streams(*arrays)
         return StripArguments(
             bind(x, strides),
             bind(y, strides, tiled=not is_turned),
@@ -145,23 +145,26 @@ class StripAlgorithm(CpuAlgorithm):
             spacing=Fixed(1) if last.dilation == 1 else last.spacing,
             dilation=Fixed(1) if last.dilation == 1 else last.dilation,
             vectors=self.vectors,
-            streams=streams,
+            streams=tuple(streams),
         )
 
-    def _streams(self, x: Operand, y: Operand) -> tuple[Stream, Stream]:
+    def _streams(self, x: Operand, *ys: Operand) -> list[Stream]:
         """They lead to the first row that a line does not need, or in one dimension by two strips."""
         *others, last = self.axes
         if others:
             below = sum(
                 (a.size - 1) * a.dilation // a.spread * step for a, step in zip(others, x.strides[2:])
             )
-            leads = below + x.strides[-2], y.strides[-2]
+            leads = [below + x.strides[-2], *(y.strides[-2] for y in ys)]
         else:
             ahead = 2 * self.schedule.outputs * last.spacing
-            leads = (ahead * last.stride + last.size * last.dilation) * x.strides[-1], ahead * y.strides[-1]
+            leads = [
+                (ahead * last.stride + last.size * last.dilation) * x.strides[-1],
+                *(ahead * y.strides[-1] for y in ys),
+            ]
         lines = self.images * self.cells // last.outputs
         visits = lines * ceil_div(last.outputs, self.schedule.outputs) * self.vectors
-        return Stream(leads[0], ceil_div(x.nbytes, visits)), Stream(leads[1], ceil_div(y.nbytes, visits))
+        return [Stream(lead, ceil_div(array.nbytes, visits)) for lead, array in zip(leads, (x, *ys))]
 
 
 class Strips(StripAlgorithm):

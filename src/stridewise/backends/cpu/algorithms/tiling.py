@@ -21,25 +21,32 @@ PREFETCHED_BYTES = 1 << 20
 LEAST_WORK = 12_000
 
 
+def tiles_for(columns: int, lanes: int) -> list[Tile]:
+    """The tallest tile of each width.
+
+    Beside the sums, registers hold one step's weights and one broadcast value: on AVX2 that makes 6 rows of
+    2 vectors or 4 of 3, on AVX-512 and NEON 8 rows of 3 or 6 of 4.
+    """
+    registers = isa.current().registers
+    widths = range(1, min(ceil_div(columns, lanes), 3 if registers < 32 else 4) + 1)
+    return [Tile(min(_MOST_ROWS, (registers - vectors - 1) // vectors), vectors, lanes) for vectors in widths]
+
+
+def step_cost(rows: int, vectors: int) -> float:
+    """Of one step of depth, in multiply-adds."""
+    loads = 0.1 * rows + 0.3 * vectors  # They are cheap, but weights come from further away.
+    return max(rows * vectors, rows + vectors, SUMS_IN_FLIGHT) + loads
+
+
 def choose_tile(columns: int, lanes: int) -> Tile:
     """The tile that spends the fewest cycles on a row of that many columns."""
-    registers, needed = isa.current().registers, ceil_div(columns, lanes)
-
-    def tile(vectors: int) -> Tile:
-        # Beside the sums, registers hold one step's weights and one broadcast value: on AVX2 that makes
-        # 6 rows of 2 vectors or 4 of 3, on AVX-512 and NEON 8 rows of 3 or 6 of 4.
-        return Tile(min(_MOST_ROWS, (registers - vectors - 1) // vectors), vectors, lanes)
-
-    def step_cost(rows: int, vectors: int) -> float:
-        loads = 0.1 * rows + 0.3 * vectors  # They are cheap, but weights come from further away.
-        return max(rows * vectors, rows + vectors, SUMS_IN_FLIGHT) + loads
 
     def cost(tile: Tile) -> float:
-        full, tail = divmod(needed, tile.vectors)
+        full, tail = divmod(ceil_div(columns, lanes), tile.vectors)
         tail_cost = step_cost(tile.rows, tail) + 2 if tail else 0  # A tail also doubles the code.
         return (full * step_cost(tile.rows, tile.vectors) + tail_cost) / tile.rows
 
-    return min(map(tile, range(1, min(needed, 3 if registers < 32 else 4) + 1)), key=cost)
+    return min(tiles_for(columns, lanes), key=cost)
 
 
 def unroll_for(tile: Tile, depth: int) -> int:

@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from ....ir.arrays import CACHE_LINE
 from ....lang.builder import Builder, Variable
 from ....lang.memory import Pointer
 from ....lang.program import ANY_LANE, Type
@@ -78,6 +79,7 @@ class ProductArguments(NamedTuple):
     table: Any  # Zeros for "windows", and the offsets for "offsets".
     streams: tuple[tuple[Tensor, Stream], ...]  # Axes (*outer, row). A block fetches what the next will need.
     last_lanes: Int | None  # Of the tail's last vector, where the schedule has rounded them up.
+    fetched_rows: Int = 0  # Where blocks are no runs of memory, each tile prefetches for its own epilogue.
     channels: Int = 0  # At each tap of a window that is staged.
 
 
@@ -110,6 +112,7 @@ def product(k: Builder, tasks: Tasks, schedule: ProductSchedule, a: ProductArgum
                 for position, (_, stream) in zip(fetched, a.streams):
                     stream.advance(position)
                 here = y.moved(row, number * schedule.tile.columns)
+                _fetch_tile(k, here, at_most(rows, a.fetched_rows), columns)
                 here.store_tile(k, panel.times(x, row, rows), rows, columns, tile == first_tile, last)
 
         if schedule.has_full_panels:
@@ -118,6 +121,13 @@ def product(k: Builder, tasks: Tasks, schedule: ProductSchedule, a: ProductArgum
         if schedule.tail:
             with k.when(end_panel == a.panels):
                 run_panel(end_panel - 1, schedule.tail, a.last_lanes)
+
+
+def _fetch_tile(k: Builder, y: Fused, rows: Value, columns: int) -> None:
+    with k.loop(rows) as row:
+        for tensor in (*y.results, *y.along_rows):
+            for column in range(0, columns, CACHE_LINE // tensor.data.itemsize):
+                tensor.moved(row, column).data.prefetch()
 
 
 def _stage(

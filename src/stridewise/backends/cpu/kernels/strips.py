@@ -106,7 +106,7 @@ class StripArguments(NamedTuple):
     spacing: Int  # Between the outputs of a strip.
     dilation: Int
     vectors: Int
-    streams: tuple[Stream, ...]  # Of x, and of y unless it is only summed.
+    streams: tuple[Stream, ...]  # Of x, and of y's results and its operands that change along a strip.
 
 
 def strips(k: Builder, tasks: Tasks, s: StripSchedule, a: StripArguments) -> None:
@@ -218,7 +218,7 @@ class _Block:
         k, s, a = self.k, self.s, self.a
         fetched = [k.variable(self.x.operands[0].data.address) for _ in a.streams]
         with self._places(self.x, self.y) as place:
-            arrays = place.x.operands[0], *place.y.results, *place.y.operands
+            arrays = place.x.operands[0], *place.y.results, *place.y.along_rows
             with k.when(place.starts_line):
                 for position, array, stream in zip(fetched, arrays, a.streams):
                     position.value = (array.data + stream.lead).address
