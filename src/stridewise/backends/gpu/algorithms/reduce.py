@@ -23,7 +23,7 @@ from ..launch import Launch
 from .base import GpuAlgorithm, bind, lanes_along, over_items, power_of_two_above
 
 # One item adds up at most this many terms, which bounds the rounding error, and is not started for fewer.
-_MOST_TERMS, _FEWEST_TERMS = 512, 8
+_MOST_TERMS, _FEWEST_TERMS = 256, 8
 # Items that read a whole request to memory together.
 _WARP = 32
 # A team along an outer axis reads cells that lie as far apart as there are results. That pays if they are
