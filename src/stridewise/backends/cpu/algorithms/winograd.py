@@ -39,6 +39,8 @@ from .tiling import FAR_BYTES, choose_tile, unroll_for
 _FEW_BLOCKS = 8
 # In vector multiply-adds, measured on AMD EPYCs: a vector's transform either way, by the side of a square.
 _TRANSFORM_COSTS = {2: 130, 4: 500}
+# Finding a square's cells, once for each group.
+_SQUARE_COST = 300
 # Fetching 64 bytes of weights from memory, and transforming a vector of them on each call.
 _FETCH_COST, _WEIGHT_COST = 18, 30
 
@@ -166,7 +168,7 @@ def _cost(node: Node, conv: Conv, side: int) -> float:
         max(products, fetch) + min(products, fetch) / 4 + _WEIGHT_COST * (not w.is_constant)
     )  # They overlap.
     transforms = _TRANSFORM_COSTS[side] * (ceil_div(w.shape[1], lanes) * windows[0].size + vectors)
-    return conv.groups * (weights * each + squares * transforms)
+    return conv.groups * (weights * each + squares * (transforms + _SQUARE_COST))
 
 
 def _tile(node: Node, conv: Conv, squares: int) -> Tile:
