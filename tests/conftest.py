@@ -99,8 +99,8 @@ def poison(monkeypatch, request):
         arena[:size] = 0xFF
         return arena, shelf
 
-    def poisoned_results(program):
-        results = allocate(program)
+    def poisoned_results(program, count=None):
+        results = allocate(program, count)
         for result in (result for result in results if isinstance(result, np.ndarray)):
             result[...] = 85 if result.dtype.kind in "biu" else np.nan
         return results

@@ -18,7 +18,7 @@ from stridewise.backends.cpu.launch import Launch
 from stridewise.ir.arrays import address_of
 from stridewise.ir.plan import Operand
 
-_Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
+_Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
 _NO_BASES = np.zeros(1, np.int64)
 
 
@@ -41,7 +41,7 @@ def install(monkeypatch):
 def _try(locate, step, launch, arrays, _):
     key, leaves = launch.flatten()
     kernel = _Kernel(jit.function(launch.kernel.__name__, key, launch.trace))
-    inputs = [*step.weights, *step.epilogue.operands, *(step.load.operands if step.load else ())]
+    inputs = step.inputs
     known = {*inputs, *step.epilogue.arrays}
 
     def copy_of(leaf, at_end):
@@ -60,7 +60,7 @@ def _try(locate, step, launch, arrays, _):
         )
         scratch = guarded(launch.scratch_bytes, np.uint8, at_end)
         scratch[...] = 0xFF
-        kernel(address_of(words), address_of(_NO_BASES), 0, launch.tasks, address_of(scratch))
+        kernel(address_of(words), address_of(_NO_BASES), 0, launch.tasks, address_of(scratch), 0)
         assert all(x.is_intact() for x in moved if isinstance(x, _Copy)), (
             f"{step.name} wrote outside its outputs"
         )

@@ -20,7 +20,7 @@ def norm(rng, channels):
 
 
 @pytest.mark.cpu
-def test_an_inverted_residual_block_is_six_steps(rng):
+def test_an_inverted_residual_block_is_five_steps(rng):
     shapes = (48, 16, 1, 1), (48, 1, 3, 3), (4, 48, 1, 1), (48, 4, 1, 1), (16, 48, 1, 1)
     expand, depthwise, squeeze, excite, project = (normal(rng, shape) / 3 for shape in shapes)
     norms = [norm(rng, channels) for channels in (48, 48, 16)]
@@ -34,8 +34,7 @@ def test_an_inverted_residual_block_is_six_steps(rng):
     x = normal(rng, (3, 16, 23, 19), layout="last")
     assert_matches_reference(block, x)
     assert steps(block, x) == [
-        "conv 1×1 > add, silu",
-        "conv 3×3 groups 48 > add, silu > sum",
+        "conv 1×1 > add, silu > conv 3×3 groups 48 > add, silu > sum",
         "sum > divide",
         "conv 1×1 > maximum",
         "conv 1×1 > sigmoid",

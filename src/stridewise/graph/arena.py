@@ -3,32 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from ..ir.arrays import CACHE_LINE
 from ..ir.layout import round_up
-from ..ir.node import Node
 
 
-def place(writes: Sequence[Sequence[Node]], last_reads: dict[Node, int]) -> tuple[dict[Node, int], int]:
-    """Offsets for what each step writes, and the arena's size.
+class Stay(NamedTuple):
+    """An array's bytes, and the first and last step that touch it."""
 
-    Each array takes the lowest gap that fits, so the same few places are used again while they are in
-    cache. What a step writes never overlaps what it reads, and kernels rely on that.
+    size: int
+    first: int
+    last: int
+
+
+def place(stays: Sequence[Stay], fixed: Sequence[tuple[int, Stay]] = (), room: int = 0) -> list[int]:
+    """An offset for each stay, beside those whose offsets are `fixed`. None lies across `room`.
+
+    What a step writes never overlaps what it reads, and kernels rely on that. The largest arrays go first.
+    Each is centred on a larger one if it can be: threads share out arrays from front to back, so the memory
+    then stays with the same cores, and taking a line from a distant one costs more than computing it.
     """
-    offsets: dict[Node, int] = {}
-    live: list[tuple[int, int, int]] = []  # Start, end and last read, by start.
-    size = 0
-    for step, nodes in enumerate(writes):
-        live = [span for span in live if span[2] >= step]
-        for node in nodes:
-            if node in offsets:  # An earlier step wrote another part of it.
-                continue
-            length, start = round_up(node.nbytes, CACHE_LINE), 0
-            for begin, end, _ in live:
-                if start + length <= begin:
-                    break
-                start = end
-            offsets[node] = start
-            live = sorted([*live, (start, start + length, last_reads[node])])
-            size = max(size, start + length)
-    return offsets, size
+    order = sorted(range(len(stays)), key=lambda number: -stays[number].size)
+    table = np.zeros((4, len(fixed) + len(stays)), np.int64)
+    for column, (offset, stay) in enumerate(fixed):
+        table[:, column] = offset, offset + round_up(stay.size, CACHE_LINE), stay.first, stay.last
+    offsets, centres = [0] * len(stays), list[int]()
+    for column, number in enumerate(order, len(fixed)):
+        (size, first, last), (starts, ends, firsts, lasts) = stays[number], table[:, :column]
+        size, is_live = round_up(size, CACHE_LINE), (firsts <= last) & (lasts >= first)
+        # Live arrays may overlap each other, at other times. Gap i is from lows[i] to highs[i].
+        starts, ends = (np.sort(np.append(edges[is_live], room)) for edges in (starts, ends))
+        lows, highs = np.append(0, ends), np.append(starts, np.iinfo(np.int64).max)
+        centred = np.array(centres, np.int64) - size // (2 * CACHE_LINE) * CACHE_LINE
+        fits = centred + size <= highs[np.searchsorted(lows, centred, "right") - 1]
+        if fits.any():
+            offsets[number] = int(centred[fits.argmax()])
+        else:
+            offsets[number] = int(lows[(highs - lows >= size).argmax()])
+            centres.append(offsets[number] + size // (2 * CACHE_LINE) * CACHE_LINE)
+        table[:, column] = offsets[number], offsets[number] + size, first, last
+    return offsets

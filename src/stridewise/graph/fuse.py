@@ -35,6 +35,7 @@ class Group:
     load: list[Node] = field(default_factory=list)
     epilogue: list[Node] = field(default_factory=list)
     sums: list[Node] = field(default_factory=list)
+    producer: Group | None = None
     is_read: bool = False
 
     @property
@@ -43,7 +44,8 @@ class Group:
 
     @property
     def nodes(self) -> list[Node]:
-        return [*self.load, *([self.first] if self.algorithm else []), *self.epilogue, *self.sums]
+        before = self.producer.nodes if self.producer else self.load
+        return [*before, *([self.first] if self.algorithm else []), *self.epilogue, *self.sums]
 
     def takes_epilogue(self, nodes: Sequence[Node]) -> bool:
         formula = [*self.epilogue, *nodes]

@@ -6,20 +6,22 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from ..ir.arrays import CACHE_LINE
 from ..ir.backend import Backend
 from ..ir.dtypes import name_of
-from ..ir.layout import Shape, broadcast_strides
+from ..ir.layout import Shape, broadcast_strides, round_up
 from ..ir.node import Argument, Node, Scalar, Spec, walk, walk_variables
-from ..ir.plan import Buffer, Expression, Formula, Operand, Plan, Step, Term
+from ..ir.plan import Buffer, Expression, Formula, Operand, Plan, Room, Step, Term
 from ..primitives.assemble import Place, is_assembly
 from ..primitives.elementwise import Elementwise
 from ..primitives.views import View, base_of
-from . import arena
 from .affine import fold_affine
+from .arena import Stay, place
 from .evaluate import fold
 from .fuse import Group, fuse
 from .lower import Chooser, deliver, lower
 from .merge import merge_passes
+from .pair import pair
 from .recompute import Chain, Link, by_depth, operations_of, recompute
 
 # Below this, offsets and sizes are safe in 64 bits.
@@ -32,6 +34,7 @@ def make_plan(
     arguments: int,
     backend: Backend,
     choose: Chooser,
+    room: Room | None = None,
 ) -> tuple[Plan, list[Node]]:
     """The plan that computes `outputs` into arrays with these specs, and the constant nodes that it uses."""
     _check_sizes(outputs, backend.memory_bytes)
@@ -41,7 +44,8 @@ def make_plan(
     )
     homes = recompute(deliver(lowered, results))
     groups = [group for group in merge_passes(fuse(sorted(homes, key=by_depth))) if group.first.size]
-    memory = _Memory(groups, homes)
+    groups = pair(groups, homes)
+    memory = _Memory(groups, homes, room or Room(0), arguments)
     steps = tuple(_step(group, memory) for group in groups)
     constants = tuple(fold(list(memory.constants)))
     return Plan(steps, arguments, results, constants, memory.arena_bytes), list(memory.constants)
@@ -62,24 +66,40 @@ def _check_sizes(outputs: Sequence[Node], memory: int) -> None:
 class _Memory:
     """Where each node that is not held in registers lives."""
 
-    def __init__(self, groups: Sequence[Group], homes: Sequence[Node]) -> None:
+    def __init__(self, groups: Sequence[Group], homes: Sequence[Node], room: Room, arguments: int) -> None:
         self.constants: dict[Node, int] = {}
         self._results = {node: position for position, node in enumerate(homes)}
         self._wholes = {
             part: node for node in walk_variables(homes) if is_assembly(node) for part in node.inputs
         }
+        self._scratch = {group.first.inputs[0] for group in groups if group.producer}
+        self._room, self._room_bytes = Buffer("argument", arguments - 1), room.size
+        first_writes: dict[Node, int] = {}
         last_reads: dict[Node, int] = {}
         for step, group in enumerate(groups):
             nodes = group.nodes
-            sources = {base_of(source) for node in nodes for source in node.inputs}
-            last_reads.update(dict.fromkeys(sources.difference(nodes), step))
-        temporaries = last_reads.keys() - self._results.keys()
-        written = ([self._wholes.get(node, node) for node in group.nodes] for group in groups)
-        writes = [[node for node in nodes if node in temporaries] for nodes in written]
-        self._offsets, self.arena_bytes = arena.place(writes, last_reads)
+            sources = (base_of(source) for node in nodes for source in node.inputs)
+            last_reads.update(dict.fromkeys(set(sources).difference(nodes), step))
+            for node in nodes:
+                first_writes.setdefault(self._wholes.get(node, node), step)
+        fixed = [
+            (offset, Stay(homes[position].nbytes, first_writes.get(homes[position], 0), len(groups)))
+            for position, offset in room.results.items()
+        ]
+        for node, step in last_reads.items():
+            if isinstance(node.primitive, Argument) and node.primitive.position in room.arguments:
+                fixed.append((room.arguments[node.primitive.position], Stay(node.nbytes, 0, step)))
+        stays = {
+            node: Stay(node.nbytes, step, last_reads[node])
+            for node, step in first_writes.items()
+            if node in last_reads and node not in self._results
+        }
+        self._offsets = dict(zip(stays, place(list(stays.values()), fixed, room.size)))
+        ends = (offset + round_up(node.nbytes, CACHE_LINE) for node, offset in self._offsets.items())
+        self.arena_bytes = max([room.size, *ends]) - room.size
 
     def holds(self, node: Node) -> bool:
-        return node in self._offsets or node in self._results or node in self._wholes
+        return any(node in nodes for nodes in (self._offsets, self._results, self._wholes, self._scratch))
 
     def operand(self, node: Node, shape: Shape | None = None) -> Operand:
         """The node's memory, broadcast to `shape`."""
@@ -96,8 +116,12 @@ class _Memory:
             buffer = Buffer("constant", self.constants.setdefault(base, len(self.constants)))
         elif base in self._results:
             buffer = Buffer("result", self._results[base])
+        elif base in self._scratch:
+            buffer = Buffer("scratch")
+        elif self._offsets[base] < self._room_bytes:
+            buffer, offset = self._room, offset + self._offsets[base]
         else:
-            buffer, offset = Buffer("arena"), offset + self._offsets[base]
+            buffer, offset = Buffer("arena"), offset + self._offsets[base] - self._room_bytes
         shape = node.shape if shape is None else shape
         return Operand(buffer, offset, shape, node.dtype, broadcast_strides(node.shape, node.strides, shape))
 
@@ -116,17 +140,10 @@ def _step(group: Group, memory: _Memory) -> Step:
     flops += _operations(load, anchor.inputs[0]) if load and anchor else 0
     flops += anchor.primitive.flops(anchor) if anchor else 0
     algorithm = group.algorithm.name if group.algorithm else "reduce" if group.sums else "map"
-    return Step(
-        anchor,
-        load,
-        weights,
-        epilogue,
-        shape,
-        _name(group, load, epilogue),
-        algorithm,
-        flops,
-        tuple(group.sums),
-    )
+    name, producer = _name(group, load, epilogue), _step(group.producer, memory) if group.producer else None
+    if producer:
+        name, flops = f"{producer.name} > {name}", flops + producer.flops
+    return Step(anchor, load, weights, epilogue, shape, name, algorithm, flops, tuple(group.sums), producer)
 
 
 def _operations(expression: Expression, over: Node) -> int:

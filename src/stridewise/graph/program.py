@@ -19,6 +19,7 @@ from .evaluate import evaluate
 
 if TYPE_CHECKING:
     from ..ir.backend import Backend
+    from ..ir.plan import Room
 
 T = TypeVar("T")
 
@@ -48,7 +49,7 @@ def result_spec(node: Node) -> Spec:
 
 class Program:
     def __init__(self, specs: Sequence[Spec], device: Device | None = None) -> None:
-        self._specs, self._device = specs, device
+        self.specs, self._device = specs, device
         self._blanks = [
             (shape, dtype, None, 0, tuple(stride * dtype.itemsize for stride in strides))
             for shape, dtype, strides in specs
@@ -57,17 +58,22 @@ class Program:
             specs
         )
 
-    def allocate(self) -> list[Host]:
-        """New arrays for the results."""
+    def allocate(self, count: int | None = None) -> list[Host]:
+        """New arrays for the results, or for the first few."""
         if self._is_small:
-            return [np.ndarray(*blank) for blank in self._blanks]
+            return [np.ndarray(*blank) for blank in self._blanks[:count]]
         if self._device:
-            arrays: list[Any] = list(map(self._device.empty, self._specs))
+            arrays: list[Any] = list(map(self._device.empty, self.specs[:count]))
             return arrays
         return [
             np.ndarray(shape, dtype, aligned_bytes(math.prod(shape) * dtype.itemsize, 4096), 0, strides)
-            for shape, dtype, _, _, strides in self._blanks
+            for shape, dtype, _, _, strides in self._blanks[:count]
         ]
+
+    def view(self, position: int, block: Host, offset: int) -> Host:
+        """An array for that result, in a block of bytes."""
+        shape, dtype, _, _, strides = self._blanks[position]
+        return np.ndarray(shape, dtype, block, offset, strides)
 
     def run(self, arguments: Iterable[Host], results: Sequence[Host]) -> None:
         raise NotImplementedError
@@ -85,6 +91,7 @@ class NativeProgram(Program):
         started: float,
         tune: bool = False,
         device: Device | None = None,
+        room: Room | None = None,
     ) -> None:
         """A result with no spec takes any layout. `started` is when tracing began, for the profile."""
         backend = backend_of(device)
@@ -94,7 +101,7 @@ class NativeProgram(Program):
         before = backend.kernel_counts()
         # Holding the constant nodes is what lets the next shape find them already folded and packed.
         self.plan, self._constants = make_plan(
-            outputs, specs, arguments, backend, functools.partial(choose, backend, tune)
+            outputs, specs, arguments, backend, functools.partial(choose, backend, tune), room
         )
         super().__init__(self.plan.results, device)
         self._executable = backend.link(self.plan)
@@ -127,7 +134,7 @@ class ReferenceProgram(Program):
 
     def run(self, arguments: Iterable[Host], results: Sequence[Any]) -> None:
         values = evaluate(self._outputs, list(map(on_host, arguments)))
-        for result, value, spec in zip(results, values, self._specs):
+        for result, value, spec in zip(results, values, self.specs):
             if self._device:
                 copy_into(result, self._device.upload(value.astype(spec.dtype), spec))
             else:

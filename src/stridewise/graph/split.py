@@ -3,33 +3,46 @@
 The forward plan gives the outputs and the *residuals*: those of its intermediate arrays that are worth
 keeping, in whatever layout suits. The backward plan reads them, the *saved* arguments and the outputs'
 gradients, called *cotangents*. It is made when the cotangents' layouts are known.
+
+On the host the residuals lie in one block, in the order in which they are made. So the forward plan has room
+for its other arrays where the later ones will be, and so has the last backward pass where they have been.
 """
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 
-from ..ir.devices import Device
+import numpy as np
+
+from ..ir.arrays import CACHE_LINE, address_of
+from ..ir.devices import Device, DeviceArray
 from ..ir.dtypes import is_float
+from ..ir.layout import round_up
 from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, substitute, walk
+from ..ir.plan import Room
 from ..primitives.views import Detach, Marker, reapply
 from .backward import Nodes, backward, worth_keeping
 from .program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
 
-# Takes the outputs, their specs (None for any layout) and the number of arguments.
-Planner = Callable[[Sequence[Node], Sequence[Spec | None], int], Program]
+# Takes the outputs, their specs (None for any layout), the number of arguments and any room.
+Planner = Callable[[Sequence[Node], Sequence[Spec | None], int, Room | None], Program]
+
+_PAGE = 4096
 
 Cotangents = Sequence[Host | None]  # One for each output. None stands for zeros.
 
 
 def planner(tune: bool = False, reference: bool = False, device: Device | None = None) -> Planner:
-    def plan(outputs: Sequence[Node], specs: Sequence[Spec | None], arguments: int) -> Program:
+    def plan(
+        outputs: Sequence[Node], specs: Sequence[Spec | None], arguments: int, room: Room | None
+    ) -> Program:
         if reference:
             return ReferenceProgram(
                 outputs, [spec or result_spec(x) for spec, x in zip(specs, outputs)], device
             )
-        return NativeProgram(outputs, specs, arguments, time.perf_counter(), tune, device)
+        return NativeProgram(outputs, specs, arguments, time.perf_counter(), tune, device, room)
 
     return plan
 
@@ -54,31 +67,55 @@ class Split:
         _, gradients = self._gradients([node.spec if node in active else None for node in outputs])
         needed = set(walk(gradients))
         self.saved = [position for position, node in enumerate(self._arguments) if node in needed]
-        self._residuals = worth_keeping(gradients, set(walk(outputs)))
+        self._residuals = tuple(
+            sorted(worth_keeping(gradients, set(walk(outputs))), key=lambda node: node.depth)
+        )
+        sizes = (round_up(node.nbytes, CACHE_LINE) for node in self._residuals)
+        *self._offsets, self._room_bytes = itertools.accumulate(sizes, initial=0)
+        room = None
+        if self._room_bytes and not any(isinstance(array, DeviceArray) for array in arrays):
+            room = Room(self._room_bytes, results=dict(enumerate(self._offsets, len(outputs))))
+        self._has_room = room is not None
         layouts = [*(specs or map(result_spec, outputs)), *(None for _ in self._residuals)]
-        self._forward = self._plan((*outputs, *self._residuals), layouts, len(arrays))
+        self._forward = self._plan((*outputs, *self._residuals), layouts, len(arrays) + self._has_room, room)
         self._backward = PlanCache[tuple[list[int], Program]]()
         self._derivatives = PlanCache[tuple[list[int], Split]]()
 
-    def forward(self, arrays: Sequence[Host]) -> tuple[list[Host], list[Host]]:
-        """The outputs and the residuals."""
-        results = self._forward.allocate()
+    def forward(self, arrays: Sequence[Host]) -> tuple[list[Host], list[Host], Host | None]:
+        """The outputs, the residuals, and the array that owns their block."""
+        count, memory = len(self._outputs), None
+        if self._has_room:
+            memory = np.empty(self._room_bytes + _PAGE, np.uint8)
+            block = _aligned(memory)
+            residuals = (
+                self._forward.view(i, block, offset) for i, offset in enumerate(self._offsets, count)
+            )
+            arrays, results = [*arrays, block], [*self._forward.allocate(count), *residuals]
+        else:
+            results = self._forward.allocate()
         self._forward.run(arrays, results)
-        return results[: len(self._outputs)], results[len(self._outputs) :]
+        return results[:count], results[count:], memory
 
-    def backward(self, kept: Sequence[Host], cotangents: Cotangents) -> dict[int, Host]:
+    def backward(
+        self, kept: Sequence[Host], cotangents: Cotangents, spent: Host | None = None
+    ) -> dict[int, Host]:
         """The gradients by position, from the saved arguments and then the residuals.
 
-        An argument that no cotangent reaches is left out.
+        An argument that no cotangent reaches is left out. `spent` owns the residuals' block, which
+        is then overwritten.
         """
-        arrays, key = _joined(kept, cotangents)
-        if (entry := self._backward.get(key)) is None:
+        (arrays, key), room, blocks = _joined(kept, cotangents), None, []
+        if spent is not None:  # Hooks may have moved the residuals, which is why their places are checked.
+            start, offsets = address_of(_aligned(spent)), dict(enumerate(self._offsets, len(self.saved)))
+            if all(address_of(kept[i]) == start + offset for i, offset in offsets.items()):
+                room, blocks = Room(self._room_bytes, arguments=offsets), [_aligned(spent)]
+        if (entry := self._backward.get((key, room is None))) is None:
             positions, gradients = self._over(arrays, cotangents, self._residuals)
-            program = self._plan(gradients, self._gradient_specs(positions), len(arrays))
-            entry = self._backward.keep(key, (positions, program))
+            program = self._plan(gradients, self._gradient_specs(positions), len(arrays) + len(blocks), room)
+            entry = self._backward.keep((key, room is None), (positions, program))
         positions, program = entry
         results = program.allocate()
-        program.run(arrays, results)
+        program.run(arrays + blocks, results)
         return dict(zip(positions, results))
 
     def derivative(
@@ -115,6 +152,10 @@ class Split:
 
     def _gradient_specs(self, positions: Sequence[int]) -> list[Spec]:
         return [result_spec(self._arguments[position]) for position in positions]
+
+
+def _aligned(memory: Host) -> Host:
+    return memory[-address_of(memory) % _PAGE :]
 
 
 def _arguments(arrays: Sequence[Host]) -> Nodes:

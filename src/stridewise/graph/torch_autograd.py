@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,14 +24,17 @@ class _Stridewise(torch.autograd.Function):
     def forward(
         context: Any, split: Split, arrays: Sequence[Host], positions: list[int], *tensors: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        results, residuals = split.forward(arrays)
+        results, residuals, memory = split.forward(arrays)
         outputs, given = tuple(map(TORCH.wrap, results)), dict(zip(positions, tensors))
         # PyTorch notices an edit to a tensor that it has saved. Nobody would notice one to another array.
         saved = [given[p] if p in given else TORCH.wrap(arrays[p].copy(order="K")) for p in split.saved]
         context.save_for_backward(*saved, *map(TORCH.wrap, residuals))
         context.mark_non_differentiable(*(y for y, has in zip(outputs, split.has_gradient) if not has))
         context.set_materialize_grads(False)
-        context.split, context.positions = split, positions
+        context.split, context.positions, context.is_spent = split, positions, False
+        context.memory = (
+            memory if memory is None else weakref.ref(memory)
+        )  # It lives as long as the residuals.
         return outputs
 
     # Where a function under torch.compile calls `backward()`, Dynamo would go on to trace our own Python.
@@ -42,9 +46,23 @@ class _Stridewise(torch.autograd.Function):
         if torch.is_grad_enabled():  # As under create_graph=True.
             gradients = _recorded(split, context.saved_tensors[: len(split.saved)], cotangents)
         else:
-            arrays = split.backward(list(map(_read, context.saved_tensors)), _read_some(cotangents))
+            kept = list(map(_read, context.saved_tensors))
+            arrays = split.backward(kept, _read_some(cotangents), _spend(context))
             gradients = {position: TORCH.wrap(array) for position, array in arrays.items()}
         return None, None, None, *map(gradients.get, context.positions)
+
+
+def _spend(context: Any) -> Host | None:
+    """The residuals' memory, unless PyTorch has been told to keep them for another backward pass."""
+    if context.is_spent:
+        raise RuntimeError(
+            "a backward pass that was cut short has used up the saved arrays: run the forward pass again"
+        )
+    if context.memory is None or torch._C._autograd._get_current_graph_task_keep_graph():
+        return None
+    memory: Host | None = context.memory()
+    context.is_spent = memory is not None
+    return memory
 
 
 def _recorded(

@@ -36,6 +36,10 @@ class Algorithm(Primitive):
         """Whether it can compute that reduction of its epilogue's value on the side."""
         return False
 
+    def takes_producer(self, node: Node, producer: Node) -> bool:
+        """Whether its tasks can run that algorithm's step in their scratch, to make its first input."""
+        return False
+
     def sweep(self, node: Node) -> object | None:
         """For a reduction that can run beside elementwise work: equal for those that can share one pass."""
         return None

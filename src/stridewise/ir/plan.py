@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -44,7 +44,7 @@ def is_light(operations: Sequence[str]) -> bool:
 
 
 class Buffer(NamedTuple):
-    kind: Literal["arena", "argument", "result", "constant"]
+    kind: Literal["arena", "argument", "result", "constant", "scratch"]
     number: int = 0
 
 
@@ -87,6 +87,8 @@ class Step:
     The anchor's algorithm reads its first input through the `load` expression, and its other inputs from
     `weights`. Each value that it accumulates goes through the `epilogue` on its way to memory, and into
     the epilogue's side sums. A step with no anchor is an epilogue alone.
+
+    With a `producer`, the first input is "scratch": each task runs that step for just the part that it needs.
     """
 
     anchor: Node | None
@@ -98,12 +100,17 @@ class Step:
     algorithm: str
     flops: int
     reductions: tuple[Node, ...] = ()  # The nodes of the side sums.
+    producer: Step | None = None
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        first = self.producer.inputs if self.producer else self.load.operands if self.load else ()
+        return *first, *self.weights, *self.epilogue.operands
 
     @property
     def nbytes(self) -> int:
         """What it reads and writes, if each array moves once."""
-        arrays = {*(self.load.arrays if self.load else ()), *self.weights, *self.epilogue.arrays}
-        return sum(array.nbytes for array in arrays)
+        return sum(array.nbytes for array in {*self.inputs, *self.epilogue.arrays})
 
 
 @dataclass(frozen=True)
@@ -113,3 +120,14 @@ class Plan:
     results: tuple[Spec, ...]
     constants: tuple[Host, ...]
     arena_bytes: int
+
+
+class Room(NamedTuple):
+    """A block of the caller's, which is a plan's last argument. The plan may use what is vacant in it.
+
+    Arguments lie in it until their last read, and results from their first write. Both go by position.
+    """
+
+    size: int
+    arguments: Mapping[int, int] = {}
+    results: Mapping[int, int] = {}

@@ -302,8 +302,10 @@ class _Printer:
         counts = self._let(self._splat(Type("int32", type.lanes), f"i32 {narrow}"))
         return f"<{type.lanes} x i1> {self._let(f'icmp slt {_indices(range(type.lanes))}, {counts}')}"
 
-    def _print_prefetch(self, _: Instruction, address: Operand) -> str:
-        return self._intrinsic("void", "prefetch.p0", _typed(address), "i32 0", "i32 2", "i32 1")
+    def _print_prefetch(self, instruction: Instruction, address: Operand) -> str:
+        return self._intrinsic(
+            "void", "prefetch.p0", _typed(address), f"i32 {instruction.detail}", "i32 2", "i32 1"
+        )
 
     # What the thread pool needs
 

@@ -19,6 +19,7 @@ import stridewise as sw
 from stridewise.graph.program import Program
 from stridewise.graph.split import planner
 from stridewise.ir.node import Host, Node, Spec
+from stridewise.ir.plan import Room
 
 # Releasing one of OpenMP's threads and starting it again takes 0.2 ms on an AMD EPYC. A plan that takes
 # this long for each thread loses more than that to their spinning.
@@ -30,17 +31,15 @@ _process = os.getpid()  # In a forked child, OpenMP would wait for threads that 
 _chosen = _followed = 0  # Stridewise's own number of threads, and the one that was last set here.
 
 
-def plan(outputs: Sequence[Node], specs: Sequence[Spec | None], arguments: int) -> Program:
+def plan(outputs: Sequence[Node], specs: Sequence[Spec | None], arguments: int, room: Room | None) -> Program:
     """A planner for `Split`, so that backward passes take their turn too."""
-    return _TakingTurns(planner()(outputs, specs, arguments))
+    return _TakingTurns(planner()(outputs, specs, arguments, room))
 
 
 class _TakingTurns(Program):
     def __init__(self, program: Program) -> None:
+        super().__init__(program.specs)
         self._program, self._seconds = program, math.inf
-
-    def allocate(self) -> list[Host]:
-        return self._program.allocate()
 
     def run(self, arguments: Iterable[Host], results: Sequence[Host]) -> None:
         threads = _follow_pytorch()

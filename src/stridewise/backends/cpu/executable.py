@@ -58,7 +58,7 @@ class CpuExecutable:
         arrays = 1 + plan.arguments + len(plan.results)
         self._buffers_at = round_up(8 * (1 + arrays) - FAULT.offset, CACHE_LINE)
         self._scratch_at = self._buffers_at + plan.arena_bytes
-        native = [launch for launch in launches if isinstance(launch, Launch)]
+        native = [stage for launch in launches if isinstance(launch, Launch) for stage in launch.stages]
         self._scratch_bytes = round_up(max((launch.scratch_bytes for launch in native), default=0), 128)
         self._can_fault = any(launch.error for launch in native)
 
@@ -78,12 +78,12 @@ class CpuExecutable:
             if isinstance(launch, LibraryCall):
                 self._steps.append([_Segment(at, at, functools.partial(self._call, launch))])
                 continue
-            kernel, leaves = next(linked)
-            arguments = self._keep(
-                np.array([word for leaf in leaves for word in self._words(leaf)], np.int64)
-            )
+            row = [0] * LaunchWord.FIRST
+            for slot, _, (kernel, leaves) in zip(itertools.count(0, 2), launch.stages, linked):
+                arguments = np.array([word for leaf in leaves for word in self._words(leaf)], np.int64)
+                row[slot : slot + 2] = kernel, self._keep(arguments)
             mode, is_shared = _FLOAT_MODES[launch.flushes_denormals], _cost(step) >= _SHARED_COST
-            row = [kernel, arguments, 0, launch.tasks, mode, is_shared]
+            row += [0, launch.tasks, mode, is_shared]
             if (guess := _seconds(step)) > _SEGMENT_SECONDS:
                 segments = [_Segment(at, at, functools.partial(self._run_in_slices, header + row, guess))]
             else:
@@ -180,7 +180,9 @@ def _cost(step: Step) -> int:
 def _seconds(step: Step) -> float:
     """About how long one core takes."""
     operations, itemsize = step.flops, 4
-    for expression in filter(None, (step.load, step.epilogue)):
+    for expression in filter(
+        None, (step.load, step.epilogue, step.producer.epilogue if step.producer else None)
+    ):
         terms, arrays = expression.formula.terms, expression.arrays
         heavy = sum(not is_light([term.operation]) for term in terms if term.arguments)
         cells = max((math.prod(array.shape) for array in arrays), default=0)

@@ -33,6 +33,7 @@ class Tasks(NamedTuple):
     first: Value
     end: Value
     scratch: Pointer
+    resumes: Value  # Whether the scratch is as the task before the first left it.
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,17 @@ class Launch:
     """Tasks are independent. How they are cut depends on shapes alone, so any threads give the same bits."""
 
     kernel: Callable[[Builder, Tasks, Any, Any], None]
-    schedule: object  # Compiled in.
-    arguments: tuple[Any, ...]
+    schedule: Any  # Compiled in.
+    arguments: Any  # A tree of tuples.
     tasks: int
     scratch_bytes: int = 0
     flushes_denormals: bool = False
     error: Callable[[int], Exception] | None = None  # For the index that its kernel reports.
+    then: Launch | None = None  # A second kernel, which runs each task straight after, in the same scratch.
+
+    @property
+    def stages(self) -> list[Launch]:
+        return [self, self.then] if self.then else [self]
 
     def flatten(self) -> tuple[object, list[Leaf]]:
         """All that is compiled in, and the leaves that are passed at run time."""
@@ -53,10 +59,12 @@ class Launch:
         return (self.schedule, outline(self.arguments, leaves)), leaves
 
     def trace(self) -> Program:
-        """kernel(argument words, base addresses, first task, end, scratch). A location takes two words."""
+        """kernel(argument words, base addresses, *tasks). A location takes two words."""
         k = Builder(converts_halves=isa.current().name != "generic")
         words, bases = Pointer(k.parameter(), "int64"), Pointer(k.parameter(), "pointer")
-        tasks = Tasks(k.parameter(INDEX), k.parameter(INDEX), Pointer(k.parameter(), "uint8"))
+        tasks = Tasks(
+            k.parameter(INDEX), k.parameter(INDEX), Pointer(k.parameter(), "uint8"), k.parameter(INDEX) != 0
+        )
         loads = ((words + position).load() for position in itertools.count())
 
         def read(leaf: Leaf) -> Value | Pointer:

@@ -15,7 +15,7 @@ from enum import IntEnum
 
 from ...lang.builder import Builder
 from ...lang.memory import Pointer
-from ...lang.program import INDEX, Program
+from ...lang.program import INDEX, Program, Type
 from ...lang.threads import Atomic, call, float_mode, pause, set_float_mode
 from ...lang.values import Int, Value, at_least, select
 
@@ -48,7 +48,7 @@ class PlanWord(IntEnum):
 
 
 class LaunchWord(IntEnum):
-    KERNEL, ARGUMENTS, FIRST, END, FLOAT_MODE, IS_SHARED, SIZE = range(7)
+    KERNEL, ARGUMENTS, SECOND_KERNEL, SECOND_ARGUMENTS, FIRST, END, FLOAT_MODE, IS_SHARED, SIZE = range(9)
 
 
 class _Pool:
@@ -82,7 +82,7 @@ class _Pool:
     def work(self, me: Int) -> None:
         """Claims and runs tasks until every share is empty."""
         k, words = self.k, self.words
-        done = k.variable(0)
+        done, reached = k.variable(0), k.variable(-1)  # The launch cannot end before this call does.
         with k.loop(self.threads) as distance:
             thread = distance + me
             share = Atomic(self.record(select(thread < self.threads, thread, thread - self.threads)))
@@ -96,8 +96,8 @@ class _Pool:
                     scratch = (words + PoolWord.SCRATCH).follow("uint8")
                     scratch += (words + PoolWord.SCRATCH_BYTES).load() * me
                     launch, bases = ((words + w).follow("int64") for w in (PoolWord.LAUNCH, PoolWord.BASES))
-                    _execute(launch, bases, first, first + count, scratch)
-                    done.value += count
+                    _execute(launch, bases, first, first + count, scratch, first == reached.value)
+                    done.value, reached.value = done.value + count, first + count
         with k.when(done.value > 0):
             self[PoolWord.PENDING].add(-done.value)
 
@@ -121,16 +121,20 @@ class _Pool:
         self[PoolWord.SLEEPERS].add(-1)
 
 
-def _execute(launch: Pointer, bases: Pointer, first: Value, end: Value, scratch: Pointer) -> None:
+def _execute(
+    launch: Pointer, bases: Pointer, first: Value, end: Value, scratch: Pointer, resumes: Value
+) -> None:
+    def stage(kernel: LaunchWord, low: Value, high: Value, resumes: Value) -> None:
+        arguments = (launch + (kernel + 1)).follow("int64")
+        call(launch + kernel, arguments, bases, low, high, scratch, resumes.cast("int64"))
+
+    k = first.k
     set_float_mode((launch + LaunchWord.FLOAT_MODE).load())
-    call(
-        launch + LaunchWord.KERNEL,
-        (launch + LaunchWord.ARGUMENTS).follow("int64"),
-        bases,
-        first,
-        end,
-        scratch,
-    )
+    with k.when((launch + LaunchWord.SECOND_KERNEL).load() == 0):
+        stage(LaunchWord.KERNEL, first, end, resumes)
+    with k.otherwise(), k.loop(first, end) as task:
+        for kernel in (LaunchWord.KERNEL, LaunchWord.SECOND_KERNEL):
+            stage(kernel, task, task + 1, resumes | (task != first))
 
 
 def run() -> Program:
@@ -171,7 +175,7 @@ def run() -> Program:
                 pool.idle(looks.value)
                 looks.value += 1
         with k.otherwise():
-            _execute(launch, bases, first, end, scratch)
+            _execute(launch, bases, first, end, scratch, k.convert(False, Type("bool")))
     with k.when(owns.value != 0):
         pool[PoolWord.OWNED].store(0)
     set_float_mode(callers_mode)

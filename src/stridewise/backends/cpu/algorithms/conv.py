@@ -132,4 +132,4 @@ def _grad_weight(node: Node, conv: ConvGradWeight) -> Node:
         return dw
     if strips.suits(conv.groups, inputs, outputs, lanes_for(node.dtype)):
         return strip_gradients.lower(node, conv)
-    return (outer if outer.suits(node, conv) else weight_product).lower(node, conv)
+    return outer.lower(node, conv) if outer.suits(node, conv) else weight_product.lower(node, conv)

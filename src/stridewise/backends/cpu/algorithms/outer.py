@@ -24,8 +24,8 @@ from .base import MANY_TASKS, CpuAlgorithm, bind, lanes_for
 from .reduce import sum_parts
 from .tiling import FAR_BYTES, LEAST_WORK, step_cost, tiles_for
 
-# Pixels that are staged at once. One panel of them stays in the first cache.
-_CHUNK = 96
+# Pixels that are staged at once.
+_CHUNK = 128
 # The most chunks that one partial sum adds up, which bounds its rounding error.
 _MOST_CHUNKS = 256
 # In multiply-adds: staging a vector of the narrow side and of the wide, and summing one of a partial result.
@@ -115,9 +115,9 @@ def _grid(tile: Tile, pixels: int, rows: int, columns: int, itemsize: int) -> tu
     chunks = ceil_div(pixels, _CHUNK)
     wanted = max(1, min(MANY_TASKS, pixels * rows * columns // (tile.lanes * LEAST_WORK)))
 
-    def with_parts(blocks: tuple[int, int]) -> tuple[int, int, int]:
+    def with_parts(blocks: tuple[int, ...]) -> tuple[int, int, int]:
         parts = max(ceil_div(wanted, math.prod(blocks)), ceil_div(chunks, _MOST_CHUNKS))
-        return min(parts, chunks), *blocks
+        return min(parts, chunks), blocks[0], blocks[1]
 
     def cost(grid: tuple[int, int, int]) -> tuple[bool, int, float]:
         depth, height, width = (whole / pieces for whole, pieces in zip((pixels, rows, columns), grid))

@@ -91,7 +91,6 @@ class Product(CpuAlgorithm):
         )
         if reading == "offsets":
             table = _offsets(self.windows, channels, load.operands[0].strides)
-        unroll = unroll_for(tile, depth)
 
         # Threads take neighbouring tasks. Where x fits each one's cache, they divide the weights instead.
         grid = [*extents, self.groups, tile_blocks, panel_blocks]
@@ -117,6 +116,7 @@ class Product(CpuAlgorithm):
         full = [array for array in step.epilogue.operands if stride_along(array, row_run)]
         outputs = [stream(array, False) for array in (*step.epilogue.results, *full)]
         tail, last_lanes = tail_of(tile, columns)
+        schedule = ProductSchedule(tile, reading, columns >= tile.columns, tail, unroll_for(tile, depth))
         arguments = ProductArguments(
             bind(load, lambda array: strides(array, is_input=True)),
             Tensor(w, (*(stack[run[-1]] if run else 0 for run in outer), *w.strides[-4:-2], Fixed(1))),
@@ -127,17 +127,14 @@ class Product(CpuAlgorithm):
             panel_blocks=Cut.of(w.shape[-3], panel_blocks),
             depth=depth,
             panels=w.shape[-3],
-            prefetch_bytes=min(
-                CACHE_LINE, ceil_div(min(unroll, 2) * tile.columns * x.dtype.itemsize, tiles // tile_blocks)
-            ),
+            prefetch_bytes=prefetch_rate(schedule, x.dtype.itemsize, tiles // tile_blocks),
             windows=tuple(map(WindowAxis.of, self.windows)),
             table=table,
             streams=(stream(load.operands[0], True), *outputs),
             last_lanes=last_lanes,
             channels=channels,
-            fetched_rows=tile.rows if is_scattered and is_far else 0,
+            fetched_rows=tile.rows if (is_scattered and is_far) else 0,
         )
-        schedule = ProductSchedule(tile, reading, columns >= tile.columns, tail, unroll)
         staged_rows = ceil_div(tiles, tile_blocks) * tile.rows if reading == "staged" else 0
         scratch = staged_rows * depth * x.dtype.itemsize
         return Launch(product, schedule, arguments, math.prod(grid), scratch, flushes_denormals=True)
@@ -158,9 +155,14 @@ class ConvProduct(Product):
         return self._blocks(node, node.shape[0], math.prod(node.shape[2:])).tile_blocks
 
     def _runs(self, step: Step, arrays: list[Strides], stack: Strides) -> tuple[list[Run], Run]:
-        if self.windows or step.epilogue.sums:
+        if self.windows or step.epilogue.sums or step.epilogue.results[0].buffer.kind == "scratch":
             return [(0,)], tuple(range(2, len(step.shape)))
         return super()._runs(step, arrays, stack)
+
+
+def prefetch_rate(schedule: ProductSchedule, itemsize: int, tiles: int) -> int:
+    """So that a block of that many tiles fetches the next panel once."""
+    return min(CACHE_LINE, ceil_div(min(schedule.unroll, 2) * schedule.tile.columns * itemsize, tiles))
 
 
 def _offsets(windows: Windows, channels: int, strides: Strides) -> Host:

@@ -23,6 +23,7 @@ from ..kernels.strips import StripArguments, StripSchedule, strips
 from ..launch import Launch
 from .base import MANY_TASKS, CpuAlgorithm, bind, is_channels_first, lanes_for, with_channels_inside
 from .pad import padded
+from .product import ConvProduct
 from .reduce import is_side_sum
 from .strip_tables import Axis, Tables, cut_into_blocks, other_axes
 from .tiling import FAR_BYTES, SUMS_IN_FLIGHT
@@ -175,6 +176,15 @@ class Strips(StripAlgorithm):
 
     def takes_sum(self, node: Node, reduction: Node) -> bool:
         return is_side_sum(node, reduction)
+
+    def takes_producer(self, node: Node, producer: Node) -> bool:
+        """A product that widens its input, where a vector of outputs needs only the same channels."""
+        s, product, x = self.schedule, producer.primitive, node.inputs[0]
+        if not isinstance(product, ConvProduct) or product.groups > 1 or product.reading == "staged":
+            return False
+        is_aligned = s.group_inputs == s.group_outputs and s.channels == s.reducer.lanes >= s.group_inputs
+        is_plain = len(self.axes) == 2 and not s.is_turned and x.spec == producer.spec
+        return is_aligned and is_plain and producer.inputs[1].shape[-2] <= x.shape[1]
 
     def partial_sums(self, node: Node) -> int | None:
         return None if self.schedule.is_turned else len(self.tables().blocks)

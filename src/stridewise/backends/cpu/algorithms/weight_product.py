@@ -13,7 +13,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ....ir.arrays import CACHE_LINE
 from ....ir.layout import Shape, Strides, ceil_div, dense_strides
 from ....ir.node import Host, Node, Spec, apply
 from ....ir.plan import Expression, Operand, Step
@@ -28,7 +27,7 @@ from ..kernels.product import ProductArguments, ProductSchedule, Tile, WindowAxi
 from ..launch import Launch
 from .base import CpuAlgorithm, bind, lanes_for
 from .pad import padded_windows
-from .product import pack
+from .product import pack, prefetch_rate
 from .reduce import sum_parts
 from .tiling import FAR_BYTES, PREFETCHED_BYTES, choose_tile, cut_blocks, tail_of, unroll_for
 
@@ -78,6 +77,7 @@ class WeightProduct(CpuAlgorithm):
         share = cells // rows if is_run and all(window.is_pointwise for window in self.windows) else 0
         stream = Stream(cells, ceil_div(share * itemsize * ceil_div(rows, tiles), panels))
         tail, last_lanes = tail_of(tile, outputs)
+        schedule = ProductSchedule(tile, "offsets", outputs >= tile.columns, tail, unroll)
         arguments = ProductArguments(
             bind(load, x_strides),
             Tensor(dy, (*dy.strides[:-2], Fixed(1))),
@@ -88,15 +88,12 @@ class WeightProduct(CpuAlgorithm):
             panel_blocks=Cut.of(panels, panel_blocks),
             depth=depth,
             panels=panels,
-            prefetch_bytes=min(
-                CACHE_LINE, ceil_div(min(unroll, 2) * tile.columns * itemsize, tiles // tile_blocks)
-            ),
+            prefetch_bytes=prefetch_rate(schedule, itemsize, tiles // tile_blocks),
             windows=tuple(WindowAxis(size, size, Fixed(1), Fixed(1), Fixed(1), Fixed(0)) for size in sizes),
             table=offsets.ravel().astype(np.int64),
             streams=((Tensor(x, (*x_strides(x)[: len(counts) + 1], share)), stream),),
             last_lanes=last_lanes,
         )
-        schedule = ProductSchedule(tile, "offsets", outputs >= tile.columns, tail, unroll)
         return Launch(product, schedule, arguments, math.prod(grid), flushes_denormals=True)
 
 

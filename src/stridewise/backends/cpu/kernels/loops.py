@@ -15,6 +15,8 @@ from ....lang.values import Int, Value, at_least, at_most
 # A sweep takes this many vectors at once, so that a sum has independent chains to keep two pipes busy.
 INTERLEAVED = 4
 
+Span = tuple[Value, Value]  # A first, and an end.
+
 
 class Grid(NamedTuple):
     """Numbers tasks by several coordinates. Their order is a run-time choice, so it costs no new kernel."""
@@ -65,7 +67,7 @@ class Cut(NamedTuple):
     def length(self, part: Value) -> Value:
         return (part < self.longer).cast("int64") + self.each
 
-    def span(self, part: Value) -> tuple[Value, Value]:
+    def span(self, part: Value) -> Span:
         return self.start(part), self.start(part) + self.length(part)
 
 

@@ -47,7 +47,7 @@ class _Block(NamedTuple):
 
     source: Fused
     first: Value
-    count: Value
+    width: Value
     staged: Tensor
 
     @staticmethod
@@ -67,7 +67,7 @@ class _Block(NamedTuple):
             def vector(at: Value, width: int, count: Value | None) -> None:
                 target.moved(at).store(cells.moved(at).load(k, width, count))
 
-            sweep(k, k.convert(0), self.count, lanes, vector, unrolls=False)
+            sweep(k, k.convert(0), self.width, lanes, vector, unrolls=False)
 
 
 def outer_products(k: Builder, tasks: Tasks, schedule: tuple[Tile, int], a: OuterArguments) -> None:
@@ -96,15 +96,15 @@ def outer_products(k: Builder, tasks: Tasks, schedule: tuple[Tile, int], a: Oute
                 block.stage(k, a.pixels, top, bottom, tile.lanes)
             *index, pixel = unravel(bottom, a.pixels)
             coming = [
-                (t.at(*index).moved(pixel), block.count)
+                (t.at(*index).moved(pixel), block.width)
                 for block in (narrow, wide)
                 for t in block.source.along_rows
             ]
             channel = k.variable(0)
-            with k.loop(0, wide.count, tile.columns) as column, k.loop(0, narrow.count, tile.rows) as row:
+            with k.loop(0, wide.width, tile.columns) as column, k.loop(0, narrow.width, tile.rows) as row:
                 totals = [[k.variable(0.0, vector) for _ in range(tile.vectors)] for _ in range(tile.rows)]
                 arrays = totals, narrow.staged.moved(0, row), wide.staged.moved(0, column), bottom - top
-                with k.when((channel.value < wide.count) | (channel.value < narrow.count)):
+                with k.when((channel.value < wide.width) | (channel.value < narrow.width)):
                     starts = [channel.value + i * line for i in range(lines)]
                     add_pixels(*arrays, [t.moved(0, at_most(at, n - 1)) for at in starts for t, n in coming])
                     channel.value += lines * line

@@ -11,7 +11,7 @@ Only the way to a row's values differs from one use to the next.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -24,7 +24,7 @@ from ....lang.values import Int, Value, at_most, select
 from ....primitives.geometry import Window
 from ...shared.access import Fused, Tensor
 from ..launch import Tasks
-from .loops import Cut, Grid, Stream, sweep, unravel
+from .loops import Cut, Grid, Span, Stream, sweep, unravel
 
 # "rows":    each row is a run of memory.
 # "staged":  likewise, once a block of rows has been unfolded, or its load expression computed, into scratch.
@@ -89,7 +89,6 @@ def product(k: Builder, tasks: Tasks, schedule: ProductSchedule, a: ProductArgum
     with k.loop(tasks.first, tasks.end) as task:
         *outer, tile_block, panel_block = a.grid.coordinates(task)
         first_tile, end_tile = a.tile_blocks.span(tile_block)
-        first_panel, end_panel = a.panel_blocks.span(panel_block)
         w, y = a.w.at(*outer), epilogue.for_part(tile_block).at(*outer)
         x = source.at(*outer).operands[0]
         if schedule.reading == "staged":
@@ -103,31 +102,53 @@ def product(k: Builder, tasks: Tasks, schedule: ProductSchedule, a: ProductArgum
         row = a.tiles.start(first_tile)
         fetched = [k.variable((t.at(*outer, row).data + stream.lead).address) for t, stream in a.streams]
 
-        def run_panel(number: Value, columns: int, last: Int | None = None) -> None:
-            panel = _Panel(
-                k, schedule, a, w.at(number).data, columns, k.variable(w.at(number + 1).data.address)
-            )
-            with k.loop(first_tile, end_tile) as tile:
-                row, rows = a.tiles.start(tile), a.tiles.length(tile)
-                for position, (_, stream) in zip(fetched, a.streams):
-                    stream.advance(position)
-                here = y.moved(row, number * schedule.tile.columns)
-                _fetch_tile(k, here, at_most(rows, a.fetched_rows), columns)
-                here.store_tile(k, panel.times(x, row, rows), rows, columns, tile == first_tile, last)
+        def prefetch(tile: Value, column: Value, columns: int) -> None:
+            for position, (_, stream) in zip(fetched, a.streams):
+                stream.advance(position)
+            fetch_rows(k, y.moved(a.tiles.start(tile), column), a.fetched_rows, columns)
 
-        if schedule.has_full_panels:
-            with k.loop(first_panel, at_most(end_panel, a.panels - bool(schedule.tail))) as number:
-                run_panel(number, schedule.tile.columns)
-        if schedule.tail:
-            with k.when(end_panel == a.panels):
-                run_panel(end_panel - 1, schedule.tail, a.last_lanes)
+        multiply_block(
+            k, schedule, a, (x, w, y), (first_tile, end_tile), a.panel_blocks.span(panel_block), prefetch
+        )
 
 
-def _fetch_tile(k: Builder, y: Fused, rows: Value, columns: int) -> None:
+def multiply_block(
+    k: Builder,
+    schedule: ProductSchedule,
+    a: ProductArguments,
+    arrays: tuple[Tensor, Tensor, Fused],
+    tiles: Span,
+    panels: Span,
+    prefetch: Callable[[Value, Value, int], None],
+) -> None:
+    """`arrays` are x, w and y without their outer axes.
+
+    Each tile first calls `prefetch(tile, column, columns)`.
+    """
+    (x, w, y), (first_panel, end_panel) = arrays, panels
+
+    def run_panel(number: Value, columns: int, last: Int | None = None) -> None:
+        panel = _Panel(k, schedule, a, w.at(number).data, columns, k.variable(w.at(number + 1).data.address))
+        with k.loop(*tiles) as tile:
+            row, rows = a.tiles.start(tile), a.tiles.length(tile)
+            prefetch(tile, number * schedule.tile.columns, columns)
+            here = y.moved(row, number * schedule.tile.columns)
+            here.store_tile(k, panel.times(x, row, rows), rows, columns, tile == tiles[0], last)
+
+    if schedule.has_full_panels:
+        with k.loop(first_panel, at_most(end_panel, a.panels - bool(schedule.tail))) as number:
+            run_panel(number, schedule.tile.columns)
+    if schedule.tail:
+        with k.when(end_panel == a.panels):
+            run_panel(end_panel - 1, schedule.tail, a.last_lanes)
+
+
+def fetch_rows(k: Builder, y: Fused, rows: Int, columns: int) -> None:
+    """Prefetches what an epilogue will write and read."""
     with k.loop(rows) as row:
-        for tensor in (*y.results, *y.along_rows):
+        for number, tensor in enumerate((*y.results, *y.along_rows)):
             for column in range(0, columns, CACHE_LINE // tensor.data.itemsize):
-                tensor.moved(row, column).data.prefetch()
+                tensor.moved(row, column).data.prefetch(to_write=number < len(y.results))
 
 
 def _stage(

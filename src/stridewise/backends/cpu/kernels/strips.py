@@ -29,7 +29,7 @@ from ....lang.values import Int, Value, at_least, at_most
 from ...shared.access import Fused, Tensor
 from ...shared.reducer import Reducer
 from ..launch import Tasks
-from .loops import Cut, Grid, Stream, table_row, unravel
+from .loops import Cut, Grid, Span, Stream, table_row, unravel
 from .turn import Copy
 
 
@@ -110,21 +110,37 @@ class StripArguments(NamedTuple):
 
 
 def strips(k: Builder, tasks: Tasks, s: StripSchedule, a: StripArguments) -> None:
+    _walk(k, tasks, s, a, _convolve, reads_y=False)
+
+
+def convolve_block(
+    k: Builder,
+    s: StripSchedule,
+    a: StripArguments,
+    x: Fused,
+    y: Fused,
+    image: Value,
+    number: Value,
+    vectors: Span,
+) -> None:
+    """One block, in place. x is that image alone."""
+    bounds = table_row(a.blocks, number, 8)
+    _Block(k, s, a, x, y.for_part(number).at(image), a.w.at(0), bounds, vectors).run_in_place(_convolve)
+
+
+def _convolve(strip: _Strip, y: Fused, count: Value, is_first: Value) -> None:
     """A strip's count is that of its outputs."""
+    k, s = strip.k, strip.s
+    totals = [s.reducer.start(k, s.reducer.lanes) for _ in range(s.outputs)]
 
-    def compute(strip: _Strip, y: Fused, count: Value, is_first: Value) -> None:
-        totals = [s.reducer.start(k, s.reducer.lanes) for _ in range(s.outputs)]
+    def chunk(w: Pointer, size: int, columns: Iterator[_Column]) -> None:
+        weights = [(w + tap * s.reducer.lanes).load(s.reducer.lanes) for tap in range(size)]
+        for value, meetings in columns:
+            for output, tap in meetings:
+                totals[output].add_product(value, weights[tap])
 
-        def chunk(w: Pointer, size: int, columns: Iterator[_Column]) -> None:
-            weights = [(w + tap * s.reducer.lanes).load(s.reducer.lanes) for tap in range(size)]
-            for value, meetings in columns:
-                for output, tap in meetings:
-                    totals[output].add_product(value, weights[tap])
-
-        strip.for_each_chunk(chunk)
-        y.store_tile(k, [[total.value] for total in totals], count, strip.channels, is_first)
-
-    _walk(k, tasks, s, a, compute, reads_y=False)
+    strip.for_each_chunk(chunk)
+    y.store_tile(k, [[total.value] for total in totals], count, strip.channels, is_first)
 
 
 def strip_gradients(k: Builder, tasks: Tasks, s: StripSchedule, a: StripArguments) -> None:
@@ -203,7 +219,7 @@ class _Block:
     y: Fused
     w: Tensor
     bounds: list[Value]
-    vectors: tuple[Value, Value]
+    vectors: Span
 
     def each_vector(self, body: Callable[[Value, int], None]) -> None:
         """Calls `body(vector, its output channels)`."""

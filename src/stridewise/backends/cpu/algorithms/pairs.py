@@ -1,0 +1,105 @@
+"""A step of strips with its producer: how their work is cut into bands."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ....ir.layout import ceil_div
+from ....ir.plan import Step
+from ...shared.access import Tensor
+from ...shared.arguments import Fixed
+from ..kernels.loops import Cut, Grid
+from ..kernels.pairs import Band, Bands, Outputs, band_product, band_strips
+from ..launch import Launch
+from .base import MANY_TASKS
+from .product import ConvProduct, prefetch_rate
+from .strips import Strips
+from .tiling import FAR_BYTES, LEAST_WORK
+
+# Where a thread starts, it computes some rows again. An input this many times as tall can spare them.
+_TALL = 24
+
+_Tiles = tuple[int, int]  # A `Cut` of the pixels, on the host.
+
+
+def launch(step: Step, producer: Step) -> Launch:
+    before, after = _alone(producer), _alone(step)
+    assert step.anchor
+    strips = step.anchor.primitive
+    assert isinstance(strips, Strips)
+    product, tile, (down, across) = before.arguments, before.schedule.tile, strips.axes
+    (w,), images = producer.weights, step.shape[0]
+    itemsize, halo = w.dtype.itemsize, max(1, (down.size - 1) * down.dilation)
+
+    # A tall input is cut into bands of many channels, as the steps around it are. Any other is cut into
+    # panels.
+    panel_bytes = tile.columns * itemsize * max(w.shape[-2], halo * across.length)
+    together = max(1, FAR_BYTES // panel_bytes) if images * down.length >= _TALL * halo else 1
+    panel_blocks = ceil_div(product.panels, together)
+    pitch = ceil_div(product.panels, panel_blocks) * tile.columns
+    fitting = max(1, FAR_BYTES // (pitch * itemsize))  # In pixels.
+    wanted = min(MANY_TASKS, step.flops // (2 * tile.lanes * LEAST_WORK))
+    count = max(ceil_div(wanted, images * panel_blocks), down.length * across.length // fitting)
+    count = max(1, min(count, len(strips.tables().blocks), down.length // (2 * halo)))
+    bands = list(_bands(strips, product.tiles, count, 2 * fitting))
+
+    grid, panels = (images, panel_blocks, count), Cut.of(product.panels, panel_blocks)
+    where = Bands(
+        Grid.of(grid), np.array(bands, np.int64), panels, tile.vectors, across.length * pitch, pitch
+    )
+    y = (*step.epilogue.results, *step.epilogue.sums)[0]
+    outputs = Outputs(
+        Tensor(y, (y.strides[0], y.strides[-1], Fixed(1))),
+        tile.rows // (down.stride * across.stride) if step.epilogue.results and y.strides[1] == 1 else 0,
+    )
+    rate = prefetch_rate(before.schedule, itemsize, max(1, bands[0].end_tile))
+    product = product._replace(y=product.y._replace(results=()), prefetch_bytes=rate, streams=())
+    second = where, after.arguments._replace(x=None, streams=())
+    return Launch(
+        band_product,
+        before.schedule,
+        (where, product, outputs),
+        math.prod(grid),
+        max(_start(product.tiles, band.end_tile) - band.origin for band in bands) * pitch * itemsize,
+        flushes_denormals=True,
+        then=Launch(band_strips, after.schedule, second, math.prod(grid)),
+    )
+
+
+def _alone(step: Step) -> Launch:
+    algorithm = step.anchor and step.anchor.primitive
+    assert isinstance(algorithm, (ConvProduct, Strips))
+    assert step.load
+    return algorithm.launch(step, step.load)
+
+
+def _start(tiles: _Tiles, tile: int) -> int:
+    each, longer = tiles
+    return tile * each + min(tile, longer)
+
+
+def _tile_of(tiles: _Tiles, pixel: int) -> int:
+    each, longer = tiles
+    return max(pixel // (each + 1), (pixel - longer) // each)
+
+
+def _bands(strips: Strips, tiles: _Tiles, count: int, capacity: int) -> Iterator[Band]:
+    """The origin moves on only when a band would take more than `capacity` pixels of scratch."""
+    (down, across), blocks = strips.axes, strips.tables().blocks.tolist()
+    origin = made = 0
+    for first, end in itertools.pairwise(len(blocks) * i // count for i in range(count + 1)):
+        lines = blocks[first][0], blocks[end - 1][1]
+        low, high = (row * across.length for row in down.cells_under(*lines))
+        first_tile, end_tile = (
+            (_tile_of(tiles, low), _tile_of(tiles, high - 1) + 1) if low < high else (made, made)
+        )
+        old = origin
+        if _start(tiles, end_tile) - origin > capacity:
+            origin = _start(tiles, first_tile)
+        outputs = (line * across.outputs for line in lines)
+        yield Band(first, end, first_tile, end_tile, max(made, first_tile), origin, old, *outputs)
+        made = end_tile
