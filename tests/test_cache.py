@@ -64,10 +64,12 @@ def test_a_second_process_traces_no_kernel_and_lists_no_cache_folder(tmp_path):
     "change",
     [
         "from stridewise.backends import cache; cache.__version__ = '99'",
-        "from stridewise.backends.cpu import codegen; codegen.LLVM_VERSION = '99'",
+        "import llvmlite; llvmlite.__version__ = '99'",
         f"from stridewise.backends.cpu import isa; isa.host_cpu = lambda: {OLD_CPU!r}",
+        "from stridewise.backends.cpu import isa; "
+        "isa._HOST = isa._HOST._replace(features=isa._HOST.features | {'new'})",
     ],
-    ids=["version", "LLVM", "CPU"],
+    ids=["version", "llvmlite", "CPU", "features"],
 )
 def test_entries_from_another_version_or_cpu_are_not_used(tmp_path, change):
     assert call(tmp_path, STRIDEWISE_ISA="") == "compiled"
@@ -196,6 +198,7 @@ def test_a_folder_warmed_on_a_lesser_cpu_serves_read_only_with_no_compile():
     import os
     from stridewise import models
     from stridewise.backends import cache
+    from stridewise.backends.cpu import codegen
     from stridewise.graph.program import cpu_backend
     model = models.load("resnet18", "random")
     images = np.random.default_rng(0).random((2, 40, 40, 3), np.float32).transpose(0, 3, 1, 2)

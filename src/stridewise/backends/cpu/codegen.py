@@ -35,9 +35,17 @@ def target_machine(target: isa.Isa, triple: str = isa.TRIPLE) -> Any:
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
     triple += "-elf" if "windows" in triple else ""  # MCJIT loads no COFF objects.
+    cpu, features = (llvm.get_host_cpu_name(), _host_features()) if target.host else (target.cpu, "")
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small", jit=True
+        cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small", jit=True
     )
+
+
+def _host_features() -> str:
+    try:
+        return str(llvm.get_host_cpu_features().flatten())
+    except RuntimeError:  # LLVM cannot list them on every system.
+        return ""
 
 
 @contextlib.contextmanager

@@ -1,14 +1,57 @@
-"""Instruction sets: what schedules need to know about each, and which one this process uses."""
+"""Instruction sets: what schedules need to know about each, and which one this process uses.
+
+Loading LLVM takes 50 MB, so it is asked about the host only where Linux does not describe that.
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import os
+import sys
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import llvmlite.binding as llvm
 
-TRIPLE: str = llvm.get_process_triple()
+class _Host(NamedTuple):
+    triple: str
+    cpu: str
+    features: frozenset[str]  # With LLVM's names for those that an instruction set needs.
+
+
+def _ask_linux() -> _Host | None:
+    """Under an emulator Linux still lists the real CPU. NumPy asks the CPU itself, and then disagrees."""
+    if sys.platform != "linux" or os.uname().machine != "x86_64":
+        return None
+    try:
+        from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
+
+        with open("/proc/cpuinfo", encoding="ascii", errors="replace") as file:
+            lines = [line.partition(":") for line in itertools.takewhile(str.strip, file)]
+        fields = {name.strip(): value.strip() for name, _, value in lines}
+        cpu = f"{fields['model name']}, family {fields['cpu family']}, model {fields['model']}"
+        features = frozenset({"bmi1": "bmi", "abm": "lzcnt"}.get(f, f) for f in fields["flags"].split())
+    except (ImportError, OSError, KeyError):  # That table is not a public one.
+        return None
+    telling = "avx", "avx2", "f16c", "bmi2", "vaes", "gfni", "avx512f", "avx512bw"
+    known = [name for name in telling if name.upper() in __cpu_features__]
+    if any(__cpu_features__[name.upper()] != (name in features) for name in known):
+        return None
+    return _Host("x86_64-unknown-linux-gnu", cpu, features)
+
+
+def _ask_llvm() -> _Host:
+    import llvmlite.binding as llvm
+
+    try:
+        features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    except RuntimeError:  # LLVM cannot list them on every system.
+        features = frozenset()
+    return _Host(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+_HOST = _ask_linux() or _ask_llvm()
+TRIPLE = _HOST.triple
 ARCHITECTURE = TRIPLE.split("-")[0].replace("arm64", "aarch64")
 
 
@@ -18,7 +61,7 @@ class Isa:
     vector_bytes: int
     registers: int  # Vector registers that a tile may fill.
     cpu: str  # LLVM's name for the least CPU that has it.
-    features: str = ""
+    host: str = ""  # For code that is tuned to this host and uses all that it has: what tells it from others.
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
@@ -37,21 +80,12 @@ _assumed: Isa | None = None
 
 
 def host_cpu() -> str:
-    name: str = llvm.get_host_cpu_name()
-    return name
-
-
-def _host_features() -> dict[str, bool]:
-    try:
-        features = dict(llvm.get_host_cpu_features())
-    except RuntimeError:  # LLVM cannot list them on every system.
-        features = {}
-    return features | ({"neon": True} if ARCHITECTURE == "aarch64" else {})
+    return _HOST.cpu
 
 
 def _usable() -> list[Isa]:
-    features = _host_features()
-    return [isa for isa, needs in ISAS.items() if all(features.get(feature) for feature in needs)]
+    features = _HOST.features | ({"neon"} if ARCHITECTURE == "aarch64" else set())
+    return [isa for isa, needs in ISAS.items() if features.issuperset(needs)]
 
 
 @functools.cache
@@ -62,8 +96,7 @@ def current() -> Isa:
     usable = _usable()
     wanted = os.environ.get("STRIDEWISE_ISA", "").strip().lower()
     if not wanted:
-        flags = (f"{'+' if present else '-'}{name}" for name, present in sorted(_host_features().items()))
-        return replace(usable[0], cpu=host_cpu(), features=",".join(flags))
+        return replace(usable[0], host=" ".join([host_cpu(), *sorted(_HOST.features)]))
     for isa in usable:
         if isa.name == wanted:
             return isa
@@ -90,4 +123,4 @@ def runnable() -> Isa:
 
 def portable(target: Isa) -> Isa:
     """The same schedules, for any CPU that has the instruction set."""
-    return replace(target, cpu=next(isa.cpu for isa in ISAS if isa.name == target.name), features="")
+    return replace(target, host="")
