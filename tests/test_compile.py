@@ -1,13 +1,14 @@
 import collections
 import copy
 import gc
+import sys
 import tracemalloc
 import warnings
 
 import numpy as np
 import pytest
 import torch
-from support import assert_close, normal
+from support import assert_close, normal, run_python
 
 import stridewise as sw
 
@@ -88,6 +89,26 @@ def test_weights_are_folded_and_packed_once_for_all_shapes(rng):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < w.nbytes / 2
+
+
+@pytest.mark.cpu
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_folding_a_large_weight_after_small_ones_peaks_no_higher_than_they_all_take():
+    code = """
+    import pathlib, re
+    from stridewise.graph.capture import constant
+    from stridewise.graph.evaluate import fold
+    from stridewise.primitives.elementwise import elementwise
+    def megabytes(field):
+        return int(re.search(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) >> 10
+    sizes = [4] * 12 + [32]
+    nodes = [elementwise("negative", constant(np.full(n << 18, i, "f4"))) for i, n in enumerate(sizes)]
+    pathlib.Path("/proc/self/clear_refs").write_text("5")
+    before = megabytes("VmRSS")
+    assert [values[-1] for values in fold(nodes)] == [-i for i in range(len(sizes))]
+    print(megabytes("VmHWM") - before - sum(sizes))
+    """
+    assert int(run_python(code).stdout) < 16
 
 
 def test_a_temporary_is_not_mistaken_for_an_earlier_one():

@@ -37,12 +37,13 @@ def evaluate(outputs: Sequence[Node], arguments: Sequence[Host] = ()) -> list[Ho
 def fold(nodes: Sequence[Node]) -> list[Host]:
     """Constant nodes' values, at the nodes' strides. Each is kept for as long as its node is.
 
-    New values share one block of memory, which the system can back with huge pages.
+    New values share one block of memory, which the system can back with huge pages. It is resident only
+    once written, so the largest values are made first, when their temporaries have the least beside them.
     """
     new = [node for node in nodes if node not in _folded and not isinstance(node.primitive, Constant)]
     starts = [0, *itertools.accumulate(round_up(node.nbytes, CACHE_LINE) for node in new)]
     block = aligned_bytes(starts[-1])
-    for node, start in zip(new, starts):
+    for node, start in sorted(zip(new, starts), key=lambda pair: -pair[0].nbytes):
         strides = [stride * node.dtype.itemsize for stride in node.strides]
         array = np.ndarray(node.shape, node.dtype, block, start, strides)
         (array[...],) = evaluate([node])
