@@ -1,5 +1,7 @@
 """The architectures against timm, and what a `Model` offers."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import timm_oracle as oracle
@@ -150,6 +152,19 @@ def test_editing_params_leaves_the_call_as_loaded(resnet):
     edited.params["fc.weight"][...] = 0
     x = oracle.images(1, 97, 131)
     np.testing.assert_array_equal(edited(x), resnet(x))
+
+
+@pytest.mark.cpu
+def test_a_call_keeps_packed_weights_and_no_other_copy():
+    images = np.zeros((1, 3, 32, 32), np.float32)
+    models.load("resnet18", "random")(images)  # Loads the kernels.
+    model = models.load("resnet18", "random")
+    tracemalloc.start()
+    text = model.explain(images)
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    packed = float(text.split()[-4]) * 1e6
+    assert packed < kept < packed + sum(w.nbytes for w in model.params.values()) / 2
 
 
 def test_channels_last_and_empty_batches(resnet):

@@ -12,6 +12,7 @@ import numpy as np
 import stridewise as sw
 from stridewise.errors import DeviceError, DTypeError, ShapeError
 from stridewise.graph.devices import place_of
+from stridewise.ir.node import Constant, apply
 from stridewise.models._catalog import Architecture
 from stridewise.models._errors import WeightsError
 from stridewise.models._images import ImageSource
@@ -35,9 +36,13 @@ class Model:
         device: str = "cpu",
     ) -> None:
         num_classes = slots[architecture.head_keys[0]].shape[0]
+        # Nobody edits these arrays, so they need not be copied, as those that a function closes over are.
+        weights = {key: apply(Constant(array)) for key, array in arrays.items()}
 
         def forward(images: Array) -> Array:  # Holds no `self`, so that dropping a model frees it at once.
-            return architecture.logits(Layers(lambda key, _: arrays[key]), images, num_classes)
+            return architecture.logits(
+                Layers(lambda key, _: images.with_node(weights[key])), images, num_classes
+            )
 
         self.name = architecture.name
         self.device = device
