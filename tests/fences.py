@@ -8,6 +8,7 @@ that is no element of an output, such as a gap in a strided one, fails it.
 
 import ctypes
 import functools
+import itertools
 
 import numpy as np
 from support import guarded
@@ -39,8 +40,6 @@ def install(monkeypatch):
 
 
 def _try(locate, step, launch, arrays, _):
-    key, leaves = launch.flatten()
-    kernel = _Kernel(jit.function(launch.kernel.__name__, key, launch.trace))
     inputs = step.inputs
     known = {*inputs, *step.epilogue.arrays}
 
@@ -53,17 +52,31 @@ def _try(locate, step, launch, arrays, _):
         address = offset + (address_of(arrays[entry - 1]) if entry else 0)
         return _Copy(leaf, address, at_end, is_output=leaf not in inputs)
 
-    for at_end in (False, True):
+    def link(stage, at_end):
+        key, leaves = stage.flatten()
         moved = [leaf if isinstance(leaf, int) else copy_of(leaf, at_end) for leaf in leaves]
         words = np.array(
             [w for x in moved for w in ([x] if isinstance(x, int) else [0, x.address])], np.int64
         )
+        return _Kernel(jit.function(stage.kernel.__name__, key, stage.trace)), words, moved
+
+    # Two stages take one task at a time: once afresh, and once going on from the task before.
+    spans = list(itertools.pairwise(range(launch.tasks + 1) if launch.then else (0, launch.tasks)))
+    for at_end in (False, True):
+        stages = [link(stage, at_end) for stage in launch.stages]
         scratch = guarded(launch.scratch_bytes, np.uint8, at_end)
         scratch[...] = 0xFF
-        kernel(address_of(words), address_of(_NO_BASES), 0, launch.tasks, address_of(scratch), 0)
-        assert all(x.is_intact() for x in moved if isinstance(x, _Copy)), (
-            f"{step.name} wrote outside its outputs"
-        )
+        for (first, end), (kernel, words, _) in itertools.product(spans, stages):
+            kernel(
+                address_of(words),
+                address_of(_NO_BASES),
+                first,
+                end,
+                address_of(scratch),
+                at_end and first > 0,
+            )
+        copies = (x for *_, moved in stages for x in moved if isinstance(x, _Copy))
+        assert all(x.is_intact() for x in copies), f"{step.name} wrote outside its outputs"
 
 
 class _Copy:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch.nn.functional as F
 from conv_cases import KINDS, draw_case, torch_conv, torch_gradients
-from support import assert_close, assert_matches_reference, guarded, normal, pick, run_python, tensor
+from support import assert_close, assert_matches_reference, guarded, normal, pick, run_python, steps, tensor
 
 import stridewise as sw
 from stridewise.backends.cpu.algorithms import weight_product
@@ -294,3 +294,21 @@ def test_a_result_that_no_memory_holds_is_refused_at_once():
 def test_a_vast_dilation_pads_nothing_in_memory():
     y = sw.conv(np.ones((1, 3, 4, 4)), np.ones((8, 3, 3, 3)), padding="same", dilation=10**5)
     assert (y == 3).all()
+
+
+@pytest.mark.draws(10)
+def test_a_pointwise_weight_gradient_computes_its_wider_input_as_it_loads(rng, on_cpu):
+    channels = rng.permutation([pick(rng, 2, 9, 24, 40), pick(rng, 41, 64, 150, 400)]).tolist()
+    images, spatial = pick(rng, 1, 2, 5), [pick(rng, 2, 7, 23) for _ in range(pick(rng, 1, 2))]
+    stride, dtype = pick(rng, 1, 1, 2), pick(rng, np.float32, np.float64)
+    x = normal(rng, (images, channels[1], *(n * stride for n in spatial)), dtype, "last")
+    dy = normal(rng, (images, channels[0], *spatial), dtype, "last")
+    gate = normal(rng, (images, max(channels), *[1] * len(spatial)), dtype)
+
+    def gradient(dy, x, gate):
+        dy, x = (sw.silu(a) * gate if a.shape[1] == gate.shape[1] else a for a in (dy, x))
+        return sw.conv_grad_weight(dy, x, (*channels, *[1] * len(spatial)), stride=stride)
+
+    assert_matches_reference(gradient, dy, x, gate)
+    if on_cpu and stride == 1:
+        assert steps(gradient, dy, x, gate)[0].startswith("silu, multiply > conv weight gradient")

@@ -130,3 +130,45 @@ def test_bfloat16_tensors_are_used_in_place(rng):
     out = torch.zeros(8, 4, dtype=torch.bfloat16)
     sw.relu(x.detach(), out=out.T)
     assert torch.equal(out.T, x.relu())
+
+
+def deep(x, w, conv=sw.conv, silu=sw.silu):
+    for _ in range(6):
+        x = silu(conv(x, w, padding=1)) + x
+    return (x * x).mean()
+
+
+def deep_case(rng):
+    args = leaf(rng, 2, 8, 20, 20), (leaf(rng, 8, 8, 3, 3).detach() / 20).requires_grad_()
+    return args, torch.autograd.grad(deep(*args, F.conv2d, F.silu), args)
+
+
+def test_only_the_last_backward_pass_overwrites_what_was_saved(rng):
+    (args, want), saved = deep_case(rng), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append((x, x.clone())) or x, lambda x: x):
+        loss = sw.compile(deep)(*args)
+    for keeps in (True, True, False):
+        assert_close(torch.autograd.grad(loss, args, retain_graph=keeps), want)
+        assert all(torch.equal(*pair) for pair in saved) == keeps
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("least", [0, 1000])
+def test_hooks_may_store_saved_arrays_elsewhere(rng, least):
+    args, want = deep_case(rng)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: x.clone() if x.numel() > least else x, lambda x: x
+    ):
+        loss = sw.compile(deep)(*args)
+    assert_close(torch.autograd.grad(loss, args), want)
+
+
+def test_a_backward_pass_that_was_cut_short_is_not_resumed_on_spoiled_arrays(rng, monkeypatch):
+    loss = sw.compile(deep)(*deep_case(rng)[0])
+    with monkeypatch.context() as patch:
+        patch.setattr("stridewise.graph.program.NativeProgram.run", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            loss.backward()
+    with pytest.raises(RuntimeError, match="run the forward pass again"):
+        loss.backward()

@@ -30,7 +30,7 @@ _ALIGNED_SIZE = 1 << 16
 
 @functools.cache
 def cpu_backend() -> Backend:
-    """LLVM takes 50 ms to load, so `import stridewise` leaves it, and the passes, to the first plan."""
+    """`import stridewise` leaves the back end, and the passes, to the first plan."""
     with forks.postponed:
         from ..backends.cpu.backend import CpuBackend
         from . import planner, tuning  # noqa: F401

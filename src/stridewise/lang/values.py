@@ -211,6 +211,13 @@ def split(vector: Value, parts: int) -> list[Value]:
     return [vector.shuffle(range(start, start + lanes)) for start in range(0, vector.type.lanes, lanes)]
 
 
+def front(vector: Value, lanes: int) -> Value:
+    """The first lanes, in the same register. Of a spread scalar, LLVM would spread those again."""
+    if lanes == vector.type.lanes:
+        return vector
+    return vector.k.compute(vector.type, "opaque", vector).shuffle(range(lanes))
+
+
 def first_lanes(count: Value, lanes: int) -> Value:
     """True in the first `count` lanes."""
     return lane_numbers(count.k, lanes) < count.cast("int32")

@@ -26,7 +26,7 @@ class CpuBackend:
     has_float64 = True
 
     def __init__(self) -> None:
-        isa.current()  # It asks LLVM, which a fork must not interrupt.
+        isa.current()  # It checks STRIDEWISE_ISA.
         try:  # Twice the memory leaves room for swap and mapped files.
             self.memory_bytes = 2 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         except (AttributeError, ValueError, OSError):  # Windows does not say, and refuses in time by itself.

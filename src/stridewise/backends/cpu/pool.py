@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ...ir.arrays import address_of, aligned_bytes
-from . import jit, scheduler, threads
+from . import jit, loader, scheduler, threads
 from .scheduler import PoolWord, ThreadWord
 
 SERVE, WAKE = jit.Request("serve", (), scheduler.serve), jit.Request("wake", (), scheduler.wake)
@@ -40,7 +40,7 @@ class Pool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        words = jit.immortal(
+        words = loader.immortal(
             aligned_bytes(8 * (PoolWord.RECORDS + size * ThreadWord.SIZE), 128).view(np.int64)
         )
         words[:] = 0

@@ -20,7 +20,7 @@ from ....ir.arrays import CACHE_LINE
 from ....lang.builder import Builder, Variable
 from ....lang.memory import Pointer
 from ....lang.program import ANY_LANE, Type
-from ....lang.values import Int, Value, at_most, select
+from ....lang.values import Int, Value, at_most, front, select
 from ....primitives.geometry import Window
 from ...shared.access import Fused, Tensor
 from ..launch import Tasks
@@ -241,9 +241,9 @@ def add_step(totals: Sequence[Sequence[Variable]], values: Sequence[Pointer], w:
     lanes = totals[0][0].value.type.lanes
     weights = [(w + i * lanes).load(total.value.type.lanes) for i, total in enumerate(totals[0])]
     for line, place in zip(totals, values):
-        value = place.load()
+        value = place.load().spread(lanes)
         for total, weight in zip(line, weights):
-            total.add_product(value, weight)
+            total.add_product(front(value, weight.type.lanes), weight)
 
 
 def _window_origins(row: Value, rows: Value, height: int, windows: Sequence[WindowAxis]) -> list[list[Value]]:

@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 import pytest
 from support import run_python
 
-from stridewise.backends.cpu import codegen, isa, jit
+from stridewise.backends.cpu import codegen, isa, loader
 
 pytestmark = [
     pytest.mark.cpu,
@@ -49,7 +49,7 @@ def compiled(text):
 
 @needs_real_cpu
 def test_cached_kernels_need_no_llvm_and_give_what_its_loader_does(tmp_path):
-    unlinked = "\n    from stridewise.backends.cpu import jit; jit._link = lambda code: None"
+    unlinked = "\n    from stridewise.backends.cpu import loader; loader._link = lambda code: None"
     cold, warm, by_llvm = (
         run_python(before + NETWORK, STRIDEWISE_CACHE_DIR=tmp_path).stdout.split()
         for before in ("", "", unlinked)
@@ -59,9 +59,9 @@ def test_cached_kernels_need_no_llvm_and_give_what_its_loader_does(tmp_path):
 
 
 def test_linked_code_finds_its_constants_and_cannot_be_written():
-    image = jit._link(compiled(TABLES))
+    image = loader._link(compiled(TABLES))
     assert image.index(bytes(6) + b"\xf0\x3f") % 64 == 0  # The table's 1.0.
-    address = jit._map(image)
+    address = loader._map(image)
     function = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int64)(address)
     assert [function(at) for at in range(3)] == [97.25, 196.25, 396.25]
     for span, rights, *_ in map(str.split, Path("/proc/self/maps").read_text().splitlines()):
@@ -81,13 +81,13 @@ def test_linked_code_finds_its_constants_and_cannot_be_written():
     ids=["a helper", "a variable", "two functions"],
 )
 def test_an_object_that_needs_more_is_left_to_llvm(text):
-    assert jit._link(compiled(text)) is None
+    assert loader._link(compiled(text)) is None
 
 
 def test_a_system_that_forbids_new_code_gives_an_error(monkeypatch):
-    monkeypatch.setattr(jit, "_mprotect", lambda: lambda *_: -1)
+    monkeypatch.setattr(loader, "_mprotect", lambda: lambda *_: -1)
     with pytest.raises(OSError, match="refuses to let a kernel's memory run"):
-        jit._map(bytearray(1))
+        loader._map(bytearray(1))
 
 
 @needs_real_cpu
