@@ -184,7 +184,7 @@ class Strips(StripAlgorithm):
             return False
         is_aligned = s.group_inputs == s.group_outputs and s.channels == s.reducer.lanes >= s.group_inputs
         is_plain = len(self.axes) == 2 and not s.is_turned and x.spec == producer.spec
-        return is_aligned and is_plain and producer.inputs[1].shape[-2] <= x.shape[1]
+        return is_aligned and is_plain and producer.inputs[1].shape[-2] < x.shape[1]
 
     def partial_sums(self, node: Node) -> int | None:
         return None if self.schedule.is_turned else len(self.tables().blocks)
