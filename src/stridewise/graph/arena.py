@@ -10,6 +10,9 @@ import numpy as np
 from ..ir.arrays import CACHE_LINE
 from ..ir.layout import round_up
 
+# An odd number of lines, after each array of a megabyte or more.
+_STAGGER = 17 * CACHE_LINE
+
 
 class Stay(NamedTuple):
     """An array's bytes, and the first and last step that touch it."""
@@ -17,6 +20,11 @@ class Stay(NamedTuple):
     size: int
     first: int
     last: int
+
+
+def footprint(size: int) -> int:
+    """Large arrays that lie a round number of pages apart can halve the speed of a step that walks both."""
+    return round_up(size, CACHE_LINE) + _STAGGER * (size >= 1 << 20)
 
 
 def place(stays: Sequence[Stay], fixed: Sequence[tuple[int, Stay]] = (), room: int = 0) -> list[int]:
@@ -29,11 +37,11 @@ def place(stays: Sequence[Stay], fixed: Sequence[tuple[int, Stay]] = (), room: i
     order = sorted(range(len(stays)), key=lambda number: -stays[number].size)
     table = np.zeros((4, len(fixed) + len(stays)), np.int64)
     for column, (offset, stay) in enumerate(fixed):
-        table[:, column] = offset, offset + round_up(stay.size, CACHE_LINE), stay.first, stay.last
+        table[:, column] = offset, offset + footprint(stay.size), stay.first, stay.last
     offsets, centres = [0] * len(stays), list[int]()
     for column, number in enumerate(order, len(fixed)):
         (size, first, last), (starts, ends, firsts, lasts) = stays[number], table[:, :column]
-        size, is_live = round_up(size, CACHE_LINE), (firsts <= last) & (lasts >= first)
+        size, is_live = footprint(size), (firsts <= last) & (lasts >= first)
         # Live arrays may overlap each other, at other times. Gap i is from lows[i] to highs[i].
         starts, ends = (np.sort(np.append(edges[is_live], room)) for edges in (starts, ends))
         lows, highs = np.append(0, ends), np.append(starts, np.iinfo(np.int64).max)

@@ -16,13 +16,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..ir.arrays import CACHE_LINE, address_of
+from ..ir.arrays import address_of
 from ..ir.devices import Device, DeviceArray
 from ..ir.dtypes import is_float
-from ..ir.layout import round_up
 from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, substitute, walk
 from ..ir.plan import Room
 from ..primitives.views import Detach, Marker, reapply
+from .arena import footprint
 from .backward import Nodes, backward, worth_keeping
 from .program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
 
@@ -70,7 +70,7 @@ class Split:
         self._residuals = tuple(
             sorted(worth_keeping(gradients, set(walk(outputs))), key=lambda node: node.depth)
         )
-        sizes = (round_up(node.nbytes, CACHE_LINE) for node in self._residuals)
+        sizes = (footprint(node.nbytes) for node in self._residuals)
         *self._offsets, self._room_bytes = itertools.accumulate(sizes, initial=0)
         room = None
         if self._room_bytes and not any(isinstance(array, DeviceArray) for array in arrays):

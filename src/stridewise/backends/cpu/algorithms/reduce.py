@@ -75,7 +75,12 @@ def _launch(nodes: Sequence[Node], source: Expression, ys: Sequence[Expression])
     task_size = ceil_div(TASK_ELEMENTS, ceil_div(terms, parts))
     task_size = task_size if inner else round_up(task_size, INTERLEAVED * lanes)
     arguments = ReduceArguments(
-        bind(source, lambda array: (0, *(stride_along(array, run) for run in walked)), streams=True),
+        bind(
+            source,
+            lambda array: (0, *(stride_along(array, run) for run in walked)),
+            tiled=not inner,
+            streams=True,
+        ),
         tuple(bind(y, result_strides) for y in ys),
         kept=(parts, *(extent(x.shape, run) for run in kept)),
         reduced=tuple(extent(x.shape, run) for run in reduced),

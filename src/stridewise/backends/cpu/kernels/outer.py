@@ -67,7 +67,7 @@ class _Block(NamedTuple):
             def vector(at: Value, width: int, count: Value | None) -> None:
                 target.moved(at).store(cells.moved(at).load(k, width, count))
 
-            sweep(k, k.convert(0), self.width, lanes, vector, unrolls=False)
+            sweep(k, k.convert(0), self.width, lanes, vector)
 
 
 def outer_products(k: Builder, tasks: Tasks, schedule: tuple[Tile, int], a: OuterArguments) -> None:

@@ -88,6 +88,10 @@ def reduce_outer(k: Builder, tasks: Tasks, s: ReduceSchedule, a: ReduceArguments
                     x.at(*kept, *index).moved(0, at),
                 )
                 with k.loop(top, at_most(top + _BAND, high)) as row:
+                    for tensor in (
+                        () if s.unrolls else plane.along_rows
+                    ):  # A long formula keeps loads from running ahead.
+                        tensor.moved(row + 2 * _BAND).data.prefetch()
                     for reducer, total, value in zip(
                         s.reducers, totals, plane.at(row).store(k, width, count)
                     ):
