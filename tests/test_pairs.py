@@ -89,3 +89,20 @@ def test_a_pair_needs_no_buffer_for_the_wide_array(rng):
     expand, depthwise = normal(rng, (96, 16, 1, 1)), normal(rng, (96, 1, 3, 3))
     block = sw.compile(lambda x: sw.conv(sw.conv(x, expand), depthwise, groups=96))
     assert "1 steps, 0.00 MB of buffers" in block.explain(normal(rng, (1, 16, 99, 99), layout="last"))
+
+
+@pytest.mark.parametrize("stride", [2, 3])
+def test_a_band_between_two_rows_of_a_transposed_convolution(rng, stride):
+    expand, depthwise = normal(rng, (64, 8, 1, 1)), normal(rng, (64, 1, 1, 3))
+
+    def fn(x):
+        return sw.conv_transpose(sw.conv(x, expand), depthwise, stride=(stride, 1), padding=(4, 1), groups=64)
+
+    assert_matches_reference(fn, normal(rng, (1, 8, 6, 1101), layout="last"))
+
+
+@pytest.mark.cpu
+def test_rows_too_long_for_a_cache_are_not_paired(rng):
+    expand, depthwise = normal(rng, (32, 4, 1, 1)), normal(rng, (32, 1, 1, 3))
+    x = normal(rng, (1, 4, 1, 50_000), layout="last")
+    assert not is_paired(steps(lambda x: sw.conv(sw.conv(x, expand), depthwise, groups=32), x))

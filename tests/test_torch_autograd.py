@@ -144,9 +144,9 @@ def deep_case(rng):
 
 
 def test_only_the_last_backward_pass_overwrites_what_was_saved(rng):
-    (args, want), saved = deep_case(rng), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append((x, x.clone())) or x, lambda x: x):
-        loss = sw.compile(deep)(*args)
+    args, want = deep_case(rng)
+    loss = sw.compile(deep)(*args)
+    saved = [(x, x.clone()) for x in loss.grad_fn.saved_tensors]
     for keeps in (True, True, False):
         assert_close(torch.autograd.grad(loss, args, retain_graph=keeps), want)
         assert all(torch.equal(*pair) for pair in saved) == keeps

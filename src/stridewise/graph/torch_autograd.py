@@ -25,6 +25,9 @@ class _Stridewise(torch.autograd.Function):
         context: Any, split: Split, arrays: Sequence[Host], positions: list[int], *tensors: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         results, residuals, memory = split.forward(arrays)
+        if memory is not None and _has_hooks():
+            # Hooks may compress the large ones, and a small one must not then keep the whole block alive.
+            residuals, memory = [x.copy(order="K") if x.nbytes < 1 << 20 else x for x in residuals], None
         outputs, given = tuple(map(TORCH.wrap, results)), dict(zip(positions, tensors))
         # PyTorch notices an edit to a tensor that it has saved. Nobody would notice one to another array.
         saved = [given[p] if p in given else TORCH.wrap(arrays[p].copy(order="K")) for p in split.saved]
@@ -32,9 +35,7 @@ class _Stridewise(torch.autograd.Function):
         context.mark_non_differentiable(*(y for y, has in zip(outputs, split.has_gradient) if not has))
         context.set_materialize_grads(False)
         context.split, context.positions, context.is_spent = split, positions, False
-        context.memory = (
-            memory if memory is None else weakref.ref(memory)
-        )  # It lives as long as the residuals.
+        context.memory = None if memory is None else weakref.ref(memory)
         return outputs
 
     # Where a function under torch.compile calls `backward()`, Dynamo would go on to trace our own Python.
@@ -50,6 +51,12 @@ class _Stridewise(torch.autograd.Function):
             arrays = split.backward(kept, _read_some(cotangents), _spend(context))
             gradients = {position: TORCH.wrap(array) for position, array in arrays.items()}
         return None, None, None, *map(gradients.get, context.positions)
+
+
+def _has_hooks() -> bool:
+    """Whether saved tensors go through the user's hooks, if this PyTorch tells."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top is not None and top(True) is not None
 
 
 def _spend(context: Any) -> Host | None:

@@ -94,12 +94,14 @@ def _bands(strips: Strips, tiles: _Tiles, count: int, capacity: int) -> Iterator
     for first, end in itertools.pairwise(len(blocks) * i // count for i in range(count + 1)):
         lines = blocks[first][0], blocks[end - 1][1]
         low, high = (row * across.length for row in down.cells_under(*lines))
-        first_tile, end_tile = (
-            (_tile_of(tiles, low), _tile_of(tiles, high - 1) + 1) if low < high else (made, made)
-        )
+        first_tile = end_tile = 0  # For a band that meets no input, and so leaves nothing to the next.
+        if low < high:
+            first_tile, end_tile = _tile_of(tiles, low), _tile_of(tiles, high - 1) + 1
         old = origin
         if _start(tiles, end_tile) - origin > capacity:
             origin = _start(tiles, first_tile)
         outputs = (line * across.outputs for line in lines)
-        yield Band(first, end, first_tile, end_tile, max(made, first_tile), origin, old, *outputs)
+        yield Band(
+            first, end, first_tile, end_tile, min(max(made, first_tile), end_tile), origin, old, *outputs
+        )
         made = end_tile

@@ -36,6 +36,10 @@ LEAST_WORK = 8_000
 MOST_TERMS = 4096
 # Where even the smallest block takes more scratch than this, nothing is turned.
 _MOST_SCRATCH = 4 << 20
+# A block of this many outputs is worth a partial sum of its own.
+_SUMMED_TERMS = 48
+# A pair's scratch holds a few windows of whole rows. Where that is more than this, it is in no cache.
+_MOST_PAIRED_BYTES = 16 * FAR_BYTES
 # Turning is unrolled over a vector's inputs, for at most this many squares.
 _MOST_SQUARES = 16
 # Arrays this large come from beyond the caches.
@@ -88,7 +92,8 @@ class StripAlgorithm(CpuAlgorithm):
             size = max(min(fitting, max(shared, LEAST_WORK // self.cell_work)), lanes)
         else:
             line = self.axes[-1].outputs if self.axes[1:] else self.cells * self.images // MANY_TASKS
-            size = min(MOST_TERMS, max(line, LEAST_WORK // (self.cell_work * self.vectors), 1))
+            summed = min(_SUMMED_TERMS, 2 * self.cells * self.images // MANY_TASKS)
+            size = min(MOST_TERMS, max(line, summed, LEAST_WORK // (self.cell_work * self.vectors), 1))
         return cut_into_blocks(self.axes, s.outputs, size, lanes if s.is_turned else 0, slides)
 
     def scratch_bytes(self, tables: Tables) -> int:
@@ -184,7 +189,9 @@ class Strips(StripAlgorithm):
             return False
         is_aligned = s.group_inputs == s.group_outputs and s.channels == s.reducer.lanes >= s.group_inputs
         is_plain = len(self.axes) == 2 and not s.is_turned and x.spec == producer.spec
-        return is_aligned and is_plain and producer.inputs[1].shape[-2] < x.shape[1]
+        rows = 4 * ((self.axes[0].size - 1) * self.axes[0].dilation + 1)
+        fits = rows * x.shape[-1] * product.tile.columns * x.dtype.itemsize <= _MOST_PAIRED_BYTES
+        return is_aligned and is_plain and fits and producer.inputs[1].shape[-2] < x.shape[1]
 
     def partial_sums(self, node: Node) -> int | None:
         return None if self.schedule.is_turned else len(self.tables().blocks)
