@@ -27,10 +27,8 @@ def lower(node: Node, conv: Conv, lower_conv: Callable[[Node], Node]) -> Node:
     for cells in (range(w.shape[axis] // 2), range(w.shape[axis] // 2, w.shape[axis])):
         if axis == 1:
             by_group = reshape(x, (x.shape[0], conv.groups, w.shape[1], *x.shape[2:]))
-            seen, half = (
-                reshape(cut(by_group, {2: cells}), (x.shape[0], conv.groups * len(cells), *x.shape[2:])),
-                conv,
-            )
+            seen = reshape(cut(by_group, {2: cells}), (x.shape[0], conv.groups * len(cells), *x.shape[2:]))
+            half = conv
         else:
             a = conv.windows[axis - 2]
             start = cells.start * a.dilation - a.before

@@ -88,10 +88,8 @@ def bind(
 
     def result(array: Operand, along: Strides) -> Tensor:
         *outer, last = along
-        return Tensor(
-            walked(array) if array.dtype.itemsize >= 4 else array,
-            (*outer, Fixed(1) if last in (0, 1) else last),
-        )  # Only a single cell has a 0.
+        step = Fixed(1) if last in (0, 1) else last  # Only a single cell has a 0.
+        return Tensor(walked(array) if array.dtype.itemsize >= 4 else array, (*outer, step))
 
     def partial(array: Operand) -> Tensor:
         *outer, _, last = strides(replace(array, strides=array.strides[:2] + (0,) * len(array.strides[2:])))

@@ -23,20 +23,17 @@ _MOST_STRANDS = 4
 def launch_map(step: Step) -> Launch:
     shape, y = step.shape, step.epilogue
     lanes = lanes_for_formulas(y)
-    runs = merge_axes(
-        shape, order_of(shape, y.results[0].strides), [array.strides for array in y.arrays]
-    ) or [()]
+    order = order_of(shape, y.results[0].strides)
+    runs = merge_axes(shape, order, [array.strides for array in y.arrays]) or [()]
     if extent(shape, runs[-1]) <= lanes // 2 and len(runs) > 1 and extent(shape, runs[-2]) >= lanes:
-        if (strands := extent(shape, runs[-1])) <= _MOST_STRANDS and all(
-            (stride_along(result, runs[-2]), stride_along(result, runs[-1])) == (strands, 1)
-            for result in y.results
-        ):
+        strands = extent(shape, runs[-1])
+        steps = {(stride_along(result, runs[-2]), stride_along(result, runs[-1])) for result in y.results}
+        if strands <= _MOST_STRANDS and steps == {(strands, 1)}:
             return _launch_weaving(step, runs, lanes)
         runs[-2:] = runs[-1], runs[-2]  # Strided lanes that are all used beat a vector that is mostly masked.
     elif extent(shape, runs[-1]) >= lanes and (across := crossing_run(y.operands, runs, lanes)):
-        return _launch_transposing(
-            step, [*(run for run in runs[:-1] if run != across), across, runs[-1]], lanes
-        )
+        outer = [run for run in runs[:-1] if run != across]
+        return _launch_transposing(step, [*outer, across, runs[-1]], lanes)
     runs = [()] * (2 - len(runs)) + runs  # One kernel serves one and two axes.
     fused = bind(y, lambda array: tuple(stride_along(array, run) for run in runs), streams=True)
     size = math.prod(shape)

@@ -50,10 +50,9 @@ class Resampling(CpuAlgorithm):
 
     def takes_sum(self, node: Node, reduction: Node) -> bool:
         index = reduction.primitive
-        is_own = isinstance(index, Indices) and (index.resample.taps, index.line) == (
-            self.resample.taps,
-            self.line,
-        )
+        if not isinstance(index, Indices):
+            return False
+        is_own = index.resample.taps == self.resample.taps and index.line == self.line
         return is_own and reduction.inputs == (node, *node.inputs)
 
     def _walks_line(self, node: Node, arrays: Sequence[Strides]) -> bool:
@@ -80,9 +79,8 @@ class Resampling(CpuAlgorithm):
         outer = _runs(node, taps, self.line, [places, *(array.strides for array in arrays)])
         line = self.line or outer.pop()
         assert self.line or not taps[line[0]], "a line with taps must be staged"
-        outer = (
-            outer if outer and not taps[outer[0][0]] else [(), *outer]
-        )  # One kernel serves a batch of one and of many.
+        if not outer or taps[outer[0][0]]:  # One kernel serves a batch of one and of many.
+            outer = [(), *outer]
         length, lanes, terms = extent(shape, line), lanes_for(dtype), None
         pieces = ceil_div(length, _PIECE)
         if self.line and (along := taps[line[0]]):
@@ -163,11 +161,8 @@ def lower(node: Node, primitive: Resample | Winner) -> Node:
     taps, tapped = primitive.taps, _tapped(primitive.taps)
     if not y and len(tapped) > 1 and primitive.flops(node) > _MOST_READS * max(x.size, node.size):
         for axis in tapped:
-            one = Resample(
-                resampling.kind,
-                tuple(t if a == axis else None for a, t in enumerate(taps)),
-                primitive.label(),
-            )
+            own_taps = tuple(along if a == axis else None for a, along in enumerate(taps))
+            one = Resample(resampling.kind, own_taps, primitive.label())
             x = lower(apply(one, x), one)
         return x
     order = [axis for axis in x.order if axis in tapped or x.shape[axis] > 1]
@@ -188,9 +183,8 @@ def _tapped(taps: AxisTaps) -> list[int]:
 def _runs(node: Node, taps: AxisTaps, line: Run, arrays: Sequence[Strides]) -> list[Run]:
     """The axes outside the line, in memory order. Each that has taps is a run by itself."""
     runs: list[Run] = []
-    for has_taps, group in itertools.groupby(
-        (a for a in node.order if a not in line), lambda a: bool(taps[a])
-    ):
+    outside = (axis for axis in node.order if axis not in line)
+    for has_taps, group in itertools.groupby(outside, lambda axis: bool(taps[axis])):
         axes = list(group)
         runs += [(axis,) for axis in axes] if has_taps else merge_axes(node.shape, axes, arrays)
     return runs
@@ -200,9 +194,8 @@ def _runs(node: Node, taps: AxisTaps, line: Run, arrays: Sequence[Strides]) -> l
 def _axis(taps: Taps, dtype: DType) -> TapAxis:
     table, most = taps.table, int(taps.table.counts.max())
     sources, weights = (np.pad(column, (0, _MOST_UNROLLED)) for column in (table.sources, table.weights))
-    return TapAxis(
-        table.starts, sources, weights.astype(dtype), Fixed(most) if most <= _MOST_UNROLLED else most
-    )
+    bound = Fixed(most) if most <= _MOST_UNROLLED else most
+    return TapAxis(table.starts, sources, weights.astype(dtype), bound)
 
 
 @functools.lru_cache(maxsize=32)

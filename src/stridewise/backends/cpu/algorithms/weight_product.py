@@ -70,10 +70,8 @@ class WeightProduct(CpuAlgorithm):
         grid, unroll = (*counts, groups, tile_blocks, panel_blocks), unroll_for(tile, depth)
         sizes = (channels, *(window.size for window in self.windows))
         # Where a part of x is one run of memory, each block of rows fetches its share of the next.
-        cells, is_run = (
-            depth * channels,
-            groups * panel_blocks == 1 == channel and x.nbytes >= PREFETCHED_BYTES,
-        )
+        cells = depth * channels
+        is_run = groups * panel_blocks == 1 == channel and x.nbytes >= PREFETCHED_BYTES
         share = cells // rows if is_run and all(window.is_pointwise for window in self.windows) else 0
         stream = Stream(cells, ceil_div(share * itemsize * ceil_div(rows, tiles), panels))
         tail, last_lanes = tail_of(tile, outputs)

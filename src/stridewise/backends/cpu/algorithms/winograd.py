@@ -57,29 +57,25 @@ class Squares(CpuAlgorithm):
         return "winograd"
 
     def image(self, x: Operand) -> Image:
-        channels, squares = (
-            x.shape[1] // self.groups,
-            _squares(x.shape[0], self.windows, self.schedule.outputs),
-        )
-        view, windows = (
-            Tensor(x, (*_strides(x, channels)[:-1], Fixed(1))),
-            tuple(map(WindowAxis.of, self.windows)),
-        )
+        channels = x.shape[1] // self.groups
+        squares = _squares(x.shape[0], self.windows, self.schedule.outputs)
+        view = Tensor(x, (*_strides(x, channels)[:-1], Fixed(1)))
+        windows = tuple(map(WindowAxis.of, self.windows))
         return Image(view, squares, math.prod(squares), windows, channels, np.zeros(channels, x.dtype))
+
+    def square_count(self, x: Node | Operand) -> int:
+        return math.prod(_squares(x.shape[0], self.windows, self.schedule.outputs))
 
     def depth(self, x: Node | Operand) -> int:
         return x.shape[1] // self.groups * self.windows[0].size
 
     def blocks(self, x: Node | Operand, is_shared: bool = False) -> int:
-        """A block's transformed inputs stay in the second cache, and more squares share each fetch of
-        weights.
-        """
+        """Each is small enough for the second cache, and large enough to repay fetching the weights."""
         s, depth = self.schedule, self.depth(x)
-        tiles = ceil_div(math.prod(_squares(x.shape[0], self.windows, s.outputs)), s.tile.rows)
+        tiles = ceil_div(self.square_count(x), s.tile.rows)
         fitting = 2 * FAR_BYTES // (s.positions * depth * x.dtype.itemsize * s.tile.rows)
-        return ceil_div(
-            tiles, 8 if is_shared else min(max(min(fitting, tiles // MANY_TASKS), 2 if depth < 128 else 3), 8)
-        )
+        most = 8 if is_shared else min(max(min(fitting, tiles // MANY_TASKS), 2 if depth < 128 else 3), 8)
+        return ceil_div(tiles, most)
 
 
 class Transform(Squares):
@@ -88,13 +84,8 @@ class Transform(Squares):
     def launch(self, step: Step, load: Expression) -> Launch:
         (x,), (y,) = load.operands, step.epilogue.results
         image, result = self.image(x), Tensor(y, (*y.strides[:2], self.depth(x), Fixed(1)))
-        return Launch(
-            transform,
-            self.schedule,
-            (image, result),
-            self.groups * math.prod(_squares(x.shape[0], self.windows, self.schedule.outputs)),
-            flushes_denormals=True,
-        )
+        tasks = self.groups * self.square_count(x)
+        return Launch(transform, self.schedule, (image, result), tasks, flushes_denormals=True)
 
 
 class Winograd(Squares):
@@ -106,7 +97,7 @@ class Winograd(Squares):
     def launch(self, step: Step, load: Expression) -> Launch:
         (x,), (transformed, plain, *shared), s = load.operands, step.weights, self.schedule
         outputs, panels, depth = step.shape[1] // self.groups, transformed.shape[1], self.depth(x)
-        tiles = ceil_div(math.prod(_squares(x.shape[0], self.windows, s.outputs)), s.tile.rows)
+        tiles = ceil_div(self.square_count(x), s.tile.rows)
         grid = (self.groups, self.blocks(x, bool(shared)), panels if shared else 1)
         block, itemsize = ceil_div(tiles, grid[1]) * s.tile.rows, x.dtype.itemsize
         input_pitch, product_pitch = (_pitch(block * width, itemsize) for width in (depth, s.tile.columns))
@@ -155,18 +146,13 @@ def cost(node: Node, conv: Conv) -> float:
 
 def _cost(node: Node, conv: Conv, side: int) -> float:
     w, windows, lanes = node.inputs[1], in_three_axes(conv.windows), lanes_for(node.dtype)
-    vectors, squares = (
-        ceil_div(w.shape[0] // conv.groups, lanes),
-        math.prod(_squares(node.shape[0], windows, side)),
-    )
+    vectors = ceil_div(w.shape[0] // conv.groups, lanes)
+    squares = math.prod(_squares(node.shape[0], windows, side))
     weights = (side + 2) ** 2 * w.shape[1] * windows[0].size * vectors
-    products, fetch = (
-        round_up(squares, _tile(node, conv, squares).rows),
-        _FETCH_COST * lanes * w.dtype.itemsize / CACHE_LINE,
-    )
-    each = (
-        max(products, fetch) + min(products, fetch) / 4 + _WEIGHT_COST * (not w.is_constant)
-    )  # They overlap.
+    products = round_up(squares, _tile(node, conv, squares).rows)
+    fetch = _FETCH_COST * lanes * w.dtype.itemsize / CACHE_LINE
+    overlapped = max(products, fetch) + min(products, fetch) / 4
+    each = overlapped + _WEIGHT_COST * (not w.is_constant)
     transforms = _TRANSFORM_COSTS[side] * (ceil_div(w.shape[1], lanes) * windows[0].size + vectors)
     return conv.groups * (weights * each + squares * (transforms + _SQUARE_COST))
 
@@ -187,10 +173,8 @@ def _weight_transform(side: int, dtype: DType) -> Node:
 def lower(node: Node, conv: Conv) -> Node:
     (x, w), groups, windows = node.inputs, conv.groups, in_three_axes(conv.windows)
     side = min(WEIGHT_TRANSFORMS, key=functools.partial(_cost, node, conv))
-    squares, (outputs, inputs) = (
-        math.prod(_squares(x.shape[0], windows, side)),
-        (w.shape[0] // groups, w.shape[1]),
-    )
+    squares = math.prod(_squares(x.shape[0], windows, side))
+    outputs, inputs = w.shape[0] // groups, w.shape[1]
     tile, depth, x = _tile(node, conv, squares), inputs * windows[0].size, with_channels_inside(x)
     s = WinogradSchedule(
         side, tile, name_of(x.dtype), inputs % tile.lanes, outputs % tile.lanes, unroll_for(tile, depth)

@@ -16,8 +16,7 @@ from ...shared.reducer import Reducer
 from ..launch import Tasks
 from .loops import INTERLEAVED, Cut, runs, sweep
 
-# Across the vectors: the columns whose totals are kept at once, and the rows that are added between two
-# visits.
+# Across the vectors: the columns whose totals are kept at once, and the rows added between two visits.
 COLUMNS, _BAND = 1024, 8
 WAITING_BYTES = 8 * COLUMNS
 
@@ -62,8 +61,9 @@ def reduce_inner(k: Builder, tasks: Tasks, s: ReduceSchedule, a: ReduceArguments
 
 
 def reduce_outer(k: Builder, tasks: Tasks, s: ReduceSchedule, a: ReduceArguments) -> None:
-    """Vectors run along the last kept axis. x has axes (*other kept, *reduced, last kept), and each y
-    (*kept).
+    """Vectors run along the last kept axis.
+
+    x has axes (*other kept, *reduced, last kept), and each y (*kept).
 
     Totals wait in scratch between one band of rows and the next, so memory is read nearly front to back.
     """
@@ -83,18 +83,14 @@ def reduce_outer(k: Builder, tasks: Tasks, s: ReduceSchedule, a: ReduceArguments
         ):
 
             def columns(at: Value, width: int, count: Value | None) -> None:
-                totals, plane = (
-                    [k.variable((p + at).load(width)) for p in waiting],
-                    x.at(*kept, *index).moved(0, at),
-                )
+                totals = [k.variable((place + at).load(width)) for place in waiting]
+                plane = x.at(*kept, *index).moved(0, at)
                 with k.loop(top, at_most(top + _BAND, high)) as row:
-                    for tensor in (
-                        () if s.unrolls else plane.along_rows
-                    ):  # A long formula keeps loads from running ahead.
-                        tensor.moved(row + 2 * _BAND).data.prefetch()
-                    for reducer, total, value in zip(
-                        s.reducers, totals, plane.at(row).store(k, width, count)
-                    ):
+                    if not s.unrolls:  # A long formula keeps the core's own loads from running ahead.
+                        for tensor in plane.along_rows:
+                            tensor.moved(row + 2 * _BAND).data.prefetch()
+                    values = plane.at(row).store(k, width, count)
+                    for reducer, total, value in zip(s.reducers, totals, values):
                         total.value = reducer.combine(total.value, value)
                 for place, total in zip(waiting, totals):
                     (place + at).store(total.value)

@@ -3,8 +3,7 @@ takes 144, or by F(2×2, 3×3), which takes 16 for 4 and has smaller transformed
 
 A *square* is those outputs with the inputs under them. A task transforms a block of squares, multiplies each
 *position* of a square by its own transformed weights, and transforms back. Where few blocks share many
-weights, the inputs are transformed in a step before. Taps along a third spatial axis count as further
-channels.
+weights, the inputs are transformed in a step before. Taps along a third spatial axis count as channels.
 
 The transforms spread a NaN or an infinity over a whole square, so such a square is summed again directly.
 """
@@ -24,8 +23,7 @@ from ..launch import Tasks
 from .loops import Cut, Grid, unravel
 from .product import Tile, WindowAxis, add_step, fetch
 
-# By the side of a square's outputs. They interpolate at 0, 1, -1 and infinity, and the larger also at 2 and
-# -2.
+# By the side of a square's outputs. They interpolate at 0, ±1 and infinity, and the larger also at ±2.
 WEIGHT_TRANSFORMS = {
     2: ((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)),
     4: (
