@@ -31,7 +31,8 @@ def started() -> Any:
         raise DeviceError(
             f"NVIDIA's driver has no GPU to offer ({status.name}): check nvidia-smi and CUDA_VISIBLE_DEVICES"
         )
-    if (driver := api.cuDriverGetVersion()[1] // 1000) < (compiler := nvrtc.version()[0]):
+    driver, compiler = api.cuDriverGetVersion()[1] // 1000, nvrtc.version()[0]
+    if driver < compiler:
         raise DeviceError(
             f"NVIDIA's driver is for CUDA {driver}, and cannot load what NVRTC {compiler} makes: update it, "
             f"or install the cuda-bindings and NVRTC of CUDA {driver}"

@@ -129,11 +129,9 @@ def _warn(cause: str) -> None:
 
 class _Graph:
     def __init__(self, library: Cudnn, problem: _Problem) -> None:
-        api, (windows, layouts), (operation, *ports) = (
-            library.api,
-            problem.layouts(),
-            _OPERATIONS[problem.kind],
-        )
+        api = library.api
+        windows, layouts = problem.layouts()
+        operation, *ports = _OPERATIONS[problem.kind]
         single = api.data_type.FLOAT
         graph = api.pygraph(
             io_data_type=single,

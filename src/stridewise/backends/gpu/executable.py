@@ -40,15 +40,12 @@ class _Linked(NamedTuple):
 
 
 class GpuExecutable:
-    """A call's slots are the arena, the fault report, the arguments, the results, and then what is
-    constant.
-    """
+    """A call's slots are the arena, the fault report, the arguments, the results and the constants."""
 
     def __init__(self, plan: Plan, launches: Sequence[Launch | LibraryCall], driver: Driver) -> None:
         self._plan, self._driver, self._launches = plan, driver, launches
-        self._tables = [
-            self._narrowed(array) for array in plan.constants
-        ]  # Their copies last as long as they do.
+        # Their copies on the device last as long as they do.
+        self._tables = [self._narrowed(array) for array in plan.constants]
         native = [launch for launch in launches if isinstance(launch, Launch)]
         kernels = iter(driver.kernels([launch.source(driver.dialect) for launch in native]))
         self._steps = [self._link(x, next(kernels)) if isinstance(x, Launch) else x for x in launches]

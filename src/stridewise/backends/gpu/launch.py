@@ -26,8 +26,7 @@ from .kernels.space import Divisor, Fault, Item
 
 # The report of a bad index has memory of its own, which each call clears.
 FAULT_BUFFER, FAULT_BYTES = Buffer("arena", 1), 16
-# Under this, sums of a few indices and offsets stay inside 32 bits, which a GPU computes several times
-# faster.
+# Under this, sums of a few indices and offsets fit in 32 bits, which a GPU computes several times faster.
 _NARROW = 1 << 30
 
 

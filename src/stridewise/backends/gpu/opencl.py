@@ -145,7 +145,8 @@ def build(context: Any, device: Any, text: str, options: list[str]) -> list[Any]
 
 def _text(source: Source) -> str:
     if (data := cache.read(source.name)) is None:
-        cache.write(source.name, data := source.text().encode())
+        data = source.text().encode()
+        cache.write(source.name, data)
     return data.decode()
 
 

@@ -50,9 +50,8 @@ class Contraction(GpuAlgorithm):
 
 class Direct(Contraction):
     schedule: DirectSchedule
-    parts: tuple[
-        int, ...
-    ]  # For each axis. If any of the depth has several, the result's first axis counts them.
+    # For each axis. If any of the depth has several, the result's first axis counts them.
+    parts: tuple[int, ...]
 
     @property
     def name(self) -> str:

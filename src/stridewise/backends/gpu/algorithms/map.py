@@ -24,17 +24,14 @@ def launch_map(device: Properties, step: Step) -> Launch:
     can_transpose = device.has_shared_memory and device.group_size >= SIDE and walk.extents[-1] >= _LEAST_SIDE
     if can_transpose and (across := crossing_run(y.operands, walk.runs, _LEAST_SIDE)):
         outer = [run for run in walk.runs[:-1] if run != across]
-        walk, (rows, columns) = (
-            Walk(shape, [*outer, across, walk.runs[-1]]),
-            (extent(shape, across), walk.extents[-1]),
-        )
+        rows, columns = extent(shape, across), walk.extents[-1]
+        walk = Walk(shape, [*outer, across, walk.runs[-1]])
         groups = [*walk.extents[:-2], ceil_div(rows, SIDE), ceil_div(columns, SIDE)]
-        arguments = TransposeArguments(walk.bind(y), Space.of(groups), rows, columns)
-        return Launch(transposing, None, arguments, math.prod(groups), device.group_size)
+        squares = TransposeArguments(walk.bind(y), Space.of(groups), rows, columns)
+        return Launch(transposing, None, squares, math.prod(groups), device.group_size)
     walk = walk.in_vectors(device, y)
-    return over_items(
-        device, elementwise, walk.lanes, MapArguments(walk.bind(y), walk.space), walk.space.size
-    )
+    arguments = MapArguments(walk.bind(y), walk.space)
+    return over_items(device, elementwise, walk.lanes, arguments, walk.space.size)
 
 
 class Border(GpuAlgorithm):

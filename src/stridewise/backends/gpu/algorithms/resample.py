@@ -37,9 +37,8 @@ class Resampling(GpuAlgorithm):
         return is_light(operations)
 
     def takes_sum(self, node: Node, reduction: Node) -> bool:
-        is_own = (
-            isinstance(index := reduction.primitive, Indices) and index.resample.taps == self.resample.taps
-        )
+        index = reduction.primitive
+        is_own = isinstance(index, Indices) and index.resample.taps == self.resample.taps
         return is_own and reduction.inputs == (node, *node.inputs)
 
     def launch(self, step: Step, load: Expression, number: int) -> Launch:
@@ -51,26 +50,22 @@ class Resampling(GpuAlgorithm):
     ) -> Launch:
         assert step.anchor
         taps, source, extra = self.resample.taps, step.anchor.inputs[-1 if indices else 0], indices or winners
-        plane, tapped = (
-            (source.shape if indices else step.shape)[2:],
-            {a for a, along in enumerate(taps) if along},
-        )
+        plane = (source.shape if indices else step.shape)[2:]
+        tapped = {axis for axis, along in enumerate(taps) if along}
         places = (0, 0, *dense_strides(plane)) if extra else (0,) * len(taps)
         expressions = [x, y, *([reading(extra)] if extra else [])]
         arrays = [places, *(array.strides for expression in expressions for array in expression.arrays)]
         walk = Walk.over(step.shape, step.anchor.order, arrays, tapped)
-        walk = walk.in_vectors(
-            self.device, *expressions, unless=tapped | {a for a, step in enumerate(places) if step}
-        )
+        placed = {axis for axis, stride in enumerate(places) if stride}
+        walk = walk.in_vectors(self.device, *expressions, unless=tapped | placed)
+        run_taps = [taps[run[0]] if run else None for run in walk.runs]
         arguments = ResampleArguments(
             walk.bind(x),
             walk.bind(y),
             walk.tensor(indices) if indices else None,
             walk.tensor(winners) if winners else None,
             walk.space,
-            axes=tuple(
-                _axis(along, source.dtype) if run and (along := taps[run[0]]) else None for run in walk.runs
-            ),
+            axes=tuple(_axis(along, source.dtype) if along else None for along in run_taps),
             place_steps=tuple((run and places[run[-1]]) or Fixed(0) for run in walk.runs),
             cells=math.prod(plane),
         )
@@ -104,9 +99,8 @@ def lower_unpool(device: Properties, node: Node, unpool: Unpool) -> Node | None:
         return None
     adjoint, (dy, winners) = gather[0], (reshape(source, gather[1]) for source in node.inputs)
     spec = Spec.dense(unpool.shape, node.dtype, winners.order)
-    return reshape(
-        apply(Resampling(unpool.label(), unpool.flops(node), spec, device, adjoint), dy, winners), node.shape
-    )
+    algorithm = Resampling(unpool.label(), unpool.flops(node), spec, device, adjoint)
+    return reshape(apply(algorithm, dy, winners), node.shape)
 
 
 @functools.lru_cache(maxsize=32)

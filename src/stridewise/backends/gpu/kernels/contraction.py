@@ -48,9 +48,8 @@ class DirectSchedule(NamedTuple):
     """An item keeps a *strip* of outputs along one axis by a few vectors along another in registers."""
 
     element: str
-    threads: tuple[
-        int, ...
-    ]  # The axes that items are spread over, slowest first. Along the depth, its parts.
+    # The axes that items are spread over, slowest first. Along the depth, its parts.
+    threads: tuple[int, ...]
     depth: tuple[int, ...]  # The loops, outermost first.
     strip: int
     rows: int
@@ -95,10 +94,9 @@ def direct(k: Builder, item: Item, s: DirectSchedule, a: DirectArguments) -> Non
 
             def shifted(row: int, tap: int) -> list[Int]:
                 position = index[s.strip] + row
-                if (
-                    not own
-                ):  # Rows past the end repeat the last. Along a slide they are guarded as padding is.
-                    position = at_most(position, a.extents[s.strip] - 1) if row else position
+                # Rows past the end repeat the last. Along a slide they are guarded as padding is.
+                if row and not own:
+                    position = at_most(position, a.extents[s.strip] - 1)
                 return _with(index, {s.strip: position} | ({own.tap: tap} if own and s.taps else {}))
 
             weights = [

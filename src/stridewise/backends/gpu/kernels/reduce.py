@@ -27,11 +27,9 @@ class ReduceArguments(NamedTuple):
 
 
 def reduce(k: Builder, item: Item, s: ReduceSchedule, a: ReduceArguments) -> None:
-    lanes, member, team = (
-        s.reducers[0].lanes,
-        item.local & (s.team - 1),
-        item.number >> s.team.bit_length() - 1,
-    )
+    lanes = s.reducers[0].lanes
+    member = item.local & (s.team - 1)
+    team = item.number >> (s.team.bit_length() - 1)
     is_needed, kept = team < a.kept.size, a.kept.coordinates(team)
     kept[-1] *= 1 if s.is_inner else lanes
     totals = [reducer.start(k, lanes) for reducer in s.reducers]
