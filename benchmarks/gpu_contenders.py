@@ -114,7 +114,12 @@ def pytorch_operation(variant: Variant, device: str, threads: int) -> Call:
     if dy is None:
         return finished(partial(function, *tensors), device)
     (cotangent,) = on_device([dy], device)
-    return finished(lambda: (y := function(*tensors), *torch.autograd.grad(y, tensors, cotangent)), device)
+
+    def forward_and_backward() -> tuple[Any, ...]:
+        y = function(*tensors)
+        return y, *torch.autograd.grad(y, tensors, cotangent)
+
+    return finished(forward_and_backward, device)
 
 
 def batch_of(size: int, device: str) -> list[Any]:

@@ -15,8 +15,7 @@ from benchmarks.worker import Call, Contender
 
 DEFAULT_MODELS = ["mobilenetv2_100", "efficientnet_b0", "resnext50_32x4d"]
 EAGER = "pytorch-last"
-# Stridewise and the first peer get the network as timm makes it. The others run channels-last, which is
-# faster.
+# Stridewise and the first peer get the network as timm makes it, and the others the faster channels-last.
 BACKENDS = {OURS: "stridewise", "pytorch": None, EAGER: None, "inductor": "inductor"}
 # Channels-last, PyTorch's logits lie 3e-4 from float64's, and channels-first 4e-6. So ours are held to the
 # first peer's by the usual limit, and the other peers by this one.
@@ -33,10 +32,8 @@ def training_step(name: str, weights: Path, key: str, batch: int, side: int, thr
     import torch
 
     torch.set_num_threads(threads)
-    backend, layout = (
-        BACKENDS[key],
-        torch.contiguous_format if key in (OURS, "pytorch") else torch.channels_last,
-    )
+    backend = BACKENDS[key]
+    layout = torch.contiguous_format if key in (OURS, "pytorch") else torch.channels_last
     network = networks.load(name, weights).train().to(memory_format=layout)
     run = torch.compile(network, backend=backend) if backend else network
     optimizer = torch.optim.SGD(network.parameters(), RATE)

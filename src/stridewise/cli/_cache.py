@@ -23,4 +23,5 @@ def run(action: str | None, **options: Any) -> int:
 def summary() -> str:
     entries, size = cache.usage()
     kernels = f"{printable(str(cache.folder()))} ({count(entries, 'file')}, {size / 1e6:.1f} MB)"
-    return f"{kernels} and {count(tuned, 'tuning record')}" if (tuned := records.count()) else kernels
+    tuned = records.count()
+    return f"{kernels} and {count(tuned, 'tuning record')}" if tuned else kernels

@@ -15,7 +15,8 @@ from stridewise.graph import devices
 def run(
     name: str, weights: str, device: str, shapes: Sequence[NamedShape], calls: int, trace: str | None
 ) -> int:
-    place = found.name if (found := devices.find(device)) else count(sw.get_num_threads(), "thread")
+    found = devices.find(device)
+    place = found.name if found else count(sw.get_num_threads(), "thread")
     call, inputs = (
         _session(name, device, shapes) if is_onnx(name) else _classifier(name, weights, device, shapes)
     )

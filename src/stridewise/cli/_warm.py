@@ -35,7 +35,8 @@ def warm(name: str, weights: str, shapes: Sequence[NamedShape], target: str | No
 def _run_classifier(model: models.Model, shapes: Sequence[NamedShape]) -> None:
     """Channels-first and channels-last."""
     for shape in [shape for _, shape in shapes] or [(1, *model.input_shape)]:
-        model(images := np.zeros(shape, np.float32))
+        images = np.zeros(shape, np.float32)
+        model(images)
         model(np.ascontiguousarray(images.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2))
 
 

@@ -27,7 +27,8 @@ def _tracing(fresh: Callable[[], ConcreteTrace]) -> Iterator[tuple[Trace, Concre
     if outer := tracing.current.get():
         yield outer, None
     else:
-        with (trace := fresh()).running():
+        trace = fresh()
+        with trace.running():
             yield trace, trace
 
 

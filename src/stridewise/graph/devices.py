@@ -41,8 +41,7 @@ def find(name: str) -> Device | None:
 def to_device(tree: Any, device: str) -> Any:
     """The arrays of some nested dicts, lists and tuples, on "cpu", "opencl", "cuda" or "hip".
 
-    They keep their memory order. Arrays that are there already, and leaves that are no arrays, stay as they
-    are.
+    They keep their memory order. Arrays that are there already, and other leaves, stay as they are.
     """
     target = find(device)
 

@@ -236,10 +236,8 @@ class Traced(NDArrayOperatorsMixin):
         return self._first_equal(self.min(axis, keepdims=True), axis, keepdims)
 
     def _first_equal(self, extreme: Traced, axis: int | None, keepdims: bool) -> Traced:
-        axes, count = (
-            indexing.axes_of(axis if axis is None else operator.index(axis), self.ndim),
-            self._count(axis),
-        )
+        axes = indexing.axes_of(axis if axis is None else operator.index(axis), self.ndim)
+        count = self._count(axis)
         places = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
         places = places.reshape([n if a in axes else 1 for a, n in enumerate(self.shape)])
         found: Any = np.where((self == extreme) | (self != self), self.constant(places), count)

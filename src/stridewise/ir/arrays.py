@@ -53,9 +53,7 @@ def _unwrap_tensor(tensor: Any, what: str) -> Host:
     torch = sys.modules["torch"]
     check_untracked(tensor, what)
     try:
-        if (
-            tensor.dtype is torch.bfloat16
-        ):  # NumPy has no such type of its own, so the bits cross as integers.
+        if tensor.dtype is torch.bfloat16:  # NumPy has no such type, so the bits cross as integers.
             import ml_dtypes
 
             array: Host = tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)

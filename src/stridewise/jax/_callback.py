@@ -33,7 +33,8 @@ def call(formula: Formula, *arrays: jax.Array) -> tuple[jax.Array, ...]:
 
 
 def _traced(formula: Formula, specs: Sequence[Spec]) -> tuple[Traced, ...]:
-    with (trace := Trace(Captures())).running():
+    trace = Trace(Captures())
+    with trace.running():
         return formula(*(Traced(trace, apply(Argument(i, spec))) for i, spec in enumerate(specs)))
 
 

@@ -46,8 +46,7 @@ def _widen(tensor: Mapping[str, Any]) -> np.ndarray:
 def save(path: str | os.PathLike[str], arrays: Mapping[str, ArrayLike]) -> None:
     """Write arrays to a safetensors file, which is replaced whole or not at all.
 
-    The arrays may be on any device and have any strides: they are made contiguous first, as safetensors
-    silently requires.
+    They may be on any device and have any strides: they are made contiguous, as safetensors assumes.
     """
     with needs("safetensors", "saving weights"):
         import safetensors.numpy

@@ -22,7 +22,8 @@ class Border(NamedTuple):
 def border_of(x: Array) -> Border | None:
     """If `x` is an array with a border on its spatial axes alone, perhaps widened since."""
     node = x.node.inputs[0] if isinstance(x.node.primitive, Cast) else x.node
-    if not isinstance(pad := node.primitive, Pad) or any(map(any, pad.widths[:2])) or not node.inputs[0].size:
+    pad = node.primitive
+    if not isinstance(pad, Pad) or any(map(any, pad.widths[:2])) or not node.inputs[0].size:
         return None
     inside, fill = node.inputs
     while isinstance(fill.primitive, Cast):

@@ -54,7 +54,8 @@ class _Geometry:
         return np.flip(w, tuple(range(2, w.ndim))) if self.flips else w
 
     def check_dy(self, dy: Shape, x: Shape, w: Shape, name: str) -> None:
-        if dy != (y := (x[0], w[0], *(window.outputs for window in self.windows))):
+        y = (x[0], w[0], *(window.outputs for window in self.windows))
+        if dy != y:
             raise ShapeError(f"{name}'s dy has shape {dy}, and the convolution of {x} with {w} has {y}")
 
 
@@ -73,10 +74,8 @@ def _geometry(
     lengths, groups = spatial_shape(x, name), whole_number(groups, "groups", 1)
     _check_weight(name, x, w, groups)
     windows = make_windows(lengths, w[2:], stride, padding, dilation, odd_first=bool(flip_kernel))
-    mode, widths = (
-        mode_of(padding_mode, "padding_mode"),
-        ((0, 0), (0, 0), *((a.before, a.after) for a in windows)),
-    )
+    mode = mode_of(padding_mode, "padding_mode")
+    widths = ((0, 0), (0, 0), *((a.before, a.after) for a in windows))
     geometry = _Geometry(windows, groups, None, bool(flip_kernel), algorithm)
     if mode == "constant" or not any(map(any, widths)):
         return geometry
@@ -144,7 +143,8 @@ def conv_transpose(
     _check_divides(groups, x.shape[1], "channels of x")
     flips = bool(flip_kernel)
     windows = transposed_windows(lengths, weight.shape[2:], stride, padding, output_padding, dilation, flips)
-    if any(extra := [window.outputs - length for window, length in zip(windows, lengths)]):
+    extra = [window.outputs - length for window, length in zip(windows, lengths)]
+    if any(extra):
         x = x.apply(Pad(((0, 0), (0, 0), *((0, cells) for cells in extra)), "constant"), x.dtype.type(0))
     g = _Geometry(windows, groups, None, flips, algorithm)
     return _finish(g.apply(ConvGradInput, x, g.flipped(weight)), bias, activation, "conv_transpose")

@@ -90,8 +90,7 @@ GRADIENTS: dict[str, Callable[..., Array]] = {
 class Elementwise(Primitive):
     """Its inputs have one type, but for the condition of "where" and the four words of "uniform".
 
-    That one turns a counter and a key into a number from 0 up to 1. Its last input lends it a type and an
-    order.
+    That one turns a counter and a key into a number in [0, 1), with its last input's type and order.
     """
 
     operation: str

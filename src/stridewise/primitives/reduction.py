@@ -29,13 +29,8 @@ def share_of(kind: Kind, dy: Array, y: Array, x: Array, reduced: Callable[[Kind,
     """The gradient of each term of a product or an extreme. `reduced` gives a term its own result."""
     if kind == "prod":
         # The product of the others. Zeros, infinities and NaN cannot be divided out, so they are counted.
-        others = (
-            reduced(
-                "prod",
-                plain := np.where(np.isfinite(x) & (x != 0), x, np.where(x < 0, -1, 1).astype(x.dtype)),
-            )
-            / plain
-        )
+        plain = np.where(np.isfinite(x) & (x != 0), x, np.where(x < 0, -1, 1).astype(x.dtype))
+        others = reduced("prod", plain) / plain
         for factor, holds in ((0.0, x == 0), (np.inf, np.isinf(x)), (np.nan, np.isnan(x))):
             others = others * np.where(reduced("sum", holds.astype(x.dtype)) > holds, factor, x.dtype.type(1))
         return dy * others

@@ -48,7 +48,8 @@ def explain(module: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
             torch.compile(module, backend=backend)(*args, **kwargs)
     finally:
         watched.reset(token)
-    print(report := _report(graphs))
+    report = _report(graphs)
+    print(report)
     return report
 
 
@@ -92,12 +93,8 @@ def _report(graphs: list[CompiledGraph]) -> Report:
     if breaks:
         parts.append("\n  ".join([f"TorchDynamo made {_counted(len(breaks), 'graph break')}:", *breaks]))
     report = Report("\n\n".join(parts))
-    report.stridewise, report.pytorch, report.regions, report.graph_breaks = (
-        ours,
-        theirs,
-        len(regions),
-        breaks,
-    )
+    report.stridewise, report.pytorch = ours, theirs
+    report.regions, report.graph_breaks = len(regions), breaks
     return report
 
 

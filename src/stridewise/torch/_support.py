@@ -67,7 +67,8 @@ def is_count(node: Node) -> bool:
     """Whether it adds 1 to an otherwise unused integer, as batch norms do to `num_batches_tracked`."""
     if node.target != "add_" or node.args[1:] != (1,) or node.kwargs or node.users:
         return False
-    is_integer = examples.is_ordinary(x := example(node)) and x.is_cpu and x.dtype is torch.int64
+    x = example(node)
+    is_integer = examples.is_ordinary(x) and x.is_cpu and x.dtype is torch.int64
     return is_integer and x.ndim == 0 and len(node.all_input_nodes[0].users) == 1
 
 

@@ -55,5 +55,6 @@ def _follow_pytorch() -> int:
     global _chosen, _followed
     if sw.get_num_threads() != _followed:
         _chosen = sw.get_num_threads()
-    sw.set_num_threads(_followed := min(_chosen, torch.get_num_threads()))
+    _followed = min(_chosen, torch.get_num_threads())
+    sw.set_num_threads(_followed)
     return _followed
