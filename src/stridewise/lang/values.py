@@ -223,9 +223,9 @@ def first_lanes(count: Value, lanes: int) -> Value:
     return lane_numbers(count.k, lanes) < count.cast("int32")
 
 
-def lane_numbers(k: Builder, lanes: int, element: str = "int32", each: int = 1) -> Value:
-    """0, 1, 2 and so on, `each` times each."""
-    return join([k.convert(lane // each, Type(element)) for lane in range(lanes)])
+def lane_numbers(k: Builder, lanes: int) -> Value:
+    """0, 1, 2 and so on."""
+    return join([k.convert(lane, Type("int32")) for lane in range(lanes)])
 
 
 def permute(vector: Value, lanes: Value) -> Value:
