@@ -51,9 +51,7 @@ def lower(node: Node, conv: ConvGradInput, dy: Node, lower_conv: Callable[[Node]
         if len(windows) < len(phases):
             parts.append(broadcast(scalar(0, node.dtype), tuple(map(len, cells[-1]))))
             continue
-        sources, taps = (
-            cut(x, dict(enumerate(ranges, 2)))
-            for x, ranges in ((dy, (p.sources for p in phases)), (w, (p.taps for p in phases)))
-        )
+        sources = cut(dy, {axis: phase.sources for axis, phase in enumerate(phases, 2)})
+        taps = cut(w, {axis: phase.taps for axis, phase in enumerate(phases, 2)})
         parts.append(lower_conv(apply(Conv(windows, conv.groups, conv.algorithm), sources, taps)))
     return assemble_in_place(node.shape, cells, parts) if len(parts) > 1 else parts[0]

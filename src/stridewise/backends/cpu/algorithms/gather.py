@@ -33,9 +33,8 @@ class Indexing(CpuAlgorithm):
     def launch(self, step: Step, load: Expression) -> Launch:
         (x,), (indices,), (y,), axis = load.operands, step.weights, step.epilogue.results, self.indexed.axis
         count, adds = indices.shape[axis], isinstance(self.indexed, Scatter)
-        spread = broadcast_strides(
-            indices.shape, indices.strides, (*y.shape[:axis], count, *y.shape[axis + 1 :])
-        )
+        indexed_shape = (*y.shape[:axis], count, *y.shape[axis + 1 :])
+        spread = broadcast_strides(indices.shape, indices.strides, indexed_shape)
         indices = Operand(indices.buffer, indices.offset, y.shape, indices.dtype, spread)
         order = order_of(y.shape, y.strides)
         outer = merge_axes(y.shape, (a for a in order if a != axis), [x.strides, spread, y.strides])
@@ -56,12 +55,10 @@ class Indexing(CpuAlgorithm):
         cuts = Cut.of(count, index_ranges), Cut.of(width, inner_ranges)
         arguments = IndexArguments(*tensors, FAULT, Grid.of(grid), *cuts, self.indexed.length)
         kind = self.indexed.kind if isinstance(self.indexed, Scatter) else "sum"
-        schedule = IndexSchedule(
-            Reducer(kind, name_of(y.dtype), lanes_for(y.dtype)), self.indexed.wraps, bool(inner)
-        )
-        return Launch(
-            scatter if adds else gather, schedule, arguments, math.prod(grid), error=self.indexed.error
-        )
+        reducer = Reducer(kind, name_of(y.dtype), lanes_for(y.dtype))
+        schedule = IndexSchedule(reducer, self.indexed.wraps, bool(inner))
+        kernel = scatter if adds else gather
+        return Launch(kernel, schedule, arguments, math.prod(grid), error=self.indexed.error)
 
 
 def lower(node: Node, indexed: Indexed) -> Node:

@@ -31,10 +31,8 @@ class Border(CpuAlgorithm):
         runs: list[Run] = [()]
         for axis in order_of(y.shape, y.strides):
             last = runs[-1]
-            follows = (
-                last and stride_along(x, last) == x.strides[axis] * x.shape[axis] and not any(widths[axis])
-            )
-            if follows and (mode == "constant" or not any(widths[last[0]])):
+            follows = last and stride_along(x, last) == x.strides[axis] * x.shape[axis]
+            if follows and not any(widths[axis]) and (mode == "constant" or not any(widths[last[0]])):
                 runs[-1] += (axis,)
             elif y.shape[axis] > 1:
                 runs.append((axis,))

@@ -177,11 +177,9 @@ def _plan(kind: type[Planes], node: Node, x: Node, y: Node, windows: Windows, gr
     # Beside the sums, registers hold one vector for each slot (or output, in the gradient) and one more.
     # A last one is left spare, or LLVM spills a sum.
     most = 6
-    tile = (
-        outputs
-        if outputs <= most
-        else min((most, most - 1, most - 2), key=lambda n: round_up(outputs, n) * (1 + 1 / n))
-    )
+    tile = outputs
+    if outputs > most:
+        tile = min((most, most - 1, most - 2), key=lambda n: round_up(outputs, n) * (1 + 1 / n))
     width = (registers - 2) // (tile + 1)
     if kind is PlaneGradients:
         width = (registers - 2 - tile) // tile
@@ -189,9 +187,8 @@ def _plan(kind: type[Planes], node: Node, x: Node, y: Node, windows: Windows, gr
     step = stride_along(x, tuple(range(2, x.ndim))) if is_flat else x.strides[-1]
     in_place = step == 1 == windows[2].stride and all(w.padded == w.length for w in windows)
     is_staged = not in_place or outputs > 2 * tile or (is_narrow and kind is Planes)
-    schedule = PlaneSchedule(
-        Reducer("sum", name_of(x.dtype), lanes), tile, min(width, 6), is_staged, is_narrow
-    )
+    reducer = Reducer("sum", name_of(x.dtype), lanes)
+    schedule = PlaneSchedule(reducer, tile, min(width, 6), is_staged, is_narrow)
     algorithm = kind(
         *identity_of(node), windows, schedule, x.shape[0], groups, x.shape[1] // groups, outputs, is_flat
     )

@@ -34,9 +34,8 @@ class StripGradients(StripAlgorithm):
         fitting = max(2, FAR_BYTES // (self.cell_work * isa.current().vector_bytes))
         blocks = self.vectors if self.schedule.is_turned else ceil_div(self.vectors, fitting)
         tasks = max(1, min(MANY_TASKS, cells * self.cell_work * self.vectors // LEAST_WORK))
-        parts = min(
-            units, max(min(ceil_div(tasks, blocks), cells // _LEAST_TERMS), ceil_div(cells, MOST_TERMS))
-        )
+        wanted = min(ceil_div(tasks, blocks), cells // _LEAST_TERMS)
+        parts = min(units, max(wanted, ceil_div(cells, MOST_TERMS)))
         return parts, max(blocks, min(tasks // (2 * parts), self.vectors // 4))
 
     def launch(self, step: Step, load: Expression) -> Launch:

@@ -72,16 +72,8 @@ def other_axes(axes: Sequence[Axis]) -> tuple[OtherAxis, ...]:
         cells, between = np.divmod(origins + first * axis.dilation, axis.spread)
         taps = np.stack([cells, first, np.maximum(-((first - end) // tap_step), 0) * (between == 0)], axis=1)
         pitches = math.prod(a.length for a in inner), math.prod(a.outputs for a in inner)
-        others.append(
-            OtherAxis(
-                taps.astype(np.int64),
-                axis.outputs,
-                axis.size,
-                axis.dilation // common,
-                tap_step,
-                *pitches,
-            )
-        )
+        steps = axis.dilation // common, tap_step
+        others.append(OtherAxis(taps.astype(np.int64), axis.outputs, axis.size, *steps, *pitches))
     return tuple(others)
 
 
@@ -102,19 +94,13 @@ def cut_into_blocks(axes: tuple[Axis, ...], most: int, size: int, turned: int, s
 
     blocks: list[tuple[int, ...]] = []
     if turned:
-        inputs_each, outputs_each = (
-            math.prod(getattr(a, n) for a in axes[1:]) for n in ("length", "outputs")
-        )
-        halo = (
-            first.size - 1
-        ) * first.dilation  # Staged again by the next band, so a band is several times that.
+        inputs_each = math.prod(axis.length for axis in axes[1:])
+        outputs_each = math.prod(axis.outputs for axis in axes[1:])
+        # The halo is staged again by the next band, so a band is several times that.
+        halo = (first.size - 1) * first.dilation
         bands = max(1, first.outputs // max(ceil_div(size, outputs_each), min(2 * halo, 16)))
-        spans = (
-            itertools.pairwise(first.outputs * i // bands for i in range(bands + 1))
-            if axes[1:]
-            else itertools.pairwise(edges)
-        )
-        for number, (top, bottom) in enumerate(spans):
+        tops = [first.outputs * i // bands for i in range(bands + 1)] if axes[1:] else edges
+        for number, (top, bottom) in enumerate(itertools.pairwise(tops)):
             low, high = (cell * inputs_each for cell in first.cells_under(top, bottom))
             low = min(low, first.length * inputs_each - turned)
             each = lines // first.outputs

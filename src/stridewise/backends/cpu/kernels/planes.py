@@ -108,9 +108,8 @@ def _stage(
         depth = front + tap * deep.dilation
         is_inside = depth.within(deep.length) & (top + row).within(down.length)
         with k.loop(across.stride) as phase:
-            line = (
-                copy + (((channel * deep.size + tap) * a.staged_rows + row) * across.stride + phase) * a.pitch
-            )
+            staged_row = (channel * deep.size + tap) * a.staged_rows + row
+            line = copy + (staged_row * across.stride + phase) * a.pitch
             cells = Tensor(x.moved(channel, depth, top + row, left + phase).data, (a.column_step,))
             low, high = (
                 at_most(_steps_to(edge - left - phase, across.stride), a.pitch) for edge in (0, across.length)
