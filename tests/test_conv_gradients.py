@@ -30,9 +30,8 @@ def check_with_gradients(rng, x, w, b, options, algorithm="auto"):
     assert_close(y, torch_conv(x, w, b, **options), tolerance)
     dy = like(rng, y)
     for got, want in zip(pullback(dy), torch_gradients(dy, x, w, **options), strict=True):
-        assert_close(
-            got, want, tolerance if got.size > 4 else 30 * tolerance
-        )  # A lone sum may nearly cancel.
+        # A lone sum may nearly cancel.
+        assert_close(got, want, tolerance if got.size > 4 else 30 * tolerance)
 
 
 @pytest.mark.draws(25)

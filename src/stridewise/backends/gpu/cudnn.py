@@ -114,10 +114,8 @@ class Cudnn:
                     self._graphs[problem] = _Graph(self, problem)
                 except self.api.cudnnGraphNotSupportedError:
                     self._graphs[problem] = None
-                except (
-                    RuntimeError,
-                    ValueError,
-                ) as error:  # As for a geometry that it calls a bad parameter.
+                except (RuntimeError, ValueError) as error:
+                    # As for a geometry that it calls a bad parameter.
                     self._graphs[problem] = None
                     _warn(f"cuDNN fails on shapes {problem.shapes} ({error})")
             return self._graphs.get(problem)

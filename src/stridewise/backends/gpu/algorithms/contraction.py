@@ -128,9 +128,8 @@ def tile_schedule(device: Properties, nest: Nest, a: Node, b: Node, y: Node, par
         return busy * (math.prod(tile) + 2 * sum(tile) + 4)
 
     # 32 sums of float32, with their addresses, leave room for three groups in a unit's registers.
-    tall, wide = min(
-        ((m, n) for m in (1, 2, 4, 8) for n in (1, 2, 4) if m * n * a.dtype.itemsize <= 128), key=cost
-    )
+    tiles = [(m, n) for m in (1, 2, 4, 8) for n in (1, 2, 4) if m * n * a.dtype.itemsize <= 128]
+    tall, wide = min(tiles, key=cost)
 
     def nearest(axes: tuple[int, ...], side: str, array: Node) -> float:
         strides = nest.strides(side, array)
@@ -142,9 +141,9 @@ def tile_schedule(device: Properties, nest: Nest, a: Node, b: Node, y: Node, par
     def along_depth(axes: tuple[int, ...], side: str, array: Node) -> bool:
         taps = {tap for _, tap, _ in nest.slides}
         ours, others = (tuple(n for n in part if n not in taps) for part in (depth, axes))
-        return nearest(ours, side, array) < nearest(others, side, array) or nearest(
-            axes, side, array
-        ) > 4 > nearest(depth, side, array)
+        if nearest(ours, side, array) < nearest(others, side, array):
+            return True
+        return nearest(axes, side, array) > 4 > nearest(depth, side, array)
 
     return TileSchedule(
         name_of(a.dtype),

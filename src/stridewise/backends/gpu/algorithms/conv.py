@@ -71,35 +71,30 @@ def lower_matmul(device: Properties, node: Node) -> Node:
     tiles = device.has_shared_memory and a.shape[-2] >= _TILE_SIDE // 2
     b = b if tiles or b.strides[-1] == 1 else in_order(b)
     a, b = (broadcast(x, node.shape[:-2] + x.shape[-2:]) for x in (a, b))
-    nest = nests.of_matmul(a, b)
+    nest, identity = nests.of_matmul(a, b), identity_of(node)
     if tiles:
-        return apply(
-            Tiled(*identity_of(node), device, nest, tile_schedule(device, nest, a, b, node), 1), a, b
-        )
+        return apply(Tiled(*identity, device, nest, tile_schedule(device, nest, a, b, node), 1), a, b)
     schedule = _direct_schedule(device, nest, a, node, nest.having("row")[0], nest.having("column"))
-    return apply(Direct(*identity_of(node), device, nest, schedule, (1,) * len(nest.axes)), a, b)
+    return apply(Direct(*identity, device, nest, schedule, (1,) * len(nest.axes)), a, b)
 
 
 def _weight_gradient(device: Properties, node: Node, conv: ConvGradWeight) -> Node:
     (dy, x), (title, work, _) = node.inputs, identity_of(node)
     nest, weights = nests.of_weight_gradient(conv, x, node.shape, dy), range(1, node.ndim + 1)
     terms, order = math.prod(nest.extents(nest.having("depth"))), (0, *weights[2:], 2, 1)
+    dw = _stand_in(Spec.dense((1, *node.shape), x.dtype, order))
     algorithm: GpuAlgorithm
     if _takes_tiles(device, conv, node.shape):
-        dw, fewest = _stand_in(Spec.dense((1, *node.shape), x.dtype, order)), 8 * _FEWEST_TERMS
+        fewest = 8 * _FEWEST_TERMS
         tiles = tile_schedule(device, nest, x, dy, dw, ceil_div(terms, fewest))
         count = _parts(device, terms, tile_count(nest, tiles) * device.group_size, fewest)
-        algorithm = Tiled(
-            title, work, Spec.dense((count, *node.shape), x.dtype, order), device, nest, tiles, count
-        )
+        spec = Spec.dense((count, *node.shape), x.dtype, order)
+        algorithm = Tiled(title, work, spec, device, nest, tiles, count)
     else:
-        strip = max(
-            (CHANNEL, *nest.having("row")[1:][-1:]), key=lambda axis: (nest.axes[axis].extent > 1, axis)
-        )
+        candidates = (CHANNEL, *nest.having("row")[1:][-1:])
+        strip = max(candidates, key=lambda axis: (nest.axes[axis].extent > 1, axis))
         along = (GROUP, OUTPUT) if dy.strides[1] == 1 else ()
-        s = _direct_schedule(
-            device, nest, x, _stand_in(Spec.dense((1, *node.shape), x.dtype, order)), strip, along
-        )
+        s = _direct_schedule(device, nest, x, dw, strip, along)
         parts, items = [1] * len(nest.axes), ceil_div(node.size, s.rows * s.vectors * s.lanes)
         wanted = _parts(device, terms, items, _FEWEST_TERMS)
         # With channels first, neighbouring items take neighbouring pixels. Then the outer axes are cut.

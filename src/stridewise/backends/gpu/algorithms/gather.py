@@ -47,9 +47,8 @@ class Indexing(GpuAlgorithm):
         scatters, shape = isinstance(indexed, Scatter), list(step.shape)
         axis, sizes = indexed.axis + scatters, list[int]()
         spread = x.shape if scatters else step.shape
-        indices = replace(
-            indices, shape=spread, strides=broadcast_strides(indices.shape, indices.strides, spread)
-        )
+        strides = broadcast_strides(indices.shape, indices.strides, spread)
+        indices = replace(indices, shape=spread, strides=strides)
         if scatters:
             count, others = x.shape[axis], step.anchor.size // indexed.length
             filling = indexed.length if count <= _FEW_INDICES else ceil_div(self.device.items_to_fill, others)
@@ -57,16 +56,14 @@ class Indexing(GpuAlgorithm):
             sizes = [count, ceil_div(count, shape[0]), shape[axis]]
         apart, arrays = {0, axis} if scatters else {axis}, (x, indices, *y.arrays)
         walk = Walk.over(tuple(shape), step.anchor.order, (array.strides for array in arrays), apart)
-        walk = walk.in_vectors(
-            self.device, load, y, unless=apart | {a for a, s in enumerate(indices.strides) if s}
-        )
+        varying = {a for a, stride in enumerate(indices.strides) if stride}
+        walk = walk.in_vectors(self.device, load, y, unless=apart | varying)
         reducer = Reducer(getattr(indexed, "kind", "sum"), compute_element(name_of(x.dtype)), walk.lanes)
         schedule = IndexSchedule(reducer, walk.runs.index((axis,)), indexed.wraps)
         tensors = walk.tensor(x), walk.tensor(indices), walk.bind(y)
         arguments = IndexArguments(*tensors, walk.space, indexed.length, fault(number), *sizes)
-        launch = over_items(
-            self.device, scatter if scatters else gather, schedule, arguments, walk.space.size
-        )
+        kernel = scatter if scatters else gather
+        launch = over_items(self.device, kernel, schedule, arguments, walk.space.size)
         return replace(launch, error=indexed.error)
 
 
@@ -75,9 +72,8 @@ def lower(device: Properties, node: Node, indexed: Indexed) -> Node:
     if not isinstance(indexed, Scatter):
         return apply(Indexing(*identity_of(node), device, indexed), x, indices)
     count, others = x.shape[indexed.axis], node.size // indexed.length
-    parts = max(
-        1, min(count // max(_LEAST_PART, indexed.length // 4), ceil_div(device.items_to_fill, others))
-    )
+    most = count // max(_LEAST_PART, indexed.length // 4)
+    parts = max(1, min(most, ceil_div(device.items_to_fill, others)))
     x = cast(x, compute_dtype(x.dtype))
     spec = Spec.dense((parts, *node.shape), x.dtype, (0, *(axis + 1 for axis in node.order)))
     inputs = (
@@ -95,9 +91,8 @@ class Blending(GpuAlgorithm):
     def launch(self, step: Step, load: Expression, number: int) -> Launch:
         assert step.anchor
         (x,), (cells, weights), y = load.operands, step.weights, step.epilogue
-        walk = Walk.over(step.shape, step.anchor.order, (), range(3)).in_vectors(
-            self.device, reading(x), y, unless=(0, 2)
-        )
+        walk = Walk.over(step.shape, step.anchor.order, (), range(3))
+        walk = walk.in_vectors(self.device, reading(x), y, unless=(0, 2))
 
         def view(array: Operand, first: int, strides: Strides) -> Tensor:
             return tensor(array, (array.strides[first], *(strides[axis] for (axis,) in walk.runs)))
@@ -105,6 +100,5 @@ class Blending(GpuAlgorithm):
         taps = (view(array, 2, (array.strides[0], 0, array.strides[3])) for array in (cells, weights))
         tensors = view(x, 2, (*x.strides[:2], 0)), next(taps), next(taps)
         arguments = BlendArguments(*tensors, walk.bind(y), walk.space, x.shape[2], cells.shape[2])
-        return over_items(
-            self.device, blend, Reducer("sum", name_of(x.dtype), walk.lanes), arguments, walk.space.size
-        )
+        reducer = Reducer("sum", name_of(x.dtype), walk.lanes)
+        return over_items(self.device, blend, reducer, arguments, walk.space.size)

@@ -25,9 +25,8 @@ class Axis(NamedTuple):
 
 class Nest(NamedTuple):
     axes: tuple[Axis, ...]
-    slides: tuple[
-        tuple[int, int, Window], ...
-    ] = ()  # An axis of outputs, its axis of taps, and their window.
+    # Each is an axis of outputs, its axis of taps, and their window.
+    slides: tuple[tuple[int, int, Window], ...] = ()
 
     def having(self, role: Role) -> tuple[int, ...]:
         return tuple(number for number, axis in enumerate(self.axes) if axis.role == role)

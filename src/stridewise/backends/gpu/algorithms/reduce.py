@@ -54,9 +54,8 @@ class Reduction(GpuAlgorithm):
 
 def launch_side_sums(device: Properties, step: Step) -> Launch:
     """For elementwise work with reductions beside it."""
-    return _launch(
-        device, step.reductions, step.epilogue._replace(sums=()), list(map(writing, step.epilogue.sums))
-    )
+    ys = [writing(y) for y in step.epilogue.sums]
+    return _launch(device, step.reductions, step.epilogue._replace(sums=()), ys)
 
 
 def _launch(
@@ -70,11 +69,9 @@ def _launch(
     kept = merge_axes(x.shape, (a for a in x.order if a not in axes), arrays) or [()]
     is_inner = _is_inner(x, axes)
     along = (reduced if is_inner else kept)[-1]
-    lanes = (
-        lanes_along(device, extent(x.shape, along), along, source, *([] if is_inner else ys))
-        if team == 1
-        else 1
-    )
+    lanes = 1
+    if team == 1:
+        lanes = lanes_along(device, extent(x.shape, along), along, source, *([] if is_inner else ys))
     results, terms = (
         [extent(x.shape, run) // (lanes if run == along else 1) for run in runs] for runs in (kept, reduced)
     )
@@ -88,13 +85,11 @@ def _launch(
     parts = shape[axes[0]]
     spaces = Space.of([parts, *results]), Space.of(terms)
     finishes = tuple(bind(y, result_strides) for y in ys)
-    arguments = ReduceArguments(
-        bind(source, source_strides), finishes, *spaces, ceil_div(math.prod(terms), parts)
-    )
+    part = ceil_div(math.prod(terms), parts)
+    arguments = ReduceArguments(bind(source, source_strides), finishes, *spaces, part)
     reducers = tuple(Reducer(stage.reduce.kind, name_of(stage.result.dtype), lanes) for stage in stages)
-    return over_items(
-        device, reduce, ReduceSchedule(reducers, team, is_inner), arguments, parts * math.prod(results) * team
-    )
+    schedule = ReduceSchedule(reducers, team, is_inner)
+    return over_items(device, reduce, schedule, arguments, parts * math.prod(results) * team)
 
 
 def lower(device: Properties, node: Node, primitive: Reduce) -> Node:
@@ -105,9 +100,8 @@ def lower(device: Properties, node: Node, primitive: Reduce) -> Node:
         is_few = results < (_WARP if x.size <= _SMALL else _FEWEST_RESULTS)
         if device.has_shared_memory and (_is_inner(x, axes) or is_few):
             team = power_of_two_above(max(min(terms, _WARP), terms // _FEWEST_TERMS))
-            team = min(
-                team, device.group_size, max(_WARP, power_of_two_above(device.items_to_fill // results))
-            )
+            enough = max(_WARP, power_of_two_above(device.items_to_fill // results))
+            team = min(team, device.group_size, enough)
         filling = min(ceil_div(device.items_to_fill, results * team), terms // (team * _FEWEST_TERMS))
         parts = max(ceil_div(terms, team * _MOST_TERMS), filling if filling > 3 and x.size > _SMALL else 1)
         shape = tuple(

@@ -242,13 +242,8 @@ class _Stage:
 
     def fill(self, depth: Space, start: Value, end: Value) -> None:
         k, values = self.k, list[Variable]()
-        for (
-            step,
-            _,
-            exists,
-            index,
-            source,
-        ) in self.loads:  # All loads are under way before the first is needed.
+        # All loads are under way before the first is needed.
+        for step, _, exists, index, source in self.loads:
             changes: dict[int, Int] = dict(zip(self.s.depth, depth.coordinates(start + step)))
             values.append(k.variable(0.0, Type(self.s.element)))
             with k.when(_inside(k, self.slides, _with(index, changes), exists, start + step < end)):
