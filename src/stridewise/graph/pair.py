@@ -28,8 +28,10 @@ def pair(groups: Sequence[Group], results: Sequence[Node]) -> list[Group]:
                 uses[maker].append(source)
 
     def producer_for(group: Group) -> Group | None:
-        if not group.algorithm or group.load or not (maker := owners.get(x := group.first.inputs[0])):
+        if not group.algorithm or group.load or group.first.inputs[0] not in owners:
             return None
+        x = group.first.inputs[0]
+        maker = owners[x]
         is_plain = maker.algorithm and not (maker.load or maker.sums) and uses[maker] == [x]
         return maker if is_plain and group.algorithm.takes_producer(group.first, maker.first) else None
 

@@ -67,9 +67,8 @@ class Split:
         _, gradients = self._gradients([node.spec if node in active else None for node in outputs])
         needed = set(walk(gradients))
         self.saved = [position for position, node in enumerate(self._arguments) if node in needed]
-        self._residuals = tuple(
-            sorted(worth_keeping(gradients, set(walk(outputs))), key=lambda node: node.depth)
-        )
+        residuals = worth_keeping(gradients, set(walk(outputs)))
+        self._residuals = tuple(sorted(residuals, key=lambda node: node.depth))
         sizes = (footprint(node.nbytes) for node in self._residuals)
         *self._offsets, self._room_bytes = itertools.accumulate(sizes, initial=0)
         room = None
@@ -87,9 +86,7 @@ class Split:
         if self._has_room:
             memory = np.empty(self._room_bytes + _PAGE, np.uint8)
             block = _aligned(memory)
-            residuals = (
-                self._forward.view(i, block, offset) for i, offset in enumerate(self._offsets, count)
-            )
+            residuals = (self._forward.view(i, block, at) for i, at in enumerate(self._offsets, count))
             arrays, results = [*arrays, block], [*self._forward.allocate(count), *residuals]
         else:
             results = self._forward.allocate()
@@ -104,7 +101,8 @@ class Split:
         An argument that no cotangent reaches is left out. `spent` owns the residuals' block, which
         is then overwritten.
         """
-        (arrays, key), room, blocks = _joined(kept, cotangents), None, []
+        arrays, key = _joined(kept, cotangents)
+        room, blocks = None, []
         if spent is not None:  # Hooks may have moved the residuals, which is why their places are checked.
             start, offsets = address_of(_aligned(spent)), dict(enumerate(self._offsets, len(self.saved)))
             if all(address_of(kept[i]) == start + offset for i, offset in offsets.items()):

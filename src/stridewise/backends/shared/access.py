@@ -56,9 +56,8 @@ class Tensor(NamedTuple):
         if is_fixed(stride, 1):
             vector: Value = self.data.load(lanes, count)
             return vector
-        if isinstance(stride, int) and (
-            count is None or is_fixed(count, lanes)
-        ):  # Whole vectors, of which the last slides back.
+        if isinstance(stride, int) and (count is None or is_fixed(count, lanes)):
+            # Whole vectors, of which the last slides back.
             last = (lanes - 1) * stride + 1 - lanes
             starts = [*range(0, last, lanes), last]
             cells = [start + lane for start in starts for lane in range(lanes)]

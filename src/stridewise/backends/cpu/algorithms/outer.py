@@ -22,7 +22,7 @@ from ..kernels.product import Tile
 from ..launch import Launch
 from .base import MANY_TASKS, CpuAlgorithm, bind, lanes_for
 from .reduce import sum_parts
-from .tiling import FAR_BYTES, LEAST_WORK, step_cost, tiles_for
+from .tiling import FAR_BYTES, LEAST_WORK, odd_lines, step_cost, tiles_for
 
 # Pixels that are staged at once.
 _CHUNK = 128
@@ -47,39 +47,42 @@ class OuterProducts(CpuAlgorithm):
 
     def launch(self, step: Step, load: Expression) -> Launch:
         (narrow,), (y,), tile = step.weights, step.epilogue.results, self.tile
-        shape, line = narrow.shape, CACHE_LINE // y.dtype.itemsize
-        runs = merge_axes(shape, (0, *range(2, len(shape))), [x.strides for x in (narrow, *load.operands)])
-        pixels = tuple(extent(shape, run) for run in runs or [()])
-        chunks = ceil_div(math.prod(pixels), _CHUNK)
-        sides, staged = [], 0
-        for source, each, padded, blocks in zip(
-            (reading(narrow), load), (tile.rows, tile.columns), y.shape[1:], self.blocks
-        ):
-            widest = round_up(ceil_div(padded // each, blocks) * each, tile.lanes)
-            pitch = (
-                ceil_div(widest, line) | 1
-            ) * line  # An odd number of lines fills the cache's sets evenly.
+        shape, itemsize, strides = (
+            narrow.shape,
+            y.dtype.itemsize,
+            [x.strides for x in (narrow, *load.operands)],
+        )
+        runs = merge_axes(shape, (0, *range(2, len(shape))), strides) or [()]
+        pixels, grid = tuple(extent(shape, run) for run in runs), (y.shape[0], *self.blocks)
+
+        def side(source: Expression, axis: int, each: int, staged_at: int) -> tuple[Side, int]:
+            """Also gives where its scratch ends."""
             fused = bind(
-                source, lambda x: (*(stride_along(x, run) for run in runs or [()]), x.strides[1]), tiled=True
+                source, lambda x: (*(stride_along(x, run) for run in runs), x.strides[1]), tiled=True
             )
-            sides.append(
-                Side(fused, source.operands[0].shape[1], Cut.of(padded // each, blocks), staged, pitch)
-            )
-            staged += _CHUNK * pitch
-        grid = (y.shape[0], *self.blocks)
+            tiles, channels = y.shape[axis] // each, source.operands[0].shape[1]
+            pitch = odd_lines(round_up(ceil_div(tiles, grid[axis]) * each, tile.lanes), itemsize)
+            return Side(
+                fused, channels, Cut.of(tiles, grid[axis]), staged_at, pitch
+            ), staged_at + _CHUNK * pitch
+
+        rows, middle = side(reading(narrow), 1, tile.rows, 0)
+        columns, end = side(load, 2, tile.columns, middle)
+        chunks = ceil_div(math.prod(pixels), _CHUNK)
         arguments = OuterArguments(
-            narrow=sides[0],
-            wide=sides[1],
+            narrow=rows,
+            wide=columns,
             y=Tensor(y, (*y.strides[:2], Fixed(1))),
             grid=Grid.of(grid),
             pixels=pixels,
             chunks=Cut.of(math.prod(pixels), chunks),
             parts=Cut.of(chunks, grid[0]),
         )
-        scratch = staged * y.dtype.itemsize
-        few_tiles = y.shape[1] // tile.rows * line < tile.columns * self.blocks[0]
+        # With fewer tiles to a panel than it has lines, each must prefetch two.
+        has_few_tiles = y.shape[1] // tile.rows * CACHE_LINE < tile.columns * itemsize * self.blocks[0]
+        schedule = tile, 1 + has_few_tiles
         return Launch(
-            outer_products, (tile, 1 + few_tiles), arguments, math.prod(grid), scratch, flushes_denormals=True
+            outer_products, schedule, arguments, math.prod(grid), end * itemsize, flushes_denormals=True
         )
 
 
@@ -96,9 +99,8 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
     rows, columns = narrow.shape[1], wide.shape[1]
 
     def cost(tile: Tile) -> float:
-        return (
-            ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) * step_cost(tile.rows, tile.vectors)
-        )
+        tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+        return tiles * step_cost(tile.rows, tile.vectors)
 
     tile = min(tiles_for(columns, lanes_for(node.dtype)), key=cost)
     padded = round_up(rows, tile.rows), round_up(columns, tile.columns)
@@ -125,7 +127,8 @@ def _grid(tile: Tile, pixels: int, rows: int, columns: int, itemsize: int) -> tu
         extra = _NARROW_COST / width + _WIDE_COST / height + _PARTIAL_COST / depth
         return is_large, -min(math.prod(grid), wanted), extra
 
-    counts = (
-        {ceil_div(tiles, 1 << i) for i in range(12)} for tiles in (rows // tile.rows, columns // tile.columns)
-    )
-    return min(map(with_parts, itertools.product(*map(sorted, counts))), key=cost)
+    def halvings(tiles: int) -> list[int]:
+        return sorted({ceil_div(tiles, 1 << i) for i in range(tiles.bit_length() + 1)})
+
+    choices = itertools.product(halvings(rows // tile.rows), halvings(columns // tile.columns))
+    return min(map(with_parts, choices), key=cost)

@@ -14,6 +14,7 @@ from ...shared.access import Tensor
 from ...shared.arguments import Fixed
 from ..kernels.loops import Cut, Grid
 from ..kernels.pairs import Band, Bands, Outputs, band_product, band_strips
+from ..kernels.product import Tile
 from ..launch import Launch
 from .base import MANY_TASKS
 from .product import ConvProduct, prefetch_rate
@@ -32,22 +33,12 @@ def launch(step: Step, producer: Step) -> Launch:
     strips = step.anchor.primitive
     assert isinstance(strips, Strips)
     product, tile, (down, across) = before.arguments, before.schedule.tile, strips.axes
-    (w,), images = producer.weights, step.shape[0]
-    itemsize, halo = w.dtype.itemsize, max(1, (down.size - 1) * down.dilation)
-
-    # A tall input is cut into bands of many channels, as the steps around it are. Any other is cut into
-    # panels.
-    panel_bytes = tile.columns * itemsize * max(w.shape[-2], halo * across.length)
-    together = max(1, FAR_BYTES // panel_bytes) if images * down.length >= _TALL * halo else 1
-    panel_blocks = ceil_div(product.panels, together)
+    itemsize = producer.weights[0].dtype.itemsize
+    panel_blocks, count, fitting = _cuts(step, producer, strips, tile)
     pitch = ceil_div(product.panels, panel_blocks) * tile.columns
-    fitting = max(1, FAR_BYTES // (pitch * itemsize))  # In pixels.
-    wanted = min(MANY_TASKS, step.flops // (2 * tile.lanes * LEAST_WORK))
-    count = max(ceil_div(wanted, images * panel_blocks), down.length * across.length // fitting)
-    count = max(1, min(count, len(strips.tables().blocks), down.length // (2 * halo)))
     bands = list(_bands(strips, product.tiles, count, 2 * fitting))
 
-    grid, panels = (images, panel_blocks, count), Cut.of(product.panels, panel_blocks)
+    grid, panels = (step.shape[0], panel_blocks, count), Cut.of(product.panels, panel_blocks)
     where = Bands(
         Grid.of(grid), np.array(bands, np.int64), panels, tile.vectors, across.length * pitch, pitch
     )
@@ -68,6 +59,22 @@ def launch(step: Step, producer: Step) -> Launch:
         flushes_denormals=True,
         then=Launch(band_strips, after.schedule, second, math.prod(grid)),
     )
+
+
+def _cuts(step: Step, producer: Step, strips: Strips, tile: Tile) -> tuple[int, int, int]:
+    """The blocks of panels, the bands, and the pixels that the second cache holds.
+
+    A tall input is cut into bands of many channels, as the steps around it are. Any other is cut into panels.
+    """
+    (w,), (down, across), images = producer.weights, strips.axes, step.shape[0]
+    *_, panels, depth, _ = w.shape
+    halo, pixel_bytes = max(1, (down.size - 1) * down.dilation), tile.columns * w.dtype.itemsize
+    together = FAR_BYTES // (pixel_bytes * max(depth, halo * across.length))
+    panel_blocks = ceil_div(panels, max(1, together)) if images * down.length >= _TALL * halo else panels
+    fitting = max(1, FAR_BYTES // (ceil_div(panels, panel_blocks) * pixel_bytes))
+    wanted = min(MANY_TASKS, step.flops // (2 * tile.lanes * LEAST_WORK))
+    count = max(ceil_div(wanted, images * panel_blocks), down.length * across.length // fitting)
+    return panel_blocks, max(1, min(count, len(strips.tables().blocks), down.length // (2 * halo))), fitting
 
 
 def _alone(step: Step) -> Launch:
@@ -101,7 +108,6 @@ def _bands(strips: Strips, tiles: _Tiles, count: int, capacity: int) -> Iterator
         if _start(tiles, end_tile) - origin > capacity:
             origin = _start(tiles, first_tile)
         outputs = (line * across.outputs for line in lines)
-        yield Band(
-            first, end, first_tile, end_tile, min(max(made, first_tile), end_tile), origin, old, *outputs
-        )
+        fresh_tile = min(max(made, first_tile), end_tile)
+        yield Band(first, end, first_tile, end_tile, fresh_tile, origin, old, *outputs)
         made = end_tile

@@ -86,9 +86,9 @@ class Product(CpuAlgorithm):
 
         tile, tiles, tile_blocks, panel_blocks = self._blocks(step.anchor, math.prod(extents), rows)
         reading = "staged" if len(load.formula.terms) > 1 else self.reading
-        table, depth = (
-            (np.zeros(channels, x.dtype), channels) if reading == "windows" else (None, w.shape[-2])
-        )
+        table, depth = None, w.shape[-2]
+        if reading == "windows":
+            table, depth = np.zeros(channels, x.dtype), channels
         if reading == "offsets":
             table = _offsets(self.windows, channels, load.operands[0].strides)
 
@@ -104,14 +104,11 @@ class Product(CpuAlgorithm):
 
         def stream(array: Operand, is_input: bool) -> tuple[Tensor, Stream]:
             *_, row = along = strides(array, is_input)[: len(outer) + 2]
-            is_fetched = (
-                array.nbytes >= PREFETCHED_BYTES and not is_scattered and not (is_input and self.windows)
-            )
+            is_run = 0 < row <= (channels if is_input else columns) and not (is_input and self.windows)
+            is_fetched = is_run and array.nbytes >= PREFETCHED_BYTES and not is_scattered
             each = ceil_div(row * array.dtype.itemsize * ceil_div(rows, tiles), w.shape[-3])
-            is_fetched &= 0 < row <= (channels if is_input else columns)
-            return Tensor(array, tuple(map(int, along))), Stream(
-                row * ceil_div(rows, tile_blocks), each * is_fetched
-            )
+            lead = row * ceil_div(rows, tile_blocks)
+            return Tensor(array, tuple(map(int, along))), Stream(lead, each * is_fetched)
 
         full = [array for array in step.epilogue.operands if stride_along(array, row_run)]
         outputs = [stream(array, False) for array in (*step.epilogue.results, *full)]
@@ -133,7 +130,7 @@ class Product(CpuAlgorithm):
             streams=(stream(load.operands[0], True), *outputs),
             last_lanes=last_lanes,
             channels=channels,
-            fetched_rows=tile.rows if (is_scattered and is_far) else 0,
+            fetched_rows=tile.rows if is_scattered and is_far else 0,
         )
         staged_rows = ceil_div(tiles, tile_blocks) * tile.rows if reading == "staged" else 0
         scratch = staged_rows * depth * x.dtype.itemsize

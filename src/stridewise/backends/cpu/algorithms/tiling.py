@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ....ir.arrays import CACHE_LINE
 from ....ir.layout import ceil_div, round_up
 from .. import isa
 from ..kernels.product import Tile
@@ -52,12 +53,16 @@ def choose_tile(columns: int, lanes: int) -> Tile:
 def unroll_for(tile: Tile, depth: int) -> int:
     """Four steps a turn make the loop's own instructions a twentieth of the rest.
 
-    A tile of 32 registers hides them anyway, and LLVM would spill its sums to start the next step's loads
-    early.
+    A tile of 32 registers hides them anyway, and LLVM would spill its sums to hasten the next loads.
     """
     if tile.rows * tile.vectors > 12 or tile.rows == 1:
         return 1
     return next(steps for steps in (4, 3, 2, 1) if depth % steps == 0)
+
+
+def odd_lines(cells: int, itemsize: int) -> int:
+    """A pitch for rows of that many cells, which spreads them evenly over the cache's sets."""
+    return (ceil_div(cells * itemsize, CACHE_LINE) | 1) * CACHE_LINE // itemsize
 
 
 class Blocks(NamedTuple):

@@ -33,7 +33,7 @@ from ..kernels.winograd import (
 from ..launch import Launch
 from .base import MANY_TASKS, CpuAlgorithm, bind, in_three_axes, lanes_for, with_channels_inside
 from .product import lower_matmul, pack
-from .tiling import FAR_BYTES, choose_tile, unroll_for
+from .tiling import FAR_BYTES, choose_tile, odd_lines, unroll_for
 
 # With fewer blocks of squares than this, tasks divide the weights too, and share one transform of the inputs.
 _FEW_BLOCKS = 8
@@ -100,7 +100,7 @@ class Winograd(Squares):
         tiles = ceil_div(self.square_count(x), s.tile.rows)
         grid = (self.groups, self.blocks(x, bool(shared)), panels if shared else 1)
         block, itemsize = ceil_div(tiles, grid[1]) * s.tile.rows, x.dtype.itemsize
-        input_pitch, product_pitch = (_pitch(block * width, itemsize) for width in (depth, s.tile.columns))
+        input_pitch, product_pitch = (odd_lines(block * width, itemsize) for width in (depth, s.tile.columns))
         inputs = Tensor(None, (0, input_pitch, depth, Fixed(1)))
         if shared:
             inputs, input_pitch = Tensor(shared[0], (*shared[0].strides[:2], depth, Fixed(1))), 0
@@ -119,11 +119,6 @@ class Winograd(Squares):
         )
         scratch = s.positions * (input_pitch + product_pitch) * itemsize
         return Launch(winograd, s, arguments, math.prod(grid), scratch, flushes_denormals=True)
-
-
-def _pitch(cells: int, itemsize: int) -> int:
-    """An odd number of lines from one position to the next spreads them over the cache's sets."""
-    return (ceil_div(cells * itemsize, CACHE_LINE) | 1) * CACHE_LINE // itemsize
 
 
 def _strides(array: Operand, channels: int) -> Strides:
@@ -186,6 +181,6 @@ def lower(node: Node, conv: Conv) -> Node:
     weights = [transformed if transformed.is_constant else lower_matmul(transformed), plain]
     algorithm = Winograd(*identity_of(node, channels_last(node.ndim)), windows, groups, s)
     if groups * algorithm.blocks(x) < _FEW_BLOCKS and outputs > tile.columns:
-        spec = Spec.dense((groups, s.positions, _pitch(squares * depth, x.dtype.itemsize)), x.dtype)
+        spec = Spec.dense((groups, s.positions, odd_lines(squares * depth, x.dtype.itemsize)), x.dtype)
         weights.append(apply(Transform("transform for winograd", 0, spec, windows, groups, s), x))
     return apply(algorithm, x, *weights)

@@ -259,10 +259,8 @@ class _Block:
         x_copy.fill(k, self.x.moved(s.first_input(vector)), s.turned_lanes(channels))
         if reads_y:
             y_copy.fill(k, planes, [min(lane, channels - 1) for lane in range(lanes)])
-        x, y = (
-            x_copy.image([o.input_pitch for o in a.others]),
-            y_copy.image([o.output_pitch for o in a.others]),
-        )
+        x = x_copy.image([other.input_pitch for other in a.others])
+        y = y_copy.image([other.output_pitch for other in a.others])
         with self._places(Fused.reading(x), Fused.reading(y) if reads_y else Fused.writing(y)) as place:
             strip = _Strip(k, s, a, place.x, place.taps, place.inside, self.w.at(vector).data, s.channels)
             compute(strip, place.y, place.outputs, place.starts_block)
