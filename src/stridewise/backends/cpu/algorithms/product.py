@@ -48,6 +48,8 @@ class Product(CpuAlgorithm):
         return "direct" if self.reading in ("windows", "offsets") else "matmul"
 
     def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+        if _divides_weights(node) and node.inputs[1].nbytes > FAR_BYTES:
+            return False  # Each task would stage the same rows again.
         along_depth = all(strides[self.column_axis] in (0, 1) for strides in operands)
         return not self.windows and along_depth and self.takes_epilogue(node, operands)
 
@@ -92,11 +94,11 @@ class Product(CpuAlgorithm):
         if reading == "offsets":
             table = _offsets(self.windows, channels, load.operands[0].strides)
 
-        # Threads take neighbouring tasks. Where x fits each one's cache, they divide the weights instead.
+        # Threads take neighbouring tasks.
         grid = [*extents, self.groups, tile_blocks, panel_blocks]
         *images, group, tile_block, panel_block = range(len(grid))
         order = [*images, tile_block, group, panel_block]
-        if x.nbytes < min(w.nbytes, 2 * FAR_BYTES) and reading != "staged":
+        if by_panel := _divides_weights(step.anchor) and reading != "staged":
             order = [group, panel_block, *images, tile_block]
 
         is_scattered = panel_blocks * self.groups > 1
@@ -124,7 +126,8 @@ class Product(CpuAlgorithm):
             panel_blocks=Cut.of(w.shape[-3], panel_blocks),
             depth=depth,
             panels=w.shape[-3],
-            prefetch_bytes=prefetch_rate(schedule, x.dtype.itemsize, tiles // tile_blocks),
+            prefetch_bytes=prefetch_rate(schedule, x.dtype.itemsize, tiles if by_panel else tiles // tile_blocks),
+            prefetch_lead=w.strides[-3] // tiles if by_panel else 0,
             windows=tuple(map(WindowAxis.of, self.windows)),
             table=table,
             streams=(stream(load.operands[0], True), *outputs),
@@ -155,6 +158,12 @@ class ConvProduct(Product):
         if self.windows or step.epilogue.sums or step.epilogue.results[0].buffer.kind == "scratch":
             return [(0,)], tuple(range(2, len(step.shape)))
         return super()._runs(step, arrays, stack)
+
+
+def _divides_weights(node: Node) -> bool:
+    """Where x fits each thread's cache, the threads take different weights, and not different rows."""
+    x, w = node.inputs
+    return x.nbytes < min(w.nbytes, 4 * FAR_BYTES)
 
 
 def prefetch_rate(schedule: ProductSchedule, itemsize: int, tiles: int) -> int:

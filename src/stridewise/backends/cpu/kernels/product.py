@@ -80,6 +80,7 @@ class ProductArguments(NamedTuple):
     streams: tuple[tuple[Tensor, Stream], ...]  # Axes (*outer, row). A block fetches what the next will need.
     last_lanes: Int | None  # Of the tail's last vector, where the schedule has rounded them up.
     fetched_rows: Int = 0  # Where blocks are no runs of memory, each tile prefetches for its own epilogue.
+    prefetch_lead: Int = 0  # What each tile before a task's has prefetched, if its task came just before.
     channels: Int = 0  # At each tap of a window that is staged.
 
 
@@ -128,7 +129,8 @@ def multiply_block(
     (x, w, y), (first_panel, end_panel) = arrays, panels
 
     def run_panel(number: Value, columns: int, last: Int | None = None) -> None:
-        panel = _Panel(k, schedule, a, w.at(number).data, columns, k.variable(w.at(number + 1).data.address))
+        ahead = w.at(number + 1).data + tiles[0] * a.prefetch_lead
+        panel = _Panel(k, schedule, a, w.at(number).data, columns, k.variable(ahead.address))
         with k.loop(*tiles) as tile:
             row, rows = a.tiles.start(tile), a.tiles.length(tile)
             prefetch(tile, number * schedule.tile.columns, columns)
