@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.signal
 from conv_cases import KINDS, draw_case, torch_conv
-from support import LAYOUTS, assert_close, assert_matches_reference, laid_out, normal, pick
+from support import LAYOUTS, assert_close, assert_matches_reference, laid_out, normal, pick, steps
 
 import stridewise as sw
 
@@ -76,6 +76,19 @@ def test_a_flipped_kernel_is_scipys_convolution(rng, size, mode):
     x, w = normal(rng, (9, 8)), normal(rng, (size, 3))
     got = sw.conv(x[None, None], w[None, None], padding=mode, flip_kernel=True)
     assert_close(got[0, 0], scipy.signal.convolve(x, w, mode, method="direct"))
+
+
+@pytest.mark.parametrize(("side", "count"), [(5, 2), (20, 1)])
+def test_a_gate_is_loaded_with_its_input_unless_the_weights_outweigh_that(rng, on_cpu, side, count):
+    x, gate = normal(rng, (1, 600, side, side), np.float32, "last"), normal(rng, (600, 1, 1), np.float32)
+    w = normal(rng, (100, 600, 1, 1), np.float32)
+
+    def project(x, gate):
+        return sw.conv(x * gate, w)
+
+    assert_matches_reference(project, x, gate)
+    if on_cpu:
+        assert len(steps(project, x, gate)) == count
 
 
 def test_padding_by_name():

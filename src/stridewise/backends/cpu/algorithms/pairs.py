@@ -48,7 +48,8 @@ def launch(step: Step, producer: Step) -> Launch:
         tile.rows // (down.stride * across.stride) if step.epilogue.results and y.strides[1] == 1 else 0,
     )
     rate = prefetch_rate(before.schedule, itemsize, max(1, bands[0].end_tile))
-    product = product._replace(y=product.y._replace(results=()), prefetch_bytes=rate, streams=())
+    in_scratch = product.y._replace(results=())
+    product = product._replace(y=in_scratch, prefetch_bytes=rate, prefetch_lead=0, streams=())
     second = where, after.arguments._replace(x=None, streams=())
     return Launch(
         band_product,

@@ -94,11 +94,12 @@ class Product(CpuAlgorithm):
         if reading == "offsets":
             table = _offsets(self.windows, channels, load.operands[0].strides)
 
-        # Threads take neighbouring tasks.
+        # Threads take neighbouring tasks, so they divide the first of these coordinates between them.
         grid = [*extents, self.groups, tile_blocks, panel_blocks]
         *images, group, tile_block, panel_block = range(len(grid))
         order = [*images, tile_block, group, panel_block]
-        if by_panel := _divides_weights(step.anchor) and reading != "staged":
+        by_panel = _divides_weights(step.anchor) and reading != "staged"
+        if by_panel:
             order = [group, panel_block, *images, tile_block]
 
         is_scattered = panel_blocks * self.groups > 1
@@ -116,6 +117,7 @@ class Product(CpuAlgorithm):
         outputs = [stream(array, False) for array in (*step.epilogue.results, *full)]
         tail, last_lanes = tail_of(tile, columns)
         schedule = ProductSchedule(tile, reading, columns >= tile.columns, tail, unroll_for(tile, depth))
+        fetching_tiles = tiles if by_panel else tiles // tile_blocks
         arguments = ProductArguments(
             bind(load, lambda array: strides(array, is_input=True)),
             Tensor(w, (*(stack[run[-1]] if run else 0 for run in outer), *w.strides[-4:-2], Fixed(1))),
@@ -126,7 +128,7 @@ class Product(CpuAlgorithm):
             panel_blocks=Cut.of(w.shape[-3], panel_blocks),
             depth=depth,
             panels=w.shape[-3],
-            prefetch_bytes=prefetch_rate(schedule, x.dtype.itemsize, tiles if by_panel else tiles // tile_blocks),
+            prefetch_bytes=prefetch_rate(schedule, x.dtype.itemsize, fetching_tiles),
             prefetch_lead=w.strides[-3] // tiles if by_panel else 0,
             windows=tuple(map(WindowAxis.of, self.windows)),
             table=table,

@@ -80,7 +80,7 @@ class ProductArguments(NamedTuple):
     streams: tuple[tuple[Tensor, Stream], ...]  # Axes (*outer, row). A block fetches what the next will need.
     last_lanes: Int | None  # Of the tail's last vector, where the schedule has rounded them up.
     fetched_rows: Int = 0  # Where blocks are no runs of memory, each tile prefetches for its own epilogue.
-    prefetch_lead: Int = 0  # What each tile before a task's has prefetched, if its task came just before.
+    prefetch_lead: Int = 0  # Weights for each tile, where a panel's tasks share out fetching the next.
     channels: Int = 0  # At each tap of a window that is staged.
 
 
