@@ -28,8 +28,9 @@ WARM_UP_SHARE = 0.2
 
 
 def environment(threads: int) -> dict[str, str]:
-    """The environment of any process that is timed."""
-    return os.environ | {"STRIDEWISE_NUM_THREADS": str(threads), "OMP_NUM_THREADS": str(threads)}
+    """The environment of any process that is measured. The caller's settings of malloc are left out."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+    return inherited | {"STRIDEWISE_NUM_THREADS": str(threads), "OMP_NUM_THREADS": str(threads)}
 
 
 class Worker:
