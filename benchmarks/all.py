@@ -93,18 +93,20 @@ def publish(name: str, report: str) -> None:
 
 
 def run(options: Namespace) -> Report:
-    outcomes = []
+    outcomes, failures = [], []
     for name in (progress := tqdm(chosen(RUNS, options.filter), unit="suite", disable=None)):
         progress.set_description(name)
         try:
             report = measure(name, options)
         except BenchmarkError as error:  # A missing peer must not lose the other runs.
-            outcomes.append({"run": name, "outcome": str(error)})
+            failures.append(str(error))
             continue
         progress.write(f"## {name}\n\n{report}")
-        outcomes.append({"run": name, "outcome": str(options.results / f"{name}.json")})
+        outcomes.append({"run": name, "figures": str(options.results / f"{name}.json")})
         if options.publish:
             publish(name, report)
     saved = {path.stem: json.loads(path.read_text()) for path in options.results.glob("*.json")}
     overview.plot(saved, charts(options) / "speed.png")
+    if failures:
+        raise BenchmarkError("; ".join(failures))
     return Report([outcomes], {"runs": outcomes})
