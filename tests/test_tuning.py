@@ -4,7 +4,6 @@ import json
 import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +16,6 @@ from stridewise.graph import records, tuning
 
 pytestmark = pytest.mark.cpu
 
-VERSION_1 = Path(__file__).with_name("data") / "tuning_v1"
 X, W = np.linspace(-1, 1, 160, dtype=np.float32).reshape(1, 4, 40), np.ones((8, 4, 5), np.float32)
 
 
@@ -107,13 +105,6 @@ def test_each_call_and_device_has_its_own_record(rng, monkeypatch):
     monkeypatch.setattr(CpuBackend, "identity", lambda self: "another device")
     tuned()
     assert records.count() == 5
-
-
-def test_a_version_1_record_is_read(clock, tmp_path):
-    (record,) = VERSION_1.iterdir()
-    (tmp_path / record.name).write_bytes(record.read_bytes())
-    clock.seconds["fft"] = 1
-    assert (tuned(), clock.runs) == (["fft"], [])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,77 @@
+"""What users stored with a released version still opens. The files in data/v1 were written by 6a89ad4."""
+
+import lzma
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import stridewise as sw
+from stridewise.backends.cpu.backend import CpuBackend
+from stridewise.graph import tuning
+
+pytestmark = pytest.mark.cpu
+
+VERSION_1 = Path(__file__).with_name("data") / "v1"
+
+
+def pattern(*shape):
+    """The stored weights repeat like this too, so that whole models compress to a few kilobytes."""
+    return np.resize(np.sin(np.arange(251, dtype=np.float32) ** 2), shape)
+
+
+def opened(name):
+    return pickle.loads(lzma.decompress((VERSION_1 / f"{name}.pickle.xz").read_bytes()))
+
+
+def assert_as_stored(name, got):
+    with np.load(VERSION_1 / "results.npz") as results:
+        np.testing.assert_allclose(got, results[name], rtol=1e-4, atol=1e-6)
+
+
+def test_a_compiled_function():
+    assert_as_stored("function", opened("function")(pattern(1, 3, 5, 5)))
+
+
+def test_a_gradient():
+    gradient = opened("gradient")
+    assert_as_stored("gradient", gradient(pattern(7))[1])
+    assert "reference" in gradient.explain(pattern(7))
+
+
+def test_every_public_function_and_class():
+    stored = opened("public_names")
+    assert len(stored) == 65
+    assert [name for name, value in stored.items() if value is not getattr(sw, name)] == []
+
+
+@pytest.mark.parametrize("name", ["mobilenetv2_100", "efficientnet_b0", "resnet18"])
+def test_a_model(name):
+    model = opened(name)
+    assert_as_stored(name, model(pattern(1, 3, 32, 32)))
+    assert (model.name, model.input_shape, model.labels[2]) == (name, (3, 224, 224), "class 2")
+    assert model.preprocess(Path(__file__).parents[1] / "examples/cat.jpg").shape == (1, 3, 224, 224)
+    assert name == "resnet18" or model.params["classifier.bias"].tolist() == [7, 7, 7]
+
+
+def test_an_onnx_session():
+    session = opened("session")
+    (y,) = session.run(None, {"x": pattern(1, 3, 5, 5), "flag": np.array(True)})
+    assert_as_stored("session", y)
+    assert [(port.name, port.shape) for port in session.get_inputs()] == [("x", ["N", 3, 5, 5]), ("flag", [])]
+
+
+def test_tuning_records(monkeypatch, tmp_path):
+    for record in VERSION_1.glob("*.tuning"):
+        shutil.copy(record, tmp_path)
+    monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(CpuBackend, "identity", lambda self: "a test device")
+    monkeypatch.setattr(tuning, "_winners", {})
+    monkeypatch.setattr(tuning, "_race", lambda trials: pytest.fail("the record was not found"))
+    x, w, taps = pattern(1, 8, 12, 12), pattern(8, 8, 3, 3), pattern(8, 4, 5)
+    with sw.profile() as profile:
+        sw.conv_grad_input(sw.conv(x, w, algorithm="fastest"), w, x.shape, algorithm="fastest")
+        sw.compile(lambda x: sw.conv(x, taps), tune=True)(pattern(1, 4, 40))
+    assert [step.algorithm for step in profile.steps] == ["fft"] * 3
