@@ -178,6 +178,9 @@ class _Printer:
     def _print_select(self, _: Instruction, *operands: Operand) -> str:
         return f"select {', '.join(map(_typed, operands))}"
 
+    def _print_all_lanes(self, _: Instruction, x: Operand) -> str:
+        return self._intrinsic("i1", f"vector.reduce.and.{_suffix(x.type)}", _typed(x))
+
     def _print_opaque(self, _: Instruction, x: Operand) -> str:
         return self._intrinsic(_type(x.type), f"arithmetic.fence.{_suffix(x.type)}", _typed(x))
 

@@ -223,6 +223,11 @@ def first_lanes(count: Value, lanes: int) -> Value:
     return lane_numbers(count.k, lanes) < count.cast("int32")
 
 
+def all_lanes(condition: Value) -> Value:
+    """Whether it holds in every lane. Only a CPU has it."""
+    return condition.k.compute(Type("bool"), "all_lanes", condition)
+
+
 def lane_numbers(k: Builder, lanes: int) -> Value:
     """0, 1, 2 and so on."""
     return join([k.convert(lane, Type("int32")) for lane in range(lanes)])

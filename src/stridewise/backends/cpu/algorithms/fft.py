@@ -5,18 +5,22 @@ are cut into *pieces* whose transforms fit in bounded scratch: some groups, outp
 the taps of a very long window. Each piece adds its share to every block, a few images at a time.
 
 A transform spreads the rounding error of its largest value over the whole block, so all of it is in float64.
+An output whose own terms are too small to hide even that error, as in silence, is summed again directly.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.fft  # NumPy would import it within a call, which a fork might interrupt.
+from numpy.lib.stride_tricks import sliding_window_view
 
+from ....ir.dtypes import DType
 from ....ir.layout import Shape, ceil_div
 from ....ir.node import Host, Node, apply
 from ....primitives.contraction import Conv
@@ -33,6 +37,10 @@ _BATCH_CELLS = 1 << 15
 _MOST_ZEROS = 1 << 22
 # Two factors within 2^±400, times the cells of three transforms, are well within float64's 2^±1022.
 _SAFE_EXPONENT = 400
+# An output's error may be this many times the result type's epsilon, times the sum of its terms' sizes.
+_ROUNDINGS = 256
+# For each output of a block, summing this many terms directly takes about as long as another transform.
+_DIRECT_TERMS = 8
 
 # Costs in vector multiply-adds of the direct kernel, of which two AVX2 cores do 8 a nanosecond.
 # They fit timings of NumPy 2.4 on such a core, in 1 to 3 axes, to within a factor of about 2.
@@ -52,7 +60,8 @@ def cost(node: Node, conv: Conv) -> float:
     """In vector multiply-adds of the direct kernel, with the margin by which it must win."""
     if conv.taps / lanes_for(node.dtype) < _MARGIN * _PRODUCT_COST:
         return math.inf  # The products alone would lose, so a usual window is spared the search.
-    return _MARGIN * _schedule(node, conv).cost
+    checks = 2 if node.dtype == np.float64 else 1  # With no digits to spare, it transforms the sizes too.
+    return _MARGIN * checks * _schedule(node, conv).cost
 
 
 def lower(node: Node, conv: Conv) -> Node:
@@ -99,7 +108,7 @@ class Fft(LibraryAlgorithm):
                     seen = _Factor(self._seen(x[images, groups, channels], cells, taps), lengths)
                     target = y[images, groups, outputs, *cells]
                     kept = (slice(0, n * a.stride, a.stride) for n, a in zip(target.shape[3:], self.windows))
-                    share = _correlate(seen, weights)[:, :, :, *kept]
+                    share = _correlate(seen, weights, (..., *kept), y.dtype)
                     target[...] = share if is_first else target + share
 
     def _seen(self, x: Host, cells: Sequence[slice], taps: Sequence[slice]) -> Host:
@@ -136,7 +145,19 @@ class _Factor:
             peaks = _peaks(values)
         self.exponents = np.frexp(peaks)[1]
         self.exponents[abs(self.exponents) <= _SAFE_EXPONENT] = 0
-        self.spectrum = self.transform(np.ldexp(values, -self.exponents) if self.exponents.any() else values)
+        self.finite = values
+        self.scaled = np.ldexp(values, -self.exponents) if self.exponents.any() else values
+        self.spectrum = self.transform(self.scaled)
+        flat = self.scaled.reshape(*values.shape[:2], -1)
+        self.norms = np.sqrt(np.einsum("abc,abc->ab", flat, flat)).reshape(peaks.shape)
+
+    @functools.cached_property
+    def sizes(self) -> Host:
+        return self.transform(abs(self.scaled))
+
+    @functools.cached_property
+    def nonzeros(self) -> Host:
+        return self.transform((self.finite != 0).astype(np.float64))
 
     def transform(self, values: Host) -> Host:
         return np.fft.rfftn(values, self.lengths, range(3, values.ndim))
@@ -162,12 +183,33 @@ class _Weights(_Factor):
         np.conjugate(spectrum, out=spectrum)
         return spectrum
 
+    def direct_sums(self, x: Host, kept: tuple[Any, ...], places: tuple[Host, ...]) -> Host:
+        """The plain formula, at those places among the kept cells, a bounded number of terms at a time."""
+        windows = sliding_window_view(x, self._reaches, tuple(range(3, x.ndim)))  # type: ignore[call-overload,unused-ignore]
+        windows = windows[:, :, :, *kept[1:], *self._taps]
+        sums, step = np.empty(len(places[0])), ceil_div(_BATCH_CELLS, self.finite[0, 0].size)
+        for first in range(0, len(sums), step):
+            image, group, output, *cell = (index[first : first + step] for index in places)
+            terms = windows[image, group, :, *cell] * self.finite[group, output]
+            sums[first : first + step] = terms.reshape(len(terms), -1).sum(axis=1)
+        return sums
 
-def _correlate(x: _Factor, w: _Weights) -> Host:
-    """The circular cross-correlation, as (image, group, output, *cells)."""
-    y = _summed(x.spectrum, w.spectrum, x.lengths)
+
+def _correlate(x: _Factor, w: _Weights, kept: tuple[Any, ...], dtype: DType) -> Host:
+    """The `kept` cells of the cross-correlation, as (image, group, output, *cells), for a result's type."""
+    y = _summed(x.spectrum, w.spectrum, x.lengths)[kept]
+    # The error is about float64's epsilon times the two norms, and the terms' sizes add up to at least |y|.
+    limit = x.norms * w.norms[:, :, 0] * (np.finfo(np.float64).eps / np.finfo(dtype).eps / _ROUNDINGS)
+    doubtful = abs(y) < limit
     if x.exponents.any() or w.exponents.any():
         y = np.ldexp(y, x.exponents + w.exponents[:, :, 0])
+    if np.count_nonzero(doubtful) * w.values[0, 0].size > _DIRECT_TERMS * y.size:
+        doubtful &= _summed(x.sizes, w.sizes, x.lengths)[kept] < limit
+    if np.count_nonzero(doubtful) * w.values[0, 0].size > _DIRECT_TERMS * y.size:
+        has_terms = _summed(x.nonzeros, w.nonzeros, x.lengths)[kept] > 0.5
+        y[~has_terms], doubtful = 0, doubtful & has_terms
+    if doubtful.any():
+        y[doubtful] = w.direct_sums(x.finite, kept, np.nonzero(doubtful))
     if x.is_finite and w.is_finite:
         return y
     # Count each output's non-finite terms, and add up their signs, where NaN and inf * 0 have none.
@@ -175,7 +217,7 @@ def _correlate(x: _Factor, w: _Weights) -> Host:
     terms, signs = np.zeros((2, *y.shape))
     for culprit in (factor for factor in (x, w) if not factor.is_finite):
         for total, a, b in zip((terms, signs), x.indicators(culprit is x), w.indicators(culprit is w)):
-            total += np.rint(_summed(a, b, x.lengths))
+            total += np.rint(_summed(a, b, x.lengths)[kept])
     np.copyto(y, np.where(abs(signs) == terms, signs * np.inf, np.nan), where=terms > 0)
     return y
 

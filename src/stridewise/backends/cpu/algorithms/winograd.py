@@ -11,15 +11,17 @@ import numpy as np
 from ....ir.arrays import CACHE_LINE
 from ....ir.dtypes import DType, name_of
 from ....ir.layout import Strides, ceil_div, channels_last, round_up
-from ....ir.node import Constant, Node, Spec, apply
+from ....ir.node import Constant, Node, Spec, apply, scalar
 from ....ir.plan import Expression, Operand, Step
 from ....primitives.contraction import Conv, Matmul
-from ....primitives.elementwise import in_order
+from ....primitives.elementwise import elementwise, in_order
 from ....primitives.geometry import Windows
+from ....primitives.reduction import Reduce
 from ....primitives.views import reshape, transpose
 from ...shared.access import Tensor
 from ...shared.arguments import Fixed
 from ...shared.steps import identity_of
+from ...shared.summation import MOST_TERMS
 from ..kernels.loops import Cut, Grid
 from ..kernels.product import Tile, WindowAxis
 from ..kernels.winograd import (
@@ -31,7 +33,9 @@ from ..kernels.winograd import (
     winograd,
 )
 from ..launch import Launch
+from . import reduce
 from .base import MANY_TASKS, CpuAlgorithm, bind, in_three_axes, lanes_for, with_channels_inside
+from .pad import padded
 from .product import lower_matmul, pack
 from .tiling import FAR_BYTES, choose_tile, odd_lines, unroll_for
 
@@ -89,13 +93,13 @@ class Transform(Squares):
 
 
 class Winograd(Squares):
-    """Inputs: x, weights as (group, panel, position, packed), plain ones, and perhaps the transformed x."""
+    """Inputs: x, weights as (group, panel, position, packed), plain ones, gains, and maybe x transformed."""
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return True
 
     def launch(self, step: Step, load: Expression) -> Launch:
-        (x,), (transformed, plain, *shared), s = load.operands, step.weights, self.schedule
+        (x,), (transformed, plain, gains, *shared), s = load.operands, step.weights, self.schedule
         outputs, panels, depth = step.shape[1] // self.groups, transformed.shape[1], self.depth(x)
         tiles = ceil_div(self.square_count(x), s.tile.rows)
         grid = (self.groups, self.blocks(x, bool(shared)), panels if shared else 1)
@@ -104,20 +108,23 @@ class Winograd(Squares):
         inputs = Tensor(None, (0, input_pitch, depth, Fixed(1)))
         if shared:
             inputs, input_pitch = Tensor(shared[0], (*shared[0].strides[:2], depth, Fixed(1))), 0
+        staged_at = s.positions * product_pitch + (s.positions + 1) * input_pitch
         arguments = WinogradArguments(
             self.image(x),
             bind(step.epilogue, lambda array: _strides(array, outputs)),
             inputs,
             Tensor(transformed, (*transformed.strides[:3], Fixed(1))),
             Tensor(plain, (plain.strides[0], *plain.strides[2:], plain.strides[1])),
+            Tensor(gains, (gains.strides[0], Fixed(1))),
             Grid.of(grid, (0, 2, 1)),
             square_blocks=Cut.of(tiles, grid[1]),
             panel_blocks=Cut.of(panels, grid[2]),
             outputs=outputs,
             product_pitch=product_pitch,
+            staged_at=staged_at,
             prefetch_bytes=min(CACHE_LINE, ceil_div(s.tile.columns * itemsize, tiles // grid[1])),
         )
-        scratch = s.positions * (input_pitch + product_pitch) * itemsize
+        scratch = (staged_at + 9 * depth * s.tile.columns) * itemsize
         return Launch(winograd, s, arguments, math.prod(grid), scratch, flushes_denormals=True)
 
 
@@ -165,6 +172,29 @@ def _weight_transform(side: int, dtype: DType) -> Node:
     return apply(Constant(np.kron(WEIGHT_TRANSFORMS[side], WEIGHT_TRANSFORMS[side]).astype(dtype)))
 
 
+def _gains(plain: Node, lanes: int) -> Node:
+    """For each output channel, sqrt(n) * sum(w^2) / sum(|w|), over its n weights.
+
+    That is at least the filter's Euclidean norm, which the error grows with. It is far more for a filter
+    that is mostly zeros, whose outputs have too few terms to hide any error.
+    """
+    groups, outputs, *_ = plain.shape
+    w = reshape(plain, (groups, outputs, plain.size // (groups * outputs)))
+
+    def total(terms: Node) -> Node:
+        node = apply(over_filter := Reduce("sum", (2,)), terms)
+        return node if node.is_constant else reduce.lower(node, over_filter)
+
+    def by(operation: str, x: Node, number: float) -> Node:
+        return elementwise(operation, x, scalar(number, x.dtype))
+
+    sizes, squares = total(elementwise("absolute", w)), total(elementwise("multiply", w, w))
+    typical = elementwise("divide", squares, by("maximum", sizes, float(np.finfo(w.dtype).tiny)))
+    typical = elementwise("maximum", typical, by("divide", sizes, w.shape[2]))  # Where the squares underflow.
+    gains = by("multiply", typical, math.sqrt(w.shape[2]))
+    return in_order(padded(reshape(gains, (groups, outputs)), {1: (0, -outputs % lanes)}))
+
+
 def lower(node: Node, conv: Conv) -> Node:
     (x, w), groups, windows = node.inputs, conv.groups, in_three_axes(conv.windows)
     side = min(WEIGHT_TRANSFORMS, key=functools.partial(_cost, node, conv))
@@ -172,15 +202,25 @@ def lower(node: Node, conv: Conv) -> Node:
     outputs, inputs = w.shape[0] // groups, w.shape[1]
     tile, depth, x = _tile(node, conv, squares), inputs * windows[0].size, with_channels_inside(x)
     s = WinogradSchedule(
-        side, tile, name_of(x.dtype), inputs % tile.lanes, outputs % tile.lanes, unroll_for(tile, depth)
+        side,
+        tile,
+        name_of(x.dtype),
+        inputs % tile.lanes,
+        outputs % tile.lanes,
+        unroll_for(tile, depth),
+        depth > MOST_TERMS,
     )
     plain = reshape(in_order(w), (groups, outputs, inputs, windows[0].size, 9))
     packed = pack(transpose(plain, (0, 1, 4, 3, 2)), 1, tile)
     packed = reshape(packed, (*packed.shape[:2], 9, depth * tile.columns))
     transformed = apply(Matmul(), _weight_transform(side, node.dtype), packed)
-    weights = [transformed if transformed.is_constant else lower_matmul(transformed), plain]
+    weights = [
+        transformed if transformed.is_constant else lower_matmul(transformed),
+        plain,
+        _gains(plain, tile.lanes),
+    ]
     algorithm = Winograd(*identity_of(node, channels_last(node.ndim)), windows, groups, s)
     if groups * algorithm.blocks(x) < _FEW_BLOCKS and outputs > tile.columns:
-        spec = Spec.dense((groups, s.positions, odd_lines(squares * depth, x.dtype.itemsize)), x.dtype)
+        spec = Spec.dense((groups, s.positions + 1, odd_lines(squares * depth, x.dtype.itemsize)), x.dtype)
         weights.append(apply(Transform("transform for winograd", 0, spec, windows, groups, s), x))
     return apply(algorithm, x, *weights)
