@@ -6,22 +6,20 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from ..backends.shared.summation import MOST_TERMS
 from ..ir.backend import Backend
-from ..ir.dtypes import FLOAT64, name_of
+from ..ir.dtypes import BOOL, FLOAT64, name_of
 from ..ir.layout import reshape_strides, same_addresses
-from ..ir.node import Argument, Node, Spec, apply, rewrite, scalar, walk_variables
+from ..ir.node import Argument, Node, Spec, apply, rewrite, scalar, walk, walk_variables
 from ..primitives.assemble import Assemble, assemble_in_place
 from ..primitives.contraction import Convolution
 from ..primitives.elementwise import Copy, Elementwise, cast, elementwise
-from ..primitives.gather import Scatter
+from ..primitives.gather import Gather, Indexed, Scatter
 from ..primitives.pad import Pad
 from ..primitives.reduction import Kind, Moment, Reduce, identity, is_zero
 from ..primitives.resample import Resample
 from ..primitives.taps import in_stages
 from ..primitives.views import Reshape, Transpose, View, base_of, broadcast, reapply, reshape
-
-# In one sum. A longer one would drift in float32.
-_MOST_TAPS = 1024
 
 # Names the algorithm for a convolution whose inputs are laid out, given whether its result keeps their order.
 Chooser = Callable[[Node, bool], str]
@@ -65,13 +63,25 @@ def lower(outputs: Sequence[Node], backend: Backend, choose: Chooser) -> list[No
     return rewrite(outputs, rule)
 
 
+def index_checks(outputs: Sequence[Node]) -> list[Node]:
+    """An empty gather or scatter has no step. For each, this gives a gather that only checks its indices."""
+    checks = []
+    for node in walk(outputs):
+        if isinstance(indexed := node.primitive, Indexed) and not node.size and node.inputs[1].size:
+            indices = reshape(node.inputs[1], (node.inputs[1].size,))
+            nothing = apply(_Deliver((1,), -1), broadcast(scalar(0, BOOL), (1,)))
+            gather = Gather(0, indexed.length, indexed.what, indexed.wraps)
+            checks.append(apply(gather, broadcast(nothing, (indexed.length,)), indices))
+    return checks
+
+
 def _resample(resample: Resample, backend: Backend, x: Node) -> Node:
     """A sum of very many taps takes the axes one at a time, and a long axis in stages."""
     counts = [int(taps.table.counts.max()) if taps else 1 for taps in resample.taps]
-    if resample.kind != "sum" or math.prod(counts) <= _MOST_TAPS:
+    if resample.kind != "sum" or math.prod(counts) <= MOST_TERMS:
         return backend.lower(apply(resample, x), False)
     for axis, taps in enumerate(resample.taps):
-        for stage in () if not taps else in_stages(taps, _MOST_TAPS) if counts[axis] > _MOST_TAPS else [taps]:
+        for stage in () if not taps else in_stages(taps, MOST_TERMS) if counts[axis] > MOST_TERMS else [taps]:
             x = _resample(
                 replace(resample, taps=tuple(stage if a == axis else None for a in range(x.ndim))), backend, x
             )

@@ -14,12 +14,12 @@ from ..ir.node import Argument, Node, Scalar, Spec, walk, walk_variables
 from ..ir.plan import Buffer, Expression, Formula, Operand, Plan, Room, Step, Term
 from ..primitives.assemble import Place, is_assembly
 from ..primitives.elementwise import Elementwise
-from ..primitives.views import View, base_of
+from ..primitives.views import View, base_and_offset, base_of
 from .affine import fold_affine
 from .arena import Stay, place
 from .evaluate import fold
 from .fuse import Group, fuse
-from .lower import Chooser, deliver, lower
+from .lower import Chooser, deliver, index_checks, lower
 from .merge import merge_passes
 from .pair import pair
 from .recompute import Chain, Link, by_depth, operations_of, recompute
@@ -38,14 +38,14 @@ def make_plan(
 ) -> tuple[Plan, list[Node]]:
     """The plan that computes `outputs` into arrays with these specs, and the constant nodes that it uses."""
     _check_sizes(outputs, backend.memory_bytes)
-    lowered = lower(fold_affine(outputs), backend, choose)
+    lowered = lower(fold_affine([*outputs, *index_checks(outputs)]), backend, choose)
     results = tuple(
         spec or Spec.dense(node.shape, node.dtype, node.order) for spec, node in zip(specs, lowered)
     )
-    homes = recompute(deliver(lowered, results))
-    groups = [group for group in merge_passes(fuse(sorted(homes, key=by_depth))) if group.first.size]
-    groups = pair(groups, homes)
-    memory = _Memory(groups, homes, room or Room(0), arguments)
+    roots = recompute([*deliver(lowered, results), *lowered[len(results) :]])
+    groups = [group for group in merge_passes(fuse(sorted(roots, key=by_depth))) if group.first.size]
+    groups = pair(groups, roots)
+    memory = _Memory(groups, roots, len(results), room or Room(0), arguments)
     steps = tuple(_step(group, memory) for group in groups)
     constants = tuple(fold(list(memory.constants)))
     return Plan(steps, arguments, results, constants, memory.arena_bytes), list(memory.constants)
@@ -66,11 +66,15 @@ def _check_sizes(outputs: Sequence[Node], memory: int) -> None:
 class _Memory:
     """Where each node that is not held in registers lives."""
 
-    def __init__(self, groups: Sequence[Group], homes: Sequence[Node], room: Room, arguments: int) -> None:
+    def __init__(
+        self, groups: Sequence[Group], roots: Sequence[Node], results: int, room: Room, arguments: int
+    ) -> None:
+        """The first few `roots` are the results, and the others are computed only for their errors."""
+        homes = roots[:results]
         self.constants: dict[Node, int] = {}
         self._results = {node: position for position, node in enumerate(homes)}
         self._wholes = {
-            part: node for node in walk_variables(homes) if is_assembly(node) for part in node.inputs
+            part: node for node in walk_variables(roots) if is_assembly(node) for part in node.inputs
         }
         self._scratch = {group.first.inputs[0] for group in groups if group.producer}
         self._room, self._room_bytes = Buffer("argument", arguments - 1), room.size
@@ -82,6 +86,7 @@ class _Memory:
             last_reads.update(dict.fromkeys(set(sources).difference(nodes), step))
             for node in nodes:
                 first_writes.setdefault(self._wholes.get(node, node), step)
+        last_reads.update({node: first_writes[node] for node in roots[results:]})
         fixed = [
             (offset, Stay(homes[position].nbytes, first_writes.get(homes[position], 0), len(groups)))
             for position, offset in room.results.items()
@@ -103,10 +108,8 @@ class _Memory:
 
     def operand(self, node: Node, shape: Shape | None = None) -> Operand:
         """The node's memory, broadcast to `shape`."""
-        base, offset = node, 0
-        while isinstance(base.primitive, View):
-            offset += base.primitive.offset(base.inputs[0]) * base.dtype.itemsize
-            (base,) = base.inputs
+        base, first = base_and_offset(node)
+        offset = first * base.dtype.itemsize
         if isinstance(base.primitive, Place):
             offset += base.primitive.offset * base.dtype.itemsize
             base = self._wholes[base]

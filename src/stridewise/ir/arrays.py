@@ -87,6 +87,11 @@ TORCH = ArrayKind(
 KINDS = [TORCH]
 
 
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """Imports nothing. A module that another thread is still importing may lack the class as yet."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
 def kind_of(value: Any) -> ArrayKind | None:
     """None stands for NumPy, and for whatever NumPy converts."""
     if type(value) is np.ndarray:
@@ -100,7 +105,7 @@ def host_view(value: Any, what: str) -> Host:
         if isinstance(value := kind.unwrap(value, what), DeviceArray):
             view: Host = _checked(value, what)
             return view
-    elif (masked := sys.modules.get("numpy.ma")) and isinstance(value, masked.MaskedArray):
+    elif is_instance(value, "numpy.ma", "MaskedArray"):
         raise DTypeError(f"{what} is a masked array, whose mask would be ignored: pass its .filled()")
     elif hasattr(value, "__cuda_array_interface__"):
         raise DTypeError(

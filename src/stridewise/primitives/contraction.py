@@ -58,11 +58,11 @@ class Conv(Convolution):
 
     def reference(self, *arrays: Host) -> Host:
         x, w = arrays
-        y = np.zeros((len(x), len(w), *(window.outputs for window in self.windows)), x.dtype)
-        sums, weights = self._by_group(y), self._by_tap(w)
+        y = np.zeros((len(x), len(w), *(window.outputs for window in self.windows)))
+        sums, weights = self._by_group(y), self._by_tap(w.astype(np.float64))
         for tap, seen in taps(padded(x, self.windows), self.windows):
             sums += weights[tap] @ self._by_group(seen)
-        return y
+        return y.astype(x.dtype)
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
         x, w = inputs
@@ -89,11 +89,11 @@ class ConvGradInput(Convolution):
 
     def reference(self, *arrays: Host) -> Host:
         dy, w = arrays
-        dx = np.zeros((len(dy), w.shape[1] * self.groups, *(a.padded for a in self.windows)), dy.dtype)
-        weights = self._by_tap(w).swapaxes(-1, -2)
+        dx = np.zeros((len(dy), w.shape[1] * self.groups, *(a.padded for a in self.windows)))
+        weights = self._by_tap(w.astype(np.float64)).swapaxes(-1, -2)
         for tap, seen in taps(dx, self.windows):
             seen += (weights[tap] @ self._by_group(dy)).reshape(seen.shape)
-        return inside(dx, self.windows)
+        return inside(dx, self.windows).astype(dy.dtype)
 
     def gradient(self, position: int, ddx: Array, dx: Array, *inputs: Array) -> Array:
         dy, w = inputs
@@ -117,7 +117,7 @@ class ConvGradWeight(Convolution):
     def reference(self, *arrays: Host) -> Host:
         dy, x = arrays
         dw = np.zeros((dy.shape[1], x.shape[1] // self.groups, *(a.size for a in self.windows)), dy.dtype)
-        sums = self._by_tap(dw)
+        sums, dy = self._by_tap(dw), dy.astype(np.float64)
         for tap, seen in taps(padded(x, self.windows), self.windows):
             sums[tap] = (self._by_group(dy) @ self._by_group(seen).swapaxes(-1, -2)).sum(0)
         return dw
@@ -143,8 +143,9 @@ class Matmul(Primitive):
 
     def reference(self, *arrays: Host) -> Host:
         a, b = arrays
-        product: Host = a @ b
-        return product
+        wide = np.float64 if a.shape[-1] > 256 else a.dtype  # A BLAS may add the terms in one chain.
+        product: Host = np.matmul(a, b, dtype=wide)
+        return product.astype(a.dtype, copy=False)
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
         a, b = inputs

@@ -47,7 +47,8 @@ REFERENCES: dict[str, Callable[..., Any]] = {
 def _power_gradients(position: int, dy: Array, y: Array, a: Array, b: Array) -> Array:
     if position:
         return dy * np.where(a == 0, 0, y * np.log(np.where(a == 0, 1, a)))
-    return dy * b * a ** np.where(b == 0, 1, b - 1)
+    # The slope of a ** 0 is 0 even where a ** -1 is not finite.
+    return dy * b * np.where((b == 0) & ~np.isfinite(1 / a), 1, a) ** (b - 1)
 
 
 def _extreme_gradients(position: int, dy: Array, y: Array, a: Array, b: Array) -> Array:

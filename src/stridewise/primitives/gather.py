@@ -62,9 +62,14 @@ class Scatter(Indexed):
         values, _ = inputs
         return Spec.dense(self._resized(values.shape, self.length), values.dtype, values.order)
 
+    def most_terms(self, values: Node) -> int:
+        """That one result can have."""
+        return values.shape[self.axis]
+
     def reference(self, *arrays: Host) -> Host:
         values, indices = arrays
         dtype = compute_dtype(values.dtype)
+        dtype = np.dtype(np.float64) if dtype == np.float32 else dtype
         y = np.full(self._resized(values.shape, self.length), identity(self.kind, dtype.name), dtype)
         COMBINERS[self.kind].at(y, self._places(indices, y.shape), values.astype(dtype))
         return y.astype(values.dtype)

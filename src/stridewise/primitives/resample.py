@@ -123,6 +123,9 @@ class Unpool(Scatter):
     taps: AxisTaps = ()
     shape: Shape = ()  # Of the array that was pooled.
 
+    def most_terms(self, values: Node) -> int:
+        return math.prod(int(taps.transposed.table.counts.max(initial=1)) for taps in self.taps if taps)
+
     def as_gather(self) -> tuple[Resample, Shape] | None:
         """The sum over each cell's windows, and the shape of dy for it. None if there is a spare cell."""
         if self.length != math.prod(self.shape[2:]):

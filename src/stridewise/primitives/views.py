@@ -158,6 +158,15 @@ def base_of(node: Node) -> Node:
     return node
 
 
+def base_and_offset(node: Node) -> tuple[Node, int]:
+    """`base_of`, and the elements from its first to this node's first."""
+    offset = 0
+    while isinstance(node.primitive, View):
+        offset += node.primitive.offset(node.inputs[0])
+        (node,) = node.inputs
+    return node, offset
+
+
 def reapply(primitive: Primitive, inputs: Sequence[Node]) -> Node:
     """`apply`, for inputs whose strides a pass may have changed, which can call for a copy or spare one."""
     if isinstance(primitive, Marker):

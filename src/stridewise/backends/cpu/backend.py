@@ -14,6 +14,7 @@ from ...primitives.pad import Pad
 from ...primitives.reduction import Reduce
 from ...primitives.resample import Resample, Unpool, Winner
 from .. import cache
+from ..shared import long_sums
 from . import isa
 from .algorithms import blend, conv, gather, pad, pairs, product, reduce, resample
 from .algorithms.base import CpuAlgorithm
@@ -43,6 +44,8 @@ class CpuBackend:
         match primitive := node.primitive:
             case Convolution():
                 return conv.lower(node, keep_order)
+            case Matmul() if long_sums.is_too_long(node):
+                return long_sums.lower_matmul(node, functools.partial(self.lower, keep_order=False))
             case Matmul():
                 return product.lower_matmul(node)
             case Resample() | Winner():

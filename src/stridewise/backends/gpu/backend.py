@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from ...primitives.pad import Pad
 from ...primitives.reduction import Reduce
 from ...primitives.resample import Resample, Unpool, Winner
 from .. import cache
+from ..shared import long_sums
 from ..shared.arguments import LibraryCall
 from ..shared.steps import identity_of, varying_types
 from .algorithms import conv, gather, reduce, resample
@@ -42,6 +44,8 @@ class GpuBackend:
             case Convolution():
                 named = (x.lower(node) for x in self._driver.libraries if x.name == primitive.algorithm)
                 return next(named, None) or conv.lower(device, node, keep_order)
+            case Matmul() if long_sums.is_too_long(node):
+                return long_sums.lower_matmul(node, functools.partial(self.lower, keep_order=False))
             case Matmul():
                 return conv.lower_matmul(device, node)
             case Resample() | Winner():

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 from ...errors import DeviceError
-from ...ir.arrays import TORCH, ArrayKind, wrap_result
+from ...ir.arrays import TORCH, ArrayKind, is_instance, wrap_result
 from ...ir.devices import DeviceArray
 
 if TYPE_CHECKING:
@@ -52,8 +51,7 @@ def _current_gpu(family: str) -> Driver:
 
 
 def _is_opencl(value: Any) -> bool:
-    module = sys.modules.get("pyopencl.array")
-    return module is not None and isinstance(value, module.Array)
+    return is_instance(value, "pyopencl.array", "Array")
 
 
 def _opencl_view(value: Any, what: str) -> DeviceArray:
@@ -63,7 +61,7 @@ def _opencl_view(value: Any, what: str) -> DeviceArray:
 
 
 def _is_cupy(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    return is_instance(value, "cupy", "ndarray")
 
 
 def _cupy_view(value: Any, what: str) -> DeviceArray:

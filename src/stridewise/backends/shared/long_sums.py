@@ -1,26 +1,45 @@
-"""Cuts a convolution with very many terms to an output in two, since one float32 sum of them would drift."""
+"""Cuts up a convolution or a matrix product whose sums are too long even for a kernel's blocked summation."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...ir.dtypes import FLOAT32
 from ...ir.node import Node, apply, scalar
-from ...primitives.contraction import Conv
+from ...primitives.contraction import Conv, Matmul
 from ...primitives.elementwise import elementwise
 from ...primitives.geometry import window_over
-from ...primitives.views import broadcast, cut, reshape
+from ...primitives.reduction import Reduce
+from ...primitives.views import broadcast, cut, reshape, transpose
 
-# Equal terms are the worst case, and this many of them err by just under 1e-4 of their sum.
-_MOST_TERMS = 6144
+# A few hundred blocks.
+_MOST_TERMS = 1 << 17
 
 
-def is_too_long(node: Node, conv: Conv) -> bool:
-    return node.dtype == FLOAT32 and node.inputs[1].shape[1] * conv.taps > _MOST_TERMS
+def is_too_long(node: Node) -> bool:
+    x, w = node.inputs
+    return (x.shape[-1] if isinstance(node.primitive, Matmul) else w.size // w.shape[0]) > _MOST_TERMS
+
+
+def lower_matmul(node: Node, lower_one: Callable[[Node], Node]) -> Node:
+    """Split-K: a stack of products over equal parts of the depth, their sum, and a product for the rest."""
+    a, b = node.inputs
+    parts, rest = divmod(a.shape[-1], _MOST_TERMS)
+    whole, tail = range(parts * _MOST_TERMS), range(parts * _MOST_TERMS, a.shape[-1])
+    rows = reshape(cut(a, {-1: whole}), (*a.shape[:-1], parts, _MOST_TERMS))
+    rows = transpose(rows, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2, a.ndim))
+    columns = reshape(cut(b, {-2: whole}), (*b.shape[:-2], parts, _MOST_TERMS, b.shape[-1]))
+    y = lower_one(apply(Matmul(), rows, columns))
+    y = reshape(lower_one(apply(Reduce("sum", (y.ndim - 3,)), y)) if parts > 1 else y, node.shape)
+    return (
+        elementwise("add", y, lower_one(apply(Matmul(), cut(a, {-1: tail}), cut(b, {-2: tail}))))
+        if rest
+        else y
+    )
 
 
 def lower(node: Node, conv: Conv, lower_conv: Callable[[Node], Node]) -> Node:
+    """The sum of two convolutions, each over half of the channels or of the window's longest axis."""
     x, w = node.inputs
     axis = max(range(1, w.ndim), key=w.shape.__getitem__)
     halves = []

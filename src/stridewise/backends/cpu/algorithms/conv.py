@@ -49,7 +49,7 @@ def lower(node: Node, keep_order: bool) -> Node:
             return winograd.lower(node, conv)
         case "fft":
             return fft.lower(node, conv)
-        case _ if long_sums.is_too_long(node, conv):
+        case _ if long_sums.is_too_long(node):
             return long_sums.lower(node, conv, functools.partial(lower, keep_order=keep_order))
         case "matmul":
             return product.lower_conv(node, conv, unfolds=True)

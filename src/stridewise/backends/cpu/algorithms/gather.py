@@ -14,6 +14,7 @@ from ...shared.access import Tensor
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
 from ...shared.steps import extent, identity_of, stride_along
+from ...shared.summation import needs_compensation
 from ..kernels.gather import IndexArguments, IndexSchedule, gather, scatter
 from ..kernels.loops import Cut, Grid
 from ..launch import FAULT, Launch
@@ -25,6 +26,7 @@ _LEAST_INNER = 32
 
 class Indexing(CpuAlgorithm):
     indexed: Indexed
+    compensates: bool
 
     @property
     def name(self) -> str:
@@ -53,16 +55,19 @@ class Indexing(CpuAlgorithm):
         grid = [*(extent(y.shape, run) for run in outer), index_ranges, inner_ranges]
         tensors = view(x), view(indices), view(y)
         cuts = Cut.of(count, index_ranges), Cut.of(width, inner_ranges)
-        arguments = IndexArguments(*tensors, FAULT, Grid.of(grid), *cuts, self.indexed.length)
+        pitch = ceil_div(width, inner_ranges)
+        arguments = IndexArguments(*tensors, FAULT, Grid.of(grid), *cuts, self.indexed.length, pitch)
         kind = self.indexed.kind if isinstance(self.indexed, Scatter) else "sum"
         reducer = Reducer(kind, name_of(y.dtype), lanes_for(y.dtype))
-        schedule = IndexSchedule(reducer, self.indexed.wraps, bool(inner))
+        schedule = IndexSchedule(reducer, self.indexed.wraps, bool(inner), self.compensates)
+        scratch = self.indexed.length * pitch * y.dtype.itemsize * self.compensates
         kernel = scatter if adds else gather
-        return Launch(kernel, schedule, arguments, math.prod(grid), error=self.indexed.error)
+        return Launch(kernel, schedule, arguments, math.prod(grid), scratch, error=self.indexed.error)
 
 
 def lower(node: Node, indexed: Indexed) -> Node:
     x, indices = node.inputs
     if isinstance(indexed, Scatter) and (wide := compute_dtype(x.dtype)) != x.dtype:
         return cast(lower(apply(indexed, cast(x, wide), indices), indexed), x.dtype)
-    return apply(Indexing(*identity_of(node), indexed), x, indices)
+    compensates = isinstance(indexed, Scatter) and needs_compensation(indexed, x)
+    return apply(Indexing(*identity_of(node), indexed, compensates), x, indices)

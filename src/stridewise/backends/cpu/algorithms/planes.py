@@ -21,6 +21,7 @@ from ...shared.access import Tensor
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
 from ...shared.steps import has_even_pixels, identity_of, reading, stride_along
+from ...shared.summation import MOST_TERMS
 from .. import isa
 from ..kernels.loops import Cut, Grid
 from ..kernels.planes import PlaneArguments, PlaneSchedule, plane_gradients, planes
@@ -57,6 +58,11 @@ class Planes(CpuAlgorithm):
     @property
     def taps(self) -> int:
         return self.inputs * math.prod(window.size for window in self.windows)
+
+    @property
+    def terms(self) -> int:
+        """What one accumulator adds up."""
+        return self.taps
 
     @functools.cached_property
     def _cuts(self) -> tuple[int, int]:
@@ -159,6 +165,11 @@ class PlaneGradients(Planes):
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return False
 
+    @property
+    def terms(self) -> int:
+        (_, down, across), (bands, ranges) = self.windows, self._cuts
+        return ceil_div(down.outputs, bands) * ceil_div(across.outputs, ranges * self.schedule.reducer.lanes)
+
     def launch(self, step: Step, load: Expression) -> Launch:
         (dw,), group = step.epilogue.results, self.outputs * self.taps
         w = Tensor(dw, (self.groups * group, group, self.taps, Fixed(1)))
@@ -192,6 +203,7 @@ def _plan(kind: type[Planes], node: Node, x: Node, y: Node, windows: Windows, gr
     algorithm = kind(
         *identity_of(node), windows, schedule, x.shape[0], groups, x.shape[1] // groups, outputs, is_flat
     )
+    algorithm = replace(algorithm, schedule=schedule._replace(is_long=algorithm.terms > MOST_TERMS))
     return algorithm if algorithm.scratch_bytes <= _MOST_SCRATCH else None
 
 
@@ -207,6 +219,6 @@ def lower_grad_weight(node: Node, conv: Convolution, x: Node) -> Node | None:
     if not (algorithm := _plan(PlaneGradients, node, x, dy, conv.windows, conv.groups)):
         return None
     patches = math.prod(algorithm.patches)
-    parts = min(patches, max(MANY_TASKS, patches // 1024))  # The rounding error grows with a part's patches.
+    parts = min(patches, max(MANY_TASKS, ceil_div(patches, MOST_TERMS)))
     algorithm = replace(algorithm, result=Spec.dense((parts, node.size), node.dtype))
     return reshape(sum_parts(apply(algorithm, x, dy)), node.shape)

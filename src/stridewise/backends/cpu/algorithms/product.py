@@ -22,6 +22,7 @@ from ....primitives.views import broadcast, cut, reshape, transpose
 from ...shared.access import Tensor
 from ...shared.arguments import Fixed
 from ...shared.steps import Run, extent, has_even_pixels, identity_of, stride_along
+from ...shared.summation import MOST_TERMS
 from ..kernels.loops import Cut, Grid, Stream
 from ..kernels.product import ProductArguments, ProductSchedule, Reading, Tile, WindowAxis, product
 from ..launch import Launch
@@ -116,7 +117,8 @@ class Product(CpuAlgorithm):
         full = [array for array in step.epilogue.operands if stride_along(array, row_run)]
         outputs = [stream(array, False) for array in (*step.epilogue.results, *full)]
         tail, last_lanes = tail_of(tile, columns)
-        schedule = ProductSchedule(tile, reading, columns >= tile.columns, tail, unroll_for(tile, depth))
+        unroll, is_long = unroll_for(tile, depth), w.shape[-2] > MOST_TERMS
+        schedule = ProductSchedule(tile, reading, columns >= tile.columns, tail, unroll, is_long)
         fetching_tiles = tiles if by_panel else tiles // tile_blocks
         arguments = ProductArguments(
             bind(load, lambda array: strides(array, is_input=True)),

@@ -12,13 +12,14 @@ from ....primitives.contraction import ConvGradWeight
 from ....primitives.views import cut, reshape, transpose
 from ...shared.access import Tensor
 from ...shared.steps import identity_of, reading
+from ...shared.summation import MOST_TERMS
 from .. import isa
 from ..kernels.strips import strip_gradients
 from ..launch import Launch
 from .base import MANY_TASKS, with_channels_inside
 from .reduce import sum_parts
 from .strip_tables import Axis
-from .strips import LEAST_WORK, MOST_TERMS, StripAlgorithm, schedule_for
+from .strips import LEAST_WORK, StripAlgorithm, schedule_for
 from .tiling import FAR_BYTES, SUMS_IN_FLIGHT
 
 # A part's weights are cleared, and later summed. With this many outputs to a part that cost is small.

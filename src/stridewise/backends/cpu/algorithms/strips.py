@@ -17,6 +17,7 @@ from ...shared.access import Tensor
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
 from ...shared.steps import has_even_pixels, identity_of, stride_along
+from ...shared.summation import MOST_TERMS
 from .. import isa
 from ..kernels.loops import Cut, Grid, Stream
 from ..kernels.strips import StripArguments, StripSchedule, strips
@@ -32,8 +33,6 @@ from .tiling import FAR_BYTES, SUMS_IN_FLIGHT
 _MOST_COLUMNS = 62
 # Vector operations in the smallest task, about 2 µs.
 LEAST_WORK = 8_000
-# The most outputs that one partial sum adds up, which bounds its rounding error.
-MOST_TERMS = 4096
 # Where even the smallest block takes more scratch than this, nothing is turned.
 _MOST_SCRATCH = 4 << 20
 # A block of this many outputs is worth a partial sum of its own.
@@ -89,7 +88,7 @@ class StripAlgorithm(CpuAlgorithm):
             inputs_each = math.prod(axis.length for axis in self.axes) / self.cells
             fitting = int(FAR_BYTES / ((inputs_each * s.turned_width + lanes) * self.result.dtype.itemsize))
             shared = self.cells // ceil_div(MANY_TASKS, self.images * self.vectors)
-            size = max(min(fitting, max(shared, LEAST_WORK // self.cell_work)), lanes)
+            size = max(min(fitting, MOST_TERMS, max(shared, LEAST_WORK // self.cell_work)), lanes)
         else:
             line = self.axes[-1].outputs if self.axes[1:] else self.cells * self.images // MANY_TASKS
             summed = min(_SUMMED_TERMS, 2 * self.cells * self.images // MANY_TASKS)
@@ -252,6 +251,7 @@ def lower_conv(node: Node, x: Node, w: Node, axes: Sequence[Axis], groups: int, 
     """`node` is a convolution of x with w along these axes, or a transposed one that amounts to it."""
     outputs, inputs, *window = w.shape
     s = schedule_for(node, axes[-1], (inputs, outputs // groups))
+    s = s._replace(is_long=inputs * math.prod(window) > MOST_TERMS)
     w = padded(w, {0: (0, -outputs % s.channels)})
     w = reshape(w, (w.shape[0] // s.channels, s.channels, inputs, *window))
     w = padded(w, {1: (0, s.reducer.lanes - s.channels)})

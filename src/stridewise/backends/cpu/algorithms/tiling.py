@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ....ir.arrays import CACHE_LINE
 from ....ir.layout import ceil_div, round_up
+from ...shared.summation import MOST_TERMS
 from .. import isa
 from ..kernels.product import Tile
 from .base import MANY_TASKS
@@ -81,7 +82,8 @@ def cut_blocks(
     # Small weights stay in the second cache while a few rows in the first meet them all. Large ones come
     # from memory, so as many rows as the second cache holds share the cost of fetching each panel.
     budget = NEAR_BYTES if weight_bytes <= FAR_BYTES else FAR_BYTES
-    tile_blocks = ceil_div(tiles, max(1, budget // (tile.rows * row_bytes)))
+    block_rows = min(budget // row_bytes, MOST_TERMS)  # A side sum adds up a block's rows.
+    tile_blocks = ceil_div(tiles, max(1, block_rows // tile.rows))
     work = tiles * panels * depth * max(tile.rows * tile.vectors, SUMS_IN_FLIGHT)
     wanted = max(1, min(ceil_div(MANY_TASKS, products), work // LEAST_WORK))
     if weight_bytes > min(rows * row_bytes, FAR_BYTES):

@@ -22,6 +22,7 @@ from ....primitives.geometry import Windows
 from ....primitives.views import cut, reshape, transpose
 from ...shared.access import Tensor
 from ...shared.arguments import Fixed
+from ...shared.summation import MOST_TERMS
 from ..kernels.loops import Cut, Grid, Stream
 from ..kernels.product import ProductArguments, ProductSchedule, Tile, WindowAxis, product
 from ..launch import Launch
@@ -75,7 +76,7 @@ class WeightProduct(CpuAlgorithm):
         share = cells // rows if is_run and all(window.is_pointwise for window in self.windows) else 0
         stream = Stream(cells, ceil_div(share * itemsize * ceil_div(rows, tiles), panels))
         tail, last_lanes = tail_of(tile, outputs)
-        schedule = ProductSchedule(tile, "offsets", outputs >= tile.columns, tail, unroll)
+        schedule = ProductSchedule(tile, "offsets", outputs >= tile.columns, tail, unroll, depth > MOST_TERMS)
         arguments = ProductArguments(
             bind(load, x_strides),
             Tensor(dy, (*dy.strides[:-2], Fixed(1))),

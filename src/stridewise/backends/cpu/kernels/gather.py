@@ -6,21 +6,24 @@ axis, so no two tasks add to the same cell. An index that is out of range is rep
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ....lang.builder import Builder
 from ....lang.values import Int, Value, select
 from ...shared.access import Tensor, is_fixed
 from ...shared.reducer import Reducer
+from ...shared.summation import compensated_add
 from ..launch import Tasks
-from .loops import Cut, Grid, sweep
+from .loops import Cut, Grid, Span, sweep
 
 
 class IndexSchedule(NamedTuple):
     reducer: Reducer
     wraps: bool
     has_inner_axis: bool
+    compensates: bool
 
 
 class IndexArguments(NamedTuple):
@@ -32,61 +35,87 @@ class IndexArguments(NamedTuple):
     index_ranges: Cut
     inner_ranges: Cut
     length: Int
+    remainder_pitch: Int  # Of a compensated sum's scratch, from one index to the next.
 
 
-_Move = Callable[[Tensor, Tensor, Value, Value, int, Value | None], None]
+# Takes the position along the inner axis, the index, and the lanes and count of a vector.
+_Body = Callable[[Int, Value, int, Value | None], None]
 
 
-def gather(k: Builder, tasks: Tasks, s: IndexSchedule, a: IndexArguments) -> None:
-    def move(x: Tensor, y: Tensor, position: Value, index: Value, lanes: int, count: Value | None) -> None:
-        y.moved(position).store(x.moved(index).load(lanes, count).spread(lanes), count)
-
-    _each_index(k, tasks, s, a, move, clears=False)
-
-
-def scatter(k: Builder, tasks: Tasks, s: IndexSchedule, a: IndexArguments) -> None:
-    def move(x: Tensor, y: Tensor, position: Value, index: Value, lanes: int, count: Value | None) -> None:
-        both = y.moved(index).load(lanes, count), x.moved(position).load(lanes, count)
-        y.moved(index).store(s.reducer.combine(*both), count)
-
-    _each_index(k, tasks, s, a, move, clears=True)
+class _Task(NamedTuple):
+    x: Tensor  # Axes (the indexed one, inner)
+    indices: Tensor
+    y: Tensor
+    positions: Span
+    inner: Span
 
 
-def _each_index(
-    k: Builder, tasks: Tasks, s: IndexSchedule, a: IndexArguments, move: _Move, clears: bool
-) -> None:
+@contextmanager
+def _each_task(k: Builder, tasks: Tasks, a: IndexArguments) -> Iterator[_Task]:
     with k.loop(tasks.first, tasks.end) as task:
         *outer, index_range, inner_range = a.grid.coordinates(task)
         x, indices, y = (tensor.at(*outer) for tensor in (a.x, a.indices, a.y))
-        inner = a.inner_ranges.span(inner_range)
-        if clears:
-            _clear(k, s, y, a.length, inner)
+        yield _Task(x, indices, y, a.index_ranges.span(index_range), a.inner_ranges.span(inner_range))
 
-        def visit(position: Value, at: Int, body: Callable[[Value], None]) -> None:
-            given = indices.moved(position, at).load().cast("int64")
-            index = select(given < 0, given + a.length, given) if s.wraps else given
-            with k.when(index.within(a.length)):
-                body(index)
-            with k.otherwise():
-                a.fault.store(k.convert(1))
-                (a.fault + 1).store(given)
 
-        with k.loop(*a.index_ranges.span(index_range)) as position:
+def gather(k: Builder, tasks: Tasks, s: IndexSchedule, a: IndexArguments) -> None:
+    with _each_task(k, tasks, a) as task, k.loop(*task.positions) as position:
 
-            def one(at: Int, index: Value, lanes: int = 1, count: Value | None = None) -> None:
-                move(x.moved(0, at), y.moved(0, at), position, index, lanes, count)
+        def move(at: Int, index: Value, lanes: int, count: Value | None) -> None:
+            task.y.moved(position, at).store(task.x.moved(index, at).load(lanes, count).spread(lanes), count)
 
-            if not s.has_inner_axis:
-                visit(position, 0, lambda index: one(0, index))
-            elif is_fixed(indices.strides[-1], 0):
-                visit(
-                    position,
-                    0,
-                    lambda index: sweep(k, *inner, s.reducer.lanes, lambda at, *size: one(at, index, *size)),
-                )
-            else:
-                with k.loop(*inner) as at:
-                    visit(position, at, lambda index: one(at, index))
+        _along_inner(k, s, a, task, position, move)
+
+
+def scatter(k: Builder, tasks: Tasks, s: IndexSchedule, a: IndexArguments) -> None:
+    """A compensated sum keeps its remainders in scratch, of which it touches only what the indices name."""
+    with _each_task(k, tasks, a) as task:
+        _clear(k, s, task.y, a.length, task.inner)
+        remainders = Tensor(tasks.scratch.viewed_as(s.reducer.element), (a.remainder_pitch, 1))
+        remainders = remainders.moved(0, -task.inner[0])
+
+        def clear(at: Int, index: Value, lanes: int, count: Value | None) -> None:
+            remainders.moved(index, at).store(s.reducer.start(k, lanes).value, count)
+
+        def combine(at: Int, index: Value, lanes: int, count: Value | None) -> None:
+            y, term = task.y.moved(index, at), task.x.moved(position, at).load(lanes, count)
+            if not s.compensates:
+                y.store(s.reducer.combine(y.load(lanes, count), term), count)
+                return
+            place = remainders.moved(index, at)
+            total, remainder = compensated_add(y.load(lanes, count), place.load(lanes, count), term)
+            y.store(total, count)
+            place.store(remainder, count)
+
+        for body in (clear, combine) if s.compensates else (combine,):
+            with k.loop(*task.positions) as position:
+                _along_inner(k, s, a, task, position, body)
+
+
+def _along_inner(
+    k: Builder, s: IndexSchedule, a: IndexArguments, task: _Task, position: Value, body: _Body
+) -> None:
+    """Covers the task's range of the inner axis, at one position among the indices."""
+
+    def visit(at: Int, use: Callable[[Value], None]) -> None:
+        given = task.indices.moved(position, at).load().cast("int64")
+        index = select(given < 0, given + a.length, given) if s.wraps else given
+        with k.when(index.within(a.length)):
+            use(index)
+        with k.otherwise():
+            a.fault.store(k.convert(1))
+            (a.fault + 1).store(given)
+
+    def in_vectors(index: Value) -> None:
+        sweep(k, *task.inner, s.reducer.lanes, lambda at, lanes, count: body(at, index, lanes, count))
+
+    if not s.has_inner_axis:
+        visit(0, lambda index: body(0, index, 1, None))
+    elif is_fixed(task.indices.strides[-1], 0):
+        visit(0, in_vectors)
+    else:
+        with k.loop(*task.inner) as at:
+            visit(at, lambda index: body(at, index, 1, None))
 
 
 def _clear(k: Builder, s: IndexSchedule, y: Tensor, length: Int, inner: tuple[Value, Value]) -> None:

@@ -19,6 +19,7 @@ from ....lang.program import Type
 from ....lang.values import Int, Value, at_least, at_most, first_lanes, select
 from ...shared.access import Fused, Tensor
 from ...shared.reducer import Reducer
+from ...shared.summation import BlockedSums
 from ..launch import Tasks
 from .loops import Cut, Grid, unravel
 from .product import WindowAxis
@@ -30,6 +31,7 @@ class PlaneSchedule(NamedTuple):
     width: int  # Slots in a tile. In the weight gradient, taps.
     is_staged: bool
     is_narrow: bool  # Whether rows are shorter than a vector.
+    is_long: bool = False  # Whether the sums need blocks.
 
 
 class PlaneArguments(NamedTuple):
@@ -153,13 +155,15 @@ def planes(k: Builder, tasks: Tasks, s: PlaneSchedule, a: PlaneArguments) -> Non
                     for i, slot in itertools.product(range(s.outputs), (slots[0], slots[-1])):
                         patch.y.results[0].moved(first + i, *slot).data.prefetch()
                 filters = [patch.w.at(first + at_most(count - 1, i)).data for i in range(s.outputs)]
-                with k.loop(a.taps) as tap:
+                sums = BlockedSums(k, [total for line in totals for total in line], s.is_long)
+                with sums.loop(a.taps) as tap:
                     offset = (a.offsets + tap).load()
                     vectors = [(start + offset).load(lanes) for start in starts]
                     for line, weights in zip(totals, filters):
                         weight = (weights + tap).load()
                         for total, vector in zip(line, vectors):
                             total.add_product(weight, vector)
+                sums.finish()
 
                 tile = Tensor(
                     k.array(s.reducer.element, s.outputs * s.width * lanes), (s.width * lanes, lanes, 1)
@@ -196,6 +200,7 @@ def plane_gradients(k: Builder, tasks: Tasks, s: PlaneSchedule, a: PlaneArgument
         planes = [patch.y.at(first + at_most(outputs - 1, i)) for i in range(s.outputs)]
         starts = [patch.x + (a.offsets + tap + at_most(taps - 1, j)).load() for j in range(s.width)]
         totals = [[s.reducer.start(k, lanes) for _ in starts] for _ in planes]
+        sums = BlockedSums(k, [total for line in totals for total in line], s.is_long)
         whole = patch.columns & -lanes
         with k.loop(patch.rows) as row:
 
@@ -213,6 +218,8 @@ def plane_gradients(k: Builder, tasks: Tasks, s: PlaneSchedule, a: PlaneArgument
                 add(column, None)
             with k.when(whole < patch.columns):
                 add(whole, patch.columns - whole)
+            sums.count(whole // lanes + 1)
+        sums.finish()
 
         tile = Tensor(k.array(s.reducer.element, s.outputs * s.width * lanes), (s.width * lanes, lanes, 1))
         for i, line in enumerate(totals):

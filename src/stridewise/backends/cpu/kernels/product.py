@@ -23,6 +23,7 @@ from ....lang.program import ANY_LANE, Type
 from ....lang.values import Int, Value, at_most, front, select
 from ....primitives.geometry import Window
 from ...shared.access import Fused, Tensor
+from ...shared.summation import BlockedSums
 from ..launch import Tasks
 from .loops import Cut, Grid, Span, Stream, sweep, unravel
 
@@ -49,6 +50,7 @@ class ProductSchedule(NamedTuple):
     has_full_panels: bool
     tail: int  # Columns in a last, narrower panel.
     unroll: int  # Steps of depth in one turn of the inner loop. It divides the depth.
+    is_long: bool  # Whether the sums need blocks.
 
 
 class WindowAxis(NamedTuple):
@@ -192,13 +194,14 @@ class _Panel:
         left = range(self.columns, 0, -tile.lanes)
         widths = [tile.lanes // 2 if 2 * n <= tile.lanes >= 16 else tile.lanes for n in left]
         totals = [[k.variable(0.0, Type(self.weights.storage, n)) for n in widths] for _ in range(tile.rows)]
+        sums = BlockedSums(k, [total for line in totals for total in line], self.schedule.is_long)
 
         def add(starts: Sequence[Pointer], w: Pointer) -> None:
             with k.when(rows == tile.rows if tile.rows > 1 else True):
-                self._add_depth(totals, starts, x.strides[-1], w)
+                self._add_depth(sums, totals, starts, x.strides[-1], w)
             if tile.rows > 1:
                 with k.otherwise():
-                    self._add_depth(totals[:-1], starts, x.strides[-1], w)
+                    self._add_depth(sums, totals[:-1], starts, x.strides[-1], w)
 
         if self.schedule.reading in ("rows", "staged"):
             starts = [x.at(row).data]
@@ -214,14 +217,20 @@ class _Panel:
                 with _taps(k, a.windows, x.strides, origins) as (tap, offset, inside):
                     starts = [_choose(ok, corner + offset, a.table) for ok, corner in zip(inside, corners)]
                     add(starts, self.weights + tap * (a.depth * tile.columns))
+        sums.finish()
         lanes = [[lane if lane < n else ANY_LANE for lane in range(tile.lanes)] for n in widths]
         return [[total.value.shuffle(own) for total, own in zip(line, lanes)] for line in totals]
 
     def _add_depth(
-        self, totals: Sequence[Sequence[Variable]], starts: Sequence[Pointer], stride: Int, w: Pointer
+        self,
+        sums: BlockedSums,
+        totals: Sequence[Sequence[Variable]],
+        starts: Sequence[Pointer],
+        stride: Int,
+        w: Pointer,
     ) -> None:
-        a, (tile, reading, *_, unroll) = self.a, self.schedule
-        with self.k.loop(0, a.depth, unroll) as first:
+        a, (tile, reading, *_, unroll, _) = self.a, self.schedule
+        with sums.loop(a.depth, unroll) as first:
             for step in range(unroll):
                 if tile.rows > 1 and step % 2 == 0:
                     fetch(self.ahead, a.prefetch_bytes)

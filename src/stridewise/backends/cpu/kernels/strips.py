@@ -28,6 +28,7 @@ from ....lang.program import Type
 from ....lang.values import Int, Value, at_least, at_most
 from ...shared.access import Fused, Tensor
 from ...shared.reducer import Reducer
+from ...shared.summation import BlockedSums
 from ..launch import Tasks
 from .loops import Cut, Grid, Span, Stream, table_row, unravel
 from .turn import Copy
@@ -46,6 +47,7 @@ class StripSchedule(NamedTuple):
     channels: int  # Output channels in a vector: whole groups, or part of one.
     tail: int  # Output channels in a last vector that has fewer.
     is_turned: bool
+    is_long: bool = False  # Whether an output's sum needs blocks.
 
     def inputs(self, channels: int) -> int:
         """The input channels of a vector with that many outputs."""
@@ -132,14 +134,17 @@ def _convolve(strip: _Strip, y: Fused, count: Value, is_first: Value) -> None:
     """A strip's count is that of its outputs."""
     k, s = strip.k, strip.s
     totals = [s.reducer.start(k, s.reducer.lanes) for _ in range(s.outputs)]
+    sums = BlockedSums(k, totals, s.is_long)
 
     def chunk(w: Pointer, size: int, columns: Iterator[_Column]) -> None:
         weights = [(w + tap * s.reducer.lanes).load(s.reducer.lanes) for tap in range(size)]
         for value, meetings in columns:
             for output, tap in meetings:
                 totals[output].add_product(value, weights[tap])
+        sums.count(size)
 
     strip.for_each_chunk(chunk)
+    sums.finish()
     y.store_tile(k, [[total.value] for total in totals], count, strip.channels, is_first)
 
 

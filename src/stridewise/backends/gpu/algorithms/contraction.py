@@ -10,6 +10,7 @@ from ....ir.layout import Strides, ceil_div, dense_strides, round_up
 from ....ir.node import Node
 from ....ir.plan import Expression, Operand, Step, is_light
 from ...shared.arguments import Fixed
+from ...shared.summation import MOST_TERMS
 from ..driver import Properties
 from ..kernels.contraction import (
     DEPTH_STEP,
@@ -38,6 +39,9 @@ class Contraction(GpuAlgorithm):
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return self.nest.fits("y", node.shape, list(operands))
+
+    def _is_long(self, parts: int) -> bool:
+        return math.prod(self.nest.extents(self.nest.having("depth"))) > MOST_TERMS * parts
 
     def _slides(self, unrolled_tap: int | None = None) -> tuple[Slide, ...]:
         def slide(output: int, tap: int, *numbers: int) -> Slide:
@@ -83,6 +87,7 @@ class Direct(Contraction):
             parts=tuple(parts if n in cut else Fixed(1) for n, parts in enumerate(self.parts)),
             slides=self._slides(s.strip + 1 if s.taps else None),
         )
+        s = s._replace(is_long=self._is_long(math.prod(self.parts)))
         return over_items(self.device, direct, s, arguments, math.prod(extents))
 
 
@@ -110,6 +115,7 @@ class Tiled(Contraction):
             part=round_up(ceil_div(math.prod(depth), self.parts), DEPTH_STEP),
             slides=self._slides(),
         )
+        s = s._replace(is_long=self._is_long(self.parts))
         return Launch(tiled, s, arguments, math.prod(groups), s.rows.items * s.columns.items)
 
 

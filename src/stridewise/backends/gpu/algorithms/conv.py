@@ -28,8 +28,8 @@ from .reference import Reference
 _TILE_SIDE = 16
 # The most taps that are unrolled, or kept as sums in a weight gradient.
 _MOST_TAPS = 7
-# A part of a weight gradient sums at most this many pixels, which bounds its rounding error, and at least
-# this many, which keeps the partial results smaller than the image.
+# A part of a weight gradient sums at most this many pixels, and at least this many, which keeps the partial
+# results smaller than the image.
 _MOST_TERMS, _FEWEST_TERMS = 4096, 32
 _WARP, _SECTOR_BYTES = 32, 32  # The items that ask memory together, and the least that it gives.
 
@@ -45,7 +45,7 @@ def lower(device: Properties, node: Node, keep_order: bool) -> Node:
     if isinstance(conv, ConvGradWeight):
         return _weight_gradient(device, node, conv)
     assert isinstance(conv, Conv)
-    if long_sums.is_too_long(node, conv):
+    if long_sums.is_too_long(node):
         return long_sums.lower(node, conv, again)
     (x, w), identity = node.inputs, identity_of(node, None if keep_order else channels_last(node.ndim))
     y, tiles = _stand_in(identity[2]), _takes_tiles(device, conv, w.shape)

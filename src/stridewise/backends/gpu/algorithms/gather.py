@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from ....primitives.views import broadcast, reshape
 from ...shared.access import Tensor
 from ...shared.reducer import Reducer
 from ...shared.steps import identity_of, reading
+from ...shared.summation import needs_compensation
 from ..driver import Properties
 from ..kernels.gather import BlendArguments, IndexArguments, IndexSchedule, blend, gather, scatter
 from ..launch import Launch, fault
@@ -30,9 +32,13 @@ _FEW_INDICES = 8
 
 
 class Indexing(GpuAlgorithm):
-    """A scatter has a first axis more, over the parts of its indices."""
+    """A scatter has a first axis more, over the parts of its indices.
+
+    If it `compensates`, as many parts again follow, which hold the remainders and are summed with the rest.
+    """
 
     indexed: Indexed
+    compensates: bool = False
 
     @property
     def name(self) -> str:
@@ -50,10 +56,12 @@ class Indexing(GpuAlgorithm):
         strides = broadcast_strides(indices.shape, indices.strides, spread)
         indices = replace(indices, shape=spread, strides=strides)
         if scatters:
-            count, others = x.shape[axis], step.anchor.size // indexed.length
+            shape[0] = x.shape[0]
+            count, others = x.shape[axis], math.prod(shape) // indexed.length
             filling = indexed.length if count <= _FEW_INDICES else ceil_div(self.device.items_to_fill, others)
             shape[axis] = power_of_two_above(min(filling, indexed.length))
             sizes = [count, ceil_div(count, shape[0]), shape[axis]]
+            sizes += [shape[0] * y.results[0].strides[0]] * self.compensates
         apart, arrays = {0, axis} if scatters else {axis}, (x, indices, *y.arrays)
         walk = Walk.over(tuple(shape), step.anchor.order, (array.strides for array in arrays), apart)
         varying = {a for a, stride in enumerate(indices.strides) if stride}
@@ -75,11 +83,16 @@ def lower(device: Properties, node: Node, indexed: Indexed) -> Node:
     most = count // max(_LEAST_PART, indexed.length // 4)
     parts = max(1, min(most, ceil_div(device.items_to_fill, others)))
     x = cast(x, compute_dtype(x.dtype))
-    spec = Spec.dense((parts, *node.shape), x.dtype, (0, *(axis + 1 for axis in node.order)))
+    compensates = needs_compensation(indexed, x, parts)
+    spec = Spec.dense(
+        (parts * (1 + compensates), *node.shape), x.dtype, (0, *(axis + 1 for axis in node.order))
+    )
     inputs = (
         broadcast(reshape(source, (1, *source.shape)), (parts, *source.shape)) for source in (x, indices)
     )
-    partial = apply(Indexing(indexed.label(), indexed.flops(node), spec, device, indexed), *inputs)
+    partial = apply(
+        Indexing(indexed.label(), indexed.flops(node), spec, device, indexed, compensates), *inputs
+    )
     return cast(joined_parts(device, partial, Reduce(indexed.kind, (0,))), node.dtype)
 
 

@@ -20,6 +20,7 @@ from ....lang.groups import barrier, shared_array
 from ....lang.program import Type
 from ....lang.values import Int, Value, at_most
 from ...shared.access import Fused, Tensor
+from ...shared.summation import BlockedSums
 from .space import Item, Space
 
 
@@ -57,6 +58,7 @@ class DirectSchedule(NamedTuple):
     vectors: int
     lanes: int
     taps: int  # If not 0, those that slide along the strip are unrolled, and share their cells.
+    is_long: bool = False  # Whether the sums need blocks.
 
 
 class DirectArguments(NamedTuple):
@@ -81,6 +83,7 @@ def direct(k: Builder, item: Item, s: DirectSchedule, a: DirectArguments) -> Non
         totals = [
             [k.variable(0.0, Type(s.element, s.lanes)) for _ in range(s.vectors)] for _ in range(s.rows)
         ]
+        sums = BlockedSums(k, [total for line in totals for total in line], s.is_long)
 
         def columns(index: Sequence[Int]) -> Iterator[list[Int]]:
             return (_with(index, {s.across: index[s.across] + j * s.lanes}) for j in range(s.vectors))
@@ -110,6 +113,8 @@ def direct(k: Builder, item: Item, s: DirectSchedule, a: DirectArguments) -> Non
                     for row, tap in meetings:
                         for total, weight in zip(totals[row], weights[tap]):
                             total.add_product(value, weight)
+            sums.count(s.taps or 1)
+        sums.finish()
 
         for row, line in enumerate(totals):
             position = corner[s.strip] + row
@@ -161,6 +166,7 @@ class TileSchedule(NamedTuple):
     columns: Side
     depth: tuple[int, ...]
     stores_along_rows: bool
+    is_long: bool = False
 
 
 class TileArguments(NamedTuple):
@@ -185,6 +191,7 @@ def tiled(k: Builder, item: Item, s: TileSchedule, a: TileArguments) -> None:
     fast, slow = (rows, columns) if s.stores_along_rows else (columns, rows)
     slow.mine, fast.mine = _divided(item.local, fast.side.items)
     totals = [[k.variable(0.0, Type(s.element)) for _ in range(s.columns.each)] for _ in range(s.rows.each)]
+    sums = BlockedSums(k, [total for line in totals for total in line], s.is_long)
     with k.loop(first, end, DEPTH_STEP) as start:
         for stage in (rows, columns):
             stage.fill(a.depth, start, end)
@@ -195,6 +202,8 @@ def tiled(k: Builder, item: Item, s: TileSchedule, a: TileArguments) -> None:
                 for total, weight in zip(line, weights):
                     total.add_product(value, weight)
         barrier(k)
+        sums.count(DEPTH_STEP)
+    sums.finish()
     places = list(columns.places())
     for line, (has_row, row) in zip(totals, rows.places()):
         for total, (has_column, column) in zip(line, places):

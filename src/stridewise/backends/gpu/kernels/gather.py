@@ -10,6 +10,7 @@ from ....lang.builder import Builder
 from ....lang.values import Int, Value, at_most, select
 from ...shared.access import Fused, Tensor
 from ...shared.reducer import Reducer
+from ...shared.summation import compensated_add
 from .space import Fault, Item, Space
 
 
@@ -29,6 +30,7 @@ class IndexArguments(NamedTuple):
     terms: Int = 0  # For a scatter: the indices,
     part: Int = 0  # those in each part,
     owners: Int = 0  # and the items, a power of two, among which the cells of the axis are dealt.
+    remainders: Int | None = None  # For a compensated sum: the elements from a total to its remainder.
 
 
 def gather(k: Builder, item: Item, s: IndexSchedule, a: IndexArguments) -> None:
@@ -47,14 +49,30 @@ def scatter(k: Builder, item: Item, s: IndexSchedule, a: IndexArguments) -> None
     """
     lanes, (y,) = s.reducer.lanes, a.y.results
     with a.space.place_of(item, lanes) as index:
+
+        def places(cell: Value) -> list[Tensor]:
+            """Of a total, and of its remainder if it has one."""
+            total = y.moved(*_with(index, s.axis, cell))
+            return (
+                [total] if a.remainders is None else [total, total._replace(data=total.data + a.remainders)]
+            )
+
         owner, first = index[s.axis], index[0] * a.part
         with k.loop(owner, a.length, a.owners) as cell:
-            y.moved(*_with(index, s.axis, cell)).store(s.reducer.start(k, lanes).value)
+            for target in places(cell):
+                target.store(s.reducer.start(k, lanes).value)
         with k.loop(first, at_most(first + a.part, a.terms)) as position:
             source = _with(index, s.axis, position)
             with _checked(k, s, a, source) as cell, k.when(cell & (a.owners - 1) == owner):
-                target = y.moved(*_with(index, s.axis, cell))
-                target.store(s.reducer.combine(target.load(lanes), a.x.moved(*source).load(lanes)))
+                targets, term = places(cell), a.x.moved(*source).load(lanes)
+                total, *remainder = (target.load(lanes) for target in targets)
+                values = (
+                    compensated_add(total, remainder[0], term)
+                    if remainder
+                    else [s.reducer.combine(total, term)]
+                )
+                for target, value in zip(targets, values):
+                    target.store(value)
 
 
 def _with(index: Sequence[Value], axis: int, position: Value) -> list[Value]:
