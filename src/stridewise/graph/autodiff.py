@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from ..primitives.views import Variable, broadcast, reapply
 from . import pickling, tracing, trees
 from .backward import Nodes, backward, remembered_backward, worth_keeping
 from .concrete import ConcreteTrace
+from .eager import is_operation
 from .tracing import Trace, Traced
 
 
@@ -32,11 +33,16 @@ def _tracing(fresh: Callable[[], ConcreteTrace]) -> Iterator[tuple[Trace, Concre
             yield trace, trace
 
 
-def _variables(trace: Trace, tree: Any, name: str) -> tuple[Any, Nodes]:
-    """The tree with a new variable at each leaf but None, and their nodes."""
+@contextmanager
+def _variables(trace: Trace, tree: Any, name: str) -> Iterator[tuple[Any, Nodes]]:
+    """The tree with a new variable at each leaf but None, and their nodes, for one call of a function.
+
+    A variable is a copy, which would miss an edit that the function made through another name.
+    """
     leaves: list[Any] = []
     structure = trees.flatten(tree, leaves)
     variables: list[Traced | None] = []
+    copied: list[tuple[Any, Node, str]] = []
     for leaf, path in zip(leaves, trees.paths(structure, name)):
         if leaf is None:
             variables.append(None)
@@ -47,8 +53,13 @@ def _variables(trace: Trace, tree: Any, name: str) -> tuple[Any, Nodes]:
             raise DTypeError(
                 f"{path} holds {x.dtype}, and only floats have gradients: convert it, or leave it out"
             )
+        if not (is_number or isinstance(leaf, Traced)):
+            copied.append((leaf, x.node, path))
         variables.append(Traced(trace, apply(Variable(next(trace.variables)), x.node), x.weak))
-    return trees.unflatten(structure, iter(variables)), tuple(x.node for x in variables if x is not None)
+    yield trees.unflatten(structure, iter(variables)), tuple(x.node for x in variables if x is not None)
+    for leaf, node, path in copied:
+        if not trace.is_unchanged(leaf, node):
+            raise RuntimeError(f"{path} was changed in place while its gradient was taken: pass a copy")
 
 
 def _leaves(tree: Any) -> list[Any]:
@@ -77,15 +88,15 @@ def _computed(tree: Any, trace: ConcreteTrace | None, keep: Sequence[Node] = ())
 
 
 def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
-    """Returns `fn(*args)`, and a pullback from a gradient of that result to one gradient for each argument.
-
-    The pullback reads the arguments again, so they must not be changed before it is called.
-    """
-    with _tracing(ConcreteTrace) as (trace, own):
-        arguments, variables = _variables(trace, args, "args")
-        returned = fn(*arguments)
+    """Returns `fn(*args)`, and a pullback from that result's gradient to a gradient for each argument."""
+    with _tracing(functools.partial(ConcreteTrace, copies=not is_operation(fn))) as (trace, own):
+        with _variables(trace, args, "args") as (arguments, variables):
+            returned = fn(*arguments)
         results = [trace.array(leaf, "the result") for leaf in _leaves(returned) if leaf is not None]
-    y, outputs = _refilled(returned, results), tuple(result.node for result in results)
+    y, outputs = (
+        _refilled(returned, (result.copy() for result in results)),
+        tuple(result.node for result in results),
+    )
 
     def pullback(dy: Any) -> tuple[Any, ...]:
         with _tracing(own.fork if own else ConcreteTrace) as (later, ours):
@@ -101,12 +112,20 @@ def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[
         answer: tuple[Any, ...] = _computed(_refilled(arguments, (Traced(later, g) for g in gradients)), ours)
         return answer
 
-    return _computed(y, own, _residuals(outputs, variables) if own else ()), pullback
+    if not own:
+        return y, pullback
+    residuals, needed = _for_pullback(outputs, variables)
+    computed = _computed(y, own, residuals)
+    own.retain(needed)
+    return computed, pullback
 
 
 @functools.lru_cache(maxsize=32)
-def _residuals(outputs: Nodes, variables: Nodes) -> Nodes:
-    return worth_keeping(backward(outputs, _unknown(outputs), variables), set(walk(outputs)))
+def _for_pullback(outputs: Nodes, variables: Nodes) -> tuple[Nodes, set[Node]]:
+    """The residuals to store, and all the nodes that the pullback reads."""
+    gradients = backward(outputs, _unknown(outputs), variables)
+    residuals = worth_keeping(gradients, set(walk(outputs)))
+    return residuals, set(walk(gradients, set(residuals).__contains__))
 
 
 def _unknown(outputs: Nodes) -> Nodes:
@@ -175,9 +194,10 @@ def _differentiated(
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         arguments, positions = list(args), _positions(argnums, len(args))
         variables: Nodes = ()
-        with _tracing(ConcreteTrace) as (trace, own):
+        with _tracing(ConcreteTrace) as (trace, own), ExitStack() as stack:
             for position in positions:
-                arguments[position], nodes = _variables(trace, args[position], f"argument {position}")
+                given = _variables(trace, args[position], f"argument {position}")
+                arguments[position], nodes = stack.enter_context(given)
                 variables += nodes
             value, aux = fn(*arguments, **kwargs), None
             if has_aux:

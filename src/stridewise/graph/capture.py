@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.arrays import address_of, host_view, kind_of
+from ..ir.arrays import host_view, kind_of
 from ..ir.devices import DeviceArray, on_host
 from ..ir.node import Constant, Host, Node, apply, scalar
+from .snapshots import Location, locate
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Captures:
     """
 
     def __init__(self) -> None:
-        self._by_memory: dict[object, _Capture] = {}
+        self._by_memory: dict[Location, _Capture] = {}
         self._by_contents: weakref.WeakValueDictionary[object, Node] = weakref.WeakValueDictionary()
         self._foreign: list[tuple[weakref.ref[Any], str]] = []
 
@@ -36,29 +37,39 @@ class Captures:
         """`view` shows `value`. An array on a device comes to the host, where constants are folded."""
         if isinstance(value, (np.generic, bool, int, float)):
             return scalar(view, view.dtype.newbyteorder("="))
-        if isinstance(view, DeviceArray):
-            known = self._by_memory.get(id(value))
-            if known is None or known.owner() is not value or not known.is_settled:
-                known = self._by_memory[id(value)] = _Capture(weakref.ref(value), self.copy(on_host(view)))
-                self._foreign.append((known.owner, what))
-            return known.node
-        array = view
-        owner = kind.owner(value) if (kind := kind_of(value)) else array
-        while isinstance(owner, np.ndarray) and isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        key = (id(owner), address_of(array), array.shape, array.strides, array.dtype)
-        known = self._by_memory.get(key)
-        if known is None or known.owner() is not owner or not (known.is_settled or _holds(known.node, array)):
-            known = self._by_memory[key] = _Capture(weakref.ref(owner), self.copy(array))
-            self._foreign += [(known.owner, what)] if kind else []
+        location, owner = locate(value, view)
+        known = self._by_memory.get(location)
+        if not (known and known.is_settled and known.owner() is owner()):
+            known = self._by_memory[location] = _Capture(owner, self.copy(on_host(view)))
+            self._foreign += [(owner, what)] if kind_of(value) else []
         return known.node
+
+    def has_new_views(self) -> bool:
+        """Whether this trace has copied, say, `table[:8]`, and an earlier one `table[:4]`."""
+        alive = [
+            (at.owner, known) for at, known in list(self._by_memory.items()) if known.owner() is not None
+        ]
+        settled = {owner for owner, known in alive if known.is_settled}
+        return any(owner in settled for owner, known in alive if not known.is_settled)
 
     def settle(self) -> None:
         """Ends a trace. Arrays that are gone are forgotten; the plans that use their copies keep those."""
-        for key, known in list(self._by_memory.items()):
+        for location, known in list(self._by_memory.items()):
             known.is_settled = True
             if known.owner() is None:
-                self._by_memory.pop(key, None)
+                self._by_memory.pop(location, None)
+
+    def discard(self) -> None:
+        """Ends a trace that has failed, so that the next one reads its arrays again."""
+        for location, known in list(self._by_memory.items()):
+            if not known.is_settled:
+                self._by_memory.pop(location, None)
+
+    def afresh(self) -> Captures:
+        """Captures that read every array again. One that is unchanged gives the node that it gave here."""
+        captures = Captures()
+        captures._by_contents = self._by_contents
+        return captures
 
     def check(self) -> None:
         """Raises if a tensor that was copied asks for a gradient now."""
@@ -68,11 +79,10 @@ class Captures:
 
     def copy(self, array: Host) -> Node:
         sample = array[tuple(slice(None, None, 1 + length // 8) for length in array.shape)]
-        key = (array.shape, array.strides, array.dtype, zlib.crc32(np.asarray(sample).tobytes()))
+        key = array.shape, array.strides, array.dtype, zlib.crc32(np.asarray(sample).tobytes())
         if (node := self._by_contents.get(key)) is None or not _holds(node, array):
-            node = self._by_contents[key] = apply(
-                Constant(array.astype(array.dtype.newbyteorder("="), order="K"))
-            )
+            copy = array.astype(array.dtype.newbyteorder("="), order="K")
+            node = self._by_contents[key] = apply(Constant(copy))
         return node
 
 
@@ -86,4 +96,5 @@ def constant(value: Any) -> Node:
 
 
 def _holds(node: Node, array: Host) -> bool:
-    return node.primitive.reference().tobytes() == array.tobytes()
+    copy = node.primitive.reference()
+    return copy.tobytes() == array.astype(copy.dtype, copy=False).tobytes()

@@ -16,11 +16,12 @@ import numpy as np
 
 from ..errors import DTypeError, TracingError
 from ..ir.arrays import ArrayKind, as_argument, is_plain, kind_of, wrap_result
-from ..ir.devices import device_of
+from ..ir.devices import Device, device_of
 from ..ir.node import Argument, Host, Node, Spec, apply
 from . import pickling, tracing, trees
 from .capture import Captures
 from .program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
+from .retracing import History
 from .split import Split, planner
 from .tracing import Trace, Traced
 from .tracked import Tensors, outside_dynamo
@@ -52,6 +53,40 @@ class _Entry(NamedTuple):
     leaves: list[int | _Static]  # For an array, its position among the program's results.
 
 
+class _Tracer(NamedTuple):
+    """A function with arguments that have no values."""
+
+    fn: Callable[..., Any]
+    structure: trees.Structure
+    keys: tuple[Any, ...]
+    specs: tuple[Spec, ...]
+    device: Device | None
+
+    def run(self, captures: Captures) -> tuple[Trace, list[Node], trees.Structure, list[int | _Static]]:
+        """The trace, its outputs, and how they and the fixed results are nested."""
+        trace = Trace(captures, self.device, is_placed=any(spec.shape for spec in self.specs))
+        nodes = (apply(Argument(position, spec)) for position, spec in enumerate(self.specs))
+        traced = (
+            k.value if isinstance(k, _Static) else Traced(trace, next(nodes), k is float) for k in self.keys
+        )
+        args, kwargs = trees.unflatten(self.structure, traced)
+        returned: list[Any] = []
+        outputs: list[Node] = []
+        leaves: list[int | _Static] = []
+        with trace.running():
+            structure = trees.flatten(self.fn(*args, **kwargs), returned)
+            for leaf in returned:
+                if isinstance(leaf, (*_STATIC, float)):
+                    leaves.append(_Static(type(leaf), leaf))
+                else:
+                    leaves.append(len(outputs))
+                    outputs.append(trace.array(leaf, "a result").node)
+        return trace, outputs, structure, leaves
+
+    def __call__(self, captures: Captures) -> list[Node]:
+        return self.run(captures)[1]
+
+
 class Explanation(str):
     """Text that shows as it is at the interactive prompt too."""
 
@@ -72,6 +107,7 @@ class _Method(NamedTuple):
         return text
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self.compiled._check_unchanged()
         return getattr, (self.instance, self.compiled.__name__)
 
 
@@ -81,12 +117,14 @@ class Compiled:
     __name__: str
     __qualname__: str
 
-    def __init__(self, fn: Callable[..., Any], tune: bool, reference: bool) -> None:
+    def __init__(self, fn: Callable[..., Any], tune: bool, reference: bool, is_pure: bool = False) -> None:
+        """`is_pure` promises that nothing which `fn` closes over can change, which spares checking that."""
         if not callable(fn):
             raise TypeError(f"compile takes a function, not {type(fn).__name__}")
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._tune, self._reference = fn, tune, reference
         self._captures = Captures()
+        self._history = None if is_pure else History(getattr(fn, "__name__", "the function"), self._captures)
         self._bound: dict[int, Compiled] = {}
         self._entries = PlanCache[_Entry]()
         self._seen: defaultdict[str, set[Any]] | None = defaultdict(set)
@@ -105,6 +143,7 @@ class Compiled:
         return _Method(instance, bound)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
+        self._check_unchanged()
         if not pickling.has_own_name(self):
             return Compiled, (pickling.portable(self._fn), self._tune, self._reference)
         if self.__module__ == "__main__":
@@ -121,6 +160,7 @@ class Compiled:
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self._read(args, kwargs)
         if call is None:  # Inside another trace this function is just more of that graph.
+            self._check_unchanged()
             return self._fn(*args, **kwargs)
         try:
             program, structure, leaves = self._entry(call)
@@ -136,6 +176,10 @@ class Compiled:
             program.run(call.arrays, results)
             results = list(map(call.kind.wrap if call.kind else wrap_result, results))
         return trees.unflatten(structure, (results[i] if isinstance(i, int) else i.value for i in leaves))
+
+    def _check_unchanged(self) -> None:
+        if self._history:
+            self._history.check()
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """Prints the steps that a call with these arguments runs, and returns that text."""
@@ -185,23 +229,15 @@ class Compiled:
             name for name, key in zip(self._names(call.structure), call.keys) if not isinstance(key, _Static)
         )
         device = device_of({f"`{name}`": array for name, array in zip(names, call.arrays)})
-        trace = Trace(self._captures, device, is_placed=any(array.shape for array in call.arrays))
-        nodes = (apply(Argument(position, Spec.of(array))) for position, array in enumerate(call.arrays))
-        traced = (
-            k.value if isinstance(k, _Static) else Traced(trace, next(nodes), k is float) for k in call.keys
-        )
-        args, kwargs = trees.unflatten(call.structure, traced)
-        returned: list[Any] = []
-        outputs: list[Node] = []
-        leaves: list[int | _Static] = []
-        with trace.running():
-            structure = trees.flatten(self._fn(*args, **kwargs), returned)
-            for leaf in returned:
-                if isinstance(leaf, (*_STATIC, float)):
-                    leaves.append(_Static(type(leaf), leaf))
-                else:
-                    leaves.append(len(outputs))
-                    outputs.append(trace.array(leaf, "a result").node)
+        tracer = _Tracer(self._fn, call.structure, call.keys, tuple(map(Spec.of, call.arrays)), device)
+        try:
+            trace, outputs, structure, leaves = tracer.run(self._captures)
+            if self._history:
+                fixed = call.structure, *(key for key in call.keys if isinstance(key, _Static))
+                self._history.add(fixed, tracer, outputs, trace.constants)
+        except BaseException:
+            self._captures.discard()
+            raise
         self._captures.settle()
         if wanted := call.tensors.wanted:
             split = Split(outputs, call.arrays, wanted, planner(self._tune, self._reference, trace.device))
@@ -258,7 +294,8 @@ def compile(fn: Callable[..., Any] | None = None, *, tune: bool = False, referen
 
     Arguments and results may be nested dicts, lists and tuples. Arrays and floats are read afresh on every
     call; ints, bools, strings and None are fixed, and a new value traces `fn` again, as a new shape does.
-    Arrays that `fn` closes over are copied at first use, and later edits to them are not seen.
+    Arrays that `fn` closes over are copied at first use, and later edits to them are not seen. Where one
+    would be, as through `w * 2` at a new shape, the call raises RuntimeError.
 
     With `tune=True` each convolution that names no algorithm takes the fastest.
     With `reference=True` the same graph runs through the plain NumPy formulas.

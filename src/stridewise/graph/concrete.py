@@ -2,12 +2,15 @@
 
 The function runs on every call, so it may branch. Its arrays are still nodes, and are computed, fused, when
 Python asks for a value or the function ends. Equal graphs are the same nodes, so they find their plan again.
+
+Since work is put off, each array is copied as the function uses it: a loop may refill one buffer.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,27 +22,29 @@ from ..ir.node import Argument, Host, Node, Spec, apply, substitute, walk
 from ..primitives.views import reapply
 from .capture import Captures
 from .program import NativeProgram, PlanCache, result_spec
+from .snapshots import Location, locate, same_bits, snapshot
 from .tracing import Trace
 
 _programs = PlanCache[NativeProgram]()
-
-# Work is put off, so an array that the function edits after using it would be read too late. A small one,
-# such as a mask that a loop refills, is therefore copied.
-_SMALL = 1024
 
 
 class ConcreteTrace(Trace):
     """Arrays and floats that the function meets become arguments: so a new one plans nothing anew."""
 
-    def __init__(self) -> None:
+    def __init__(self, copies: bool = True) -> None:
+        """It needs no `copies` if none of the user's code will run before the results are computed."""
         super().__init__(Captures())
+        self._copies = copies
+        self._snapshots: dict[Location, tuple[weakref.ref[Any], Node]] = {}
         self.known: dict[Node, Host] = {}
         self.kind: ArrayKind | None = None
+        self._arguments = 0
 
     def fork(self) -> ConcreteTrace:
-        """A trace that starts with these values, and whose own can be dropped with it."""
-        trace = ConcreteTrace()
+        """A trace that starts with these values, for a pullback. Its own can be dropped with it."""
+        trace = ConcreteTrace(copies=False)
         trace.known, trace.kind = dict(self.known), self.kind
+        trace._arguments = self._arguments
         trace.device, trace._is_placed = self.device, self._is_placed
         return trace
 
@@ -47,8 +52,23 @@ class ConcreteTrace(Trace):
         self.kind = self.kind or kind_of(value)
         array = as_argument(value, what)
         self.place(array, what)
-        is_copied = array.size <= _SMALL and isinstance(array, np.ndarray)
-        return self._argument(array.copy(order="K") if is_copied else array)
+        if not self._copies:
+            return self._argument(array)
+        location, owner = locate(value, array)
+        old_owner, node = self._snapshots.get(location, (None, None))
+        if not (old_owner and node and old_owner() is owner() and same_bits(array, self.known[node])):
+            node = self._argument(snapshot(array))
+            self._snapshots[location] = owner, node
+        return node
+
+    def is_unchanged(self, value: Any, node: Node) -> bool:
+        return not self._copies or same_bits(as_argument(value, "an argument"), self.known[node])
+
+    def retain(self, nodes: Container[Node]) -> None:
+        """Keeps only the values of these nodes, and none in memory of the user's."""
+        self.known = {node: array for node, array in self.known.items() if node in nodes}
+        if not self._copies:
+            self.known |= {node: snapshot(x) for node, x in self.known.items() if not node.inputs}
 
     def number(self, value: float, dtype: DType) -> Node:
         if type(value) is int:
@@ -57,7 +77,8 @@ class ConcreteTrace(Trace):
             return self._argument(np.array(value, dtype))
 
     def _argument(self, array: Host) -> Node:
-        node = apply(Argument(len(self.known), Spec.of(array)))
+        node = apply(Argument(self._arguments, Spec.of(array)))
+        self._arguments += 1
         self.known[node] = array
         return node
 

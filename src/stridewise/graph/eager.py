@@ -9,6 +9,7 @@ import functools
 import inspect
 import sys
 import time
+import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec
@@ -47,9 +48,20 @@ def operation(
         def public(*args: P.args, **kwargs: P.kwargs) -> Array:
             return outside_dynamo(call)(args, kwargs) if "torch" in sys.modules else call(args, kwargs)
 
+        _operations.add(public)
         return public
 
     return decorate
+
+
+_operations: set[Callable[..., Any]] = set()
+
+
+def is_operation(fn: Callable[..., Any]) -> bool:
+    """Whether calling it runs nothing but one operation, which writes to no array of the user's."""
+    while type(fn) is functools.partial:
+        fn = fn.func
+    return isinstance(fn, types.FunctionType) and fn in _operations
 
 
 @dataclass
@@ -85,7 +97,10 @@ class _Operation:
             elif name in self.floats:
                 if type(value) is Traced:
                     return self._apply(value.trace, values, out)
-                arguments[name] = np.array(self._float(name, value))
+                if type(number := self._number(name, value)) is float:
+                    arguments[name] = np.array(number)
+                else:
+                    key.append(number)
             else:
                 key.append(value if type(value) is int else _hashable(value))
         if out is not None:
@@ -174,7 +189,7 @@ class _Operation:
         dtype = next((x.dtype for x in converted.values() if is_float(x.dtype)), FLOAT32)
         for name in self.floats:
             if name in values and not isinstance(values[name], Traced):
-                given[name] = self._float(name, values[name])
+                given[name] = self._number(name, values[name])
             elif name in values and values[name].shape:
                 raise TypeError(
                     f"{self._what(name)} must be a number, not an array of shape {values[name].shape}"
@@ -185,17 +200,22 @@ class _Operation:
             **values | given | {n: x.astype(compute_dtype(dtype)) for n, x in converted.items()}
         )
         if not self.converted:
-            return result
+            return result.copy()  # The formula may give a view, and an operation gives a new array.
         return (result[0].astype(dtype), *result[1:]) if isinstance(result, tuple) else result.astype(dtype)
 
-    def _float(self, name: str, value: Any) -> Any:
-        if type(value) is not float and (
+    def _number(self, name: str, value: Any) -> float:
+        """As a float, but for an integer that a float would round."""
+        if type(value) is float:
+            return value
+        if (
             isinstance(value, (str, bytes))
             or np.ndim(value)
             or not (hasattr(value, "__float__") or kind_of(value))
         ):
             raise TypeError(f"{self._what(name)} must be a number, not {value!r}")
-        return float(on_host(host_view(value, self._what(name))) if kind_of(value) else value)
+        value = on_host(host_view(value, self._what(name))) if kind_of(value) else value
+        is_integer = np.asarray(value).dtype.kind in "iu"
+        return int(value) if is_integer and int(value) != float(value) else float(value)
 
     def _is_required(self, name: str) -> bool:
         return inspect.signature(self.formula).parameters[name].default is not None

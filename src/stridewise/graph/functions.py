@@ -42,7 +42,7 @@ def _broadcast_to(x: Array, shape: Any) -> Array:
     target = np.broadcast_shapes(shape)
     if np.broadcast_shapes(x.shape, target) != target:
         raise ShapeError(f"cannot broadcast {x.shape} to {target}")
-    return x.with_node(views.broadcast(x.node, target))
+    return x.view(views.broadcast(x.node, target))
 
 
 def _concatenate(arrays: Sequence[Array], axis: int | None = 0) -> Array:
@@ -62,7 +62,7 @@ def _concatenate(arrays: Sequence[Array], axis: int | None = 0) -> Array:
         (*map(range, before), range(*span), *map(range, after)) for span in itertools.pairwise(edges)
     )
     assembly = Assemble((*before, edges[-1], *after), cells, max(parts, key=np.size).node.order)
-    return parts[0].apply(assembly, *parts[1:]) if len(parts) > 1 else parts[0]
+    return parts[0].apply(assembly, *parts[1:]) if len(parts) > 1 else parts[0].copy()
 
 
 def _split(x: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:

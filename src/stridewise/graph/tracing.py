@@ -24,6 +24,7 @@ from ..primitives.elementwise import COMPARISONS, Bound, Clip, cast
 from ..primitives.reduction import Kind, Moment, Reduce
 from ..primitives.views import Detach
 from . import indexing, ufuncs
+from .aliases import Aliases
 from .capture import Captures, constant
 from .functions import FUNCTIONS
 
@@ -31,11 +32,18 @@ from .functions import FUNCTIONS
 class Trace:
     """One run of a function on traced arrays."""
 
+    # What is wrong with one of its arrays that is met outside it.
+    fault = (
+        "was traced by another call of a compiled or differentiated function: pass it as an argument or "
+        "return it, rather than keep it in a variable outside the function"
+    )
+
     def __init__(self, captures: Captures, device: Device | None = None, is_placed: bool = False) -> None:
         """`is_placed` says that the device is settled, even if it is the CPU."""
         self.captures, self.device, self._is_placed = captures, device, is_placed
         self.is_open = True
         self.variables = itertools.count()
+        self.constants: set[Node] = set()  # The arrays and numbers that the function has brought.
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -50,7 +58,8 @@ class Trace:
         array = host_view(value, what)
         if isinstance(array, DeviceArray):  # A constant on the host is copied to wherever it is needed.
             self.place(array, what)
-        return self.captures.node(value, array, what)
+        self.constants.add(node := self.captures.node(value, array, what))
+        return node
 
     def place(self, array: Host | DeviceArray, what: str) -> None:
         """The first array that has axes decides where the function runs, and the others must agree."""
@@ -63,7 +72,8 @@ class Trace:
             raise mixed_devices(what, device, "the function's other arrays", self.device)
 
     def number(self, value: float, dtype: DType) -> Node:
-        return scalar(value, dtype)
+        self.constants.add(node := scalar(value, dtype))
+        return node
 
     def value(self, node: Node) -> Host:
         raise TracingError(
@@ -76,11 +86,12 @@ class Trace:
         if not isinstance(value, Traced):
             return Traced(self, self.capture(value, what))
         if value.trace is not self or not self.is_open:
-            raise TracingError(
-                f"{what} was traced by another call of a compiled or differentiated function: pass it as an "
-                "argument or return it, rather than keep it in a variable outside the function"
-            )
+            raise TracingError(f"{what} {value.trace.fault}")
         return value
+
+    def is_unchanged(self, value: Any, node: Node) -> bool:
+        """Whether an array still holds what was captured as that node, if this trace has values."""
+        return True
 
     def node(self, value: Any, dtype: DType) -> Node:
         """An array or a number, converted."""
@@ -94,6 +105,24 @@ class Trace:
         return operands, types
 
 
+class _Overwritten(Trace):
+    """Holds the arrays that an in-place operator has changed through a view."""
+
+    fault = (
+        "shares memory with a view that an operator such as += has changed, which a traced array cannot "
+        "follow: write `view = view + ...`, or change a copy()"
+    )
+
+    def __init__(self) -> None:
+        super().__init__(Captures())
+        self.is_open = False
+
+    def value(self, node: Node) -> Host:
+        raise TracingError(f"a traced array {self.fault}")
+
+
+_OVERWRITTEN = _Overwritten()
+
 # The trace whose function is running in this thread.
 current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
@@ -101,13 +130,23 @@ current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 class Traced(NDArrayOperatorsMixin):
     """A `weak` one stands for a Python float, which takes the type of the array that it meets."""
 
-    __slots__ = ("node", "trace", "weak")
+    __slots__ = ("__weakref__", "_aliases", "node", "trace", "weak")
 
     def __init__(self, trace: Trace, node: Node, weak: bool = False) -> None:
         self.trace, self.node, self.weak = trace, node, weak
+        self._aliases: Aliases | None = None
 
     def with_node(self, node: Node) -> Traced:
         return Traced(self.trace, node)
+
+    def view(self, node: Node) -> Traced:
+        """`with_node`, where NumPy would give a view of this array's memory."""
+        self._aliases = self._aliases or Aliases(self.trace, self)
+        view = Traced(self._aliases.trace, node)
+        view._aliases = self._aliases
+        if not self._aliases.add(view):
+            view.trace = _OVERWRITTEN
+        return view
 
     def constant(self, value: Any) -> Traced:
         """A table that a formula needs. It is the same node on every call, wherever that runs."""
@@ -147,18 +186,20 @@ class Traced(NDArrayOperatorsMixin):
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: Any) -> Traced:
-        return self.with_node(indexing.indexed(self.node, index))
+        view = self.view(indexing.indexed(self.node, index))
+        return view if view.shape else view.copy()  # One element is a number in NumPy, not a view.
 
     def reshape(self, *shape: Any) -> Traced:
-        return self.with_node(indexing.reshaped(self.node, shape[0] if len(shape) == 1 else shape))
+        return self.view(indexing.reshaped(self.node, shape[0] if len(shape) == 1 else shape))
 
     def ravel(self) -> Traced:
         return self.reshape(-1)
 
-    flatten = ravel
+    def flatten(self) -> Traced:
+        return self.ravel().copy()
 
     def transpose(self, *axes: Any) -> Traced:
-        return self.with_node(indexing.transposed(self.node, axes[0] if len(axes) == 1 else axes or None))
+        return self.view(indexing.transposed(self.node, axes[0] if len(axes) == 1 else axes or None))
 
     @property
     def T(self) -> Traced:
@@ -181,13 +222,13 @@ class Traced(NDArrayOperatorsMixin):
 
     def astype(self, dtype: Any, copy: bool = True) -> Traced:
         if dtype is self.dtype and not self.weak:
-            return self
+            return self.copy() if copy else self
         return self.with_node(
             cast(self.node, check_dtype(np.dtype(dtype).newbyteorder("="), "astype's result"))
         )
 
     def copy(self) -> Traced:
-        return self
+        return Traced(self.trace, self.node, self.weak)
 
     # Reductions
 
@@ -264,7 +305,9 @@ class Traced(NDArrayOperatorsMixin):
 
     def mean(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
         dtype = self._float_dtype(dtype)
-        mean: Traced = self.astype(compute_dtype(dtype))._reduce("sum", axis) / self._count(axis)
+        total = self.astype(compute_dtype(dtype))._reduce("sum", axis)
+        count = scalar(self._count(axis), total.dtype if is_float(total.dtype) else FLOAT64)
+        mean: Traced = total / self.with_node(count)
         return mean._finish(dtype, axis, keepdims)
 
     def var(self, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Traced:
@@ -290,20 +333,26 @@ class Traced(NDArrayOperatorsMixin):
 
     def _clipped(self, ufunc: np.ufunc, bound: Any) -> Traced:
         if bound is None:
-            return self
+            return self.copy()
         promoted = ufunc(self, bound)
         return Traced(self.trace, apply(Clip(ufunc.__name__), *promoted.node.inputs), promoted.weak)
 
-    def _rebound(self, result: Traced) -> Traced:
-        """`x += y` binds x to a new array of the same type."""
+    def _in_place(self, result: Traced) -> Traced:
+        """`x += y` gives x a new node of the same type, which every other name for x then sees."""
         if self.weak:
             return result
         if not is_float(self.dtype) and not np.can_cast(result.dtype, self.dtype, "same_kind"):
             raise DTypeError(f"an in-place operator cannot store {result.dtype} in an array of {self.dtype}")
-        return result.astype(self.dtype)
+        result = result.astype(self.dtype)
+        if not self.shape or result.shape != self.shape:  # A number is never changed, and nothing grows.
+            return result
+        for alias in self._aliases.write(self) if self._aliases else ():
+            alias.trace = _OVERWRITTEN
+        self.node, self._aliases = result.node, None
+        return self
 
     __iadd__, __isub__, __imul__, __itruediv__, __ipow__, __imatmul__, __iand__, __ior__, __ixor__ = (
-        lambda self, other, name=name: self._rebound(getattr(operator, name)(self, other))
+        lambda self, other, name=name: self._in_place(getattr(operator, name)(self, other))
         for name in ("add", "sub", "mul", "truediv", "pow", "matmul", "and_", "or_", "xor")
     )
 

@@ -38,6 +38,8 @@ def _dropout(x: Array, p: float, seed: Array, *, out: Array | None = None) -> Ar
     uniform = x.constant(rows).apply(Elementwise("uniform"), x.constant(columns), *key, x)
     threshold = x.with_node(x.trace.node(p, FLOAT32))  # Rounded alike for every type, so the mask is too.
     scale = x.with_node(x.trace.node(1 / (1 - p + (p == 1)), x.dtype))
+    if not is_number(p):
+        scale = np.where((p >= 0) & (p <= 1), scale, np.nan)
     return x * ((uniform >= threshold).astype(x.dtype) * scale)
 
 
