@@ -12,7 +12,9 @@ import sys
 import termios
 
 import numpy as np
+import pillow_heif
 import pytest
+from PIL import Image
 from timm_oracle import CAT, COFFEE
 
 import stridewise as sw
@@ -72,13 +74,39 @@ def test_classify_prints_five_classes_for_each_image(run):
 
 def test_a_bad_image_does_not_lose_the_others(run, tmp_path):
     (tmp_path / "cut.png").write_bytes(CAT.read_bytes()[:50_000])
-    status, out, err = run("classify", tmp_path / "absent.png", CAT, tmp_path / "cut.png", tmp_path, COFFEE)
+    (empty := tmp_path / "empty").mkdir()
+    status, out, err = run("classify", empty, tmp_path / "absent.png", CAT, tmp_path / "cut.png", COFFEE)
     assert status == 1
     assert out == run("classify", CAT, COFFEE)[1]
-    absent, cut, folder = err.splitlines()
+    folder, absent, cut = err.splitlines()
     assert absent == f"stridewise: error: cannot read {tmp_path}/absent.png: No such file or directory"
     assert "truncated" in cut.lower()
-    assert "Is a directory" in folder
+    assert folder == f"stridewise: error: found no files in {empty}"
+
+
+def test_a_folder_of_photos_is_classified(tmp_path):
+    """In a new process, where nothing else has taught Pillow to read HEIC."""
+    (tmp_path / "trip").mkdir()
+    pillow_heif.from_pillow(Image.open(CAT)).save(tmp_path / "IMG_0001.HEIC", quality=90)
+    shutil.copy(COFFEE, tmp_path / "trip" / "cup")
+    (tmp_path / ".DS_Store").write_bytes(b"Bud1")
+    status, out, err = spawn("classify", tmp_path)
+    lines = out.splitlines()
+    assert (status, err) == (0, "")
+    assert lines[::6] == [f"{tmp_path}/IMG_0001.HEIC", f"{tmp_path}/trip/cup"]
+    assert " cat" in lines[1]
+    assert "espresso" in lines[7]
+
+
+def test_a_file_in_a_folder_that_is_no_picture_is_named(run, tmp_path):
+    (tmp_path / "a.txt").write_text("not a picture")
+    photo = shutil.copy(CAT, tmp_path / "b.png")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    status, out, err = run("classify", tmp_path)
+    assert (status, out) == (1, run("classify", photo)[1])
+    text, link = err.splitlines()
+    assert text.startswith(f"stridewise: error: cannot read {tmp_path}/a.txt: not an image")
+    assert link == f"stridewise: error: cannot read {tmp_path}/loop: Is a directory"
 
 
 def test_names_and_labels_are_escaped(run, tmp_path):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -180,10 +181,66 @@ def test_a_config_sets_the_preprocessing(theirs, file, changes):
     np.testing.assert_array_equal(model.preprocess(CAT)[0], expected)
 
 
-@pytest.mark.parametrize("names", [["n1", "dog", "fox"], {"2": "fox", "0": "n1", "1": "dog"}])
-def test_a_config_names_the_classes(file, names):
-    folder = configure(file, label_names=names, label_descriptions={"n1": "cat"})
-    assert models.load(NAME, folder).labels == ("cat", "dog", "fox")
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"pretrained_cfg": {}},
+        {"pretrained_cfg": {"mean": [0.5], "std": [0.25], "test_input_size": [3, 288, 288]}},
+        {"pretrained_cfg": {"crop_pct": 0.9}, "mean": [0, 0, 0], "trained_by": "me"},
+        {"input_size": [3, 100, 100], "interpolation": "nearest"},
+    ],
+)
+def test_a_config_is_read_as_timm_reads_it(fields, tmp_path):
+    """ResNet-18's default weights have another crop_pct than timm gives a config that leaves it out."""
+    file = oracle.save(timm.create_model("resnet18"), tmp_path / "model.safetensors")
+    folder = configure(file, architecture="resnet18.a1_in1k", **fields)
+    expected = oracle.preprocess(timm.create_model(f"local-dir:{folder}").pretrained_cfg, Image.open(CAT))
+    np.testing.assert_array_equal(models.load("resnet18", folder).preprocess(CAT)[0], expected)
+
+
+def test_a_folder_that_timm_exported_gives_timms_logits(theirs, tmp_path):
+    config = {"label_names": ["cat", "dog", "fox"]}
+    timm.models._hub.save_for_hf(theirs, tmp_path, config, {"output_stride": 32}, safe_serialization=True)
+    model, x = models.load(NAME, tmp_path), oracle.images(1, 97, 131)
+    assert model.labels == ("cat", "dog", "fox")
+    oracle.assert_same_logits(model(x), oracle.logits(theirs, x))
+
+
+def test_a_drop_rate_is_refused_only_in_training(theirs, file):
+    model = models.load(NAME, configure(file, model_args={"drop_rate": 0.2, "drop_path_rate": 0}))
+    x = oracle.images(1, 97, 131)
+    oracle.assert_same_logits(model(x), oracle.logits(theirs, x))
+    with pytest.raises(models.WeightsError, match="sets drop_rate, and"):
+        model.apply(model.params, model.state, x, train=True)
+
+
+@pytest.mark.parametrize("key", ["label_names", "labels"])
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(
+    ("names", "labels"),
+    [
+        (["n1", "dog", "fox"], ("cat", "dog", "fox")),
+        ({"2": "fox", "0": "n1", "1": "dog"}, ("cat", "dog", "fox")),
+        ({"2": "fox", "0": "n1"}, ("cat", "class 1", "fox")),
+        ({"0": "n1"}, ("cat", "class 1", "class 2")),
+    ],
+)
+def test_a_config_names_the_classes(file, key, nested, names, labels):
+    fields = {key: names, "label_descriptions": {"n1": "cat"}}
+    folder = configure(file, pretrained_cfg=fields) if nested else configure(file, **fields)
+    assert models.load(NAME, folder).labels == labels
+
+
+def test_top_level_fields_override_those_of_the_source_weights(file):
+    source = {"num_classes": 1000, "label_names": list("wxyz")}
+    folder = configure(file, num_classes=3, label_names=list("abc"), pretrained_cfg=source)
+    assert models.load(NAME, folder).labels == ("a", "b", "c")
+
+
+def test_a_broken_link_is_not_a_missing_config(file):
+    (file.parent / "config.json").symlink_to("gone")
+    with pytest.raises(models.WeightsError, match=r"config\.json: No such file"):
+        models.load(NAME, file.parent)
 
 
 @pytest.mark.parametrize(
@@ -193,6 +250,27 @@ def test_a_config_names_the_classes(file, names):
         ({"pretrained_cfg": {"crop_mode": "border"}}, "crop_mode 'border'"),
         ({"pretrained_cfg": {"input_size": [1, 28, 28]}}, "1 channels"),
         ({"pretrained_cfg": {"std": [0, 0, 0]}}, "std"),
+        ({"model_args": {"act_layer": "gelu"}}, "sets act_layer to 'gelu'"),
+        ({"model_args": {"bn_eps": 0.001}, "pretrained_cfg": {}}, "sets bn_eps"),
+        ({"model_args": {"pad_type": "same"}}, "sets pad_type"),
+        ({"model_args": {"output_stride": 8}}, "output_stride is 8, and only 32"),
+        ({"model_args": {"global_pool": "max"}}, "global_pool is 'max'"),
+        ({"global_pool": "max", "pretrained_cfg": {}}, "global_pool is 'max'"),
+        ({"model_args": ["act_layer"]}, "model_args must be a JSON object"),
+        ({"pretrained_cfg": {"label_offset": 1}}, "label_offset is 1"),
+        ({"pretrained_cfg": {"hf_hub_filename": "ema.safetensors"}}, "hf_hub_filename"),
+        ({"pretrained_cfg": {"crop_border_pixels": 4}}, "sets crop_border_pixels"),
+        ({"input_size": ["3", "64", "64"]}, r'input_size must be three integers.*not \["3", "64", "64"\]'),
+        ({"input_size": [3, 64.5, 64]}, "input_size must be three integers"),
+        ({"input_size": 64}, "input_size must be three integers"),
+        ({"mean": "123"}, 'mean has "123" where a finite number belongs'),
+        ({"std": [1, float("nan"), 1]}, "std has NaN"),
+        ({"crop_pct": 0}, "crop_pct 0"),
+        ({"num_classes": 1000}, r"for 3 classes, but its config\.json sets num_classes to 1000"),
+        ({"num_classes": 3, "model_args": {"num_classes": 4}}, "num_classes is 3, but 4 in model_args"),
+        ({"label_names": list("abcd")}, "for 3 classes, but .* label_names for classes up to index 3"),
+        ({"label_names": {"cat": 0}}, "keys are class indices"),
+        ({"label_names": "abc"}, "label_names must be a list"),
         ({"pretrained_cfg": 5}, r"cannot use .*config\.json"),
     ],
 )
@@ -203,19 +281,27 @@ def test_a_config_that_cannot_be_honoured_is_an_error(file, fields, cause):
 
 # The hub
 
+COMMIT = "1" * 40
+
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves `server.files`, keyed by (repository, file name), with the headers that the client reads."""
+    """Serves `server.files`, keyed by (repository, file name), with the headers that the client reads.
+
+    `server.failures` gives a status to answer with instead, keyed by (method, file name).
+    """
 
     def do_HEAD(self):
         self.server.requests.append(self.path)
         repo, _, name = self.path[1:].partition("/resolve/main/")
+        if failure := self.server.failures.get((self.command, name)):
+            self.send_error(failure)
+            return b""
         content = self.server.files.get((repo, name), b"")
         self.send_response(503 if repo == "mock/down" else 200 if content else 404)
         if not content and repo != "mock/down":
             known = any(repo == known for known, _ in self.server.files)
             self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
-        self.send_header("X-Repo-Commit", "1" * 40)
+        self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
@@ -232,11 +318,12 @@ class Hub(BaseHTTPRequestHandler):
 def hub(file):
     config = {"architecture": NAME, "label_names": list("abc"), "pretrained_cfg": {"input_size": [3, 64, 64]}}
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests = []
+        server.requests, server.failures = [], {}
         server.files = {
             ("mock/pets", "model.safetensors"): file.read_bytes(),
             ("mock/pets", "config.json"): json.dumps(config).encode(),
             ("mock/bare", "model.safetensors"): file.read_bytes(),
+            (f"timm/{NAME}.ra_in1k", "model.safetensors"): file.read_bytes(),
             ("mock/pickled", "pytorch_model.bin"): b"old",
         }
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -278,6 +365,42 @@ def test_a_repository_without_a_config_warns(hub, tmp_path):
     result, _, stderr = load_in_new_process("mock/bare", hub.server_port, tmp_path)
     assert result == "(3, 224, 224) class 0 class 1 class 2"
     assert "found no config.json for mock/bare" in stderr
+    hub.requests.clear()
+    assert load_in_new_process("mock/bare", hub.server_port, tmp_path)[0] == result
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(("method", "status"), [("HEAD", 500), ("HEAD", 429), ("HEAD", 404), ("GET", 403)])
+def test_a_failure_to_get_the_config_is_not_cached(hub, method, status, tmp_path):
+    """This 404 is a proxy's: it lacks the error code with which the hub says that a file is absent."""
+    hub.failures[method, "config.json"] = status
+    result, _, _ = load_in_new_process("mock/pets", hub.server_port, tmp_path)
+    assert result.startswith("cannot download mock/pets: ")
+    assert f"status {status}" in result
+    hub.failures.clear()
+    assert load_in_new_process("mock/pets", hub.server_port, tmp_path)[0] == "(3, 64, 64) a b c"
+
+
+def cache_weights_alone(repo, file, home):
+    """Leave in the cache what timm does for its default weights, and 0.1.0 did after a failed request."""
+    folder = home / "hub" / "hub" / f"models--{repo.replace('/', '--')}"
+    for part in ("refs", f"snapshots/{COMMIT}"):
+        (folder / part).mkdir(parents=True)
+    (folder / "refs" / "main").write_text(COMMIT)
+    shutil.copy(file, folder / "snapshots" / COMMIT)
+
+
+def test_cached_weights_do_not_imply_that_there_is_no_config(hub, file, tmp_path):
+    cache_weights_alone("mock/pets", file, tmp_path)
+    offline, _, _ = load_in_new_process("mock/pets", hub.server_port, tmp_path, HF_HUB_OFFLINE="1")
+    assert "config.json is not in the cache" in offline
+    assert load_in_new_process("mock/pets", hub.server_port, tmp_path)[0] == "(3, 64, 64) a b c"
+
+
+def test_the_default_weights_need_no_config(hub, file, tmp_path):
+    cache_weights_alone(f"timm/{NAME}.ra_in1k", file, tmp_path)
+    result, _, stderr = load_in_new_process(f"timm/{NAME}.ra_in1k", hub.server_port, tmp_path)
+    assert (result, stderr, hub.requests) == ("(3, 224, 224) class 0 class 1 class 2", "", [])
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
 
     option = command("classify", "print the five likeliest classes of each image").add_argument
-    option("images", nargs="+", metavar="IMAGE", help="a file in any format that Pillow reads")
+    option(
+        "images", nargs="+", metavar="IMAGE", help="a picture, such as a JPEG or HEIC, or a folder of them"
+    )
     option("--model", dest="name", default="resnet18", help=f"{_MODEL} (default: resnet18)")
     option("--weights", metavar="W", help=f"{_WEIGHTS} (default: timm's ImageNet weights)")
     option("--device", metavar="D", default="cpu", help=_DEVICE)

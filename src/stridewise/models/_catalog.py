@@ -15,13 +15,17 @@ from stridewise.models._resnet import resnet18, resnet50, resnext50_32x4d
 
 @dataclass(frozen=True)
 class Architecture:
-    """A network: its features, then a linear layer called `head`. `tag` names its default weights."""
+    """A network: its features, then a linear layer called `head`. `tag` names its default weights.
+
+    `drop_rates` names the kinds of dropout that a config asks for in training, which no network here has.
+    """
 
     name: str
     features: Callable[[Layers, Array], Array]
     head: str
     tag: str
     preprocessing: Preprocessing
+    drop_rates: tuple[str, ...] = ()
 
     @property
     def repo(self) -> str:

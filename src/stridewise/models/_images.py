@@ -1,7 +1,8 @@
-"""Any image that Pillow decodes, as the upright 8-bit RGB picture that a viewer would show."""
+"""Any image that Pillow decodes, as the upright 8-bit sRGB picture that a viewer would show."""
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -9,9 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from stridewise.models._errors import ImageError, needs, reason
+from stridewise.models._samples import to_8_bits
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
+    from PIL.Image import Image, Transpose
 
 ImageSource: TypeAlias = "Image | str | os.PathLike[str]"
 
@@ -26,6 +28,8 @@ _UNDO_ORIENTATION = {
     7: "TRANSVERSE",
     8: "ROTATE_90",
 }
+# The mode in which a colour profile applies, for the modes that are not RGB or a palette of it.
+_COLOUR_MODES = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK", "LAB": "LAB"}
 
 
 def as_list(images: Any) -> list[ImageSource]:
@@ -43,55 +47,61 @@ def read_rgb(source: ImageSource) -> Image:
         name = getattr(source, "filename", None) or "the image"
     elif isinstance(source, str | os.PathLike):
         name = os.fspath(source)
+        with needs("pillow-heif", "reading image files"):
+            import pillow_heif
+        pillow_heif.register_heif_opener()
     else:
         hint = ": wrap pixels in PIL.Image.fromarray" if isinstance(source, np.ndarray) else ""
         raise TypeError(f"an image is a PIL image or a path, not {type(source).__name__}{hint}")
 
     try:
         if isinstance(source, PIL.Image.Image):
-            return _to_rgb(_upright(source))
+            return _as_shown(source)
         with PIL.Image.open(source) as image:
-            return _to_rgb(_upright(image))
+            return _as_shown(image)
     except PIL.UnidentifiedImageError as error:
         raise ImageError(f"cannot read {name}: not an image in a format that Pillow knows") from error
     except Exception as error:  # Pillow's decoders report damage with a dozen types of exception.
         raise ImageError(f"cannot read {name}: {reason(error)}") from error
 
 
-def _upright(image: Image) -> Image:
-    """Apply the EXIF orientation. ImageOps.exif_transpose also rewrites the tags, and fails on odd ones."""
+def _as_shown(stored: Image) -> Image:
+    import PIL.Image
+
+    stored.load()
+    if 0 in stored.size:
+        raise ValueError("it has no pixels")
+    image, profile = to_8_bits(stored), stored.info.get("icc_profile")
+    mode = _COLOUR_MODES.get(image.mode, "RGB")
+    if image.has_transparency_data:  # The colour under a transparent pixel is arbitrary: show white there.
+        rgba, white = image.convert("RGBA"), PIL.Image.new("RGB", image.size, "white")
+        image = PIL.Image.composite(_to_srgb(rgba.convert(mode), profile), white, rgba)
+    else:
+        image = _to_srgb(image.convert(mode), profile)
+    turn = _turn_upright(stored)
+    return image if turn is None else image.transpose(turn)
+
+
+def _to_srgb(image: Image, profile: bytes | None) -> Image:
+    """Convert from the embedded colour profile. An image without one is sRGB already."""
+    if not profile:
+        return image.convert("RGB")
+    from PIL import ImageCms
+
+    srgb = ImageCms.createProfile("sRGB")
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, image.mode, "RGB")
+    except ImageCms.PyCMSError:  # It is damaged, or left over from before a conversion such as RGB to grey.
+        return image.convert("RGB")
+    return transform.apply(image)
+
+
+def _turn_upright(image: Image) -> Transpose | None:
+    """What undoes the EXIF orientation. ImageOps.exif_transpose rewrites the tags, and fails on odd ones."""
     from PIL.Image import Transpose
 
-    image.load()
     try:
         undo = _UNDO_ORIENTATION.get(image.getexif().get(_EXIF_ORIENTATION, 1))
     except Exception:  # Damaged metadata does not spoil the pixels.
-        undo = None
-    return image.transpose(Transpose[undo]) if undo else image
-
-
-def _to_rgb(image: Image) -> Image:
-    import PIL.Image
-
-    if 0 in image.size:
-        raise ValueError("it has no pixels")
-    if image.mode.startswith(("I", "F")):
-        image = PIL.Image.fromarray(_to_8_bits(np.asarray(image)))
-    if image.has_transparency_data:  # The colour under a transparent pixel is arbitrary: show white there.
-        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def _to_8_bits(samples: np.ndarray) -> np.ndarray:
-    """Scale deep grey samples, which Pillow would clip at 255.
-
-    The mode does not say which value is white, so take the first usual one that holds the brightest sample.
-    """
-    values = np.nan_to_num(samples.astype(np.float32), nan=0.0, posinf=0.0, neginf=0.0)
-    brightest = float(values.max())
-    if samples.dtype.kind == "f" and brightest < 2:  # Filtered floats overshoot their white a little.
-        white = 1.0
-    else:
-        white = next((top for top in (255, 4095, 65535) if brightest < 1.1 * top), brightest)
-    scaled: np.ndarray = np.rint(values.clip(0, white) * (255 / white))
-    return scaled.astype(np.uint8)
+        return None
+    return Transpose[undo] if undo else None

@@ -4,6 +4,7 @@ import operator
 import os
 import re
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 from stridewise.graph import devices
@@ -42,10 +43,10 @@ def load(
 
     source = architecture.repo if weights is None else weights
     path, config = _locate(architecture, source)
-    arrays, labels = _files.read(path), config.labels
+    arrays = _files.read(path)
     stored_classes = _weights.stored_classes(architecture, arrays)
     slots = architecture.slots(num_classes or stored_classes or IMAGENET_CLASSES)
-    head = {}
+    head, labels = {}, config.labels(stored_classes or 0)
     if num_classes not in (None, stored_classes):
         head, labels = _weights.fresh({key: slots[key] for key in architecture.head_keys}), ()
     if problems := _weights.misfits(slots, arrays | head):
@@ -53,7 +54,20 @@ def load(
         if owner is not None:
             raise WeightsError(f"{source} holds weights for {owner}, not {name}")
         raise WeightsError(f"{source} does not fit {name}: {'; '.join(problems)}")
+    if stored_classes is not None:
+        _check_classes(source, config, stored_classes)
+    architecture = replace(architecture, drop_rates=config.drop_rates)
     return Model(architecture, slots, arrays | head, config.preprocessing, labels, device)
+
+
+def _check_classes(source: str | os.PathLike[str], config: Config, stored: int) -> None:
+    if config.num_classes not in (None, stored):
+        claim = f"sets num_classes to {config.num_classes}"
+    elif (last := max(config.label_names, default=0)) >= stored:
+        claim = f"has label_names for classes up to index {last}"
+    else:
+        return
+    raise WeightsError(f"{source} holds weights for {stored} classes, but its {_hub.CONFIG_FILE} {claim}")
 
 
 def _locate(architecture: Architecture, source: str | os.PathLike[str]) -> tuple[Path, Config]:
@@ -61,7 +75,7 @@ def _locate(architecture: Architecture, source: str | os.PathLike[str]) -> tuple
     path = Path(os.path.expanduser(source))
     config = Config(architecture.preprocessing)
     if isinstance(source, str) and _is_repo_id(source):
-        path = _hub.snapshot(source)
+        path = _hub.snapshot(source, needs_config=source != architecture.repo)
         if source != architecture.repo and not (path / _hub.CONFIG_FILE).exists():
             warnings.warn(
                 f"found no {_hub.CONFIG_FILE} for {source}: preprocessing as for {architecture.repo}",
@@ -70,7 +84,7 @@ def _locate(architecture: Architecture, source: str | os.PathLike[str]) -> tuple
     if not os.path.isdir(path):
         return path, config
 
-    if (path / _hub.CONFIG_FILE).exists():
+    if os.path.lexists(path / _hub.CONFIG_FILE):  # A broken link is an error, not a folder without a config.
         config = _config.read(path / _hub.CONFIG_FILE, architecture.preprocessing)
     # Keys and shapes cannot tell every pair apart: tf_efficientnet_b0 differs in padding and eps alone.
     if config.architecture not in (None, architecture.name):

@@ -108,6 +108,11 @@ class Model:
         _check(images)
         if not (callable(train) or isinstance(train, bool | np.bool_)):
             raise TypeError(f"train must be True, False or a function of a layer's name, not {train!r}")
+        if train and (rates := self._architecture.drop_rates):
+            raise WeightsError(
+                f"the config.json of these weights sets {' and '.join(rates)}, and {self.name} has no "
+                "dropout here: remove that from its model_args to train without it"
+            )
         arrays = {**params, **state}
         if problems := misfits(self._slots, arrays):
             raise WeightsError(f"params and state do not fit {self.name}: {'; '.join(problems)}")
