@@ -68,7 +68,7 @@ def read_rgb(source: ImageSource) -> Image:
 def _as_shown(stored: Image) -> Image:
     import PIL.Image
 
-    stored.load()
+    _decode(stored)
     if 0 in stored.size:
         raise ValueError("it has no pixels")
     image, profile = to_8_bits(stored), stored.info.get("icc_profile")
@@ -80,6 +80,20 @@ def _as_shown(stored: Image) -> Image:
         image = _to_srgb(image.convert(mode), profile)
     turn = _turn_upright(stored)
     return image if turn is None else image.transpose(turn)
+
+
+def _decode(image: Image) -> None:
+    """Load the pixels. Given a TIFF's name, Pillow maps the file, and scrambles one that is on its side."""
+    from PIL.TiffImagePlugin import TiffImageFile
+
+    if not isinstance(image, TiffImageFile):
+        image.load()
+        return
+    name, image.filename = image.filename, ""
+    try:
+        image.load()
+    finally:
+        image.filename = name
 
 
 def _to_srgb(image: Image, profile: bytes | None) -> Image:
