@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from pillow_heif import register_heif_opener
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from tqdm import trange
@@ -37,9 +38,9 @@ def read_dataset(folder):
     if folder is None:
         digits = load_digits()
         return [Image.fromarray(np.uint8(image * 255 / 16)) for image in digits.images], digits.target
-    paths = sorted(
-        path for path in folder.glob("*/*") if path.suffix.lower() in Image.registered_extensions()
-    )
+    register_heif_opener()
+    suffixes = Image.registered_extensions()
+    paths = sorted(path for path in folder.glob("[!.]*/[!.]*") if path.suffix.lower() in suffixes)
     if not paths:
         raise SystemExit(f"found no images like {folder / 'cats' / '1.jpg'}")
     return paths, [path.parent.name for path in paths]
@@ -51,7 +52,7 @@ def prepare(model, picture, shrink):
 
 
 def train(model, images, labels, options):
-    """Returns the tuned parameters and the batch norms' new statistics."""
+    """Returns the tuned parameters, the batch norms' new statistics and the loss at each step."""
 
     def loss(params, state, images, labels):
         logits, state = model.apply(params, state, images, train=True)
@@ -65,12 +66,14 @@ def train(model, images, labels, options):
 
     rng = np.random.default_rng(0)
     params, state, velocity = model.params, model.state, sw.tree_map(np.zeros_like, model.params)
+    losses = []
     for done in (progress := trange(options.steps, unit="step")):
         batch = rng.choice(len(images), options.batch)
         rate = options.rate * (1 - done / options.steps)
         params, state, velocity, value = step(params, state, velocity, images[batch], labels[batch], rate)
+        losses.append(float(value))
         progress.set_postfix(loss=f"{value:.3f}", refresh=False)
-    return params, state
+    return params, state, losses
 
 
 def predict(logits_of, images, batch):
@@ -86,7 +89,8 @@ def main():
     pixels = np.stack([prepare(model, picture, options.shrink) for picture in pictures])
     images, test_images, labels, test_labels = train_test_split(pixels, labels, random_state=0)
 
-    params, state = train(model, images, labels, options)
+    params, state, losses = train(model, images, labels, options)
+    print(f"loss: {losses[0]:.3f} at the first step, {losses[-1]:.3f} at the last")
     tuned = predict(sw.compile(lambda x: model.apply(params, state, x)[0]), test_images, options.batch)
     print(f"held-out accuracy: {np.mean(tuned == test_labels):.1%} of {len(test_labels)} images")
 

@@ -5,14 +5,17 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import pillow_heif
 import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from sklearn.datasets import load_digits
-from support import assert_close, tensor
+from support import tensor
+from timm_oracle import timm
 
 import stridewise as sw
 from stridewise import models
@@ -40,18 +43,60 @@ def test_the_depthwise_network_learns_the_digits():
 
 def test_a_model_tuned_on_a_folder_reloads_with_the_same_predictions(tmp_path):
     digits = load_digits(n_class=3)
-    for index, (image, label) in enumerate(zip(digits.images[:160], digits.target)):
+    for index, (image, label) in enumerate(zip(digits.images[:40], digits.target)):
         folder = tmp_path / ("zero", "one", "two")[label]
         folder.mkdir(exist_ok=True)
         Image.fromarray(np.uint8(image * 15)).save(folder / f"{index}.png")
+    pillow_heif.from_pillow(Image.new("RGB", (64, 64))).save(folder / "phone.HEIC")
+    (folder / "._phone.HEIC").write_text("what macOS leaves beside a file")
     (folder / "notes.txt").write_text("not an image")
     output = tmp_path / "tuned.safetensors"
 
-    done = run("fine_tune.py", tmp_path, "--shrink=7", "--steps=40", "--rate=0.01", "--output", output)
-    assert accuracy(done) > 66  # Twice chance. So short a run gives 75% to 95%, as rounding steers it.
+    done = run("fine_tune.py", tmp_path, "--shrink=7", "--steps=3", "--rate=0.01", "--output", output)
+    assert done.returncode == 0, done.stderr
     assert "classes are one, two, zero" in done.stdout
-    assert "the same prediction for 40 of 40 images" in done.stdout
+    assert "the same prediction for 11 of 11 images" in done.stdout  # A quarter of 41, rounded up.
     assert models.load("resnet18", output).num_classes == 3
+
+
+def pytorch_losses(model, images, labels, options):
+    """The example's recipe in float64 with PyTorch's optimiser, from the same weights and batches."""
+    theirs = timm.create_model(model.name, num_classes=model.num_classes).double()
+    theirs.load_state_dict(sw.tree_map(tensor, model.params | model.state))
+    optimizer = torch.optim.SGD(theirs.parameters(), options.rate, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, options.steps)
+    rng, losses = np.random.default_rng(0), []
+    for _ in range(options.steps):
+        batch = rng.choice(len(images), options.batch)
+        loss = F.cross_entropy(theirs(tensor(images[batch])), torch.from_numpy(labels[batch]))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        losses.append(loss.item())
+    return losses
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "dtype", "epsilons"),
+    [("efficientnet_b0", "random", np.float32, 100), ("resnet18", None, np.float64, 10_000)],
+)
+def test_fine_tuning_follows_pytorchs_losses(name, weights, dtype, epsilons):
+    """EfficientNet is smooth, so its 80 layers each add about one float32 rounding to the loss.
+
+    The published ResNet-18 runs in float64, where it magnifies a rounding up to a thousandfold. In float32
+    even PyTorch strays from its own float64 loss, by 0.1% after one step and 4% after three.
+    """
+    example = runpy.run_path(str(EXAMPLES / "fine_tune.py"))
+    model = models.load(name, weights, num_classes=10)
+    model.params, model.state = sw.tree_map(lambda array: array.astype(dtype), (model.params, model.state))
+    pictures, labels = example["read_dataset"](None)
+    images = np.stack([example["prepare"](model, picture, 4) for picture in pictures[:24]]).astype(dtype)
+    options = SimpleNamespace(steps=6, batch=8, rate=0.01)
+
+    *_, losses = example["train"](model, images, labels, options)
+    expected = pytorch_losses(model, images, labels, options)
+    np.testing.assert_allclose(losses, expected, rtol=epsilons * np.finfo(dtype).eps)
 
 
 def test_a_folder_with_no_images_is_refused(tmp_path):
@@ -106,5 +151,10 @@ def test_the_unets_gradients_match_pytorchs(rng):
     theirs = sw.tree_map(lambda p: tensor(p).requires_grad_(), params)
     loss = F.cross_entropy(pytorch_unet(theirs, tensor(images), unet["GROUPS"]), torch.from_numpy(labels))
     loss.backward()
-    assert_close(value, loss.detach())
-    sw.tree_map(lambda got, want: assert_close(got, want.grad, 2e-4), grads, theirs)
+    np.testing.assert_allclose(value, loss.item(), rtol=2e-6)
+
+    def compare(got, want):
+        """Each gradient is a mean over pixels of terms no larger than about 1: this is 16 roundings of 1."""
+        np.testing.assert_allclose(got, want.grad.numpy(), rtol=0, atol=2e-6)
+
+    sw.tree_map(compare, grads, theirs)

@@ -7,7 +7,6 @@ import pytest
 import timm_oracle as oracle
 import torch
 from PIL import Image
-from support import assert_close
 from timm_oracle import CAT, COFFEE, assert_same_logits, timm
 
 import stridewise as sw
@@ -128,7 +127,7 @@ def test_training_matches_timm(name, train, transform):
     (value, new_state), grads = transform(sw.value_and_grad(loss, has_aux=True))(
         params, state, x, np.array(7)
     )
-    assert_close(value, expected.item(), 1e-9)
+    np.testing.assert_allclose(value, expected.item(), rtol=1e-12)
     # A bias that a later batch norm cancels has a gradient of mere rounding, hence the absolute bound.
     for key, tensor in theirs.named_parameters():
         np.testing.assert_allclose(grads[key], tensor.grad.numpy(), rtol=1e-7, atol=1e-9, err_msg=key)

@@ -80,6 +80,7 @@ def preprocess(config, image):
 
 
 def assert_same_logits(actual, expected):
+    """A logit's terms add up to about 10 in size, and dozens of layers have rounded them on the way."""
     assert actual.dtype == np.float32
     assert actual.shape == expected.shape
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * np.abs(expected).max(), equal_nan=False)
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=5e-5, equal_nan=False)
