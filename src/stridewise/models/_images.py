@@ -86,7 +86,7 @@ def _decode(image: Image) -> None:
     """Load the pixels. Given a TIFF's name, Pillow maps the file, and scrambles one that is on its side."""
     from PIL.TiffImagePlugin import TiffImageFile
 
-    if not isinstance(image, TiffImageFile):
+    if not (isinstance(image, TiffImageFile) and image.tile):  # No tiles are left once it is loaded.
         image.load()
         return
     name, image.filename = image.filename, ""
