@@ -24,7 +24,7 @@ class _Format(NamedTuple):
         return (self.bias + self.mantissa + 2) * _LN2
 
 
-_FORMATS = {
+FORMATS = {
     "float32": _Format("int32", 23, 127, 355 / 512, math.log(2) - 355 / 512, 4.0),
     "float64": _Format("int64", 52, 1023, 2977044471 / 2**32, 1.9082149292705877e-10, 6.0),
 }
@@ -47,25 +47,25 @@ def _polynomial(x: Value, tables: Mapping[str, Sequence[float]]) -> Value:
 
 def _nearest_exponent(x: Value) -> tuple[Value, Value]:
     """n = round(x / ln 2) as a float, and an integer whose low bits are the biased exponent of 2^n."""
-    format = _FORMATS[x.type.element]
+    format = FORMATS[x.type.element]
     shifter = 1.5 * 2.0**format.mantissa + format.bias  # Beside it, a float has no fraction bits left.
     shifted = fma(x, 1 / _LN2, shifter)
     return shifted - shifter, shifted.bitcast(format.integer)
 
 
-def _power_of_two(biased: Value, element: str) -> Value:
-    return (biased << _FORMATS[element].mantissa).bitcast(element)
+def power_of_two(biased: Value, element: str) -> Value:
+    return (biased << FORMATS[element].mantissa).bitcast(element)
 
 
 def _reduce(x: Value) -> tuple[Value, Value, Value]:
     """r, a and b with exp(x) = exp(r) a b. Two factors reach the denormals and overflow as exp does."""
     element = x.type.element
-    format = _FORMATS[element]
+    format = FORMATS[element]
     x = at_most(at_least(x, -format.exp_limit), format.exp_limit)
     n, bits = _nearest_exponent(x)
     r = fma(n, -format.ln2_low, fma(n, -format.ln2_high, x))
     both = (bits + format.bias) & (4 * format.bias + 3)
-    return r, _power_of_two(both >> 1, element), _power_of_two(both - (both >> 1), element)
+    return r, power_of_two(both >> 1, element), power_of_two(both - (both >> 1), element)
 
 
 def exp(x: Value) -> Value:
@@ -86,21 +86,21 @@ def one_plus_exp_of_minus(x: Value) -> Value:
     error that grows with |x| as the error from rounding x itself does.
     """
     element = x.type.element
-    bias = _FORMATS[element].bias
+    bias = FORMATS[element].bias
     x = at_most(at_least(x, -(bias + 1) * _LN2), (bias - 1) * _LN2)
-    shifter = 1.5 * 2.0 ** _FORMATS[element].mantissa + bias
+    shifter = 1.5 * 2.0 ** FORMATS[element].mantissa + bias
     shifted = fma(x, -1 / _LN2, shifter)
     s = fma(shifted - shifter, _LN2, x)  # -r, which saves negating x.
     series = (1.0, 1.0, *polynomials.EXP[element])
     alternating = [(-1) ** power * coefficient for power, coefficient in enumerate(series)]
-    scale = _power_of_two(shifted.bitcast(_FORMATS[element].integer), element)
+    scale = power_of_two(shifted.bitcast(FORMATS[element].integer), element)
     return fma(_polynomial(s, {element: alternating}), scale, 1.0)
 
 
 def _factor(x: Value) -> tuple[Value, Value]:
     """n and f with x = 2^n (1 + f), where 1 + f is from sqrt(1/2) to sqrt(2). For a positive, finite x."""
     element = x.type.element
-    format = _FORMATS[element]
+    format = FORMATS[element]
     denormal = x < 2.0 ** (1 - format.bias)
     bits = select(denormal, x * 2.0**format.mantissa, x).bitcast(format.integer)
     lowest = x.k.convert(math.sqrt(0.5), x.type).bitcast(format.integer)
@@ -115,7 +115,7 @@ def _with_limits_of_log(x: Value, result: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    format = _FORMATS[x.type.element]
+    format = FORMATS[x.type.element]
     n, f = _factor(x)
     s = f / (f + 2)
     correction = fma(s, fma(s * s, _polynomial(s * s, polynomials.LOG), -f), n * format.ln2_low)
@@ -130,9 +130,15 @@ def log1p(x: Value) -> Value:
 
 def copysign(magnitude: Value, sign: Value) -> Value:
     """For a `magnitude` that is not negative."""
-    integer = _FORMATS[sign.type.element].integer
+    integer = FORMATS[sign.type.element].integer
     sign_bit = sign.bitcast(integer) & -(1 << sign.type.bits - 1)
     return (magnitude.bitcast(integer) | sign_bit).bitcast(sign.type.element)
+
+
+def rint(x: Value) -> Value:
+    """By addition, since a CPU with no rounding instruction would call a helper."""
+    shifter = 2.0 ** FORMATS[x.type.element].mantissa  # Beside it, a float has no fraction bits left.
+    return select(abs(x) < shifter, copysign(abs(x) + shifter - shifter, x), x)
 
 
 def tanh(x: Value) -> Value:
@@ -141,20 +147,20 @@ def tanh(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    size = at_most(abs(x), _FORMATS[x.type.element].erf_limit)
+    size = at_most(abs(x), FORMATS[x.type.element].erf_limit)
     near = fma(size, _polynomial(size * size, polynomials.ERF_NEAR), size)
     far = 1 - exp(_polynomial(size - 1, polynomials.ERF_FAR))
     return copysign(select(size < 1, near, far), x)
 
 
 def _is_whole(x: Value) -> Value:
-    shifter = 2.0 ** _FORMATS[x.type.element].mantissa
+    shifter = 2.0 ** FORMATS[x.type.element].mantissa
     return (abs(x) >= shifter) | (abs(x) + shifter - shifter == abs(x))
 
 
 def _shortened(x: Value, factors: int = 2) -> Value:
     """`x` rounded to so few bits that a product of `factors` such numbers is exact, fused or not."""
-    format = _FORMATS[x.type.element]
+    format = FORMATS[x.type.element]
     precision = format.mantissa + 1
     unit = 1 << (precision - precision // factors)
     return ((x.bitcast(format.integer) + unit // 2) & -unit).bitcast(x.type.element)
@@ -172,7 +178,7 @@ def _precise_log(x: Value) -> tuple[Value, Value]:
     log(1 + f) is 2 atanh(s) for s = f / (f + 2), and atanh(s) is atanh(h) + atanh(d) for a short h near s
     and a tiny d. The first two terms of h's series are exact, and the rest is small enough to round.
     """
-    format = _FORMATS[x.type.element]
+    format = FORMATS[x.type.element]
     n, f = _factor(x)
     h, short_f = _shortened(f / (f + 2), factors=3), _shortened(f)
     d = (f - 2 * h - h * short_f - h * (f - short_f)) / (f + 2 - h * f)
@@ -193,7 +199,7 @@ def _positive_power(x: Value, y: Value) -> Value:
     short_y = _shortened(y)
     product, lost = _exact_sum(short_y * high, fma(y - short_y, high, y * low))
     rough = y * _with_limits_of_log(x, high)
-    in_range = abs(rough) < _FORMATS[x.type.element].exp_limit
+    in_range = abs(rough) < FORMATS[x.type.element].exp_limit
     r, a, b = _reduce(select(in_range, product, rough))
     r = r + select(in_range, lost, 0.0)
     return (fma(r * r, _polynomial(r, polynomials.EXPM1), r) + 1) * a * b

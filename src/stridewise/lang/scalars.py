@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 
 from ..ir.random import threefry
-from . import functions, half
+from . import functions, half, periodic
 from .memory import compute_element
 from .values import Value, at_least, at_most, select, sqrt
 
@@ -39,14 +39,9 @@ def _sign(x: Value) -> Value:
     return select(x > 0, 1, select(x < 0, -1, abs(x)))
 
 
-def _rint(x: Value) -> Value:
-    """By addition, since a CPU with no rounding instruction would call a helper."""
-    shifter = 2.0 ** (23 if x.type.bits == 32 else 52)  # Beside it, a float has no fraction bits left.
-    return select(abs(x) < shifter, functions.copysign(abs(x) + shifter - shifter, x), x)
-
-
 def _floor(x: Value) -> Value:
-    return select(_rint(x) > x, _rint(x) - 1, _rint(x))
+    nearest = functions.rint(x)
+    return select(nearest > x, nearest - 1, nearest)
 
 
 def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
@@ -89,7 +84,7 @@ BODIES: dict[str, Callable[..., Value]] = {
     "absolute": abs,
     "sign": _sign,
     "floor": _floor,
-    "rint": _rint,
+    "rint": functions.rint,
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
     "left_shift": _shifted(operator.lshift),
@@ -102,6 +97,9 @@ BODIES: dict[str, Callable[..., Value]] = {
     "log1p": functions.log1p,
     "tanh": functions.tanh,
     "erf": functions.erf,
+    "fmod": periodic.fmod,
+    "sin": periodic.sin,
+    "cos": periodic.cos,
     "sigmoid": lambda x: 1 / functions.one_plus_exp_of_minus(x),
     "silu": lambda x: x / functions.one_plus_exp_of_minus(x),
     "less": operator.lt,

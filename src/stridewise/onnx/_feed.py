@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 from stridewise.errors import DeviceError, DTypeError, ShapeError
 from stridewise.ir.arrays import host_view
 from stridewise.ir.devices import DeviceArray
-from stridewise.ir.node import Array
+from stridewise.ir.dtypes import DType
+from stridewise.ir.node import Array, Host
 from stridewise.onnx._graph import Model, Port
 
 
@@ -35,15 +37,30 @@ def _checked(port: Port, value: Any, device: str) -> Array:
             f"{what} is on {array.device.name}, and the session on {device}: move it with sw.to_device"
         )
     if array.dtype != port.dtype:
-        is_python = isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic)
-        if not np.can_cast(array.dtype, port.dtype, "same_kind" if is_python else "equiv"):
+        assert port.dtype is not None, "only an output may have no type"
+        if isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
+            array = _from_python(value, array, port.dtype, what)
+        elif np.can_cast(array.dtype, port.dtype, "equiv"):
+            array = np.asarray(value, port.dtype)
+        else:
             raise DTypeError(
                 f"{what} holds {array.dtype}, and the model takes {port.dtype}: convert it with astype"
             )
-        array = np.asarray(value, port.dtype)
     if port.shape is not None and not _fits(array.shape, port.shape):
         raise ShapeError(f"{what} has shape {array.shape}, and the model takes {tuple(port.shape)}")
     return value if isinstance(array, DeviceArray) else array
+
+
+def _from_python(value: Any, plain: Host, dtype: DType, what: str) -> Host:
+    """Python's numbers have no type, so their values decide: 255 and 2.0 fit a uint8, and 256 and 2.5 do not.
+
+    `plain` is the array that NumPy makes of them unasked, in which large integers may have been rounded.
+    """
+    with np.errstate(all="ignore"), contextlib.suppress(OverflowError, ValueError):
+        array = np.asarray(value, dtype)
+        if dtype.kind not in "iu" or np.array_equal(array, plain):
+            return array
+    raise DTypeError(f"{what} holds numbers that do not fit {dtype}, which the model takes")
 
 
 def _fits(shape: tuple[int, ...], declared: list[int | str | None]) -> bool:

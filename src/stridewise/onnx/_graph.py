@@ -21,11 +21,11 @@ class Port(NamedTuple):
 
     name: str
     shape: list[int | str | None] | None
-    dtype: DType
+    dtype: DType | None  # None for an output whose type the model leaves open.
 
     @property
-    def type(self) -> str:
-        return type_name(self.dtype)
+    def type(self) -> str | None:
+        return None if self.dtype is None else type_name(self.dtype)
 
 
 class TypeRule(NamedTuple):

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import stridewise as sw
 from stridewise.graph.evaluate import evaluate
-from stridewise.ir.dtypes import is_float
+from stridewise.ir.dtypes import FLOAT64, is_float
 from stridewise.ir.node import Array, Node
 
 Pattern: TypeAlias = str | float | tuple[Any, ...]
@@ -31,8 +31,9 @@ def matches(pattern: Pattern, node: Node, bound: Bindings | None = None) -> Iter
         if bound.get(pattern, node) is node:
             yield bound | {pattern: node}
     elif not isinstance(pattern, tuple):
-        # Exporters round their constants to float32, some after printing a few digits too few.
-        if node.is_constant and node.size == 1 and math.isclose(_number(node), pattern, rel_tol=1e-6):
+        # Some exporters print a few digits too few, so about 8 roundings of the type are let pass.
+        slack = 2e-15 if node.dtype == FLOAT64 else 1e-6
+        if node.is_constant and node.size == 1 and math.isclose(_number(node), pattern, rel_tol=slack):
             yield bound
     elif not node.is_constant and node.primitive.label() == pattern[0]:
         for inputs in (node.inputs, node.inputs[::-1])[: 1 + (pattern[0] in _COMMUTATIVE)]:

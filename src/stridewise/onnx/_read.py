@@ -28,6 +28,8 @@ def read_model(source: Path | bytes, size_limit: int) -> Model:
         graph = _Reader(opset, path).graph(proto.graph)
         inputs = {port.name: port for port in map(_port, proto.graph.input)}
         outputs = list(map(_port, proto.graph.output))
+    if untyped := [name for name, port in inputs.items() if port.dtype is None]:
+        raise ModelError(f"the graph's input {untyped[0]!r} has no type")
     if undefined := [name for name in graph.free_names if name not in inputs]:
         raise ModelError(f"the graph reads {undefined[0]!r}, which no node, input or initializer defines")
     return Model(graph, inputs, outputs, size_limit)
@@ -53,14 +55,13 @@ def _parse(source: Path | bytes) -> tuple[ModelProto, int]:
 
 def _port(proto: ValueInfoProto) -> Port:
     name, tensor = text(proto.name), proto.type.tensor_type
-    if not proto.type.HasField("tensor_type"):
-        raise ModelError(f"the graph's input or output {name!r} has no type")
     shape = [
         axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else text(axis.dim_param) or None
         for axis in tensor.shape.dim
     ]
-    dtype = dtype_of(tensor.elem_type)
-    check_size([length if isinstance(length, int) else 1 for length in shape], dtype, repr(name))
+    dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
+    if dtype is not None:
+        check_size([length if isinstance(length, int) else 1 for length in shape], dtype, repr(name))
     return Port(name, shape if tensor.HasField("shape") else None, dtype)
 
 

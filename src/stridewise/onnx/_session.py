@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import stridewise as sw
+from stridewise.backends import forks
 from stridewise.graph import devices
 from stridewise.graph.program import PlanCache
 from stridewise.ir.node import Array, Host, walk_variables
@@ -25,6 +26,7 @@ from stridewise.primitives.elementwise import in_order
 # The most cells of an input whose values decide shapes. Each new value is traced anew, and what follows
 # from it is computed by NumPy, which is right for a list of sizes and wrong for an image.
 _LARGEST_STATIC_INPUT = 64
+_OLDEST_ONNX = "1.19"  # Earlier releases hand out the bits of a bfloat16 tensor as integers.
 
 
 def load(
@@ -43,15 +45,25 @@ def load(
     if isinstance(size_limit, bool) or not isinstance(size_limit, int) or size_limit < 1:
         raise ValueError(f"size_limit must be a positive number of bytes, not {size_limit!r}")
     devices.find(device)  # Raises if it is missing, before the file is read.
-    try:
+    with forks.postponed:
+        _check_onnx()
         from stridewise.onnx._read import read_model
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            'reading ONNX models needs onnx: run pip install ".[onnx]" in a clone of Stridewise',
-            name=error.name,
-        ) from error
     source = Path(model) if isinstance(model, str | os.PathLike) else bytes(model)
     return Session(read_model(source, size_limit), device)
+
+
+def _check_onnx() -> None:
+    remedy = 'run pip install ".[onnx]" in a clone of Stridewise'
+    try:
+        import onnx
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"reading ONNX models needs onnx: {remedy}", name=error.name) from error
+    if np.lib.NumpyVersion(onnx.__version__) < f"{_OLDEST_ONNX}.0rc1":
+        raise ImportError(
+            f"reading ONNX models needs onnx {_OLDEST_ONNX} or later, and {onnx.__version__} is installed: "
+            f"{remedy}",
+            name="onnx",
+        )
 
 
 class _StaticInputsError(Exception):
@@ -150,6 +162,6 @@ def _trace(
         raise _StaticInputsError(*needed) from None
     declared = {port.name: port.type for port in model.outputs}
     for name, y in zip(outputs, results):
-        if type_name(y.dtype) != declared[name]:
+        if declared[name] not in (None, type_name(y.dtype)):
             raise ModelError(f"output {name!r} is declared a {declared[name]}, and is a {type_name(y.dtype)}")
     return [y.with_node(in_order(y.node)) for y in results]

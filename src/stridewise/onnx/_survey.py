@@ -55,7 +55,8 @@ def plain_value(attribute: AttributeProto) -> Any:
 def _lacking_in_graph(graph: GraphProto, opset: int) -> Iterator[str]:
     for port in (*graph.input, *graph.output):
         if (kind := port.type.WhichOneof("value")) == "tensor_type":
-            yield from _lacking_type(port.type.tensor_type.elem_type)
+            if code := port.type.tensor_type.elem_type:  # It is 0 if the type is left open.
+                yield from _lacking_type(code)
         elif kind:
             yield f"inputs or outputs of {kind.replace('_', ' ')}"
     for tensor in graph.initializer:

@@ -35,6 +35,8 @@ UFUNCS = (
 REFERENCES: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in UFUNCS},
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "fmod": np.fmod,  # For floats only.
+    **{"sin": np.sin, "cos": np.cos},  # For float64 only.
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "silu": lambda x: x / (1 + np.exp(-x)),
     "where": np.where,
@@ -81,6 +83,9 @@ GRADIENTS: dict[str, Callable[..., Array]] = {
     "log1p": lambda i, dy, y, x: dy / (x + 1),
     "tanh": lambda i, dy, y, x: dy * (1 - y * y),
     "erf": lambda i, dy, y, x: dy * np.exp(-(x * x)) * (2 / math.sqrt(math.pi)),
+    "fmod": lambda i, dy, y, a, b: -dy * np.rint((a - y) / b) if i else dy,
+    "sin": lambda i, dy, y, x: dy * x.apply(Elementwise("cos")),
+    "cos": lambda i, dy, y, x: -dy * x.apply(Elementwise("sin")),
     "sigmoid": lambda i, dy, y, x: dy * y * (1 - y),
     "silu": _silu_gradient,
     "where": lambda i, dy, y, condition, a, b: np.where(condition, *((dy, 0) if i == 1 else (0, dy))),

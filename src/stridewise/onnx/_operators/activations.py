@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 import stridewise as sw
+from stridewise.ir.dtypes import FLOAT32, is_float
 from stridewise.ir.node import Array
 from stridewise.onnx._graph import Node
 from stridewise.onnx._operators.table import Known, operator, single_axis
@@ -17,7 +18,7 @@ def _enter_plain(name: str, function: Callable[[Array], Array]) -> None:
     operator(name)(lambda x: function(x))
 
 
-for _name in ("Sigmoid", "Tanh", "HardSwish", "Mish", "Softplus", "Softsign"):
+for _name in ("Sigmoid", "Tanh", "HardSwish", "Mish", "Softsign"):
     _enter_plain(_name, getattr(sw, _name.lower()))
 
 
@@ -26,9 +27,21 @@ def relu(x: Array) -> Array:
     return np.maximum(x, 0) if x.dtype.kind == "i" else sw.relu(x)
 
 
+@operator("Softplus")
+def softplus(x: Array) -> Array:
+    return sw.softplus(x, threshold=40.0)  # From there on it rounds to `x` in float64 too.
+
+
 @operator("Clip")
-def clip(x: Array, min: Array = None, max: Array = None) -> Array:
-    return x.clip(*(b if b is None or isinstance(b, float) else as_scalar(b) for b in (min, max)))
+def clip(x: Array, min: Array = None, max: Array = None, *, node: Node) -> Array:
+    """A bound that is left out is the type's largest finite number, and before opset 11 float32's."""
+    defaults: tuple[float | None, ...] = None, None
+    if is_float(x.dtype):
+        dtype = FLOAT32 if node.version < 11 else x.dtype
+        largest = float(np.nextafter(dtype.type(np.inf), dtype.type(0)))
+        defaults = -largest, largest
+    given = (b if b is None or isinstance(b, float) else as_scalar(b) for b in (min, max))
+    return x.clip(*(default if bound is None else bound for bound, default in zip(given, defaults)))
 
 
 @operator("LeakyRelu")
@@ -42,12 +55,12 @@ def prelu(x: Array, slope: Array) -> Array:
     return np.where(x > 0, x, x * slope)
 
 
-@operator("ThresholdedRelu")
+@operator("ThresholdedRelu", widens=True)
 def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
     return np.where(x > alpha, x, 0)
 
 
-@operator("Shrink")
+@operator("Shrink", widens=True)
 def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
     return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0)).astype(x.dtype)
 

@@ -8,10 +8,11 @@ from typing import Any, Literal
 import numpy as np
 
 from stridewise.graph.ufuncs import SIMPLE_POWERS
-from stridewise.ir.dtypes import DType, compute_dtype, is_float
+from stridewise.ir.dtypes import FLOAT64, DType, compute_dtype, is_float
 from stridewise.ir.node import Array
+from stridewise.onnx._graph import Node
 from stridewise.onnx._operators.table import Flag, operator
-from stridewise.onnx._values import as_scalar, is_known, known
+from stridewise.onnx._values import as_scalar, constant, is_known, known
 from stridewise.primitives.elementwise import Elementwise
 
 _UFUNCS: dict[str, Callable[..., Any]] = {
@@ -73,17 +74,31 @@ def divide(a: Array, b: Array) -> Array:
     return a / b if is_float(a.dtype) else a // b + _rounds_away(a, b).astype(a.dtype)
 
 
-@operator("Mod")
+@operator("Mod", widens=True)
 def modulo(a: Array, b: Array, *, fmod: Flag = 0) -> Array:
     """The remainder has the sign of `a` with `fmod`, and that of `b` without."""
     if not is_float(a.dtype):
         return np.where(_rounds_away(a, b), a % b - b, a % b) if fmod else a % b
-    # In float64 the product is exact for float32 operands, while their quotient is under 2**29.
-    x, y = a.astype(np.float64), b.astype(np.float64)
-    rest = np.where(np.isinf(y) & np.isfinite(x), x, x - np.trunc(x / y) * y)
-    if not fmod:
-        rest = np.where(rest == 0, np.sign(y) * 0.0, np.where((rest < 0) != (y < 0), rest + y, rest))
-    return rest.astype(a.dtype)
+    rest = a.apply(Elementwise("fmod"), b)
+    if fmod:
+        return rest
+    return np.where(rest == 0, np.sign(b) * 0.0, np.where((rest < 0) != (b < 0), rest + b, rest))
+
+
+def _integer_power(x: Array, exponent: Array) -> Array:
+    """By repeated squaring, since float64 would round a result over 2**53."""
+    # Past the 63rd power only 0, 1 and -1 do not overflow, and they need just the exponent's parity.
+    bits = np.where((exponent < 0) | (exponent > 63), 62 + (exponent & 1), exponent)
+    y, square = constant(1, x.dtype), x
+    for bit in range(6):
+        y, square = np.where((bits >> bit) & 1 == 1, y * square, y), square * square
+    return np.where((exponent < 0) & (x != 1) & (x != -1), 0, y)
+
+
+def _fits_float32(x: Array) -> bool:
+    if is_known(x):
+        return np.array_equal(known(x).astype(np.float32), known(x), equal_nan=True)
+    return bool(np.can_cast(compute_dtype(x.dtype), np.float32))
 
 
 @operator("Pow")
@@ -92,11 +107,16 @@ def power(x: Array, exponent: Array) -> Array:
     fixed = float(known(exponent)) if is_known(exponent) and not exponent.ndim else math.nan
     if fixed in SIMPLE_POWERS and (is_float(x.dtype) or fixed >= 1):
         return (x.astype(compute_dtype(x.dtype)) ** (fixed if fixed < 1 else int(fixed))).astype(x.dtype)
-    wide = compute_dtype(x.dtype) if is_float(x.dtype) else np.dtype(np.float64)
+    if not (is_float(x.dtype) or is_float(exponent.dtype)):
+        return _integer_power(x, exponent)
+    # The exponent must not be rounded: as a float32, 2**24 + 1 is even.
+    wide = compute_dtype(x.dtype) if is_float(x.dtype) and _fits_float32(exponent) else FLOAT64
     exponent = exponent.astype(wide)
     y = x.astype(wide) ** exponent
-    if not is_float(x.dtype):  # A whole power that falls a rounding error short must not be cut off.
-        y = np.where((exponent >= 0) & (exponent == np.floor(exponent)), np.rint(y), y)
+    if not is_float(x.dtype):
+        # A whole result, such as 9 ** 1.5, must not be cut off for falling a rounding error short.
+        can_be_whole = exponent * 32 == np.floor(exponent * 32)  # Above 1, no integer has a whole 64th root.
+        y = np.where(can_be_whole & (abs(y - np.rint(y)) <= abs(y) * 2.0**-51), np.rint(y), y)
     return y.astype(x.dtype)
 
 
@@ -111,27 +131,9 @@ def erf(x: Array) -> Array:
     return x.astype(wide).apply(Elementwise("erf")).astype(x.dtype)
 
 
-def _sine(x: Array, quarter_turns: int) -> Array:
-    """`sin(x + quarter_turns * pi / 2)`, in float64, by Taylor's series around the nearest zero."""
-    wide = x.astype(np.float64)
-    half_turns = np.rint(wide / math.pi + quarter_turns / 2)
-    rest = wide - (half_turns - quarter_turns / 2) * math.pi
-    # Within pi / 2 of a zero, the first term that is left out is under 1e-9 and 1e-18.
-    series: Array = 0.0
-    for term in reversed(range(11 if x.dtype == np.float64 else 7)):
-        series = series * (rest * rest) + (-1) ** term / math.factorial(2 * term + 1)
-    is_even = half_turns == 2 * np.floor(half_turns * 0.5)
-    return (np.where(is_even, rest, -rest) * series).astype(x.dtype)
-
-
-@operator("Sin")
-def sine(x: Array) -> Array:
-    return _sine(x, 0)
-
-
-@operator("Cos")
-def cosine(x: Array) -> Array:
-    return _sine(x, 1)
+@operator("Sin", "Cos")
+def sinusoid(x: Array, *, node: Node) -> Array:
+    return x.astype(FLOAT64).apply(Elementwise(node.operator.lower())).astype(x.dtype)
 
 
 @operator("IsInf")
@@ -141,9 +143,14 @@ def is_infinite(x: Array, *, detect_negative: Flag = 1, detect_positive: Flag = 
 
 @operator("Cast", ignores=["saturate", "round_mode"])
 def cast(x: Array, *, to: DType) -> Array:
+    """A float outside a narrow integer's range wraps, as in other runtimes: 300.0 is 44 as a uint8."""
+    if is_float(x.dtype) and to.kind in "iu" and to.itemsize < 4:
+        x = x.astype(np.int32)
+    elif is_float(x.dtype) and to == np.uint32:
+        x = x.astype(np.int64)
     return x.astype(to)
 
 
 @operator("CastLike", ignores=["saturate", "round_mode"])
 def cast_like(x: Array, other: Array) -> Array:
-    return x.astype(other.dtype)
+    return cast(x, to=other.dtype)

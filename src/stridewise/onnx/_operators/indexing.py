@@ -39,9 +39,9 @@ def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
     axis = single_axis(axis, x.ndim)
     if is_known(indices) and indices.size:
         cells = _from_front(known(indices).ravel(), x.shape[axis])
-        steps = np.unique(np.diff(cells)).tolist() or [1]
-        if len(steps) == 1 and steps[0] > 0:  # Evenly spaced cells are a view.
-            picked = cut(x, axis, slice(int(cells[0]), int(cells[-1]) + 1, steps[0]))
+        step = int(cells[1] - cells[0]) if len(cells) > 1 else 1
+        if step > 0 and (np.diff(cells) == step).all():  # Evenly spaced cells are a view.
+            picked = cut(x, axis, slice(int(cells[0]), int(cells[-1]) + 1, step))
             return picked.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
     return sw.take(x, indices, axis)
 

@@ -63,6 +63,11 @@ class _Labelled(NamedTuple):
     def lengths(self, labels: str) -> list[int]:
         return [self.x.shape[self.labels.index(label)] for label in labels]
 
+    def broadcast(self, lengths: dict[str, int]) -> "_Labelled":
+        shape = tuple(lengths.get(label, length) for label, length in zip(self.labels, self.x.shape))
+        check_size(shape, self.x.dtype, "a broadcast input")
+        return self._replace(x=np.broadcast_to(self.x, shape))
+
     def arranged(self, labels: str) -> Array:
         return self.x.transpose([self.labels.index(label) for label in labels])
 
@@ -84,9 +89,11 @@ def _contracted(a: _Labelled, b: _Labelled, kept: str) -> _Labelled:
     shared = [label for label in a.labels if label in b.labels]
     batch, inner = ("".join(label for label in shared if (label in kept) == keep) for keep in (True, False))
     rows, columns = ("".join(label for label in side.labels if label not in shared) for side in (a, b))
-    depth = math.prod(a.lengths(inner))
-    if a.lengths(inner) != b.lengths(inner):
+    if any(1 != m != n != 1 for m, n in zip(a.lengths(inner), b.lengths(inner))):
         raise ShapeError(f"the axes called {inner!r} have lengths {a.lengths(inner)} and {b.lengths(inner)}")
+    lengths = np.broadcast_shapes(tuple(a.lengths(inner)), tuple(b.lengths(inner)))
+    a, b = (side.broadcast(dict(zip(inner, lengths))) for side in (a, b))
+    depth = math.prod(lengths)
     left = a.arranged(batch + rows + inner).reshape(*a.lengths(batch), math.prod(a.lengths(rows)), depth)
     right = b.arranged(batch + inner + columns)
     y = matmul(left, right.reshape(*b.lengths(batch), depth, math.prod(b.lengths(columns))))

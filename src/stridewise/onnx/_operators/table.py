@@ -5,6 +5,7 @@ attribute that a later opset made an input. Its annotations say the rest:
 
 - An input marked `Known` or `Ints` decides a shape, and arrives as a NumPy array or as a list.
 - An attribute marked `Literal[...]` is supported with those values only.
+- A default that is a float is rounded to float32, as ONNX stores it. That shows in a float64 result.
 - A parameter named `node` gets the node, for its version and its number of outputs.
 """
 
@@ -28,14 +29,16 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 class Operator:
     def __init__(self, rule: Callable[..., Any], ignores: Sequence[str], widens: bool) -> None:
         self._rule, self._ignores, self._widens = rule, ignores, widens
-        self._marks = {name: p.annotation for name, p in inspect.signature(rule).parameters.items()}
+        parameters = inspect.signature(rule).parameters.values()
+        self._marks = {p.name: p.annotation for p in parameters}
+        self._defaults = {p.name: float(np.float32(p.default)) for p in parameters if type(p.default) is float}
         self.choices = {name: get_args(m) for name, m in self._marks.items() if get_origin(m) is Literal}
 
     def takes(self, attribute: str) -> bool:
         return attribute in self._marks or attribute in self._ignores
 
     def apply(self, node: Node, inputs: Sequence[Array], attributes: dict[str, Any]) -> list[Array]:
-        options = {name: value for name, value in attributes.items() if name not in self._ignores}
+        options: dict[str, Any] = self._defaults | {key: value for key, value in attributes.items() if key not in self._ignores}
         if "node" in self._marks:
             options["node"] = node
         marks = [*self._marks.values(), *[None] * len(inputs)]
