@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 import onnx
 from onnx import AttributeProto, numpy_helper
-from onnx_support import assert_same_outputs, floats, model, oracle
+from onnx_support import assert_same_network_outputs, floats, model, oracle
 from support import pick
 
 import stridewise as sw
@@ -206,10 +206,10 @@ def outcome(rng, judge):
         return "refused"
     expected = judge.run(data, feed)
     if expected is not None and all(np.isfinite(y).all() for y in (*outputs, *expected)):
-        assert_same_outputs(outputs, expected, 1e-3)
+        assert_same_network_outputs(outputs, expected)
         return "matched"
     with mock.patch.object(sw, "compile", functools.partial(sw.compile, reference=True)):
-        assert_same_outputs(outputs, stridewise.onnx.load(data).run(None, feed), 1e-3)
+        assert_same_network_outputs(outputs, stridewise.onnx.load(data).run(None, feed))
     return "consistent"
 
 

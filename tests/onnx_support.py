@@ -2,9 +2,9 @@
 
 import os
 
+import ml_dtypes
 import numpy as np
 import onnx
-from support import assert_close
 
 import stridewise as sw
 import stridewise.onnx
@@ -39,15 +39,31 @@ def floats(rng, *shape):
     return rng.standard_normal(shape, np.float32)
 
 
-def assert_same_outputs(ours, theirs, tolerance=None):
-    assert [y.dtype for y in ours] == [y.dtype for y in theirs]
+def assert_same_outputs(ours, theirs, terms=4):
+    """Each element may be off by a few roundings of itself and of its terms, whose sizes add up to `terms`."""
+    assert [(y.shape, y.dtype) for y in ours] == [(y.shape, y.dtype) for y in theirs]
     for y, expected in zip(ours, theirs):
-        assert_close(y, expected, tolerance)
+        if y.dtype.kind in "biu":
+            np.testing.assert_array_equal(y, expected)
+        else:
+            eps = float(ml_dtypes.finfo(y.dtype).eps)
+            np.testing.assert_allclose(y.astype(float), expected.astype(float), 4 * eps, 2 * eps * terms)
 
 
-def assert_matches_oracle(proto, tolerance=None, **inputs):
+def assert_same_network_outputs(ours, theirs):
+    """A network's terms are not at hand. An output that is not 0 is typically about 1/256 of their sizes.
+
+    That is a sum of a thousand terms of either sign, 1/32, of which each has the errors of many layers.
+    """
+    assert len(ours) == len(theirs)
+    for y, expected in zip(ours, theirs):
+        sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)].astype(float))
+        assert_same_outputs([y], [expected], 256 * np.median(sizes) if sizes.size else 0)
+
+
+def assert_matches_oracle(proto, terms=4, **inputs):
     """Returns the names of the steps that the model took."""
     with sw.profile() as profile:
         outputs = load(proto).run(None, inputs)
-    assert_same_outputs(outputs, oracle(proto).run(None, inputs), tolerance)
+    assert_same_outputs(outputs, oracle(proto).run(None, inputs), terms)
     return [step.name for step in profile.steps]

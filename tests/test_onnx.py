@@ -13,12 +13,14 @@ import numpy as np
 import onnx
 import pytest
 from onnx_support import assert_same_outputs, floats, load, model, oracle
-from support import LAYOUTS, assert_close, laid_out, run_python
+from support import LAYOUTS, laid_out, run_python
 
 import stridewise as sw
 import stridewise.onnx
 from stridewise.backends.cpu.backend import CpuBackend
 from stridewise.onnx import ModelError, UnsupportedError
+
+TERMS = 27 * 2  # Of the network below: its window, times the gain.
 
 
 @pytest.fixture
@@ -64,10 +66,10 @@ def test_ports_are_described_as_onnx_runtime_does(network):
 def test_outputs_are_chosen_by_name(network, feed):
     session = load(network)
     features, best = oracle(network).run(None, feed)
-    assert_same_outputs(session.run(None, feed), [features, best])
-    assert_same_outputs(session.run(["best", "features"], feed), [best, features])
+    assert_same_outputs(session.run(None, feed), [features, best], TERMS)
+    assert_same_outputs(session.run(["best", "features"], feed), [best, features], TERMS)
     with sw.profile() as profile:
-        assert_same_outputs(session.run(output_names=["features"], input_feed=feed), [features])
+        assert_same_outputs(session.run(output_names=["features"], input_feed=feed), [features], TERMS)
     assert not any("max" in step.name for step in profile.steps)
 
 
@@ -75,7 +77,7 @@ def test_one_session_serves_any_size(network, feed, rng):
     session, expected = load(network), oracle(network)
     for shape in [(1, 3, 5, 5), (3, 3, 9, 20), (1, 3, 5, 5)]:
         feed["image"] = floats(rng, *shape)
-        assert_same_outputs(session.run(None, feed), expected.run(None, feed))
+        assert_same_outputs(session.run(None, feed), expected.run(None, feed), TERMS)
     empty = session.run(None, feed | {"image": floats(rng, 0, 3, 5, 5)})
     assert [y.shape for y in empty] == [(0, 4, 5, 5), (0,)]
 
@@ -110,7 +112,7 @@ def test_inputs_that_decide_shapes_are_followed_call_by_call(rng):
     assert session.run(None, {"x": x, "half": half})[0].shape == (2, 6)
     half[:] = 3, 1
     assert session.run(None, {"x": x, "half": half})[0].shape == (6, 2)
-    assert_close(session.run(None, {"x": -x, "half": [1, 3]})[0], -x.reshape(2, 6))
+    np.testing.assert_array_equal(session.run(None, {"x": -x, "half": [1, 3]})[0], -x.reshape(2, 6))
 
 
 def test_a_shape_may_not_depend_on_an_image():
@@ -127,9 +129,9 @@ def test_other_devices(network, feed, device):
         pytest.skip(f"there is no {device} device")
     session, expected = load(network, device=device), oracle(network).run(None, feed)
     with mock.patch.object(CpuBackend, "link", side_effect=AssertionError("a plan ran on the CPU")):
-        assert_same_outputs(session.run(None, feed), expected)
+        assert_same_outputs(session.run(None, feed), expected, TERMS)
     resident = sw.to_device(feed, device)
-    assert_same_outputs(pickle.loads(pickle.dumps(session)).run(None, resident), expected)
+    assert_same_outputs(pickle.loads(pickle.dumps(session)).run(None, resident), expected, TERMS)
     with pytest.raises(sw.DeviceError, match=f"'image' is on {device}.* the session on cpu"):
         load(network).run(None, resident)
     reshaper = load(model("(float[] x, int64[1] n) => (float[] y) { y = Reshape(x, n) }"), device=device)
@@ -142,7 +144,7 @@ def test_threads_share_a_session(network, feed):
     feeds = [feed | {"gain": np.array(gain, np.float32)} for gain in range(1, 9)]
     with ThreadPoolExecutor(4) as pool:
         for inputs, outputs in zip(feeds, pool.map(lambda inputs: session.run(None, inputs), feeds)):
-            assert_same_outputs(outputs, oracle(network).run(None, inputs))
+            assert_same_outputs(outputs, oracle(network).run(None, inputs), 27 * inputs["gain"])
 
 
 @pytest.mark.cpu
@@ -375,7 +377,9 @@ def saved(network, tmp_path):
 
 def test_external_data(network, feed, saved, monkeypatch):
     monkeypatch.chdir(saved().parent)
-    assert_same_outputs(stridewise.onnx.load("m.onnx").run(None, feed), oracle(network).run(None, feed))
+    assert_same_outputs(
+        stridewise.onnx.load("m.onnx").run(None, feed), oracle(network).run(None, feed), TERMS
+    )
     with pytest.raises(ModelError, match="pass load its path"):
         stridewise.onnx.load(saved().read_bytes())
 
@@ -386,7 +390,7 @@ def test_external_data_among_links_into_one_store(network, feed, saved, tmp_path
     (tmp_path / "snapshot" / "m.onnx").symlink_to(blob)
     (tmp_path / "snapshot" / "weights").symlink_to(blob.parent / "data" / "w")
     session = stridewise.onnx.load(tmp_path / "snapshot" / "m.onnx")
-    assert_same_outputs(session.run(None, feed), oracle(network).run(None, feed))
+    assert_same_outputs(session.run(None, feed), oracle(network).run(None, feed), TERMS)
 
 
 @pytest.mark.parametrize("location", ["../outside", "data/../../outside", "link", "{}/outside"])

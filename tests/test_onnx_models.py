@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from onnx_support import assert_same_outputs, floats, oracle
+from onnx_support import assert_same_network_outputs, floats, oracle
 
 import stridewise as sw
 import stridewise.onnx
@@ -24,7 +24,7 @@ def assert_matches(path, *inputs):
     session, expected = stridewise.onnx.load(path), oracle(path)
     for x in inputs:
         feed = {session.get_inputs()[0].name: x}
-        assert_same_outputs(session.run(None, feed), expected.run(None, feed), 1e-4)
+        assert_same_network_outputs(session.run(None, feed), expected.run(None, feed))
 
 
 @pytest.mark.parametrize("name", [TEN_OTHERS[0], *(pytest.param(n, marks=slow) for n in TEN_OTHERS[1:])])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx_support import assert_matches_oracle, floats, load, model
-from support import assert_close, pick, steps
+from support import pick, steps
 
 import stridewise as sw
 
@@ -29,7 +29,7 @@ def test_same_padding_counts_the_dilation():
 @pytest.mark.parametrize(("opset", "count"), [(11, 12), (13, 3)])
 def test_softmax_follows_its_opset(rng, opset, count):
     (y,) = load(of_x("y = Softmax<axis = 1>(x)", opset)).run(None, {"x": np.zeros((2, 3, 4), f32)})
-    assert_close(y, np.full((2, 3, 4), 1 / count))
+    np.testing.assert_allclose(y, np.full((2, 3, 4), 1 / count), 2**-23)
     for operator in ("Softmax", "LogSoftmax", "Hardmax"):
         assert_matches_oracle(of_x(f"y = {operator}(x)", opset), x=floats(rng, 2, 3, 4))
 
@@ -93,7 +93,7 @@ def test_random_convolutions(rng):
     if transposes and "auto_pad" not in attributes:
         attributes["output_padding"] = rng.integers(attributes["strides"])
     text = node("ConvTranspose" if transposes else "Conv", "x, w, b", group=groups, **attributes)
-    assert_matches_oracle(of_x(text, w=w, b=floats(rng, 4)), x=x)
+    assert_matches_oracle(of_x(text, w=w, b=floats(rng, 4)), w[0].size + 1, x=x)
 
 
 @pytest.mark.draws(12)
@@ -122,7 +122,8 @@ def test_random_resizes(rng):
     scales = f32([1, 1, *(pick(rng, 0.5, 0.6, 0.7, 1, 1.5, 2, 3) for _ in range(2))])
     text = node("Resize", "x, , , sizes" if by_size else "x, , scales", **attributes)
     proto = of_x(text, 19, scales=scales, sizes=[2, 3, *rng.integers(2, 20, 2)])
-    assert_matches_oracle(proto, x=floats(rng, 2, 3, *rng.integers(4, 12, 2)))
+    # ONNX Runtime rounds a position of up to 12 to float32, and neighbours differ by up to 4.
+    assert_matches_oracle(proto, 48, x=floats(rng, 2, 3, *rng.integers(4, 12, 2)))
 
 
 @pytest.mark.draws(4)
@@ -232,7 +233,7 @@ def test_pytorchs_group_norm_is_one(rng):
 def test_a_border_becomes_padding_where_that_is_the_same(rng, source, fill, window, is_absorbed):
     nodes = f"rectified = Relu(x)  padded = Pad({source}, pads, fill)  y = {window}"
     proto = of_x(nodes, pads=[0, 0, 1, 0, 0, 0, 2, 1], fill=f32(fill), w=floats(rng, 16, 1, 3, 3))
-    names = assert_matches_oracle(proto, x=floats(rng, 1, 16, 6, 7) - 1)
+    names = assert_matches_oracle(proto, 9, x=floats(rng, 1, 16, 6, 7) - 1)
     assert not (is_absorbed and any("pad" in name for name in names))
 
 
@@ -257,6 +258,6 @@ def test_a_channels_last_graph_as_tensorflow_exports_it(rng):
         last = Transpose<perm = [0, 2, 3, 1]>(b)
         y = Clip<min = 0.0, max = 6.0>(last)"""
     proto = of_x(nodes, 9, w=floats(rng, 16, 3, 3, 3), scale=abs(floats(rng, 16)), bias=floats(rng, 16))
-    names = assert_matches_oracle(proto, x=floats(rng, 2, 12, 10, 3))
+    names = assert_matches_oracle(proto, 27, x=floats(rng, 2, 12, 10, 3))
     assert sum("conv" in name for name in names) == 1
     assert not any("multiply" in name for name in names)  # The norm is in the weights.

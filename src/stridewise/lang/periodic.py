@@ -40,7 +40,9 @@ def fmod(a: Value, b: Value) -> Value:
     rest, bits_left = k.variable(dividend), k.variable(select(divides, top - bottom, 0))
     with k.loop(0, _largest_lane(bits_left.value) + 1, most_bits):
         bits = at_most(bits_left.value, most_bits)
-        estimate = rest.value.cast(element) * power_of_two(bits + format.bias, element) / divisor.cast(element)
+        estimate = (
+            rest.value.cast(element) * power_of_two(bits + format.bias, element) / divisor.cast(element)
+        )
         near = (rest.value << bits) - estimate.cast(format.integer) * divisor  # Both terms wrap alike.
         rest.value = select(near < 0, near + divisor, select(near >= divisor, near - divisor, near))
         bits_left.value = bits_left.value - bits
@@ -92,7 +94,9 @@ def _reduce_large(x: Value) -> tuple[Value, Value]:
     with k.loop(_DIGITS) as place:
         digit = k.convert(0.0, x.type)
         for i in range(_DIGITS):
-            digit = select(place == i, (two_over_pi >> (bits - _DIGIT_BITS * (i + 1))) % 2**_DIGIT_BITS, digit)
+            digit = select(
+                place == i, (two_over_pi >> (bits - _DIGIT_BITS * (i + 1))) % 2**_DIGIT_BITS, digit
+            )
         for half in halves:
             half.value = half.value * 2.0**-_DIGIT_BITS
             term = half.value * digit

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ShapeError
-from ..ir.dtypes import BOOL, DType
+from ..ir.dtypes import BOOL, DType, is_float
 from ..ir.layout import (
     Order,
     Strides,
@@ -146,7 +146,14 @@ class Cast(Elementwise):
         return Spec.dense(inputs[0].shape, self.dtype, inputs[0].order)
 
     def reference(self, *arrays: Host) -> Host:
-        return arrays[0].astype(self.dtype)
+        (x,) = arrays
+        if not (is_float(x.dtype) and self.dtype.kind in "iu"):
+            return x.astype(self.dtype)
+        # As in kernels, a float saturates and NaN is 0. NumPy leaves both to the hardware.
+        limits, wide = np.iinfo(self.dtype), x.astype(np.float64)
+        is_above = wide >= float(limits.max)
+        inside = np.where(is_above | np.isnan(wide), 0, np.maximum(wide, limits.min)).astype(self.dtype)
+        return np.where(is_above, self.dtype.type(limits.max), inside)
 
 
 class Copy(Elementwise):

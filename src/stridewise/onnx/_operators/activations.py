@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 import stridewise as sw
-from stridewise.ir.dtypes import FLOAT32, is_float
+from stridewise.ir.dtypes import FLOAT32, compute_dtype, is_float
 from stridewise.ir.node import Array
 from stridewise.onnx._graph import Node
 from stridewise.onnx._operators.table import Known, operator, single_axis
@@ -34,10 +34,13 @@ def softplus(x: Array) -> Array:
 
 @operator("Clip")
 def clip(x: Array, min: Array = None, max: Array = None, *, node: Node) -> Array:
-    """A bound that is left out is the type's largest finite number, and before opset 11 float32's."""
+    """A bound that is left out is the type's largest finite number.
+
+    It is float32's before opset 11, and in that opset for float16 too, which so keeps its infinities.
+    """
     defaults: tuple[float | None, ...] = None, None
     if is_float(x.dtype):
-        dtype = FLOAT32 if node.version < 11 else x.dtype
+        dtype = FLOAT32 if node.version < 11 else compute_dtype(x.dtype) if node.version == 11 else x.dtype
         largest = float(np.nextafter(dtype.type(np.inf), dtype.type(0)))
         defaults = -largest, largest
     given = (b if b is None or isinstance(b, float) else as_scalar(b) for b in (min, max))

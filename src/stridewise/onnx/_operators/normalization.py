@@ -7,11 +7,14 @@ import numpy as np
 
 import stridewise as sw
 from stridewise.errors import ShapeError
+from stridewise.ir.dtypes import FLOAT64, compute_dtype
 from stridewise.ir.node import Array
 from stridewise.onnx._graph import Node
 from stridewise.onnx._operators.table import Flag, Ints, operator, single_axis
 from stridewise.onnx._values import constant
 from stridewise.primitives.views import Reshape
+
+_DOUBLE = 11  # ONNX's number for float64.
 
 
 @operator("BatchNormalization")
@@ -34,7 +37,8 @@ def batch_norm(
     axes = (0, *range(2, channels.ndim))
     batch = channels.mean(axes, np.result_type(x.dtype, np.float32)), channels.astype(np.float64).var(axes)
     running = (
-        (old * momentum + new * (1 - momentum)).astype(old.dtype) for old, new in zip((mean, variance), batch)
+        (old.astype(compute_dtype(old.dtype)) * momentum + new * (1 - momentum)).astype(old.dtype)
+        for old, new in zip((mean, variance), batch)
     )
     return sw.batch_norm(channels, *batch, scale, bias, eps=epsilon).reshape(x.shape), *running
 
@@ -62,13 +66,25 @@ def _by_group(x: Array, groups: int, *parameters: Array) -> list[Array]:
     return [np.broadcast_to(v[:, None], (groups, x.shape[1] // groups)).ravel() for v in parameters]
 
 
-@operator("GroupNormalization", ignores=["stash_type"])
+def _stashed(x: Array, stash_type: int) -> Array:
+    """`x` in a type for its statistics: at least float32, and float64 if the node asks for that."""
+    return x.astype(FLOAT64 if stash_type == _DOUBLE else compute_dtype(x.dtype))
+
+
+@operator("GroupNormalization")
 def group_norm(
-    x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5, node: Node
+    x: Array,
+    scale: Array,
+    bias: Array,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    node: Node,
 ) -> Array:
     if node.version < 21 and x.ndim > 1 and num_groups > 0:
         scale, bias = _by_group(x, num_groups, scale, bias)
-    return sw.group_norm(x, num_groups, scale, bias, eps=epsilon)
+    return sw.group_norm(_stashed(x, stash_type), num_groups, scale, bias, eps=epsilon).astype(x.dtype)
 
 
 def _scaled(y: Array, scale: Array, bias: Array = None) -> Array:
@@ -89,18 +105,19 @@ def layer_norm(
 ) -> Array:
     axis = single_axis(axis, x.ndim)
     shape, axes = x.shape[axis:], tuple(range(axis, x.ndim))
+    wide = _stashed(x, stash_type)
     if scale.shape == shape and (bias is None or bias.shape == shape):
-        y = sw.layer_norm(x, shape, scale, bias, eps=epsilon)
+        y = sw.layer_norm(wide, shape, scale, bias, eps=epsilon)
     else:
-        y = _scaled(sw.layer_norm(x, shape, eps=epsilon), scale, bias)
-    stashed = x.astype(np.float32)
-    return y, stashed.mean(axes, keepdims=True), 1 / np.sqrt(stashed.var(axes, keepdims=True) + epsilon)
+        y = _scaled(sw.layer_norm(wide, shape, eps=epsilon), scale, bias)
+    mean, inverse = wide.mean(axes, keepdims=True), 1 / np.sqrt(wide.var(axes, keepdims=True) + epsilon)
+    return y.astype(x.dtype), mean.astype(np.float32), inverse.astype(np.float32)
 
 
-@operator("RMSNormalization", ignores=["stash_type"])
-def rms_norm(x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5) -> Array:
+@operator("RMSNormalization")
+def rms_norm(x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Array:
     axes = tuple(range(single_axis(axis, x.ndim), x.ndim))
-    wide = x.astype(np.result_type(x.dtype, np.float32))
+    wide = _stashed(x, stash_type)
     y = wide * (1 / np.sqrt((wide * wide).mean(axes, keepdims=True) + epsilon))
     return _scaled(y.astype(scale.dtype), scale)
 

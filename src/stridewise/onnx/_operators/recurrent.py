@@ -62,6 +62,8 @@ def _unrolled(
                 state = [np.where(is_running, now, before) for now, before in zip(new, state)]
                 history[step] = np.where(is_running, new[0], 0)
         histories.append([history[step] for step in range(steps)])
+        if lengths is not None:  # As in ONNX Runtime, an empty sequence ends in zeros whatever it starts in.
+            state = [np.where((lengths > 0)[:, None], part, 0) for part in state]
         last_states.append(state)
     y = np.stack([h for step in zip(*histories) for h in step]).reshape(steps, directions, batch, hidden)
     last = [np.stack(parts, layout) for parts in zip(*last_states)]

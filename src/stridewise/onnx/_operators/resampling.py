@@ -227,9 +227,17 @@ def grid_sample(
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Array:
     name = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
-    values = x if is_float(x.dtype) else x.astype(FLOAT64)
-    y = sw.grid_sample(values, grid, mode=name, padding_mode=padding_mode, align_corners=bool(align_corners))
-    return y.astype(x.dtype)
+
+    def sampled(cells: Array) -> Array:
+        real = cells if is_float(cells.dtype) else cells.astype(FLOAT64)
+        y = sw.grid_sample(
+            real, grid, mode=name, padding_mode=padding_mode, align_corners=bool(align_corners)
+        )
+        return y.astype(x.dtype)
+
+    if mode == "nearest" and x.dtype.kind in "iu" and x.dtype.itemsize == 8:  # Too long for a float64.
+        return sampled(x >> 32) << 32 | sampled(x & 0xFFFFFFFF)
+    return sampled(x)
 
 
 @operator("AffineGrid", widens=True)

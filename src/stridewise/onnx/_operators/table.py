@@ -31,14 +31,18 @@ class Operator:
         self._rule, self._ignores, self._widens = rule, ignores, widens
         parameters = inspect.signature(rule).parameters.values()
         self._marks = {p.name: p.annotation for p in parameters}
-        self._defaults = {p.name: float(np.float32(p.default)) for p in parameters if type(p.default) is float}
+        self._defaults = {
+            p.name: float(np.float32(p.default)) for p in parameters if type(p.default) is float
+        }
         self.choices = {name: get_args(m) for name, m in self._marks.items() if get_origin(m) is Literal}
 
     def takes(self, attribute: str) -> bool:
         return attribute in self._marks or attribute in self._ignores
 
     def apply(self, node: Node, inputs: Sequence[Array], attributes: dict[str, Any]) -> list[Array]:
-        options: dict[str, Any] = self._defaults | {key: value for key, value in attributes.items() if key not in self._ignores}
+        options: dict[str, Any] = self._defaults | {
+            key: value for key, value in attributes.items() if key not in self._ignores
+        }
         if "node" in self._marks:
             options["node"] = node
         marks = [*self._marks.values(), *[None] * len(inputs)]
