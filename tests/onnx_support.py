@@ -40,7 +40,7 @@ def floats(rng, *shape):
 
 
 def assert_same_outputs(ours, theirs, terms=4):
-    """Each element may be off by a few roundings of itself and of its terms, whose sizes add up to `terms`."""
+    """An element may be off by a few roundings of itself and of its terms, whose total size is `terms`."""
     assert [(y.shape, y.dtype) for y in ours] == [(y.shape, y.dtype) for y in theirs]
     for y, expected in zip(ours, theirs):
         if y.dtype.kind in "biu":

@@ -1,8 +1,8 @@
 """One-node models of each operator, in each version and type that ONNX allows, on awkward values.
 
-A *form* is one use of an operator: its inputs and attributes. An input is a shape, which is filled with values
-of the type under test, or an array or a function of (rng, dtype), or None if it is left out. A named input
-becomes an attribute in the versions where it was one.
+A *form* is one use of an operator: its inputs and attributes. An input is a shape, which is filled with
+values of the type under test, or an array or a function of (rng, dtype), or None if it is left out. A named
+input becomes an attribute in the versions where it was one.
 """
 
 import functools
@@ -125,11 +125,10 @@ def form(operators, *inputs, named=None, outputs=1, since=1, only=any_type, term
         )
 
 
-UNARY = """Abs Neg Sign Reciprocal Sqrt Exp Expm1 Log Log1p Floor Ceil Round IsNaN IsInf Not BitwiseNot Erf Sin Cos
-    Relu LeakyRelu ThresholdedRelu Elu Celu Selu Tanh Softsign Softplus Mish Identity Clip Dropout"""
-BINARY = (
-    """Add Sub Mul Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor BitwiseAnd BitwiseOr BitwiseXor"""
-)
+UNARY = """Abs Neg Sign Reciprocal Sqrt Exp Expm1 Log Log1p Floor Ceil Round IsNaN IsInf Not BitwiseNot Erf
+    Sin Cos Relu LeakyRelu ThresholdedRelu Elu Celu Selu Tanh Softsign Softplus Mish Identity Clip Dropout"""
+BINARY = """Add Sub Mul Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor
+    BitwiseAnd BitwiseOr BitwiseXor"""
 EXACT_REDUCTIONS = "ReduceSum ReduceProd ReduceL1 ReduceMax ReduceMin"
 REAL_REDUCTIONS = "ReduceMean ReduceL2 ReduceSumSquare ReduceLogSum ReduceLogSumExp"
 IMAGE = 2, 4, 5, 6
@@ -202,7 +201,7 @@ form("Einsum", (3, 1), (0, 2), equation="ij,jk->ik")
 for x in (IMAGE, sprinkled(*IMAGE), (0, *IMAGE[1:])):
     form("Conv", x, (6, 2, 3, 2), (6,), group=2, pads=[1, 0, 1, 1], strides=[1, 2], terms=192)
     form("ConvTranspose", x, (4, 3, 2, 3), (3,), strides=[2, 2], output_padding=[1, 0], terms=128)
-    form("GlobalAveragePool GlobalMaxPool GlobalLpPool", x, terms=20)
+    form("GlobalAveragePool GlobalMaxPool", x, terms=4)
     form("BatchNormalization", x, (4,), (4,), (4,), positive(4), terms=32)
     form("InstanceNormalization", x, (4,), (4,), terms=16)
     form("GroupNormalization", x, (4,), (4,), num_groups=2, since=21, terms=16)
@@ -212,6 +211,8 @@ for x in (IMAGE, sprinkled(*IMAGE), (0, *IMAGE[1:])):
     form("RMSNormalization", x, (6,))
     form("MeanVarianceNormalization", x, terms=4)
     form("LRN", x, size=3)
+for x in (IMAGE, sprinkled(*IMAGE)):  # An empty batch ends ONNX Runtime's process.
+    form("GlobalLpPool", x, terms=20)
 # The reference pads with NaN and then drops it, and ONNX Runtime keeps a NaN only in some places of a window.
 for x in (IMAGE, sprinkled(*IMAGE, among=[np.inf]), (0, *IMAGE[1:])):
     form("MaxPool AveragePool LpPool", x, kernel_shape=[2, 3], pads=[1, 0, 0, 1], terms=4)
@@ -333,7 +334,7 @@ JUDGED_IN_FLOAT32 = {"Erf", "Gelu", "HardSwish", "LRN", "GroupNormalization", "H
 
 
 def opinions(node, opset, feed):
-    """For 16-bit floats also their float32 results, since the reference rounds after each of its own steps."""
+    """For 16-bit floats also their float32 results, since the reference rounds after each of its steps."""
     found = _opinions(node, opset, feed)
     sizes = (2, 8) if node.op_type in JUDGED_IN_FLOAT32 else (2,)
     if singles := {

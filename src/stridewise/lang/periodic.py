@@ -1,4 +1,4 @@
-"""`fmod`, `sin` and `cos`, which take whole periods off an argument of any size and lose no digit of the rest.
+"""`fmod`, `sin` and `cos`, which take whole periods off an argument of any size, and lose no digits.
 
 The work grows with the argument's exponent, so each has a loop that ordinary arguments run once or skip.
 """
