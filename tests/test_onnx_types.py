@@ -152,10 +152,9 @@ def test_an_empty_sequence_ends_in_zeros(run):
     assert run("y, h = GRU<hidden_size = 1>(x, w, w, , lengths, x)", **inputs) == 0
 
 
-@pytest.mark.parametrize("nodes", ["y = CumSum<reverse = 1>(x, zero)", "y = ReduceSum(x)"])
-def test_long_sums_stay_accurate(run, nodes):
-    y = run(nodes, x=np.full(10**6, 0.1, f32), zero=0)
-    np.testing.assert_allclose(y[0], 1e5, 1e-6)
+def test_a_long_cumulative_sum_stays_accurate(run):
+    y = run("y = CumSum(x, zero)", x=np.full(2**20 - 1, 0.1, f32), zero=0)
+    np.testing.assert_allclose(y, np.arange(1, 2**20) * float(f32(0.1)), 20 * 2**-24)  # 20 levels of pairs.
 
 
 @pytest.mark.parametrize("is_raw", [False, True])

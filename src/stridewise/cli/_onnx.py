@@ -24,6 +24,7 @@ def random_inputs(session: Session, shapes: Sequence[NamedShape]) -> dict[str, n
                 f"input {port.name!r} has the open shape {port.shape}: pass --shape {port.name}=N,..."
             )
         shape = given.get(port.name) or tuple(n if isinstance(n, int) else 1 for n in declared)
+        assert port.dtype is not None, "only an output may have no type"
         values = rng.standard_normal(shape, np.float32) if is_float(port.dtype) else np.zeros(shape, bool)
         inputs[port.name] = np.asarray(values, port.dtype)
     return inputs
