@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ShapeError
-from ..ir.dtypes import BOOL, DType
+from ..ir.dtypes import BOOL, DType, is_float
 from ..ir.layout import (
     Order,
     Strides,
@@ -35,6 +35,8 @@ UFUNCS = (
 REFERENCES: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in UFUNCS},
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "fmod": np.fmod,  # For floats only.
+    **{"sin": np.sin, "cos": np.cos},  # For float64 only.
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "silu": lambda x: x / (1 + np.exp(-x)),
     "where": np.where,
@@ -82,6 +84,9 @@ GRADIENTS: dict[str, Callable[..., Array]] = {
     "log1p": lambda i, dy, y, x: dy / (x + 1),
     "tanh": lambda i, dy, y, x: dy * (1 - y * y),
     "erf": lambda i, dy, y, x: dy * np.exp(-(x * x)) * (2 / math.sqrt(math.pi)),
+    "fmod": lambda i, dy, y, a, b: -dy * np.rint((a - y) / b) if i else dy,
+    "sin": lambda i, dy, y, x: dy * x.apply(Elementwise("cos")),
+    "cos": lambda i, dy, y, x: -dy * x.apply(Elementwise("sin")),
     "sigmoid": lambda i, dy, y, x: dy * y * (1 - y),
     "silu": _silu_gradient,
     "where": lambda i, dy, y, condition, a, b: np.where(condition, *((dy, 0) if i == 1 else (0, dy))),
@@ -142,7 +147,14 @@ class Cast(Elementwise):
         return Spec.dense(inputs[0].shape, self.dtype, inputs[0].order)
 
     def reference(self, *arrays: Host) -> Host:
-        return arrays[0].astype(self.dtype)
+        (x,) = arrays
+        if not (is_float(x.dtype) and self.dtype.kind in "iu"):
+            return x.astype(self.dtype)
+        # As in kernels, a float saturates and NaN is 0. NumPy leaves both to the hardware.
+        limits, wide = np.iinfo(self.dtype), x.astype(np.float64)
+        is_above = wide >= float(limits.max)
+        inside = np.where(is_above | np.isnan(wide), 0, np.maximum(wide, limits.min)).astype(self.dtype)
+        return np.where(is_above, self.dtype.type(limits.max), inside)
 
 
 class Copy(Elementwise):
