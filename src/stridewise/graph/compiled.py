@@ -83,7 +83,7 @@ class _Tracer(NamedTuple):
                     outputs.append(trace.array(leaf, "a result").node)
         return trace, outputs, structure, leaves
 
-    def __call__(self, captures: Captures) -> list[Node]:
+    def outputs(self, captures: Captures) -> list[Node]:
         return self.run(captures)[1]
 
 
@@ -234,7 +234,7 @@ class Compiled:
             trace, outputs, structure, leaves = tracer.run(self._captures)
             if self._history:
                 fixed = call.structure, *(key for key in call.keys if isinstance(key, _Static))
-                self._history.add(fixed, tracer, outputs, trace.constants)
+                self._history.add(fixed, tracer.outputs, outputs, trace.constants)
         except BaseException:
             self._captures.discard()
             raise

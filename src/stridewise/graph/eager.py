@@ -203,7 +203,7 @@ class _Operation:
             return result.copy()  # The formula may give a view, and an operation gives a new array.
         return (result[0].astype(dtype), *result[1:]) if isinstance(result, tuple) else result.astype(dtype)
 
-    def _number(self, name: str, value: Any) -> float:
+    def _number(self, name: str, value: Any) -> Any:
         """As a float, but for an integer that a float would round."""
         if type(value) is float:
             return value

@@ -32,6 +32,12 @@ class _Deliver(Copy):
     foldable = False
 
 
+class _IndexCheck(Gather):
+    """A gather whose result nobody reads, and so nobody would fold."""
+
+    foldable = False
+
+
 def lower(outputs: Sequence[Node], backend: Backend, choose: Chooser) -> list[Node]:
     feed_windows = _feeding_windows(outputs)
 
@@ -69,9 +75,8 @@ def index_checks(outputs: Sequence[Node]) -> list[Node]:
     for node in walk(outputs):
         if isinstance(indexed := node.primitive, Indexed) and not node.size and node.inputs[1].size:
             indices = reshape(node.inputs[1], (node.inputs[1].size,))
-            nothing = apply(_Deliver((1,), -1), broadcast(scalar(0, BOOL), (1,)))
-            gather = Gather(0, indexed.length, indexed.what, indexed.wraps)
-            checks.append(apply(gather, broadcast(nothing, (indexed.length,)), indices))
+            gather = _IndexCheck(0, indexed.length, indexed.what, indexed.wraps)
+            checks.append(apply(gather, broadcast(scalar(0, BOOL), (indexed.length,)), indices))
     return checks
 
 

@@ -20,6 +20,7 @@ Tracer = Callable[[Captures], Sequence[Node]]
 
 
 class _Earlier(NamedTuple):
+    fixed: object
     tracer: Tracer
     outputs: Sequence[Node]
     constants: set[Node]
@@ -35,17 +36,17 @@ class History:
     def add(self, fixed: object, tracer: Tracer, outputs: Sequence[Node], constants: set[Node]) -> None:
         """Takes a new trace, unless its `constants`, those that the function brought, show a change."""
         key = fixed, tuple(node.primitive.label() for node in walk(outputs) if node.inputs)
-        records = list(self._earlier.items())
+        records = list(self._earlier.values())
         if earlier := self._earlier.get(key):
             is_in_doubt = not constants <= earlier.constants
-        elif earlier := next((record for (own, _), record in reversed(records) if own == fixed), None):
+        elif earlier := next((record for record in reversed(records) if record.fixed == fixed), None):
             is_in_doubt = True
-        elif earlier := records[-1][1] if records else None:  # Other fixed arguments explain new numbers.
+        elif earlier := records[-1] if records else None:  # Other fixed arguments explain new numbers.
             is_in_doubt = any(isinstance(node.primitive, Constant) for node in constants - earlier.constants)
         if earlier and is_in_doubt:
             reads_afresh = self._captures.has_new_views()
             self._repeat(earlier, self._captures.afresh() if reads_afresh else self._captures)
-        self._earlier.keep(key, _Earlier(tracer, outputs, constants))
+        self._earlier.keep(key, _Earlier(fixed, tracer, outputs, constants))
 
     def check(self) -> None:
         """For where the function is about to run as plain Python, which reads all that it closes over."""

@@ -11,6 +11,7 @@ import numpy as np
 
 import stridewise as sw
 from stridewise.errors import DeviceError, DTypeError, ShapeError
+from stridewise.graph.compiled import Compiled
 from stridewise.graph.devices import place_of
 from stridewise.ir.node import Constant, apply
 from stridewise.models._catalog import Architecture
@@ -53,7 +54,7 @@ class Model:
         self._arrays = arrays
         self._preprocessing = preprocessing
         self._labels = labels
-        self._compiled = sw.compile(forward)
+        self._compiled = Compiled(forward, tune=False, reference=False, is_pure=True)
 
     def __repr__(self) -> str:
         place = f", on {self.device}" * (self.device != "cpu")

@@ -12,7 +12,6 @@ import numpy as np
 from stridewise.errors import ShapeError
 from stridewise.graph.tracing import Traced
 from stridewise.ir import node as ir
-from stridewise.ir.dtypes import compute_dtype
 from stridewise.ir.node import Array, Host
 from stridewise.onnx._errors import ModelError
 from stridewise.onnx._graph import Graph, Node, type_name
@@ -20,8 +19,6 @@ from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators import OPERATORS
 from stridewise.onnx._patterns import simplified
 from stridewise.onnx._values import constant, current_trace, is_known, known
-from stridewise.primitives.elementwise import Cast, Copy, Elementwise
-from stridewise.primitives.views import base_of
 
 # A known result up to this size is computed at once, so that long chains of shape arithmetic are walked
 # only once. Larger ones are weights, which the planner folds together with their packing.
@@ -79,18 +76,8 @@ def _apply(node: Node, inputs: list[Array], attributes: dict[str, Any]) -> dict[
 def _finished(y: Array) -> Array:
     check_size(y.shape, y.dtype, "its result")
     if not is_known(y):
-        return simplified(_rounded(y))
+        return simplified(y)
     return constant(known(y)) if y.size <= _SMALL and y.node.inputs else y
-
-
-def _rounded(y: Array) -> Array:
-    """A fused step holds 16-bit floats as float32, and rounds only at a cast or a store.
-
-    The next node must see the rounded value: in float16, 400 * 400 is infinite.
-    """
-    source = base_of(y.node).primitive
-    is_computed = isinstance(source, Elementwise) and not isinstance(source, Cast | Copy)
-    return y.astype(compute_dtype(y.dtype)).astype(y.dtype) if is_computed else y
 
 
 def _check_types(node: Node, inputs: Sequence[Array]) -> None:

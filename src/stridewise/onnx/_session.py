@@ -13,6 +13,7 @@ import numpy as np
 import stridewise as sw
 from stridewise.backends import forks
 from stridewise.graph import devices
+from stridewise.graph.compiled import Compiled
 from stridewise.graph.program import PlanCache
 from stridewise.ir.node import Array, Host, walk_variables
 from stridewise.onnx._errors import ModelError, UnsupportedError
@@ -132,7 +133,7 @@ class Session:
         key = outputs, *((name, array.shape, array.tobytes()) for name, array in static.items())
         if (function := self._functions.get(key)) is None:
             traced = functools.partial(_trace, self._model, self._interpreter, outputs, static)
-            function = self._functions.keep(key, sw.compile(traced))
+            function = self._functions.keep(key, Compiled(traced, tune=False, reference=False, is_pure=True))
         return function
 
 

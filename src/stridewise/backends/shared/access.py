@@ -18,6 +18,8 @@ from ...lang.program import Type
 from ...lang.scalars import BODIES, cast
 from ...lang.values import Int, Value, at_most, join, select
 
+_EXACT = ("copy", "where", "maximum", "minimum", "negative", "absolute")
+
 
 def is_fixed(number: Int, value: int) -> bool:
     return isinstance(number, int) and number == value
@@ -143,7 +145,9 @@ class Fused(NamedTuple):
             elif operation == "cast":
                 values.append(cast(values[arguments[0]], dtype))
             else:
-                values.append(BODIES[operation](*(values[position] for position in arguments)))
+                value = BODIES[operation](*(values[position] for position in arguments))
+                # A 16-bit float is held as a float32, and fusing must not spare it its rounding.
+                values.append(value if operation in _EXACT else cast(value, dtype))
         return [values[position] for position in self.formula.results]
 
     def load(self, k: Builder, lanes: int = 1, count: Int | None = None) -> Value:

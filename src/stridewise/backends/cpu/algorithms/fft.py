@@ -185,7 +185,7 @@ class _Weights(_Factor):
 
     def direct_sums(self, x: Host, kept: tuple[Any, ...], places: tuple[Host, ...]) -> Host:
         """The plain formula, at those places among the kept cells, a bounded number of terms at a time."""
-        windows = sliding_window_view(x, self._reaches, tuple(range(3, x.ndim)))  # type: ignore[call-overload,unused-ignore]
+        windows: Any = sliding_window_view(x, self._reaches, tuple(range(3, x.ndim)))  # type: ignore[call-overload,unused-ignore]
         windows = windows[:, :, :, *kept[1:], *self._taps]
         sums, step = np.empty(len(places[0])), ceil_div(_BATCH_CELLS, self.finite[0, 0].size)
         for first in range(0, len(sums), step):
@@ -197,7 +197,7 @@ class _Weights(_Factor):
 
 def _correlate(x: _Factor, w: _Weights, kept: tuple[Any, ...], dtype: DType) -> Host:
     """The `kept` cells of the cross-correlation, as (image, group, output, *cells), for a result's type."""
-    y = _summed(x.spectrum, w.spectrum, x.lengths)[kept]
+    y: Host = _summed(x.spectrum, w.spectrum, x.lengths)[kept]
     # The error is about float64's epsilon times the two norms, and the terms' sizes add up to at least |y|.
     limit = x.norms * w.norms[:, :, 0] * (np.finfo(np.float64).eps / np.finfo(dtype).eps / _ROUNDINGS)
     doubtful = abs(y) < limit

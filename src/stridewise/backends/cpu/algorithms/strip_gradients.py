@@ -36,7 +36,8 @@ class StripGradients(StripAlgorithm):
         blocks = self.vectors if self.schedule.is_turned else ceil_div(self.vectors, fitting)
         tasks = max(1, min(MANY_TASKS, cells * self.cell_work * self.vectors // LEAST_WORK))
         wanted = min(ceil_div(tasks, blocks), cells // _LEAST_TERMS)
-        parts = min(units, max(wanted, ceil_div(cells, MOST_TERMS)))
+        most = MOST_TERMS * ceil_div(self.schedule.outputs, 2)  # A strip's outputs are summed first.
+        parts = min(units, max(wanted, ceil_div(cells, most)))
         return parts, max(blocks, min(tasks // (2 * parts), self.vectors // 4))
 
     def launch(self, step: Step, load: Expression) -> Launch:

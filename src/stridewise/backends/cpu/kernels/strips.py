@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ....ir.layout import round_up
-from ....lang.builder import Builder, Variable
+from ....lang.builder import Builder
 from ....lang.memory import Pointer
 from ....lang.program import Type
 from ....lang.values import Int, Value, at_least, at_most
@@ -168,12 +168,12 @@ def strip_gradients(k: Builder, tasks: Tasks, s: StripSchedule, a: StripArgument
             dy = dy.moved(1)
 
         def chunk(w: Pointer, size: int, columns: Iterator[_Column]) -> None:
-            totals: list[Variable] = [k.variable((w + tap * lanes).load(lanes)) for tap in range(size)]
+            totals = [s.reducer.start(k, lanes) for _ in range(size)]
             for value, meetings in columns:
                 for output, tap in meetings:
                     totals[tap].add_product(value, held[output].value)
             for tap, total in enumerate(totals):
-                (w + tap * lanes).store(total.value)
+                (w + tap * lanes).store((w + tap * lanes).load(lanes) + total.value)
 
         strip.for_each_chunk(chunk)
 

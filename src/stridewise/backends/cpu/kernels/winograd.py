@@ -55,7 +55,7 @@ _MARGIN = 4
 def _transform_inputs(d: Sequence[Value]) -> list[Value]:
     if len(d) == 4:
         return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]]
-    inner = []
+    inner: list[Value] = []
     for point, other_squared in ((_NEAR, 2), (_FAR, 1 / 2)):
         even, odd = fma(d[2], -other_squared, d[4]), fma(d[1], -other_squared, d[3])
         inner += fma(odd, point, even), fma(odd, -point, even)
@@ -300,8 +300,8 @@ class _Checker:
         scale = functools.reduce(_larger, sizes, scale)
         limit = fma(scale, _LEAST_SHARE, scale - scale)  # NaN if anything is not finite, so that none passes.
         doubtful, count = k.array("int64", len(sizes)), k.convert(0)
-        for number, size in enumerate(sizes):  # With no branch, which would be mispredicted.
-            (doubtful + count).store(k.convert(number))
+        for i, size in enumerate(sizes):  # With no branch, which would be mispredicted.
+            (doubtful + count).store(k.convert(i))
             count += (~all_lanes(size >= limit)).cast("int64")
         passes = k.variable(True, Type("bool"))
         with k.loop(count) as entry:
