@@ -363,8 +363,8 @@ def test_results_share_memory_as_in_eager_mode():
 def test_bad_input_raises():
     with pytest.raises(IndexError, match="7"):
         compiled(lambda x, y: F.cross_entropy(x, y))(torch.randn(2, 3), torch.tensor([0, 7]))
-    with pytest.raises(Exception, match="takes no `mode`"):
-        compiled(nn.ReLU(), mode="max-autotune")(torch.ones(1))
+    with pytest.raises(Exception, match="mode='fast' is unknown"):
+        compiled(nn.ReLU(), mode="fast")(torch.ones(1))
     with pytest.raises(TypeError, match="takes a module or a function"):
         explain("resnet18")
 

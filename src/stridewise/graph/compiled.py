@@ -132,7 +132,7 @@ class Compiled:
         if isinstance(program, Split):
             results = call.tensors.run(program, call.arrays)
         else:
-            results = program.allocate()
+            results = program.allocate_for(call.kind)
             program.run(call.arrays, results)
             results = list(map(call.kind.wrap if call.kind else wrap_result, results))
         return trees.unflatten(structure, (results[i] if isinstance(i, int) else i.value for i in leaves))

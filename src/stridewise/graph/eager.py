@@ -96,7 +96,7 @@ class _Operation:
         if tensors.wanted:
             return self._run_tracked(tensors, (*key, tensors.wanted), values, arguments)
         program = self.programs.get(tuple(key)) or self._plan(key, values, arguments)
-        results = program.allocate()
+        results = program.allocate_for(kind) if kind else program.allocate()
         program.run(arguments.values(), results)
         if kind:
             results = list(map(kind.wrap, results))

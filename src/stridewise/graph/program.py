@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 
 from ..backends import forks
-from ..ir.arrays import aligned_bytes
+from ..ir.arrays import ArrayKind, aligned_bytes
 from ..ir.devices import Device, DeviceArray, on_host
 from ..ir.node import Argument, Host, Node, Spec, apply, walk_variables
 from . import profiling
@@ -69,6 +69,12 @@ class Program:
             np.ndarray(shape, dtype, aligned_bytes(math.prod(shape) * dtype.itemsize, 4096), 0, strides)
             for shape, dtype, _, _, strides in self._blanks[:count]
         ]
+
+    def allocate_for(self, kind: ArrayKind | None, count: int | None = None) -> list[Host]:
+        """`allocate`, for results that `kind` will wrap."""
+        if kind and kind.empty and not self._device:
+            return list(map(kind.empty, self.specs[:count]))
+        return self.allocate(count)
 
     def view(self, position: int, block: Host, offset: int) -> Host:
         """An array for that result, in a block of bytes."""

@@ -1,4 +1,4 @@
-"""A graph as a forward plan and a backward plan, for another library's autograd to call at different times.
+"""A graph as a forward plan and a backward plan, for PyTorch's autograd to call at different times.
 
 The forward plan gives the outputs and the *residuals*: those of its intermediate arrays that are worth
 keeping, in whatever layout suits. The backward plan reads them, the *saved* arguments and the outputs'
@@ -16,12 +16,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..ir.arrays import address_of
+from ..ir.arrays import TORCH, address_of
 from ..ir.devices import Device, DeviceArray
 from ..ir.dtypes import is_float
 from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, substitute, walk
 from ..ir.plan import Room
-from ..primitives.views import Detach, Marker, reapply
+from ..primitives.contraction import Convolution, Matmul
+from ..primitives.views import Detach, Marker, View, reapply
 from .arena import footprint
 from .backward import Nodes, backward, worth_keeping
 from .program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
@@ -69,6 +70,9 @@ class Split:
         self.saved = [position for position, node in enumerate(self._arguments) if node in needed]
         residuals = worth_keeping(gradients, set(walk(outputs)))
         self._residuals = tuple(sorted(residuals, key=lambda node: node.depth))
+        # The saved arguments that the backward pass does more with than convolve or multiply as matrices.
+        read = _read_outside_contractions(gradients, set(residuals))
+        self.recomputed_from = {position for position in self.saved if self._arguments[position] in read}
         sizes = (footprint(node.nbytes) for node in self._residuals)
         *self._offsets, self._room_bytes = itertools.accumulate(sizes, initial=0)
         room = None
@@ -87,9 +91,9 @@ class Split:
             memory = np.empty(self._room_bytes + _PAGE, np.uint8)
             block = _aligned(memory)
             residuals = (self._forward.view(i, block, at) for i, at in enumerate(self._offsets, count))
-            arrays, results = [*arrays, block], [*self._forward.allocate(count), *residuals]
+            arrays, results = [*arrays, block], [*self._forward.allocate_for(TORCH, count), *residuals]
         else:
-            results = self._forward.allocate()
+            results = self._forward.allocate_for(TORCH)
         self._forward.run(arrays, results)
         return results[:count], results[count:], memory
 
@@ -112,7 +116,7 @@ class Split:
             program = self._plan(gradients, self._gradient_specs(positions), len(arrays) + len(blocks), room)
             entry = self._backward.keep((key, room is None), (positions, program))
         positions, program = entry
-        results = program.allocate()
+        results = program.allocate_for(TORCH)
         program.run(arrays + blocks, results)
         return dict(zip(positions, results))
 
@@ -146,6 +150,12 @@ class Split:
         specs = [None if array is None else Spec.of(array) for array in cotangents]
         positions, gradients = self._gradients(specs)
         old = (*(self._arguments[position] for position in self.saved), *known, *_stand_ins(specs))
+        for node, array in zip(old, arrays):
+            if (node.shape, node.dtype) != (array.shape, array.dtype):
+                raise RuntimeError(
+                    f"a tensor that was saved as {node.dtype} of shape {node.shape} has become "
+                    f"{array.dtype} of shape {array.shape}: leave it alone until the backward pass"
+                )
         return positions, tuple(substitute(gradients, dict(zip(old, _arguments(arrays))), _rebuild))
 
     def _gradient_specs(self, positions: Sequence[int]) -> list[Spec]:
@@ -166,7 +176,7 @@ def _stand_ins(cotangents: Sequence[Spec | None]) -> Nodes:
 
 def _joined(kept: Sequence[Host], cotangents: Cotangents) -> tuple[list[Host], object]:
     """A backward pass's arguments, and all that can differ between two such lists."""
-    key = tuple(None if array is None else array.strides for array in (*kept, *cotangents))
+    key = tuple(None if x is None else (x.shape, x.strides, x.dtype) for x in (*kept, *cotangents))
     return [*kept, *(array for array in cotangents if array is not None)], key
 
 
@@ -181,6 +191,19 @@ def _depending(outputs: Nodes, variables: Sequence[Node]) -> set[Node]:
         if not (_blocks(node) or active.isdisjoint(node.inputs)):
             active.add(node)
     return active
+
+
+def base_of(node: Node) -> Node:
+    """The node that it is a view of, or else itself."""
+    while isinstance(node.primitive, View):
+        node = node.inputs[0]
+    return node
+
+
+def _read_outside_contractions(gradients: Nodes, residuals: set[Node]) -> set[Node]:
+    nodes = (node for node in walk(gradients, residuals.__contains__) if node not in residuals)
+    readers = (node for node in nodes if not isinstance(node.primitive, (Convolution, Matmul, View)))
+    return {base_of(source) for node in readers for source in node.inputs}
 
 
 def _rebuild(primitive: Primitive, inputs: Sequence[Node]) -> Node:

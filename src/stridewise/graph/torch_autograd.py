@@ -1,36 +1,61 @@
-"""A split graph as one node of PyTorch's autograd. It is imported only once a tensor needs a gradient."""
+"""A split graph as one node of PyTorch's autograd. It is imported only once a tensor needs a gradient.
+
+The backward pass reads saved inputs again. PyTorch raises if one has been edited in place, but an edit
+through `.data` or NumPy escapes it. For an operand of a convolution or a matrix product, PyTorch's own
+operations then use the new values, and so do ours. From any other input we recompute results that PyTorch
+would have stored, so its checksum must be what it was.
+"""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ..ir.arrays import TORCH, as_argument
 from ..ir.node import Host
+from .checksum import checksum
 from .split import Split
 
 
-def run(split: Split, arrays: Sequence[Host], tensors: Mapping[int, torch.Tensor]) -> list[torch.Tensor]:
-    """The outputs. `tensors` holds, by position, the tensors that some of `arrays` show."""
-    outputs = _Stridewise.apply(split, arrays, list(tensors), *tensors.values())  # type: ignore[no-untyped-call]
+def run(
+    split: Split, arrays: Sequence[Host], tensors: Mapping[int, torch.Tensor], private: Container[int] = ()
+) -> list[torch.Tensor]:
+    """The outputs. `tensors` holds, by position, the tensors that some of `arrays` show.
+
+    Those at the positions `private` are out of the user's reach, and need no checksum.
+    """
+    outputs = _Stridewise.apply(split, arrays, private, list(tensors), *tensors.values())  # type: ignore[no-untyped-call]
     return list(outputs)
 
 
 class _Stridewise(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, split: Split, arrays: Sequence[Host], positions: list[int], *tensors: torch.Tensor
+        context: Any,
+        split: Split,
+        arrays: Sequence[Host],
+        private: Container[int],
+        positions: list[int],
+        *tensors: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
         results, residuals, memory = split.forward(arrays)
-        if memory is not None and _has_hooks():
+        context.has_hooks = _has_hooks()
+        if memory is not None and context.has_hooks:
             # Hooks may compress the large ones, and a small one must not then keep the whole block alive.
             residuals, memory = [x.copy(order="K") if x.nbytes < 1 << 20 else x for x in residuals], None
         outputs, given = tuple(map(TORCH.wrap, results)), dict(zip(positions, tensors))
-        # PyTorch notices an edit to a tensor that it has saved. Nobody would notice one to another array.
-        saved = [given[p] if p in given else TORCH.wrap(arrays[p].copy(order="K")) for p in split.saved]
+        saved, context.checksums = [], {}
+        for number, position in enumerate(split.saved):
+            if (tensor := given.get(position)) is None:  # Nobody would notice an edit to another array.
+                tensor = TORCH.wrap(arrays[position].copy(order="K"))
+            elif tensor.is_inference():  # It has no version, so PyTorch refuses to save it.
+                tensor = tensor.clone()
+            elif position in split.recomputed_from and position not in private and tensor.is_cpu:
+                context.checksums[number] = checksum(arrays[position]), weakref.ref(tensor.untyped_storage())
+            saved.append(tensor)
         context.save_for_backward(*saved, *map(TORCH.wrap, residuals))
         context.mark_non_differentiable(*(y for y, has in zip(outputs, split.has_gradient) if not has))
         context.set_materialize_grads(False)
@@ -44,13 +69,25 @@ class _Stridewise(torch.autograd.Function):
     def backward(context: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         split: Split = context.split
         cotangents = [dy if has else None for dy, has in zip(given, split.has_gradient)]
+        saved = context.saved_tensors
+        kept = list(map(_read, saved))
+        _check_unchanged(context, saved, kept)
         if torch.is_grad_enabled():  # As under create_graph=True.
-            gradients = _recorded(split, context.saved_tensors[: len(split.saved)], cotangents)
+            gradients = _recorded(split, saved[: len(split.saved)], cotangents)
         else:
-            kept = list(map(_read, context.saved_tensors))
             arrays = split.backward(kept, _read_some(cotangents), _spend(context))
             gradients = {position: TORCH.wrap(array) for position, array in arrays.items()}
-        return None, None, None, *map(gradients.get, context.positions)
+        return None, None, None, None, *map(gradients.get, context.positions)
+
+
+def _check_unchanged(context: Any, saved: Sequence[torch.Tensor], arrays: Sequence[Host]) -> None:
+    for number, (expected, storage) in context.checksums.items():
+        is_hooks_copy = context.has_hooks and saved[number].untyped_storage() is not storage()
+        if not is_hooks_copy and checksum(arrays[number]) != expected:
+            raise RuntimeError(
+                f"a tensor of shape {arrays[number].shape} that the gradient needs has been modified by an "
+                "inplace operation, through .data or NumPy: pass a clone, or edit it after the backward pass"
+            )
 
 
 def _has_hooks() -> bool:
@@ -65,7 +102,8 @@ def _spend(context: Any) -> Host | None:
         raise RuntimeError(
             "a backward pass that was cut short has used up the saved arrays: run the forward pass again"
         )
-    if context.memory is None or torch._C._autograd._get_current_graph_task_keep_graph():
+    keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
+    if context.memory is None or keeps_graph():
         return None
     memory: Host | None = context.memory()
     context.is_spent = memory is not None
@@ -84,7 +122,8 @@ def _recorded(
 
 
 def _read(tensor: torch.Tensor) -> Host:
-    return as_argument(tensor.detach(), "a tensor of the backward pass")
+    """PyTorch's own gradients may be sparse, or have their negation pending."""
+    return as_argument(tensor.detach().to_dense().resolve_neg(), "a tensor of the backward pass")
 
 
 def _read_some(tensors: Sequence[torch.Tensor | None]) -> list[Host | None]:

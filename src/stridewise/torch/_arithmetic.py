@@ -73,12 +73,12 @@ def _glu(input: Array, dim: int = -1) -> Array:
     return sw.glu(input, dim)
 
 
-@translates("softmax")
+@translates("softmax", promotes="all")
 def _softmax(input: Array, dim: int, _stacklevel: Any = None, dtype: Any = None) -> Array:
     return sw.softmax(input, operator.index(dim))
 
 
-@translates("log_softmax")
+@translates("log_softmax", promotes="all")
 def _log_softmax(input: Array, dim: int, _stacklevel: Any = None, dtype: Any = None) -> Array:
     return sw.log_softmax(input, operator.index(dim))
 
@@ -151,9 +151,12 @@ for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
 
 @translates("where")
 def _where(condition: Array, input: Array, other: Array) -> Array:
-    if condition.dtype != bool:  # The method has the condition second.
-        condition, input = input, condition
     return np.where(condition, input, other)
+
+
+@translates("where", only="method")
+def _where_method(input: Array, condition: Array, other: Array) -> Array:
+    return _where(condition, input, other)
 
 
 @translates("masked_fill")

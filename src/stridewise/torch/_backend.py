@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,26 +12,57 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from stridewise.graph import profiling
+from stridewise.graph.split import planner
 from stridewise.ir.plan import Expression, Formula, Step
 from stridewise.torch import _examples as examples
+from stridewise.torch._aliases import AliasGuard, is_unpacking
 from stridewise.torch._partition import partition
-from stridewise.torch._rewrite import blank, functionalize, loosen
-from stridewise.torch._support import Support, is_unpacking
+from stridewise.torch._rewrite import alias_idle_dropouts, blank, functionalize, loosen
+from stridewise.torch._subgraphs import restore_eager_meaning
+from stridewise.torch._support import Support
+from stridewise.torch._threads import taking_turns
 
 # While it is set, each graph that runs adds itself.
 watched: ContextVar[list[CompiledGraph] | None] = ContextVar("watched", default=None)
 
+# For each of torch.compile's modes, whether it tunes. The others are about CUDA graphs or Inductor's passes.
+_TUNES = {
+    "default": False,
+    "lite": False,
+    "reduce-overhead": False,
+    "max-autotune": True,
+    "max-autotune-no-cudagraphs": True,
+}
 
-def backend(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> CompiledGraph:
+
+def backend(
+    module: GraphModule, example_inputs: Sequence[Any], mode: str = "default", options: Any = None
+) -> Callable[..., Any]:
     """What `backend="stridewise"` names. It can also be passed to `torch.compile` itself."""
-    if settings:
-        raise ValueError(f"the stridewise back end takes no `{next(iter(settings))}`: leave it out")
+    if mode not in _TUNES:
+        raise ValueError(f"mode={mode!r} is unknown: use one of {', '.join(_TUNES)}")
+    if options:
+        raise ValueError("the stridewise back end takes no `options`: leave them out")
+    restore_eager_meaning(module)
     graph = copy.deepcopy(module.graph)
+    alias_idle_dropouts(graph)
     loosen(graph)
     functionalize(graph)
+    support = Support(graph)
     reason = getattr(module, "compile_subgraph_reason", None)
     broken_by = reason.reason if reason and reason.graph_break else None
-    return CompiledGraph(GraphModule(module, partition(graph, Support(graph))), broken_by)
+    plan = taking_turns(planner(tune=_TUNES[mode]))
+    compiled = CompiledGraph(GraphModule(module, partition(graph, support, plan)), broken_by)
+
+    updated = (x for inputs in support.updates.values() for x in inputs)
+    calls = (node for node in support.reasons if _is_work(node) or examples.is_barrier(node))
+    given_to_pytorch = (x for node in calls for x in node.all_input_nodes)
+    guard = AliasGuard(graph, [*updated, *given_to_pytorch])
+    for node in module.graph.nodes:
+        if node.op.startswith("call_"):
+            node.meta["reason"] = "inputs share memory that did not when they were compiled"
+    uncompiled = CompiledGraph(module, broken_by)
+    return lambda *inputs: (compiled if guard.holds(inputs) else uncompiled)(*inputs)
 
 
 class CompiledGraph:

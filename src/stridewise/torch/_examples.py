@@ -55,7 +55,15 @@ def is_ordinary(value: Any) -> bool:
 
 def storages(*nodes: Node) -> set[int]:
     """Identifies the memory that their tensors look at."""
-    return {t.untyped_storage()._cdata for node in nodes for t in tensors(node) if is_ordinary(t)}
+    return {
+        node.meta.get("true_storages", {}).get(storage, storage)
+        for node in nodes
+        for storage in (id(t.untyped_storage()) for t in tensors(node) if is_ordinary(t))
+    }
+
+
+def requires_grad(node: Node) -> bool:
+    return any(tensor.requires_grad for tensor in tensors(node))
 
 
 def is_barrier(node: Node) -> bool:

@@ -13,9 +13,9 @@ from torch.fx import Node
 from stridewise.graph.compiled import Explanation
 from stridewise.graph.profiling import table
 from stridewise.torch import _examples as examples
+from stridewise.torch._aliases import is_unpacking
 from stridewise.torch._backend import CompiledGraph, backend, watched
 from stridewise.torch._region import Region
-from stridewise.torch._support import is_unpacking
 
 
 class Operation(NamedTuple):

@@ -143,9 +143,20 @@ def _interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Array:
-    if recompute_scale_factor:
-        factors = np.broadcast_to(scale_factor, input.ndim - 2)
-        size, scale_factor = tuple(math.floor(n * f) for n, f in zip(input.shape[2:], factors)), None
+    if scale_factor is not None:
+        factors = np.broadcast_to(scale_factor, input.ndim - 2).tolist()
+        lengths = tuple(math.floor(n * factor) for n, factor in zip(input.shape[2:], factors))
+        # Where a length stays the same, or doubles in a nearest mode, some of PyTorch's kernels ignore the
+        # factor and others do not: 4 cells by 2.2 become 0, 0, 1, 1, ... or 0, 0, 0, 1, ...
+        shortcuts = (1, 2) if mode.startswith("nearest") else (1,)
+        if recompute_scale_factor or mode == "area":
+            size, scale_factor = lengths, None
+        elif any(
+            m == k * n and f != k for n, m, f in zip(input.shape[2:], lengths, factors) for k in shortcuts
+        ):
+            raise UnsupportedError(
+                "PyTorch's kernels disagree on a factor that rounds to the same or double size"
+            )
     sizes = _sizes(size=size, scale_factor=scale_factor)
     return sw.upsample(input, mode=mode, align_corners=bool(align_corners), antialias=antialias, **sizes)
 
@@ -173,13 +184,13 @@ def _pixel_unshuffle(input: Array, downscale_factor: int) -> Array:
     return sw.pixel_unshuffle(_images(input), downscale_factor)
 
 
-@translates("unfold", functional=True)
+@translates("unfold", only="functional")
 def _unfold(input: Array, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Array:
     sizes = _sizes(kernel_size=kernel_size, dilation=dilation, padding=padding, stride=stride)
     return sw.unfold(_images(input), **sizes)
 
 
-@translates("fold", functional=True)
+@translates("fold", only="functional")
 def _fold(
     input: Array, output_size: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
 ) -> Array:
@@ -194,7 +205,7 @@ def _images(x: Array) -> Array:
     return x
 
 
-@translates("pad", functional=True, also=torch._C._nn.pad)
+@translates("pad", only="functional", also=getattr(torch._C._nn, "pad", None))
 def _pad(input: Array, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Array:
     widths = [(0, 0)] * (input.ndim - len(pad) // 2) + list(zip(pad[::2], pad[1::2]))[::-1]
     if mode == "constant":  # Negative widths crop.
@@ -206,7 +217,7 @@ def _pad(input: Array, pad: Sequence[int], mode: str = "constant", value: float 
 # Norms
 
 
-@translates("batch_norm", functional=True)
+@translates("batch_norm", only="functional")
 def _batch_norm(
     input: Array,
     running_mean: Array,
@@ -228,7 +239,7 @@ def _batch_norm(
     return Updating(y, {"running_mean": mean, "running_var": var})
 
 
-@translates("instance_norm", functional=True)
+@translates("instance_norm", only="functional")
 def _instance_norm(
     input: Array,
     running_mean: Array = None,
@@ -260,7 +271,7 @@ def _layer_norm(
     return sw.layer_norm(input, tuple(normalized_shape), weight, bias, eps=eps)
 
 
-@translates("dropout", "dropout1d", "dropout2d", "dropout3d", functional=True)
+@translates("dropout", "dropout1d", "dropout2d", "dropout3d", only="functional")
 def _dropout(input: Array, p: float = 0.5, training: bool = True, inplace: bool = False) -> Array:
     """One that drops anything has become a product with a mask by now, if it could."""
     if training and p != 0:

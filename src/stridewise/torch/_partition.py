@@ -5,6 +5,9 @@ of the open region's memory runs ahead of that region, and any other closes it.
 
 A region returns new tensors only. A view that is needed outside is taken again there, by PyTorch, so whatever
 shares memory in eager mode shares it here too.
+
+A region is one node of the autograd graph. So it ends before it would use a result whose gradient may be
+asked for: in `h = x * x; return h, h * 3`, the gradient of the second result has to pass through `h`.
 """
 
 from __future__ import annotations
@@ -13,33 +16,39 @@ import operator
 from collections.abc import Iterable
 
 import torch
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node
 
+from stridewise.graph.split import Planner
+from stridewise.torch import _aliases as aliases
 from stridewise.torch import _examples as examples
+from stridewise.torch._aliases import is_unpacking, is_view
 from stridewise.torch._region import Region
-from stridewise.torch._rules import is_in_place
-from stridewise.torch._support import Support, is_unpacking, is_view
+from stridewise.torch._support import Support
 
 
-def partition(graph: Graph, support: Support) -> Graph:
-    builder = _Builder(graph, support)
+def partition(graph: Graph, support: Support, plan: Planner) -> Graph:
+    builder = _Builder(graph, support, plan)
     for node in graph.nodes:
         builder.add(node)
     return builder.graph
 
 
 class _Builder:
-    def __init__(self, graph: Graph, support: Support) -> None:
-        self.graph, self._support = Graph(), support
+    def __init__(self, graph: Graph, support: Support, plan: Planner) -> None:
+        self.graph, self._support, self._plan = Graph(), support, plan
         self._copies: dict[Node, Node] = {}
         self._members: dict[Node, None] = {}  # Of the open region, in order.
         self._touched: set[int] = set()
-        self._later_writes = {node: targets for node in support.reasons if (targets := _written(node))}
+        self._visible, self._observed = aliases.visible(graph), aliases.observed(graph)
+        self._later_writes = {node: targets for node in graph.nodes if (targets := aliases.written(node))}
+        # The next call writes these again, perhaps before this one's backward pass.
+        buffers = (node for node in graph.find_nodes(op="placeholder") if not examples.requires_grad(node))
+        self._rewritten = examples.storages(*buffers) & self._written_later()
 
     def add(self, node: Node) -> None:
         memory = examples.storages(node, *node.all_input_nodes)
         if node in self._support.updates and not (is_unpacking(node) and node.args[0] not in self._members):
-            self._members[node] = None
+            self._join(node)
             self._touched |= memory
             return
         is_call = node.op.startswith("call_")
@@ -47,6 +56,19 @@ class _Builder:
             self._close()
         self._later_writes.pop(node, None)
         self._copy(node)
+
+    def _join(self, node: Node) -> None:
+        reads_observed = any(x in self._observed and x in self._members for x in node.all_input_nodes)
+        if reads_observed and examples.requires_grad(node):
+            if is_view(node):
+                self._observed.add(node)
+            else:
+                self._close()
+        self._members[node] = None
+        self._later_writes.pop(node, None)
+
+    def _written_later(self) -> set[int]:
+        return examples.storages(*(x for targets in self._later_writes.values() for x in targets))
 
     def _copy(self, node: Node) -> None:
         self._copies[node] = self.graph.node_copy(node, self._copies.__getitem__)
@@ -59,35 +81,43 @@ class _Builder:
         for node in reversed(members):
             if any(user not in members or (user in outside and is_view(user)) for user in node.users):
                 outside[node] = None
-        outputs = [node for node in reversed(outside) if not is_view(node)]
-        updated = list(dict.fromkeys(source for node in members for source in self._support.updates[node]))
-        if outputs or updated:
-            inputs = list(
-                dict.fromkeys(x for node in members for x in node.all_input_nodes if x not in members)
-            )
-            region = Region(_extracted(inputs, members, outputs), list(map(inputs.index, updated)))
-            overwritten = examples.storages(*(x for targets in self._later_writes.values() for x in targets))
-            arguments = [self._copies[x] if x in updated else self._argument(x, overwritten) for x in inputs]
-            call = self.graph.call_function(region, tuple(arguments))
-            for number, node in enumerate(outputs):
-                self._copies[node] = self.graph.call_function(operator.getitem, (call, number))
+        self._call(members, [node for node in reversed(outside) if not is_view(node)])
         for node in filter(is_view, reversed(outside)):
             self._copy(node)
 
-    def _argument(self, node: Node, overwritten: set[int]) -> Node:
-        """A region's backward pass may read an input that PyTorch's would not, and that is written before."""
-        if isinstance(examples.example(node), torch.Tensor) and examples.storages(node) & overwritten:
-            return self.graph.call_function(_safe_from_writes, (self._copies[node],))
-        return self._copies[node]
+    def _call(self, members: dict[Node, None], outputs: list[Node]) -> None:
+        updated = list(dict.fromkeys(source for node in members for source in self._support.updates[node]))
+        if not (outputs or updated):
+            return
+        inputs = list(dict.fromkeys(x for node in members for x in node.all_input_nodes if x not in members))
+        cloned = (
+            self._at_risk(members, inputs) - set(updated)
+            if any(map(examples.requires_grad, outputs))
+            else set()
+        )
+        private = {i for i, x in enumerate(inputs) if x in cloned or not examples.storages(x) & self._visible}
+        region = Region(
+            _extracted(inputs, members, outputs), list(map(inputs.index, updated)), private, self._plan
+        )
+        arguments = (
+            self.graph.call_function(_clone, (self._copies[x],)) if x in cloned else self._copies[x]
+            for x in inputs
+        )
+        call = self.graph.call_function(region, tuple(arguments))
+        for number, node in enumerate(outputs):
+            self._copies[node] = self.graph.call_function(operator.getitem, (call, number))
+
+    def _at_risk(self, members: Iterable[Node], inputs: list[Node]) -> set[Node]:
+        """The inputs that the region's backward pass may read after an edit that is harmless in eager mode."""
+        copying = self._support.copies.intersection(members)
+        copied = examples.storages(*(x for node in copying for x in node.all_input_nodes))
+        memory = self._written_later() | self._rewritten | (copied & self._visible)
+        return {
+            x for x in inputs if examples.is_ordinary(examples.example(x)) and examples.storages(x) & memory
+        }
 
 
-def _written(node: Node) -> list[Node]:
-    targets = node.all_input_nodes[:1] if is_in_place(node) else []
-    map_arg(node.kwargs.get("out"), targets.append)
-    return targets
-
-
-def _safe_from_writes(tensor: torch.Tensor) -> torch.Tensor:
+def _clone(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if torch.is_grad_enabled() else tensor
 
 

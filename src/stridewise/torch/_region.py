@@ -6,7 +6,7 @@ Weights are arguments like any other, read in place on every call, so no edit to
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,23 +16,23 @@ from torch.fx import GraphModule, Node
 from stridewise.graph import torch_autograd, trees
 from stridewise.graph.capture import Captures
 from stridewise.graph.program import PlanCache
-from stridewise.graph.split import Split
+from stridewise.graph.split import Planner, Split
 from stridewise.graph.tracing import Trace, Traced
-from stridewise.ir.arrays import TORCH, as_argument, is_plain
+from stridewise.ir.arrays import TORCH, as_argument, is_plain, view_tensor
 from stridewise.ir.node import Argument, Host, Spec, apply
 from stridewise.primitives.elementwise import in_order
 from stridewise.primitives.views import Detach
 from stridewise.torch import _examples as examples
-from stridewise.torch import _threads
+from stridewise.torch._aliases import is_count
 from stridewise.torch._rules import needs_fixed_floats, translate
-from stridewise.torch._support import DECLINED, is_count
+from stridewise.torch._support import DECLINED
 
 
 class _Call(NamedTuple):
     """A call's inputs. Tensors and most floats become arrays, and sizes are fixed in the plan."""
 
     arrays: list[Host]
-    tensors: dict[int, torch.Tensor]  # By position among the arrays.
+    tensors: dict[int, int]  # For each tensor's position among the inputs, that among the arrays.
     wanted: tuple[int, ...]  # The positions that get gradients.
     key: tuple[Any, ...]
 
@@ -43,18 +43,24 @@ class _Entry(NamedTuple):
 
 
 class Region:
-    """`module` is the region in PyTorch's terms. It changes the inputs at the positions `updated`."""
+    """`module` is the region in PyTorch's terms. It changes the inputs at the positions `updated`.
+
+    Those at the positions `private` are out of the user's reach.
+    """
 
     __name__ = "stridewise_region"
 
-    def __init__(self, module: GraphModule, updated: Sequence[int]) -> None:
-        self.module, self._updated = module, updated
+    def __init__(
+        self, module: GraphModule, updated: Sequence[int], private: Collection[int], plan: Planner
+    ) -> None:
+        self.module, self._private, self._planner = module, private, plan
+        self._updated = dict.fromkeys(updated)
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._fixed = [any(map(needs_fixed_floats, node.users)) for node in self._placeholders]
         self._entries = PlanCache[_Entry | None]()
 
     def __call__(self, *inputs: Any) -> Any:
-        if torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        if _is_transformed():
             return self.module(*inputs)
         call = _read(inputs, self._fixed)
         if (entry := self._entries.get(call.key, False)) is False:
@@ -62,7 +68,10 @@ class Region:
         if not isinstance(entry, _Entry):
             return self.module(*inputs)
         if call.wanted:
-            results = torch_autograd.run(entry.split, call.arrays, call.tensors)
+            # An updated input goes as a plain array, which is copied if the backward pass needs it.
+            tensors = {p: inputs[i] for i, p in call.tensors.items() if i not in self._updated}
+            private = {call.tensors.get(i) for i in self._private}
+            results = torch_autograd.run(entry.split, call.arrays, tensors, private)
         else:
             results = list(map(TORCH.wrap, entry.split.forward(call.arrays)[0]))
         outputs, updates = trees.unflatten(entry.structure, iter(results))
@@ -78,7 +87,7 @@ class Region:
         except DECLINED as error:
             warnings.warn(f"Stridewise leaves these sizes to PyTorch: {error}", RuntimeWarning, stacklevel=2)
             return None
-        return _Entry(Split([x.node for x in results], call.arrays, call.wanted, _threads.plan), structure)
+        return _Entry(Split([x.node for x in results], call.arrays, call.wanted, self._planner), structure)
 
     def _trace(self, inputs: Sequence[Any], arrays: Sequence[Host]) -> tuple[list[Any], list[Traced]]:
         trace = Trace(Captures())
@@ -99,6 +108,17 @@ class Region:
         return outputs, [values[self._placeholders[position]] for position in self._updated]
 
 
+def _is_transformed() -> bool:
+    """Whether forward mode or a torch.func transform is at work. PyTorch has no public way to ask."""
+    try:
+        return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    except AttributeError as error:
+        message = (
+            f"the stridewise back end needs a private name that torch {torch.__version__} lacks ({error})"
+        )
+        raise RuntimeError(f"{message}: install torch 2.13") from None
+
+
 def _laid_out(value: Any, example: Any) -> Any:
     """In the memory order that PyTorch gives it, on which a later `view` may count."""
     if isinstance(value, tuple):
@@ -110,16 +130,18 @@ def _read(inputs: Sequence[Any], fixed: Sequence[bool]) -> _Call:
     """A network brings hundreds of tensors to each call, so the usual kind takes a short cut."""
     arrays: list[Host] = []
     tensors, key = {}, []
-    for x, is_fixed in zip(inputs, fixed):
+    for number, (x, is_fixed) in enumerate(zip(inputs, fixed)):
         if isinstance(x, torch.Tensor):
-            tensors[len(arrays)] = x
-            if x.dtype is torch.bfloat16 or not is_plain(array := x.numpy(force=True)):
-                array = as_argument(x.detach(), "a tensor")
+            tensors[number] = len(arrays)
+            if x.is_neg() or not is_plain(array := view_tensor(x)):
+                array = as_argument(x.detach().resolve_neg(), "a tensor")
             arrays.append(array)
             key.append((array.shape, array.strides, array.dtype))
         elif isinstance(x, float) and not is_fixed:
             arrays.append(np.array(x))
         else:
             key.append(x)
-    wanted = tuple(p for p, x in tensors.items() if x.requires_grad) if torch.is_grad_enabled() else ()
+    wanted = (
+        tuple(p for i, p in tensors.items() if inputs[i].requires_grad) if torch.is_grad_enabled() else ()
+    )
     return _Call(arrays, tensors, wanted, (*key, wanted))

@@ -19,11 +19,18 @@ from torch.fx import Graph, Node
 
 from stridewise.ir.layout import Order
 from stridewise.torch import _examples as examples
+from stridewise.torch._aliases import written_through_data
 from stridewise.torch._examples import UnsupportedError, example
-from stridewise.torch._rules import OutOfPlace, is_in_place, rule_for
+from stridewise.torch._rules import OutOfPlace, arguments, is_in_place, rule_for
 
 # For each dropout, the number of axes of a batched input. None stands for the one that drops single cells.
 _DROPOUTS: dict[Any, int | None] = {F.dropout: None, F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}
+_DROPOUT_NAMES = {
+    *(f.__name__ for f in _DROPOUTS),
+    "feature_dropout",
+    "alpha_dropout",
+    "feature_alpha_dropout",
+}
 _FACTORIES: set[Any] = {
     *(f"new_{name}" for name in ("empty", "zeros", "ones", "full", "tensor")),
     *(getattr(torch, f"{name}_like") for name in ("empty", "zeros", "ones", "full", "rand", "randn")),
@@ -76,6 +83,30 @@ def dropout_mask(shape: tuple[int, ...], order: Order, dtype: torch.dtype, p: fl
     return F.dropout(blank(shape, order, dtype).fill_(1), p, inplace=True)
 
 
+def alias_idle_dropouts(graph: Graph) -> None:
+    """A dropout that drops nothing returns its input itself. Corrects the examples, which show a copy."""
+    true_storages: dict[int, int] = {}
+    true_examples: dict[int, tuple[Any, Any]] = {}  # By the id of a wrong one, which is kept alive here.
+    for node in graph.nodes:
+        node.meta["true_storages"] = true_storages
+        if _is_idle_dropout(node):
+            source = node.all_input_nodes[0]
+            true_storages.update(zip(examples.storages(node), examples.storages(source)))
+            if str(example(node).stride()) == str(example(source).stride()):  # Comparing symbols adds guards.
+                true_examples[id(example(node))] = example(node), example(source)
+        if id(example(node)) in true_examples:
+            _, node.meta["example_value"] = true_examples[id(example(node))]
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    name = examples.operation_name(node).partition(".")[0]
+    if name not in _DROPOUT_NAMES or not examples.is_ordinary(example(node)):
+        return False
+    given = dict(zip(("input", "p", "training"), node.args)) | arguments(node)
+    p, training = given.get("p", 0.5), given.get("training", given.get("train", "alpha" not in name))
+    return not training or examples.hint(example(p) if isinstance(p, Node) else p) == 0
+
+
 def loosen(graph: Graph) -> None:
     """Frees sizes, new tensors and dropout's masks from the tensors that they are modelled on."""
     sizes = _Sizes(graph)
@@ -114,9 +145,9 @@ def _like(node: Node, x: Any, function: Callable[..., Any], *args: Any) -> Node:
 def _mask(node: Node, x: torch.Tensor, sizes: _Sizes) -> None:
     call = inspect.signature(F.dropout).bind(*node.args, **node.kwargs)
     call.apply_defaults()
-    source, p, training, inplace = call.args
+    source, p, _, inplace = call.args
     shape, order = tuple(x.shape), examples.order(x)
-    if not training or p == 0 or _DROPOUTS[node.target] not in (None, x.ndim):
+    if _is_idle_dropout(node) or _DROPOUTS[node.target] not in (None, x.ndim):
         return
     if node.target is not F.dropout:
         shape, order = shape[:2] + (1,) * (x.ndim - 2), tuple(range(x.ndim))
@@ -133,7 +164,7 @@ def functionalize(graph: Graph) -> None:
     """
     position = {node: number for number, node in enumerate(graph.nodes)}
     aliases: dict[int, list[Node]] = defaultdict(list)  # By storage, the nodes so far.
-    pinned: set[int] = set()
+    pinned = written_through_data(graph)
     for node in graph.nodes:
         now = position[node]
         if node.op in ("placeholder", "get_attr"):

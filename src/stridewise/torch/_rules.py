@@ -53,23 +53,29 @@ _RULES: dict[Any, Rule] = {}  # By a node's target, which for a method is its na
 _IN_PLACE_OPERATORS = {
     getattr(operator, f"i{name}") for name in vars(operator) if f"i{name}" in vars(operator)
 }
+_IN_PLACE_METHODS = {"setitem", "__setitem__", *(f"__{f.__name__}__" for f in _IN_PLACE_OPERATORS)}
 
 
 def translates(
-    *names: str, promotes: Promotes = "floats", functional: bool = False, also: Any = None
+    *names: str,
+    promotes: Promotes = "floats",
+    only: Literal["functional", "method"] | None = None,
+    also: Any = None,
 ) -> Callable[[F], F]:
     """Enters a rule for each function, method and operator with such a name, in place or not.
 
-    With `functional` it is for `torch.nn.functional` alone, whose namesakes take other arguments.
+    With `only` it is for `torch.nn.functional` or for methods alone, whose namesakes take other arguments.
     `also` is a function under another name, which Dynamo finds inside such a one.
     """
 
     def enter(function: F) -> F:
         for name in names:
-            targets: list[Any] = [also, *(getattr(torch.nn.functional, n, None) for n in (name, f"{name}_"))]
-            if not functional:
-                targets += name, f"{name}_", getattr(torch, name, None), getattr(torch, f"{name}_", None)
-                targets += getattr(operator, name, None), getattr(operator, f"i{name}", None)
+            spellings = name, f"{name}_"
+            functional = [getattr(torch.nn.functional, spelling, None) for spelling in spellings]
+            others = [getattr(torch, spelling, None) for spelling in spellings]
+            others += getattr(operator, name, None), getattr(operator, f"i{name}", None)
+            everything = [*functional, *spellings, *others]
+            targets = [also, *{"functional": functional, "method": spellings, None: everything}[only]]
             _RULES.update(dict.fromkeys(filter(None, targets), Rule(function, promotes)))
         return function
 
@@ -94,19 +100,23 @@ def _bound(rule: Rule, node: Node) -> dict[str, Any]:
         raise UnsupportedError(f"Stridewise lacks this form of it ({error})") from None
 
 
+def arguments(node: Node) -> dict[str, Any]:
+    """Those of a call's arguments whose names are known, from its rule or from its Python function."""
+    function = rule.function if (rule := rule_for(node)) else node.target
+    names = inspect.signature(function).parameters if inspect.isfunction(function) else ()
+    return dict(zip(names, node.args)) | dict(node.kwargs)
+
+
 def is_in_place(node: Node) -> bool:
     """Whether it writes into its first argument."""
     if isinstance(node.target, OutOfPlace) or node.op not in ("call_function", "call_method"):
         return False
-    name = examples.operation_name(node)
-    if node.target in _IN_PLACE_OPERATORS or node.target is operator.setitem:
+    name = examples.operation_name(node).partition(".")[0]  # ATen's are such as "add_.Tensor".
+    if node.target in _IN_PLACE_OPERATORS or name in _IN_PLACE_METHODS:
         return True
     if name.endswith("_") and not name.endswith("__") and node.target not in (operator.and_, operator.or_):
         return True
-    if (rule := rule_for(node)) is None:
-        return node.kwargs.get("inplace") is True
-    given = dict(zip(inspect.signature(rule.function).parameters, node.args)) | dict(node.kwargs)
-    return given.get("inplace") is True
+    return bool(arguments(node).get("inplace"))
 
 
 def translate(node: Node, value_of: Callable[[Node], Any]) -> tuple[Any, dict[Node, Traced]]:
@@ -128,6 +138,8 @@ def translate(node: Node, value_of: Callable[[Node], Any]) -> tuple[Any, dict[No
         )
 
     named = _bound(rule, node)
+    if "inplace" in named and examples.operation_name(node).endswith("_"):  # There `elu_` has a scale.
+        raise UnsupportedError("Stridewise lacks this form of it (too many positional arguments)")
     args, kwargs = map_aggregate(map_arg((node.args, node.kwargs), value_of), promoted)
     result = rule.function(*args, **kwargs)
     result, updates = result if isinstance(result, Updating) else (result, {})

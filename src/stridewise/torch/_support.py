@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from typing import Any
 
@@ -10,14 +9,16 @@ import torch
 from torch.fx import Graph, Node
 
 from stridewise.graph.capture import Captures
+from stridewise.graph.split import base_of
 from stridewise.graph.tracing import Trace, Traced
 from stridewise.ir.dtypes import FLOAT64
 from stridewise.ir.node import Argument, Spec, apply
 from stridewise.torch import _arithmetic, _layers, _shapes  # noqa: F401  # They enter their rules.
 from stridewise.torch import _examples as examples
+from stridewise.torch._aliases import is_count, is_view, written_through_data
 from stridewise.torch._examples import UnsupportedError, example
 from stridewise.torch._rewrite import changes_metadata, dropout_mask
-from stridewise.torch._rules import OutOfPlace, is_in_place, needs_fixed_floats, translate
+from stridewise.torch._rules import is_in_place, needs_fixed_floats, translate
 
 # What a rule raises to decline. Stridewise's own errors are among them.
 DECLINED = (TypeError, ValueError, IndexError)
@@ -26,11 +27,17 @@ _RANDOM = ("bernoulli", "rand", "normal", "uniform", dropout_mask.__name__)
 
 
 class Support:
-    """`reasons` holds the calls that stay in PyTorch. `updates` has the inputs that the others change."""
+    """`reasons` holds the calls that stay in PyTorch. `updates` has the inputs that the others change.
+
+    `copies` are calls such as `clone`, which copy in PyTorch and are views in Stridewise.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.reasons: dict[Node, str] = {}
         self.updates: dict[Node, list[Node]] = {}
+        self.copies: set[Node] = set()
+        is_training = any(examples.requires_grad(node) for node in graph.nodes if node.op.startswith("call_"))
+        self._untracked = written_through_data(graph) if is_training else set()
         self._reshaped = examples.storages(*filter(changes_metadata, graph.nodes))
         self._aliases = Counter(storage for node in graph.nodes for storage in examples.storages(node))
         for node in graph.nodes:
@@ -52,36 +59,23 @@ class Support:
             raise UnsupportedError("it changes in place a tensor that is visible elsewhere")
         if self._reshaped & examples.storages(node, *node.all_input_nodes):
             raise UnsupportedError("a tensor's shape or history is changed in place")
+        if self._untracked & examples.storages(node, *node.all_input_nodes):
+            raise UnsupportedError("a tensor is changed through .data, and only PyTorch knows what it saves")
         if not all(map(self._can_update, updates)):
             raise UnsupportedError("its running statistics are views, or are made in the graph")
         shapes = [x.shape for x in result] if isinstance(result, tuple) else [result.shape]
         if shapes != list(map(examples.shape, examples.tensors(node))):
             raise UnsupportedError("Stridewise's result would have another shape")
+        if (
+            isinstance(result, Traced)
+            and isinstance(base_of(result.node).primitive, Argument)
+            and not is_view(node)
+        ):
+            self.copies.add(node)
         return list(updates)
 
     def _can_update(self, node: Node, aliases: int = 1) -> bool:
         return node.op == "placeholder" and all(self._aliases[s] == aliases for s in examples.storages(node))
-
-
-def is_count(node: Node) -> bool:
-    """Whether it adds 1 to an otherwise unused integer, as batch norms do to `num_batches_tracked`."""
-    if node.target != "add_" or node.args[1:] != (1,) or node.kwargs or node.users:
-        return False
-    x = example(node)
-    is_integer = examples.is_ordinary(x) and x.is_cpu and x.dtype is torch.int64
-    return is_integer and x.ndim == 0 and len(node.all_input_nodes[0].users) == 1
-
-
-def is_view(node: Node) -> bool:
-    """Whether its result is memory of one of its inputs."""
-    if isinstance(node.target, OutOfPlace) or is_count(node):
-        return False
-    return not examples.storages(node).isdisjoint(examples.storages(*node.all_input_nodes))
-
-
-def is_unpacking(node: Node) -> bool:
-    """Whether it takes an item out of a tuple."""
-    return node.target is operator.getitem and isinstance(example(node.all_input_nodes[0]), (tuple, list))
 
 
 def _stand_in(value: Any, trace: Trace, fixes_floats: bool) -> Any:

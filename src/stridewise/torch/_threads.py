@@ -17,9 +17,8 @@ import torch
 
 import stridewise as sw
 from stridewise.graph.program import Program
-from stridewise.graph.split import planner
-from stridewise.ir.node import Host, Node, Spec
-from stridewise.ir.plan import Room
+from stridewise.graph.split import Planner
+from stridewise.ir.node import Host
 
 # Releasing one of OpenMP's threads and starting it again takes 0.2 ms on an AMD EPYC. A plan that takes
 # this long for each thread loses more than that to their spinning.
@@ -31,9 +30,9 @@ _process = os.getpid()  # In a forked child, OpenMP would wait for threads that 
 _chosen = _followed = 0  # Stridewise's own number of threads, and the one that was last set here.
 
 
-def plan(outputs: Sequence[Node], specs: Sequence[Spec | None], arguments: int, room: Room | None) -> Program:
-    """A planner for `Split`, so that backward passes take their turn too."""
-    return _TakingTurns(planner()(outputs, specs, arguments, room))
+def taking_turns(plan: Planner) -> Planner:
+    """The same planner for `Split`, but its plans take their turn, in backward passes too."""
+    return lambda *request: _TakingTurns(plan(*request))
 
 
 class _TakingTurns(Program):

@@ -1,0 +1,32 @@
+"""Tells whether an array has changed, with no copy of it."""
+
+from __future__ import annotations
+
+import zlib
+
+import numpy as np
+
+from ..ir.node import Array, Host
+from .eager import operation
+
+# CRC-32 is several times slower than memory, so a kernel first sums each 4 KB of a large array into one word.
+# Each word has its own factor, so that exchanged values and flipped signs change the sum too.
+_FACTORS = np.random.default_rng(0).integers(1, 2**31, 1024, np.int32)
+_WORTH_A_KERNEL = 1 << 16
+
+
+def checksum(array: Host) -> int:
+    if not array.flags.c_contiguous:
+        array = array[tuple(slice(None if stride else 1) for stride in array.strides)]  # Undoes broadcasting.
+        array = np.ascontiguousarray(array.transpose(np.argsort(array.strides)[::-1]))
+    data = array.reshape(-1).view(np.uint8)
+    if len(data) < _WORTH_A_KERNEL:
+        return zlib.crc32(data.data)
+    whole = len(data) - len(data) % _FACTORS.nbytes
+    sums = _weighted_sums(data[:whole].view(np.int32).reshape(-1, len(_FACTORS)), _FACTORS)
+    return zlib.crc32(data[whole:].data, zlib.crc32(sums.data))
+
+
+@operation(as_given=("words", "factors"), name="checksum")
+def _weighted_sums(words: Array, factors: Array) -> Array:
+    return (words.astype(np.int64) * factors.astype(np.int64)).sum(axis=1)
