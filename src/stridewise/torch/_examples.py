@@ -63,7 +63,8 @@ def storages(*nodes: Node) -> set[int]:
 
 
 def requires_grad(node: Node) -> bool:
-    return any(tensor.requires_grad for tensor in tensors(node))
+    """Whether it may. An example can understate that, if Dynamo missed an alias of it."""
+    return any(tensor.requires_grad or node.meta.get("may_require_grad") for tensor in tensors(node))
 
 
 def is_barrier(node: Node) -> bool:

@@ -108,7 +108,7 @@ class _Builder:
             self._copies[node] = self.graph.call_function(operator.getitem, (call, number))
 
     def _at_risk(self, members: Iterable[Node], inputs: list[Node]) -> set[Node]:
-        """The inputs that the region's backward pass may read after an edit that is harmless in eager mode."""
+        """The inputs that its backward pass may read after an edit that is harmless in eager mode."""
         copying = self._support.copies.intersection(members)
         copied = examples.storages(*(x for node in copying for x in node.all_input_nodes))
         memory = self._written_later() | self._rewritten | (copied & self._visible)

@@ -87,13 +87,16 @@ def alias_idle_dropouts(graph: Graph) -> None:
     """A dropout that drops nothing returns its input itself. Corrects the examples, which show a copy."""
     true_storages: dict[int, int] = {}
     true_examples: dict[int, tuple[Any, Any]] = {}  # By the id of a wrong one, which is kept alive here.
+    gains_gradient = False  # Whether such an input does, by an edit to the copy.
     for node in graph.nodes:
         node.meta["true_storages"] = true_storages
         if _is_idle_dropout(node):
             source = node.all_input_nodes[0]
+            gains_gradient |= example(node).requires_grad and not example(source).requires_grad
             true_storages.update(zip(examples.storages(node), examples.storages(source)))
             if str(example(node).stride()) == str(example(source).stride()):  # Comparing symbols adds guards.
                 true_examples[id(example(node))] = example(node), example(source)
+        node.meta["may_require_grad"] = gains_gradient
         if id(example(node)) in true_examples:
             _, node.meta["example_value"] = true_examples[id(example(node))]
 

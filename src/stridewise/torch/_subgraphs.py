@@ -14,23 +14,45 @@ from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
 from stridewise.torch import _examples as examples
+from stridewise.torch._aliases import written
 
 
 def restore_eager_meaning(module: GraphModule) -> None:
     """Changes the module and its subgraphs in place."""
-    for graph_module in module.modules():
-        if isinstance(graph_module, GraphModule):
-            for node in graph_module.graph.nodes:
-                name = examples.operation_name(node)
-                if node.op == "call_function" and name in _REPLACEMENTS:
-                    node.target, node.meta["operation"] = _REPLACEMENTS[name]
-            graph_module.recompile()
+    for child in module.children():
+        if isinstance(child, GraphModule):
+            restore_eager_meaning(child)
+    for node in module.graph.nodes:
+        name = getattr(node.target, "__name__", "")
+        if name in ("tag_activation_checkpoint", "wrap_activation_checkpoint"):
+            node.target, node.meta["operation"] = _checkpoint, "checkpoint"
+            node.update_kwarg("changed", _changed_inputs(module.get_submodule(node.args[0].target)))
+        elif name == "autograd_function_apply":
+            node.target, node.meta["operation"] = _custom_function, "autograd.Function"
+    module.recompile()
 
 
-def _checkpoint(body: GraphModule, *args: Any, **options: Any) -> Any:
+def _changed_inputs(body: GraphModule) -> tuple[int, ...]:
+    """The positions of the buffers that it changes in place, itself or in a checkpoint of its own."""
+    targets = [x for node in body.graph.nodes for x in written(node)]
+    for node in body.graph.find_nodes(op="call_function", target=_checkpoint):
+        targets += (node.args[1 + position] for position in node.kwargs["changed"])
+    inputs, memory = body.graph.find_nodes(op="placeholder"), examples.storages(*targets)
+    return tuple(
+        i for i, x in enumerate(inputs) if examples.storages(x) & memory and not examples.requires_grad(x)
+    )
+
+
+def _checkpoint(body: GraphModule, *args: Any, changed: tuple[int, ...], **options: Any) -> Any:
+    """Dynamo makes arguments of a module's buffers. As such they would be saved, and must not change."""
+    buffers = {position: args[position] for position in changed}
+
+    def run(*saved: Any) -> Any:
+        return body(*(buffers.get(position, x) for position, x in enumerate(saved)))
+
     if context_fn := body.meta.get("_checkpoint_context_fn"):
         options["context_fn"] = context_fn
-    return checkpoint(body, *args, **options)
+    return checkpoint(run, *(None if i in buffers else x for i, x in enumerate(args)), **options)
 
 
 def _custom_function(forward: GraphModule, backward: GraphModule, *args: Any, **options: Any) -> Any:
@@ -91,10 +113,3 @@ class _RefusesGradient(torch.autograd.Function):
             "torch.compile traces a custom autograd.Function for its first derivative only: "
             "decorate its class with torch.compiler.allow_in_graph to take a second"
         )
-
-
-_REPLACEMENTS: dict[str, tuple[Any, str]] = {
-    "tag_activation_checkpoint": (_checkpoint, "checkpoint"),
-    "wrap_activation_checkpoint": (_checkpoint, "checkpoint"),
-    "autograd_function_apply": (_custom_function, "autograd.Function"),
-}
