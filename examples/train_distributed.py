@@ -24,17 +24,12 @@ BATCH, SIDE, CHANNELS = 16, 8, 8
 HIDDEN = 512
 
 
-class Network(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv = nn.Conv2d(1, CHANNELS, 3, padding=1, bias=False)
-        self.norm = nn.BatchNorm2d(CHANNELS)
-        self.head = nn.Sequential(
-            nn.Linear(CHANNELS, HIDDEN), nn.SiLU(), nn.Linear(HIDDEN, HIDDEN), nn.SiLU(), nn.Linear(HIDDEN, 2)
-        )
-
-    def forward(self, images):
-        return self.head(F.silu(self.norm(self.conv(images))).mean((2, 3)))
+def network():
+    return nn.Sequential(
+        *(nn.Conv2d(1, CHANNELS, 3, padding=1, bias=False), nn.BatchNorm2d(CHANNELS), nn.SiLU()),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+        *(nn.Linear(CHANNELS, HIDDEN), nn.SiLU(), nn.Linear(HIDDEN, HIDDEN), nn.SiLU(), nn.Linear(HIDDEN, 2)),
+    )
 
 
 def batch(generator):
@@ -48,8 +43,8 @@ def batch(generator):
 def train(options, compiles):
     """Returns each step's loss on this rank, and the weights and running statistics as one vector."""
     torch.manual_seed(0)
-    model = DistributedDataParallel(Network())
-    run = torch.compile(model, backend="stridewise") if compiles else model
+    model = network()
+    run = DistributedDataParallel(torch.compile(model, backend="stridewise") if compiles else model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     generator, losses = torch.Generator().manual_seed(dist.get_rank()), []
     for _ in range(options.steps):

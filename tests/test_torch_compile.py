@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from timm_oracle import seeded, timm
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch_support import compiled, fresh  # noqa: F401
 
 import stridewise as sw
 from stridewise.torch import explain
@@ -17,28 +18,12 @@ from stridewise.torch import explain
 pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("error:Stridewise leaves")]
 
 
-@pytest.fixture(autouse=True)
-def fresh():
-    """The back end follows PyTorch's number of threads, and Dynamo compiles one function only so often."""
-    threads = sw.get_num_threads(), torch.get_num_threads()
-    torch.manual_seed(0)
-    yield
-    sw.set_num_threads(threads[0])
-    torch.set_num_threads(threads[1])
-    torch.compiler.reset()
-
-
-def compiled(module, **options):
-    return torch.compile(module, backend="stridewise", **options)
-
-
-def assert_close(got, want, tolerance=1e-4):
-    """Within a share of the largest value, in a tensor or a nest of them."""
+def assert_close(got, want, **tolerances):
+    """Element by element, in a tensor or a nest of them."""
 
     def check(a, b):
-        assert (a.dtype, a.shape, a.requires_grad) == (b.dtype, b.shape, b.requires_grad)
-        largest = b.detach().abs().max().item() if b.is_floating_point() and b.numel() else 0
-        torch.testing.assert_close(a, b, rtol=0, atol=tolerance * largest)
+        assert a.requires_grad == b.requires_grad
+        torch.testing.assert_close(a, b, **tolerances)
 
     sw.tree_map(check, got, want)
 
@@ -223,8 +208,11 @@ def test_a_later_size_that_a_rule_declines_runs_in_pytorch():
 def test_autocast_and_inference_mode():
     model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU()), torch.randn(3, 4)
     with torch.inference_mode(), torch.autocast("cpu"):
-        assert_close(y := compiled(model)(x), model(x), 2e-2)
-    assert y.dtype is torch.bfloat16
+        got, want = compiled(model)(x), model(x)
+    assert got.dtype is want.dtype is torch.bfloat16
+    # Eager mode rounds both factors, and each side rounds its result: four times half an epsilon.
+    terms = F.linear(x.abs(), model[0].weight.abs(), model[0].bias.abs())
+    assert ((got.float() - want.float()).abs() <= 2 * torch.finfo(torch.bfloat16).eps * terms).all()
 
 
 # What stays in PyTorch
@@ -245,7 +233,7 @@ def test_explain_and_the_profile_name_the_module_of_what_stays_in_pytorch(capsys
     assert report.regions == 2
     assert "1.1     sort" in report
     assert capsys.readouterr().out == report + "\n"
-    assert_close(model.state_dict(), state, 0)
+    assert_close(model.state_dict(), state, rtol=0, atol=0)
 
     with sw.profile() as profile:
         assert_close(compiled(model)(x), model(x))

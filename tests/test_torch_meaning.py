@@ -221,14 +221,30 @@ def viewed_features(x):
     return h, h[:].contiguous() * 3
 
 
-@pytest.mark.parametrize("fn", [features, viewed_features])
-def test_a_returned_feature_has_its_whole_gradient(fn):
-    h, y = compiled(fn)(x := ones(2))
+@pytest.mark.parametrize(
+    ("wrap", "fn"), [(compiled, features), (compiled, viewed_features), (sw.compile, features)]
+)
+def test_a_returned_feature_has_its_whole_gradient(wrap, fn):
+    h, y = wrap(fn)(x := ones(2))
     assert torch.autograd.grad(y.sum(), h, retain_graph=True)[0].tolist() == [3, 3]
     h.retain_grad()
     h.register_hook(lambda dh: dh * 2)
     (y + h).sum().backward()
     assert (h.grad.tolist(), x.grad.tolist()) == ([8, 8], [16, 16])
+
+
+def test_a_compiled_function_may_return_a_chain_of_features():
+    def fn(x, w):
+        inner = sw.linear(x, w)
+        first = sw.tanh(inner).T
+        second = sw.linear(first.T + inner, w)
+        return (second * first.T).sum(), first, x > 0, second, first.reshape(-1)[:2], w
+
+    x, w, outcomes = randn(2, 3), randn(3, 3), []
+    for run in (sw.compile(fn), fn):
+        loss, first, _, second, part, _ = results = run(x, w)
+        outcomes.append((results, torch.autograd.grad(loss + part.sum(), (first, second, x, w))))
+    assert_close(*outcomes)
 
 
 def test_a_hook_in_the_function_sees_the_whole_gradient():
@@ -345,7 +361,7 @@ def test_a_missing_private_name_is_named(monkeypatch):
     run = compiled(nn.ReLU())
     run(torch.ones(1))
     monkeypatch.delattr(torch._C, "_are_functorch_transforms_active")
-    with pytest.raises(RuntimeError, match="private name .*_are_functorch_transforms_active"):
+    with pytest.raises(RuntimeError, match=r"private name .*_are_functorch_transforms_active"):
         run(torch.ones(1))
 
 
@@ -380,3 +396,15 @@ def test_arguments_by_position_keep_their_meaning(edit):
         return edit(h) + h
 
     assert_same_story(lambda run: run(torch.randn(8)), fn)
+
+
+def test_a_dtype_rounds_the_terms_first():
+    assert compiled(lambda x: x.sum(dtype=torch.half))(torch.tensor([2049.0, -2048])) == 0
+
+
+def test_bounds_that_meet_or_cross_get_pytorchs_gradients():
+    def story(run):
+        args = [torch.tensor(row, requires_grad=True) for row in ([0.0, 0, 2], [1.0, 2, 1], [1.0, 1, 1])]
+        return torch.autograd.grad(run(*args).sum(), args)
+
+    assert_same_story(story, lambda x, low, high: x.clamp(low, high))

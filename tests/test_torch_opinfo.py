@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 from torch_support import compiled, fresh  # noqa: F401
 
 from stridewise.torch import _rules
+from stridewise.torch._backend import watched
 
 pytestmark = pytest.mark.cpu
 
@@ -72,7 +73,7 @@ def outcome(run, leaves):
     """The results, the gradients along a random direction, and the arguments afterwards."""
     leaves = [x.detach().clone().requires_grad_(x.requires_grad) for x in leaves]
     torch.manual_seed(1)
-    results = [y for y in pytree.tree_leaves(run(*leaves)) if isinstance(y, torch.Tensor)]
+    results = run(*leaves)
     tracked, wanted = [y for y in results if y.requires_grad], [x for x in leaves if x.requires_grad]
     gradients = ()
     if tracked:
@@ -82,6 +83,7 @@ def outcome(run, leaves):
 
 
 def check(label, function, sample):
+    """Returns whether all of it ran in Stridewise."""
     leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
     tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
     positions = [i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
@@ -91,16 +93,24 @@ def check(label, function, sample):
         for position, tensor in zip(positions, tensors):
             given[position] = tensor
         x, args, kwargs = structure.unflatten(given)
-        return function(x, *args, **kwargs)
+        results = function(x, *args, **kwargs)
+        # PyTorch takes a returned view itself, so a view's rule runs only if something reads it.
+        results = results if isinstance(results, (tuple, list)) else [results]
+        return [y * 2 if y.is_floating_point() else y for y in results]
 
     try:
         want = outcome(fn, tensors)
     except (TypeError, RuntimeError):  # Not every sample suits the method, or the in-place form.
         assert label.startswith(("method", "in-place"))
-        return
+        return False
     torch.compiler.reset()
-    got = outcome(compiled(fn), tensors)
+    token = watched.set(graphs := [])
+    try:
+        got = outcome(compiled(fn), tensors)
+    finally:
+        watched.reset(token)
     torch.testing.assert_close(got, want, equal_nan=True, msg=lambda message: f"{label}\n{message}")
+    return bool(graphs) and all(node.name == "dropout_mask" for graph in graphs for node in graph.left)
 
 
 def test_every_rule_has_samples():
@@ -117,5 +127,5 @@ def test_a_random_sample_follows_eager(draw):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_every_sample_follows_eager(name):
-    for call in calls(name, torch.float64):
-        check(*call)
+    ran_in_stridewise = [check(*call) for call in calls(name, torch.float64)]
+    assert any(ran_in_stridewise)

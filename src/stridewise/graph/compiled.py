@@ -21,7 +21,8 @@ from ..ir.node import Argument, Host, Node, Spec, apply
 from . import pickling, tracing, trees
 from .capture import Captures
 from .program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
-from .split import Split, planner
+from .split import planner
+from .stages import Stages
 from .tracing import Trace, Traced
 from .tracked import Tensors, outside_dynamo
 
@@ -47,7 +48,7 @@ class _Call(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    program: Program | Split
+    program: Program | Stages
     structure: trees.Structure
     leaves: list[int | _Static]  # For an array, its position among the program's results.
 
@@ -129,8 +130,8 @@ class Compiled:
                 raise
             return self._fn(*args, **kwargs)  # It may close over that trace's arrays.
         self._captures.check()
-        if isinstance(program, Split):
-            results = call.tensors.run(program, call.arrays)
+        if isinstance(program, Stages):
+            results = program.run(call.tensors, call.arrays)
         else:
             results = program.allocate_for(call.kind)
             program.run(call.arrays, results)
@@ -204,8 +205,8 @@ class Compiled:
                     outputs.append(trace.array(leaf, "a result").node)
         self._captures.settle()
         if wanted := call.tensors.wanted:
-            split = Split(outputs, call.arrays, wanted, planner(self._tune, self._reference, trace.device))
-            return _Entry(split, structure, leaves)
+            stages = Stages(outputs, call.arrays, wanted, planner(self._tune, self._reference, trace.device))
+            return _Entry(stages, structure, leaves)
         specs = list(map(result_spec, outputs))
         if self._reference:
             return _Entry(ReferenceProgram(outputs, specs, trace.device), structure, leaves)

@@ -54,7 +54,7 @@ class Split:
     def __init__(
         self,
         outputs: Sequence[Node],
-        arrays: Sequence[Host],
+        arrays: Sequence[Host | Spec],
         wanted: Sequence[int],
         plan: Planner | None = None,
         specs: Sequence[Spec] | None = None,
@@ -62,7 +62,7 @@ class Split:
         self._outputs, self._plan = tuple(outputs), plan or planner()
         self._arguments = _arguments(arrays)
         self._wanted = wanted
-        active = _depending(self._outputs, [self._arguments[position] for position in wanted])
+        active = depending_on(self._outputs, [self._arguments[position] for position in wanted])
         self.has_gradient = [node in active for node in outputs]
 
         _, gradients = self._gradients([node.spec if node in active else None for node in outputs])
@@ -156,7 +156,7 @@ class Split:
                     f"a tensor that was saved as {node.dtype} of shape {node.shape} has become "
                     f"{array.dtype} of shape {array.shape}: leave it alone until the backward pass"
                 )
-        return positions, tuple(substitute(gradients, dict(zip(old, _arguments(arrays))), _rebuild))
+        return positions, tuple(substitute(gradients, dict(zip(old, _arguments(arrays))), rebuild))
 
     def _gradient_specs(self, positions: Sequence[int]) -> list[Spec]:
         return [result_spec(self._arguments[position]) for position in positions]
@@ -166,8 +166,9 @@ def _aligned(memory: Host) -> Host:
     return memory[-address_of(memory) % _PAGE :]
 
 
-def _arguments(arrays: Sequence[Host]) -> Nodes:
-    return tuple(apply(Argument(position, Spec.of(array))) for position, array in enumerate(arrays))
+def _arguments(arrays: Sequence[Host | Spec]) -> Nodes:
+    specs = (array if isinstance(array, Spec) else Spec.of(array) for array in arrays)
+    return tuple(apply(Argument(position, spec)) for position, spec in enumerate(specs))
 
 
 def _stand_ins(cotangents: Sequence[Spec | None]) -> Nodes:
@@ -185,7 +186,8 @@ def _blocks(node: Node) -> bool:
     return node.is_constant or isinstance(node.primitive, Detach) or not is_float(node.dtype)
 
 
-def _depending(outputs: Nodes, variables: Sequence[Node]) -> set[Node]:
+def depending_on(outputs: Nodes, variables: Sequence[Node]) -> set[Node]:
+    """The nodes that pass a gradient on to one of the variables."""
     active = set(variables)
     for node in walk(outputs, _blocks):
         if not (_blocks(node) or active.isdisjoint(node.inputs)):
@@ -206,6 +208,6 @@ def _read_outside_contractions(gradients: Nodes, residuals: set[Node]) -> set[No
     return {base_of(source) for node in readers for source in node.inputs}
 
 
-def _rebuild(primitive: Primitive, inputs: Sequence[Node]) -> Node:
+def rebuild(primitive: Primitive, inputs: Sequence[Node]) -> Node:
     """`reapply` drops the markers, which a second derivative needs."""
     return apply(primitive, *inputs) if isinstance(primitive, Marker) else reapply(primitive, inputs)

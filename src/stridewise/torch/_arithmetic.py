@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 import numpy as np
 
 import stridewise as sw
+from stridewise.graph.indexing import axes_of
 from stridewise.graph.tracing import Traced
 from stridewise.ir.dtypes import is_float
 from stridewise.ir.node import Array
 from stridewise.primitives.elementwise import Elementwise
-from stridewise.torch._examples import UnsupportedError
+from stridewise.primitives.views import Detach
+from stridewise.torch._examples import DTYPES, UnsupportedError
 from stridewise.torch._rules import translates
 
 
@@ -73,14 +76,20 @@ def _glu(input: Array, dim: int = -1) -> Array:
     return sw.glu(input, dim)
 
 
+def _rounded(input: Array, dtype: Any) -> Array:
+    """PyTorch converts to a `dtype=` before it computes."""
+    return input.astype(DTYPES[dtype]).astype(input.dtype) if dtype in DTYPES else input
+
+
 @translates("softmax", promotes="all")
 def _softmax(input: Array, dim: int, _stacklevel: Any = None, dtype: Any = None) -> Array:
-    return sw.softmax(input, operator.index(dim))
+    """The third argument of the method is `dtype`."""
+    return sw.softmax(_rounded(input, dtype or _stacklevel), operator.index(dim))
 
 
 @translates("log_softmax", promotes="all")
 def _log_softmax(input: Array, dim: int, _stacklevel: Any = None, dtype: Any = None) -> Array:
-    return sw.log_softmax(input, operator.index(dim))
+    return sw.log_softmax(_rounded(input, dtype or _stacklevel), operator.index(dim))
 
 
 # Two or three operands
@@ -128,6 +137,9 @@ def _minimum(input: Array, other: Array) -> Array:
 
 @translates("clamp", "clip", "clamp_min", promotes="all")
 def _clamp(input: Array, min: Array = None, max: Array = None) -> Array:
+    if isinstance(min, Traced) and not min.weak and max is not None:
+        # In PyTorch a lower bound that equals the upper one gets no gradient.
+        min = np.where(min == max, min.apply(Detach()), min)
     return input.clip(min, max)
 
 
@@ -182,7 +194,7 @@ def _axes(dim: Any) -> Any:
 def _reduction(name: str, method: str) -> None:
     @translates(name, promotes="all")
     def reduce(input: Array, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
-        return getattr(input, method)(_axes(dim), keepdims=keepdim)
+        return getattr(_rounded(input, dtype), method)(_axes(dim), keepdims=keepdim)
 
 
 def _spread(name: str) -> None:
@@ -191,6 +203,8 @@ def _spread(name: str) -> None:
         input: Array, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
     ) -> Array:
         ddof = int(unbiased) if correction is None else correction
+        if ddof >= math.prod(input.shape[axis] for axis in axes_of(_axes(dim), input.ndim)):
+            raise UnsupportedError("it has no degrees of freedom")
         return getattr(input, name)(_axes(dim), ddof=ddof, keepdims=keepdim)
 
 
