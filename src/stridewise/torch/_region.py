@@ -70,7 +70,7 @@ class Region:
         if call.wanted:
             # An updated input goes as a plain array, which is copied if the backward pass needs it.
             tensors = {p: inputs[i] for i, p in call.tensors.items() if i not in self._updated}
-            private = {call.tensors.get(i) for i in self._private}
+            private = {p for i, p in call.tensors.items() if i in self._private}
             results = torch_autograd.run(entry.split, call.arrays, tensors, private)
         else:
             results = list(map(TORCH.wrap, entry.split.forward(call.arrays)[0]))

@@ -26,7 +26,7 @@ def restore_eager_meaning(module: GraphModule) -> None:
         name = getattr(node.target, "__name__", "")
         if name in ("tag_activation_checkpoint", "wrap_activation_checkpoint"):
             node.target, node.meta["operation"] = _checkpoint, "checkpoint"
-            node.update_kwarg("changed", _changed_inputs(module.get_submodule(node.args[0].target)))
+            node.update_kwarg("changed", _changed_inputs(getattr(module, node.args[0].target)))
         elif name == "autograd_function_apply":
             node.target, node.meta["operation"] = _custom_function, "autograd.Function"
     module.recompile()
