@@ -64,6 +64,16 @@ def test_a_batch_norm_trains_inside_a_checkpoint(depth):
     assert_same_story(story, fn)
 
 
+def test_a_compiled_module_inside_a_checkpoint_keeps_eager_statistics():
+    outcomes = []
+    for wrap in (compiled, lambda module: module):
+        torch.manual_seed(1)
+        model, x = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(), nn.Tanh()), randn(4, 3)
+        checkpoint(wrap(model), x, use_reentrant=False).sum().backward()
+        outcomes.append((x.grad, model.state_dict()))
+    assert_close(*outcomes)
+
+
 # Aliases
 
 
@@ -102,6 +112,7 @@ def test_running_statistics_may_come_to_share_memory():
         lambda h: torch.dropout(h, 0.5, False),
         lambda h: F.dropout1d(h[None], training=False).view(2),
         lambda h: h.contiguous().float(),
+        lambda h: checkpoint(F.dropout, h, training=False, use_reentrant=False),
     ],
 )
 def test_an_operation_may_return_its_own_input(idle):
@@ -270,6 +281,13 @@ def test_features_split_no_region_when_nothing_trains():
     assert explain(features, torch.ones(2)).regions == 1
 
 
+@pytest.mark.parametrize("loss", [torch.sgn, lambda y: F.embedding(torch.tensor([1]), y, sparse=True)])
+def test_a_gradient_from_pytorch_need_not_be_dense(loss):
+    assert_same_story(
+        lambda run: torch.autograd.grad(loss(run(x := ones(3, 2))).sum(), x)[0].to_dense(), lambda x: x * 2
+    )
+
+
 # Custom functions
 
 
@@ -345,6 +363,12 @@ def test_features_from_inference_mode_may_train_a_head(wrap):
     w, linear = randn(4, 3), F.linear if wrap is compiled else sw.linear
     got, want = wrap(lambda x, w: linear(x * 2, w))(x, w), F.linear(x * 2, w)
     assert_close(*(torch.autograd.grad(y.square().sum(), w) for y in (got, want)))
+
+
+def test_inference_mode_records_nothing_even_with_gradients_enabled():
+    x = ones(2)
+    with torch.inference_mode(), torch.enable_grad():
+        assert not any(run(x).requires_grad for run in (F.relu, sw.relu, compiled(F.relu)))
 
 
 def test_max_autotune_tunes(monkeypatch):

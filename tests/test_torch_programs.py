@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 from torch_support import compiled, fresh  # noqa: F401
 
 pytestmark = pytest.mark.cpu
@@ -14,15 +15,27 @@ FORMULAS = [
     *("{a} * {b}", "{a} + {b}", "{a}.tanh()", "{a} - 1", "{a} @ {b} / 4", "{a}.cumsum(0)", "{a}.clone()"),
     *("{a}.flip(0)", "{a} + {b}[1]", "F.dropout({a}, 0.5)", "{a}.sin()", "{a}.mean(0) * {b}"),
 ]
+FORMULAS += "checkpoint(F.dropout, {a}, use_reentrant=False)", "Tripled.apply({a})"
 VIEWS = [
     *("{a}.t()", "{a}[:]", "{a}.reshape(16).view(4, 4)", "{a}.contiguous()", "{a}.double()", "{a}.detach()"),
     *("F.dropout({a}, training=False)", "{a}[None].unbind()[0]", "{a}.data", "+{a}"),
 ]
+VIEWS += ["checkpoint(F.dropout, {a}, 0.5, False, use_reentrant=False)"]
 EDITS = [
     *("{a}.add_(1)", "{a}.mul_({b}.clone())", "F.relu({a}, inplace=True)", "{a}[1:].mul_(2)", "{a}[0] = 3"),
     *("{a} += {b} * 2", "{a}.copy_({b} + 1)", "{a}.data.mul_(0.5)", "{a}[:, 2].zero_()", "{a}.tanh_()"),
     "with torch.no_grad(): {a}.sub_(2)",
 ]
+
+
+class Tripled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 3
+
+    @staticmethod
+    def backward(context, dy):
+        return dy * 3
 
 
 def program(choices):
@@ -58,7 +71,10 @@ def observe(run, trains, overlaps):
 def valid_program(choices, trains):
     """Draws until eager mode accepts one, which it does not if it overwrites what a gradient needs."""
     while True:
-        source, namespace = program(choices), {"torch": torch, "F": F}
+        source, namespace = (
+            program(choices),
+            {"torch": torch, "F": F, "checkpoint": checkpoint, "Tripled": Tripled},
+        )
         exec(source, namespace)
         try:
             return source, namespace["fn"], observe(namespace["fn"], trains, overlaps=False)

@@ -9,7 +9,7 @@ would have stored, so its checksum must be what it was.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,13 +21,18 @@ from .split import Split
 
 
 def run(
-    split: Split, arrays: Sequence[Host], tensors: Mapping[int, torch.Tensor], private: Container[int] = ()
+    split: Split,
+    arrays: Sequence[Host],
+    tensors: Mapping[int, torch.Tensor],
+    private: Container[int] = (),
+    finish: Callable[[Sequence[torch.Tensor]], None] | None = None,
 ) -> list[torch.Tensor]:
     """The outputs. `tensors` holds, by position, the tensors that some of `arrays` show.
 
-    Those at the positions `private` are out of the user's reach, and need no checksum.
+    Those at the positions `private` are out of the user's reach, and need no checksum. `finish` gets the
+    outputs even where this does not return, as when a checkpoint stops recomputing at its last saved tensor.
     """
-    outputs = _Stridewise.apply(split, arrays, private, list(tensors), *tensors.values())  # type: ignore[no-untyped-call]
+    outputs = _Stridewise.apply(split, arrays, private, finish, list(tensors), *tensors.values())  # type: ignore[no-untyped-call]
     return list(outputs)
 
 
@@ -38,6 +43,7 @@ class _Stridewise(torch.autograd.Function):
         split: Split,
         arrays: Sequence[Host],
         private: Container[int],
+        finish: Callable[[Sequence[torch.Tensor]], None] | None,
         positions: list[int],
         *tensors: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
@@ -47,13 +53,15 @@ class _Stridewise(torch.autograd.Function):
             # Hooks may compress the large ones, and a small one must not then keep the whole block alive.
             residuals, memory = [x.copy(order="K") if x.nbytes < 1 << 20 else x for x in residuals], None
         outputs, given = tuple(map(TORCH.wrap, results)), dict(zip(positions, tensors))
+        # Under autocast PyTorch saves converted copies of all operands.
+        checked = split.saved if torch.is_autocast_enabled("cpu") else split.recomputed_from
         saved, context.checksums = [], {}
         for number, position in enumerate(split.saved):
             if (tensor := given.get(position)) is None:  # Nobody would notice an edit to another array.
                 tensor = TORCH.wrap(arrays[position].copy(order="K"))
             elif tensor.is_inference():  # It has no version, so PyTorch refuses to save it.
                 tensor = tensor.clone()
-            elif position in split.recomputed_from and position not in private and tensor.is_cpu:
+            elif position in checked and position not in private and tensor.is_cpu:
                 context.checksums[number] = checksum(arrays[position]), weakref.ref(tensor.untyped_storage())
             saved.append(tensor)
         context.save_for_backward(*saved, *map(TORCH.wrap, residuals))
@@ -61,6 +69,8 @@ class _Stridewise(torch.autograd.Function):
         context.set_materialize_grads(False)
         context.split, context.positions, context.is_spent = split, positions, False
         context.memory = None if memory is None else weakref.ref(memory)
+        if finish:
+            finish(outputs)
         return outputs
 
     # Where a function under torch.compile calls `backward()`, Dynamo would go on to trace our own Python.
@@ -77,7 +87,7 @@ class _Stridewise(torch.autograd.Function):
         else:
             arrays = split.backward(kept, _read_some(cotangents), _spend(context))
             gradients = {position: TORCH.wrap(array) for position, array in arrays.items()}
-        return None, None, None, None, *map(gradients.get, context.positions)
+        return None, None, None, None, None, *map(gradients.get, context.positions)
 
 
 def _check_unchanged(context: Any, saved: Sequence[torch.Tensor], arrays: Sequence[Host]) -> None:
@@ -122,7 +132,9 @@ def _recorded(
 
 
 def _read(tensor: torch.Tensor) -> Host:
-    """PyTorch's own gradients may be sparse, or have their negation pending."""
+    """PyTorch's own gradients may be sparse, have their negation pending, or be zeros with no memory."""
+    if getattr(tensor, "_is_zerotensor", bool)():
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return as_argument(tensor.detach().to_dense().resolve_neg(), "a tensor of the backward pass")
 
 

@@ -41,7 +41,8 @@ def _is_tensor(value: Any) -> bool:
 
 def is_tracked(tensor: Any) -> bool:
     """Whether PyTorch's autograd records what is done with it now."""
-    return bool(tensor.requires_grad and sys.modules["torch"].is_grad_enabled())
+    torch = sys.modules["torch"]
+    return bool(tensor.requires_grad and torch.is_grad_enabled() and not torch.is_inference_mode_enabled())
 
 
 def check_untracked(tensor: Any, what: str) -> None:

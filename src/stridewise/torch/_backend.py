@@ -45,7 +45,7 @@ def backend(
         raise ValueError("the stridewise back end takes no `options`: leave them out")
     restore_eager_meaning(module)
     graph = copy.deepcopy(module.graph)
-    alias_idle_dropouts(graph)
+    alias_idle_dropouts(graph, module)
     loosen(graph)
     functionalize(graph)
     support = Support(graph)

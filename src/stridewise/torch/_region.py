@@ -18,7 +18,7 @@ from stridewise.graph.capture import Captures
 from stridewise.graph.program import PlanCache
 from stridewise.graph.split import Planner, Split
 from stridewise.graph.tracing import Trace, Traced
-from stridewise.ir.arrays import TORCH, as_argument, is_plain, view_tensor
+from stridewise.ir.arrays import TORCH, as_argument, is_plain, is_tracked, view_tensor
 from stridewise.ir.node import Argument, Host, Spec, apply
 from stridewise.primitives.elementwise import in_order
 from stridewise.primitives.views import Detach
@@ -67,17 +67,21 @@ class Region:
             entry = self._entries.keep(call.key, self._plan(inputs, call))
         if not isinstance(entry, _Entry):
             return self.module(*inputs)
+
+        def update(results: Sequence[torch.Tensor]) -> None:
+            for position, new in zip(self._updated, results[len(results) - len(self._updated) :]):
+                inputs[position].data.copy_(
+                    new
+                )  # PyTorch's batch norm does not count this as an edit either.
+
         if call.wanted:
             # An updated input goes as a plain array, which is copied if the backward pass needs it.
             tensors = {p: inputs[i] for i, p in call.tensors.items() if i not in self._updated}
             private = {p for i, p in call.tensors.items() if i in self._private}
-            results = torch_autograd.run(entry.split, call.arrays, tensors, private)
+            results = torch_autograd.run(entry.split, call.arrays, tensors, private, update)
         else:
-            results = list(map(TORCH.wrap, entry.split.forward(call.arrays)[0]))
-        outputs, updates = trees.unflatten(entry.structure, iter(results))
-        for position, new in zip(self._updated, updates):
-            inputs[position].data.copy_(new)  # PyTorch's batch norm does not count this as an edit either.
-        return outputs
+            update(results := list(map(TORCH.wrap, entry.split.forward(call.arrays)[0])))
+        return trees.unflatten(entry.structure, iter(results))[0]
 
     def _plan(self, inputs: Sequence[Any], call: _Call) -> _Entry | None:
         """None leaves these sizes to PyTorch, which also raises its own error if they make no sense."""
@@ -141,7 +145,5 @@ def _read(inputs: Sequence[Any], fixed: Sequence[bool]) -> _Call:
             arrays.append(np.array(x))
         else:
             key.append(x)
-    wanted = (
-        tuple(p for i, p in tensors.items() if inputs[i].requires_grad) if torch.is_grad_enabled() else ()
-    )
+    wanted = tuple(p for i, p in tensors.items() if is_tracked(inputs[i]))
     return _Call(arrays, tensors, wanted, (*key, wanted))

@@ -10,12 +10,12 @@ import functools
 import inspect
 import operator
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from stridewise.ir.layout import Order
 from stridewise.torch import _examples as examples
@@ -83,12 +83,12 @@ def dropout_mask(shape: tuple[int, ...], order: Order, dtype: torch.dtype, p: fl
     return F.dropout(blank(shape, order, dtype).fill_(1), p, inplace=True)
 
 
-def alias_idle_dropouts(graph: Graph) -> None:
+def alias_idle_dropouts(graph: Graph, module: GraphModule) -> None:
     """A dropout that drops nothing returns its input itself. Corrects the examples, which show a copy."""
     true_storages: dict[int, int] = {}
     true_examples: dict[int, tuple[Any, Any]] = {}  # By the id of a wrong one, which is kept alive here.
     gains_gradient = False  # Whether such an input does, by an edit to the copy.
-    for node in graph.nodes:
+    for node in _in_order_of_running(graph, module):
         node.meta["true_storages"] = true_storages
         if _is_idle_dropout(node):
             source = node.all_input_nodes[0]
@@ -99,6 +99,14 @@ def alias_idle_dropouts(graph: Graph) -> None:
         node.meta["may_require_grad"] = gains_gradient
         if id(example(node)) in true_examples:
             _, node.meta["example_value"] = true_examples[id(example(node))]
+
+
+def _in_order_of_running(graph: Graph, module: GraphModule) -> Iterator[Node]:
+    """With the nodes of subgraphs, such as a checkpoint's."""
+    for node in graph.nodes:
+        if node.op == "get_attr" and isinstance(body := getattr(module, node.target, None), GraphModule):
+            yield from _in_order_of_running(body.graph, body)
+        yield node
 
 
 def _is_idle_dropout(node: Node) -> bool:

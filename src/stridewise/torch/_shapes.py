@@ -98,8 +98,8 @@ def _expand_as(input: Array, other: Array) -> Array:
 
 
 @translates("flip", promotes="none")
-def _flip(input: Array, *dims: Any) -> Array:
-    return np.flip(input, _listed(dims))
+def _flip(input: Array, *axes: Any, dims: Any = None) -> Array:
+    return np.flip(input, _listed(axes or (dims,)))
 
 
 @translates("getitem", promotes="none")
