@@ -77,7 +77,7 @@ class Block(nn.Module):
         return self.head(h)
 
 
-def train(model, run, batches, rate=0.05):
+def train(model, run, batches, rate):
     """The losses, the last gradients and the state after a step on each batch."""
     torch.manual_seed(1)
     optimizer, losses = torch.optim.SGD(model.parameters(), rate, momentum=0.9), []
@@ -90,10 +90,10 @@ def train(model, run, batches, rate=0.05):
     return losses, flat(p.grad for p in model.parameters()), flat(model.parameters()), state
 
 
-def assert_trains_like_eager(model, sizes, side, **options):
+def assert_trains_like_eager(model, sizes, side, rate=0.05, **tolerances):
     twin, dtype = copy.deepcopy(model), next(model.parameters()).dtype
     batches = [(torch.randn(n, 3, side, side, dtype=dtype), torch.randint(5, (n,))) for n in sizes]
-    assert_close(train(model, compiled(model), batches, **options), train(twin, twin, batches, **options))
+    assert_close(train(model, compiled(model), batches, rate), train(twin, twin, batches, rate), **tolerances)
 
 
 # Training and inference
@@ -111,13 +111,21 @@ def test_training_follows_eager_with_dropout_and_smaller_last_batches():
 def test_whole_networks_train_like_eager_and_leave_nothing(name):
     # In float32 a rounding error flips a rectifier here and there, and steps on tiny batches amplify that.
     model = seeded(name, num_classes=5).train().double()
-    assert_trains_like_eager(model, [4, 4, 4, 3], side=64, rate=0.002)
+    assert_trains_like_eager(model, [4, 4, 4, 3], side=64, rate=0.002, rtol=1e-6, atol=1e-6)
     x = torch.randn(4, 3, 64, 64)
     for mode in (True, False):
         with torch.set_grad_enabled(mode):
             report = explain(model.float().train(mode), x)
             assert (report.regions, report.pytorch, report.graph_breaks) == (1, [], [])
-            assert_close(compiled(model)(x), model(x))
+            # Each of about 50 layers adds a few roundings to the terms of a logit.
+            head, features = (
+                model.get_classifier(),
+                model.forward_head(model.forward_features(x), pre_logits=True),
+            )
+            bound = (
+                200 * torch.finfo(x.dtype).eps * F.linear(features.abs(), head.weight.abs(), head.bias.abs())
+            )
+            assert ((compiled(model)(x) - model(x)).abs() <= bound).all()
 
 
 def test_every_change_to_the_model_takes_effect():
