@@ -339,6 +339,14 @@ def test_inputs_results_and_gradients_may_be_resized(wrap, dtype):
         assert tensor.detach().resize_(1000)[:3].tolist() == [1, 1, 1]
 
 
+def test_a_pullback_survives_a_resize_and_gives_tensors_that_may_be_resized():
+    y, pullback = sw.vjp(lambda x: x * x, x := torch.full((3,), 2.0))
+    for tensor in (x, y):
+        tensor.resize_(100_000).zero_()
+    (dx,) = pullback(torch.ones(3))
+    assert dx.resize_(1000)[:3].tolist() == [4, 4, 4]
+
+
 @pytest.mark.parametrize("wrap", [compiled, sw.compile])
 def test_storage_may_be_freed_and_filled_again_between_the_passes(wrap):
     x, w, b = randn(2, 3), randn(4, 3), randn(4)
