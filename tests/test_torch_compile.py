@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from timm_oracle import seeded, timm
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch_support import compiled, fresh  # noqa: F401
 
 import stridewise as sw
 from stridewise.torch import explain
@@ -17,28 +18,12 @@ from stridewise.torch import explain
 pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("error:Stridewise leaves")]
 
 
-@pytest.fixture(autouse=True)
-def fresh():
-    """The back end follows PyTorch's number of threads, and Dynamo compiles one function only so often."""
-    threads = sw.get_num_threads(), torch.get_num_threads()
-    torch.manual_seed(0)
-    yield
-    sw.set_num_threads(threads[0])
-    torch.set_num_threads(threads[1])
-    torch.compiler.reset()
-
-
-def compiled(module, **options):
-    return torch.compile(module, backend="stridewise", **options)
-
-
-def assert_close(got, want, tolerance=1e-4):
-    """Within a share of the largest value, in a tensor or a nest of them."""
+def assert_close(got, want, **tolerances):
+    """Element by element, in a tensor or a nest of them."""
 
     def check(a, b):
-        assert (a.dtype, a.shape, a.requires_grad) == (b.dtype, b.shape, b.requires_grad)
-        largest = b.detach().abs().max().item() if b.is_floating_point() and b.numel() else 0
-        torch.testing.assert_close(a, b, rtol=0, atol=tolerance * largest)
+        assert a.requires_grad == b.requires_grad
+        torch.testing.assert_close(a, b, **tolerances)
 
     sw.tree_map(check, got, want)
 
@@ -92,7 +77,7 @@ class Block(nn.Module):
         return self.head(h)
 
 
-def train(model, run, batches, rate=0.05):
+def train(model, run, batches, rate):
     """The losses, the last gradients and the state after a step on each batch."""
     torch.manual_seed(1)
     optimizer, losses = torch.optim.SGD(model.parameters(), rate, momentum=0.9), []
@@ -105,10 +90,10 @@ def train(model, run, batches, rate=0.05):
     return losses, flat(p.grad for p in model.parameters()), flat(model.parameters()), state
 
 
-def assert_trains_like_eager(model, sizes, side, **options):
+def assert_trains_like_eager(model, sizes, side, rate=0.05, **tolerances):
     twin, dtype = copy.deepcopy(model), next(model.parameters()).dtype
     batches = [(torch.randn(n, 3, side, side, dtype=dtype), torch.randint(5, (n,))) for n in sizes]
-    assert_close(train(model, compiled(model), batches, **options), train(twin, twin, batches, **options))
+    assert_close(train(model, compiled(model), batches, rate), train(twin, twin, batches, rate), **tolerances)
 
 
 # Training and inference
@@ -126,13 +111,21 @@ def test_training_follows_eager_with_dropout_and_smaller_last_batches():
 def test_whole_networks_train_like_eager_and_leave_nothing(name):
     # In float32 a rounding error flips a rectifier here and there, and steps on tiny batches amplify that.
     model = seeded(name, num_classes=5).train().double()
-    assert_trains_like_eager(model, [4, 4, 4, 3], side=64, rate=0.002)
+    assert_trains_like_eager(model, [4, 4, 4, 3], side=64, rate=0.002, rtol=1e-6, atol=1e-6)
     x = torch.randn(4, 3, 64, 64)
     for mode in (True, False):
         with torch.set_grad_enabled(mode):
             report = explain(model.float().train(mode), x)
             assert (report.regions, report.pytorch, report.graph_breaks) == (1, [], [])
-            assert_close(compiled(model)(x), model(x))
+            # Each of about 50 layers adds a few roundings to the terms of a logit.
+            head, features = (
+                model.get_classifier(),
+                model.forward_head(model.forward_features(x), pre_logits=True),
+            )
+            bound = (
+                200 * torch.finfo(x.dtype).eps * F.linear(features.abs(), head.weight.abs(), head.bias.abs())
+            )
+            assert ((compiled(model)(x) - model(x)).abs() <= bound).all()
 
 
 def test_every_change_to_the_model_takes_effect():
@@ -223,8 +216,11 @@ def test_a_later_size_that_a_rule_declines_runs_in_pytorch():
 def test_autocast_and_inference_mode():
     model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU()), torch.randn(3, 4)
     with torch.inference_mode(), torch.autocast("cpu"):
-        assert_close(y := compiled(model)(x), model(x), 2e-2)
-    assert y.dtype is torch.bfloat16
+        got, want = compiled(model)(x), model(x)
+    assert got.dtype is want.dtype is torch.bfloat16
+    # Eager mode rounds both factors, and each side rounds its result: four times half an epsilon.
+    terms = F.linear(x.abs(), model[0].weight.abs(), model[0].bias.abs())
+    assert ((got.float() - want.float()).abs() <= 2 * torch.finfo(torch.bfloat16).eps * terms).all()
 
 
 # What stays in PyTorch
@@ -245,7 +241,7 @@ def test_explain_and_the_profile_name_the_module_of_what_stays_in_pytorch(capsys
     assert report.regions == 2
     assert "1.1     sort" in report
     assert capsys.readouterr().out == report + "\n"
-    assert_close(model.state_dict(), state, 0)
+    assert_close(model.state_dict(), state, rtol=0, atol=0)
 
     with sw.profile() as profile:
         assert_close(compiled(model)(x), model(x))
@@ -363,8 +359,8 @@ def test_results_share_memory_as_in_eager_mode():
 def test_bad_input_raises():
     with pytest.raises(IndexError, match="7"):
         compiled(lambda x, y: F.cross_entropy(x, y))(torch.randn(2, 3), torch.tensor([0, 7]))
-    with pytest.raises(Exception, match="takes no `mode`"):
-        compiled(nn.ReLU(), mode="max-autotune")(torch.ones(1))
+    with pytest.raises(Exception, match="mode='fast' is unknown"):
+        compiled(nn.ReLU(), mode="fast")(torch.ones(1))
     with pytest.raises(TypeError, match="takes a module or a function"):
         explain("resnet18")
 
