@@ -79,7 +79,7 @@ GRADIENTS: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(("sign", "floor", "rint", "uniform"), lambda *_: None),
     "sqrt": lambda i, dy, y, x: dy / (y + y),
     "exp": lambda i, dy, y, x: dy * y,
-    "expm1": lambda i, dy, y, x: dy * (y + 1),
+    "expm1": lambda i, dy, y, x: dy * np.exp(x),  # y + 1 would lose the tail.
     "log": lambda i, dy, y, x: dy / x,
     "log1p": lambda i, dy, y, x: dy / (x + 1),
     "tanh": lambda i, dy, y, x: dy * (1 - y * y),
