@@ -11,7 +11,7 @@ from functools import partial
 import devices
 import numpy as np
 import pytest
-from support import assert_close
+from support import assert_is_result
 
 import stridewise as sw
 from stridewise.backends.gpu import launch, opencl
@@ -75,7 +75,7 @@ def main(schedules, *names):
     launch.Launch.source = lambda step, dialect: kernels.add(step.kernel.__name__) or source(step, dialect)
     for name in names or CASES:
         fn, argument = CASES[name]
-        sw.tree_map(assert_close, sw.compile(fn)(argument), sw.compile(fn, reference=True)(argument))
+        assert_is_result(sw.compile(fn)(argument), fn, argument)
     if not names:
         with pytest.raises(IndexError):
             sw.compile(bad_indices)(first(3, 6))

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 from support import assert_close, normal, pick, tensor
+from terms import term_sizes
 
 import stridewise as sw
 
-TOLERANCES = {"float32": 3e-5, "float64": 1e-11}
 MODES = {"eager": lambda fn: fn, "compiled": sw.compile, "reference": sw.compile(reference=True)}
 
 
@@ -33,17 +33,17 @@ def assert_in_order_of(result, x):
     assert result.transpose(np.argsort(result.strides)).flags.f_contiguous
 
 
-def assert_matches_pytorch(rng, ours, theirs, args, modes=("compiled", "reference"), slack=1):
-    """The values, and the gradients of all `args` for a random dy. `slack` multiplies the tolerance."""
+def assert_matches_pytorch(rng, ours, theirs, args, modes=("compiled", "reference")):
+    """The values, and the gradients of all `args` for a random dy."""
     tensors = [tensor(x).requires_grad_() for x in args]
     y, dtype = theirs(*tensors), args[0].dtype
     dy = normal(rng, tuple(y.shape), dtype, pick(rng, "first", "last"))
     wanted = y.detach(), *torch.autograd.grad(y, tensors, tensor(dy))
+    sizes = term_sizes(pulled_back(ours), dy, *args)
     for mode in modes:
         results = MODES[mode](pulled_back(ours))(dy, *args)
-        for got, want in zip(results, wanted, strict=True):
+        for got, want, size in zip(results, wanted, sizes, strict=True):
             assert got.dtype == dtype
-            cancellation = 1 if got.size > 4 else 30  # A few sums may all be small beside their terms.
-            assert_close(got, want, TOLERANCES[dtype.name] * slack * cancellation)
+            assert_close(got, want, size)
         for gradient, x in zip(results[1:], args):
             assert_in_order_of(gradient, x)

@@ -8,11 +8,11 @@ import sys
 import textwrap
 
 import numpy as np
+from terms import allowed_error, term_sizes
 
 import stridewise as sw
 
 LAYOUTS = ("first", "last", "sliced", "reversed", "shuffled", "cropped")
-TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
 
 def pick(rng, *options):
@@ -62,28 +62,59 @@ def tensor(array):
     return None if array is None else torch.from_numpy(np.array(array, np.float64))
 
 
-def assert_close(got, want, tolerance=None):
-    """Non-finite values must match, and the rest be within a tolerance of the largest."""
+def assert_close(got, want, sizes=None):
+    """Non-finite values must match, and each other be within a few epsilons of the size of its own terms.
+
+    That is at least |want|, which is right for a value in which nothing cancels. See `terms.term_sizes`.
+    """
     want = np.asarray(want)
     assert got.shape == want.shape
     if got.dtype.kind in "biu":
         np.testing.assert_array_equal(got, want)
         return
-    want = want.astype(np.float64)
-    largest = np.abs(want[np.isfinite(want)]).max(initial=0)
-    bound = (tolerance or TOLERANCES[got.dtype.name]) * largest
-    np.testing.assert_allclose(got.astype(np.float64), want, rtol=0, atol=bound)
+    dtype, got, want = got.dtype.newbyteorder("="), np.asarray(got, np.float64), want.astype(np.float64)
+    is_finite = np.isfinite(want)
+    np.testing.assert_array_equal(got[~is_finite], want[~is_finite])
+    with np.errstate(all="ignore"):
+        error, allowed = (
+            abs(got - want),
+            allowed_error(np.fmax(abs(want), 0 if sizes is None else sizes), dtype),
+        )
+        is_wrong = is_finite & ~(error <= allowed)
+        if is_wrong.any():
+            excess = np.where(is_wrong, error / allowed, 0)
+            worst = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
+            raise AssertionError(
+                f"{is_wrong.sum()} of {got.size} {dtype} values differ: at {worst}, {got[worst]} should be "
+                f"{want[worst]}, which is {excess[worst]:.3g} times the error that its terms allow"
+            )
 
 
-def assert_matches_reference(fn, *args, tolerance=None):
-    """Compiled, `fn` gives the values, types and memory order of the NumPy reference. Returns its results."""
-    got, want = sw.compile(fn)(*args), sw.compile(fn, reference=True)(*args)
+def assert_gives(want, fn, /, *args, **kwargs):
+    """A plain call of `fn` gives `want`, as nearly as its terms allow."""
+    sw.tree_map(assert_close, fn(*args, **kwargs), want, term_sizes(fn, *args, **kwargs))
 
-    def compare(a, b):
+
+def assert_is_result(got, fn, /, *args, **kwargs):
+    """`got` is what the NumPy reference makes of that call, as nearly as its terms allow."""
+    want = sw.compile(fn, reference=True)(*args, **kwargs)
+    sw.tree_map(assert_close, got, want, term_sizes(fn, *args, **kwargs))
+
+
+def assert_matches_reference(fn, *args, want=None):
+    """Compiled, `fn` gives the values, types and memory order of the NumPy reference, and any `want` too.
+
+    Returns its results.
+    """
+    got, sizes = sw.compile(fn)(*args), term_sizes(fn, *args)
+
+    def compare(a, b, sizes):
         assert (a.dtype, a.strides) == (b.dtype, b.strides)
-        assert_close(a, b, tolerance)
+        assert_close(a, b, sizes)
 
-    sw.tree_map(compare, got, want)
+    sw.tree_map(compare, got, sw.compile(fn, reference=True)(*args), sizes)
+    if want is not None:
+        sw.tree_map(assert_close, got, want, sizes)
     return got
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close, assert_matches_reference, normal, tensor
+from support import assert_close, assert_gives, assert_matches_reference, normal, tensor
 
 import stridewise as sw
 
@@ -14,21 +14,37 @@ NAMES = [
 ]
 
 
+def slope_of(y, x):
+    return torch.autograd.grad(y.sum(), x)[0]
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", NAMES)
 def test_matches_pytorch_at_every_magnitude(rng, name, dtype):
     special = [np.nan, np.inf, -np.inf, 0, -0.0, 1e-30, 88, -88, 200, -200, 1e30, -1e30]
     x = np.concatenate([special, rng.standard_normal(999) * 4, special]).astype(dtype)
-    eps, want = np.finfo(dtype).eps, getattr(F, name)(tensor(x)).numpy()
+    theirs = tensor(x).requires_grad_()
+    want = getattr(F, name)(theirs)
+    # No tail may lose more digits than x's last bit moves. Only gelu's does, as PyTorch's: it is 1 + erf.
+    sizes = (tensor(x) * (1 if name == "gelu" else slope_of(want, theirs))).abs().nan_to_num(posinf=0).numpy()
     for got in (getattr(sw, name)(x), sw.compile(getattr(sw, name), reference=True)(x)):
         assert got.dtype == dtype
-        np.testing.assert_allclose(got, want, rtol=8 * eps, atol=4 * eps)
+        assert_close(got, want.detach(), sizes)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ["elu", "selu", "celu", "silu", "mish", "sigmoid", "softplus", "logsigmoid"])
+def test_a_slope_keeps_its_digits_in_the_tail(name, dtype):
+    x = np.linspace(3, 60, 40, dtype=dtype) * (1 if name == "logsigmoid" else -1)
+    theirs = tensor(x).requires_grad_()
+    want = slope_of(getattr(F, name)(theirs), theirs).numpy()
+    assert_close(sw.grad(lambda x: getattr(sw, name)(x).sum())(x), want, sizes=abs(x * want))
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_conv_takes_an_activation_by_name(rng, name):
     x, w = normal(rng, (1, 16, 9)), normal(rng, (16, 16, 1))
-    assert_close(sw.conv(x, w, activation=name), getattr(F, name)(F.conv1d(tensor(x), tensor(w))))
+    assert_gives(getattr(F, name)(F.conv1d(tensor(x), tensor(w))), sw.conv, x, w, activation=name)
 
 
 @pytest.mark.parametrize(
@@ -45,8 +61,8 @@ def test_conv_takes_an_activation_by_name(rng, name):
 def test_arguments_mean_what_pytorchs_do(rng, name, options):
     x = normal(rng, (7, 11))
     want = getattr(F, name)(tensor(x), **options)
-    assert_close(getattr(sw, name)(x, **options), want)
-    assert_close(sw.compile(getattr(sw, name))(x, **options), want)
+    assert_gives(want, getattr(sw, name), x, **options)
+    assert_gives(want, sw.compile(getattr(sw, name)), x, **options)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -55,7 +71,7 @@ def test_gelu_has_a_gradient_far_from_zero(approximate, dtype):
     x = np.array([40, 1e30, np.finfo(dtype).max], dtype)
     slopes = sw.grad(lambda x: sw.gelu(x, approximate).sum())
     assert_close(slopes(x), [1, 1, 1])
-    np.testing.assert_allclose(slopes(-x), 0, atol=1e-30)
+    assert_close(slopes(-x), [0, 0, 0])
 
 
 def test_prelu_and_glu(rng):
@@ -74,7 +90,7 @@ def test_prelu_and_glu(rng):
 def test_the_softmax_family(rng, name, axis, layout):
     x = normal(rng, (3, 37, 5, 70), layout=layout)
     x *= 30
-    assert_close(assert_matches_reference(getattr(sw, name), x, axis), getattr(torch, name)(tensor(x), axis))
+    assert_matches_reference(getattr(sw, name), x, axis, want=getattr(torch, name)(tensor(x), axis))
 
 
 def test_the_softmax_family_at_infinity():
@@ -91,6 +107,6 @@ def test_batch_norm(rng, shape, layout):
     variance = rng.uniform(0.1, 2, 19)
     for affine in ((), (weight,), (weight, bias), (None, bias)):
         want = F.batch_norm(*map(tensor, (x, mean, variance, *affine)), eps=0.01)
-        assert_close(sw.batch_norm(x, mean, variance, *affine, eps=0.01), want)
+        assert_gives(want, sw.batch_norm, x, mean, variance, *affine, eps=0.01)
     with pytest.raises(sw.ShapeError, match=r"running_var.*\(18,\).*19 channels"):
         sw.batch_norm(x, mean, variance[1:])

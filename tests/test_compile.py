@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from support import assert_close, normal, run_python
+from support import assert_gives, assert_is_result, normal, run_python
 
 import stridewise as sw
 
@@ -165,7 +165,7 @@ def test_the_reference_runs_no_kernel(rng, capsys):
     with sw.profile() as profile:
         y = fn(x)
     assert not profile.steps
-    assert_close(y, sw.conv(x, w, activation="relu"))
+    assert_gives(y, sw.conv, x, w, activation="relu")
     assert fn.explain(x).count("reference") == 2
 
 
@@ -233,7 +233,7 @@ def test_a_weight_that_each_trace_derives_is_kept_once_for_all_shapes(rng, wrap,
     tracemalloc.start()
     for rows in (19, 18, 17):
         x = normal(rng, (rows, 700), "f8")
-        assert_close(fn(x), x @ np.asarray(derive(w)))
+        assert_is_result(fn(x), sw.matmul, x, np.asarray(derive(w)))
     gc.collect()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()

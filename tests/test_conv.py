@@ -2,7 +2,15 @@ import numpy as np
 import pytest
 import scipy.signal
 from conv_cases import KINDS, draw_case, torch_conv
-from support import LAYOUTS, assert_close, assert_matches_reference, laid_out, normal, pick, steps
+from support import (
+    LAYOUTS,
+    assert_gives,
+    assert_matches_reference,
+    laid_out,
+    normal,
+    pick,
+    steps,
+)
 
 import stridewise as sw
 
@@ -14,8 +22,8 @@ pytestmark = pytest.mark.kernels
 def test_matches_pytorch_and_the_reference(rng, kind):
     x, w, b, options = draw_case(rng, kind)
     want = torch_conv(x, w, b, **options)
-    assert_close(sw.conv(x, w, b, **options), want)
-    assert_close(assert_matches_reference(lambda x: sw.conv(x, w, b, **options), x), want)
+    assert_gives(want, sw.conv, x, w, b, **options)
+    assert_matches_reference(lambda x: sw.conv(x, w, b, **options), x, want=want)
 
 
 @pytest.mark.draws(4)
@@ -32,7 +40,7 @@ def test_nan_and_inf_spoil_only_the_windows_that_hold_them(rng, kind):
 def test_every_count_of_rows_in_a_tile(rng, rows, groups):
     x, w = normal(rng, (2, 20, 1, rows), layout="last"), normal(rng, (20, 20 // groups, 1, 3))
     want = torch_conv(x, w, padding=[(0, 0), (1, 1)], groups=groups)
-    assert_close(sw.conv(x, w, padding=(0, 1), groups=groups), want)
+    assert_gives(want, sw.conv, x, w, padding=(0, 1), groups=groups)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +55,7 @@ def test_every_count_of_rows_in_a_tile(rng, rows, groups):
 )
 def test_shapes_that_are_cut_into_many_tasks(rng, x, w, options):
     x, w = normal(rng, x, layout="last"), normal(rng, w)
-    assert_close(sw.conv(x, w, **options), torch_conv(x, w, **options))
+    assert_gives(torch_conv(x, w, **options), sw.conv, x, w, **options)
 
 
 @pytest.mark.draws(4)
@@ -59,7 +67,7 @@ def test_padding_modes_follow_numpy(rng, mode):
     )
     padding = [tuple(rng.integers(0, 7, 2).tolist()) for _ in range(2)]
     want = torch_conv(np.pad(x, [(0, 0), (0, 0), *padding], mode), w, padding=[(0, 0)] * 2)
-    assert_close(sw.conv(x, w, padding=padding, padding_mode=mode), want)
+    assert_gives(want, sw.conv, x, w, padding=padding, padding_mode=mode)
 
 
 @pytest.mark.parametrize(
@@ -74,8 +82,8 @@ def test_padding_modes_have_two_names(rng, ours, same):
 @pytest.mark.parametrize("mode", ["valid", "same", "full"])
 def test_a_flipped_kernel_is_scipys_convolution(rng, size, mode):
     x, w = normal(rng, (9, 8)), normal(rng, (size, 3))
-    got = sw.conv(x[None, None], w[None, None], padding=mode, flip_kernel=True)
-    assert_close(got[0, 0], scipy.signal.convolve(x, w, mode, method="direct"))
+    want = scipy.signal.convolve(x, w, mode, method="direct")
+    assert_gives(want[None, None], sw.conv, x[None, None], w[None, None], padding=mode, flip_kernel=True)
 
 
 @pytest.mark.parametrize(("side", "count"), [(5, 2), (20, 1)])
@@ -116,9 +124,8 @@ def test_broadcast_inputs_and_weights(rng, groups):
     for axis in range(4):
         x, w = (normal(rng, shape) for shape in ((2, 16, 6, 6), (16, 16 // groups, 3, 3)))
         x, w = (np.broadcast_to(laid_out(rng, a.take([0], axis)), a.shape) for a in (x, w))
-        assert_close(
-            sw.conv(x, w, padding=1, groups=groups), torch_conv(x, w, padding=[(1, 1)] * 2, groups=groups)
-        )
+        want = torch_conv(x, w, padding=[(1, 1)] * 2, groups=groups)
+        assert_gives(want, sw.conv, x, w, padding=1, groups=groups)
 
 
 def test_empty_batches_and_channels():

@@ -7,16 +7,25 @@ import numpy as np
 import pytest
 import torch.nn.functional as F
 from conv_cases import KINDS, draw_case, torch_conv, torch_gradients
-from support import assert_close, assert_matches_reference, guarded, normal, pick, run_python, steps, tensor
+from oracle import pulled_back
+from support import (
+    assert_close,
+    assert_gives,
+    assert_matches_reference,
+    guarded,
+    normal,
+    pick,
+    run_python,
+    steps,
+    tensor,
+)
+from terms import term_sizes
 
 import stridewise as sw
 from stridewise.backends.cpu.algorithms import weight_product
 from stridewise.backends.shared import long_sums
 
 pytestmark = pytest.mark.kernels
-
-# Winograd's transforms and the FFT round more than a plain sum does.
-TOLERANCES = {"float32": 4e-5, "float64": 1e-12}
 
 
 def like(rng, y):
@@ -25,13 +34,12 @@ def like(rng, y):
 
 
 def check_with_gradients(rng, x, w, b, options, algorithm="auto"):
-    tolerance = TOLERANCES[x.dtype.name]
-    y, pullback = sw.vjp(lambda x, w: sw.conv(x, w, b, algorithm=algorithm, **options), x, w)
-    assert_close(y, torch_conv(x, w, b, **options), tolerance)
+    want = torch_conv(x, w, b, **options)
+    conv = partial(sw.conv, bias=b, algorithm=algorithm, **options)
+    y, pullback = sw.vjp(conv, x, w)
     dy = like(rng, y)
-    for got, want in zip(pullback(dy), torch_gradients(dy, x, w, **options), strict=True):
-        # A lone sum may nearly cancel.
-        assert_close(got, want, tolerance if got.size > 4 else 30 * tolerance)
+    wanted = want, *torch_gradients(dy, x, w, **options)
+    sw.tree_map(assert_close, (y, *pullback(dy)), wanted, term_sizes(pulled_back(conv), dy, x, w))
 
 
 @pytest.mark.draws(25)
@@ -79,7 +87,7 @@ def test_nan_and_inf_spoil_only_what_the_plain_formula_spoils(rng, kind):
     for call in calls:
         got, want = call(**options), call(**options, algorithm="reference")
         np.testing.assert_array_equal(np.isfinite(got), np.isfinite(want))
-        assert_close(*(np.where(np.isfinite(want), y, 0) for y in (got, want)), 1e-3)
+        assert_close(*(np.where(np.isfinite(want), y, 0) for y in (got, want)), term_sizes(call, **options))
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])
@@ -91,12 +99,12 @@ def test_operands_that_are_one_broadcast_number(layout, channels, outputs, group
     for stride in (1, 2):
         options = {"groups": groups, "stride": stride, "padding": [(1, 1)] * 2}
         ones = np.broadcast_to(np.float32(1), x.shape)
-        assert_close(y := sw.conv(ones, w, **options), torch_conv(ones, w, **options))
+        assert_gives(y := torch_conv(ones, w, **options), sw.conv, ones, w, **options)
         dy = np.broadcast_to(np.float32(2), y.shape)
         for x_given in (x, ones):
             dx, dw = torch_gradients(dy, x_given, w, **options)
-            assert_close(sw.conv_grad_weight(dy, x_given, w.shape, **options), dw)
-        assert_close(sw.conv_grad_input(dy, w, x.shape, **options), dx)
+            assert_gives(dw, sw.conv_grad_weight, dy, x_given, w.shape, **options)
+        assert_gives(dx, sw.conv_grad_input, dy, w, x.shape, **options)
 
 
 @pytest.mark.cpu
@@ -111,12 +119,14 @@ def test_winograd_matches_pytorch(rng):
 
 
 @pytest.mark.cpu
-def test_auto_keeps_float32_error_under_1e_4_on_a_deep_sum_far_from_zero(rng):
+def test_winograd_stays_accurate_on_a_deep_sum_far_from_zero(rng):
     x, w = normal(rng, (2, 256, 28, 28), layout="last") + 3, normal(rng, (64, 256, 3, 3))
     with sw.profile() as profile:
         y = sw.conv(x, w, padding=1)
     assert "winograd" in [step.algorithm for step in profile.steps]
-    assert_close(y, torch_conv(x, w, padding=[(1, 1)] * 2), 1e-4)
+    assert_close(
+        y, torch_conv(x, w, padding=[(1, 1)] * 2), term_sizes(sw.conv, x, w, padding=1, algorithm="direct")
+    )
 
 
 @pytest.mark.draws(8)
@@ -130,12 +140,7 @@ def test_conv_transpose_matches_pytorch(rng, kind):
     ]
     b = normal(rng, w.shape[1] * options["groups"], x.dtype)
     want = getattr(F, f"conv_transpose{x.ndim - 2}d")(tensor(x), tensor(w), tensor(b), **options)
-    tolerance = TOLERANCES[x.dtype.name]
-    assert_close(
-        assert_matches_reference(lambda x: sw.conv_transpose(x, w, b, **options), x, tolerance=tolerance),
-        want,
-        tolerance,
-    )
+    assert_matches_reference(lambda x: sw.conv_transpose(x, w, b, **options), x, want=want)
 
 
 def test_conv_transpose_with_output_padding_beyond_the_stride():
@@ -164,9 +169,10 @@ def test_the_gradient_functions_are_the_pullback(rng, mode):
     y, pullback = sw.vjp(partial(sw.conv, **options), x, w)
     dy = like(rng, y)
     dx, dw = pullback(dy)
-    assert_close(sw.conv_grad_input(dy, w, x.shape, **options), dx)
-    assert_close(sw.conv_grad_weight(dy, x, w.shape, **options), dw)
-    assert (dx * x).sum() == pytest.approx((dy * y).sum(), rel=1e-4) == (dw * w).sum()
+    assert_gives(dx, sw.conv_grad_input, dy, w, x.shape, **options)
+    assert_gives(dw, sw.conv_grad_weight, dy, x, w.shape, **options)
+    for gradient, array in ((dx, x), (dw, w)):
+        assert_close((gradient * array).sum(), (dy * y).sum(), abs(dy * y).sum())
 
 
 def test_bad_arguments_name_their_cause():
@@ -266,15 +272,15 @@ def test_strided_vectors_end_at_their_last_cell(step, dtype):
         ((1, 8, 300, 300), (8, 1, 300, 300), 8),
     ],
 )
-def test_very_long_sums_stay_under_1e_4(x, w, groups):
+def test_very_long_sums_stay_accurate(x, w, groups):
     y = sw.conv(np.full(x, 0.1, np.float32), np.ones(w, np.float32), groups=groups)
-    assert_close(y, np.full(y.shape, 0.1 * np.prod(w[1:])), 1e-4)
+    assert_close(y, np.full(y.shape, 0.1 * np.prod(w[1:])))
 
 
 @pytest.mark.parametrize("x", [(1, 16, 2, 100_001), (1, 16, 4, 129, 131)])
-def test_a_weight_gradient_over_long_inner_axes_stays_under_1e_4(x):
+def test_a_weight_gradient_over_long_inner_axes_stays_accurate(x):
     dw = sw.conv_grad_weight(np.ones(x, np.float32), np.full(x, 0.1, np.float32), (16, 16, *[1] * len(x[2:])))
-    assert_close(dw, np.full(dw.shape, 0.1 * np.prod(x[2:])), 1e-4)
+    assert_close(dw, np.full(dw.shape, 0.1 * np.prod(x[2:])))
 
 
 @pytest.mark.draws(12)

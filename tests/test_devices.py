@@ -14,7 +14,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from oracle import pulled_back
-from support import LAYOUTS, assert_close, normal, run_python
+from support import LAYOUTS, assert_close, assert_is_result, normal, run_python
+from terms import term_sizes
 
 import stridewise as sw
 from stridewise.graph.devices import why_not
@@ -89,22 +90,36 @@ def on(queue, tree):
     return sw.tree_map(lambda x: x.with_queue(queue) if isinstance(x, cl.array.Array) else x, there(tree))
 
 
-def assert_same(got, want, queue=None):
+def fetched(tree, queue=None):
+    """The host's copy of a tree of arrays, which must be on that queue."""
+
+    def fetch(array):
+        assert isinstance(array, cl.array.Array)
+        assert array.queue == (queue or opencl.default().commands)
+        return sw.to_numpy(array)
+
+    return sw.tree_map(fetch, tree)
+
+
+def assert_same(got, want, queue=None, sizes=None):
     """A tree of arrays on that queue has the values and types of one on the host."""
 
-    def compare(a, b):
-        assert isinstance(a, cl.array.Array)
-        assert a.queue == (queue or opencl.default().commands)
+    def compare(a, b, sizes):
         assert a.dtype == b.dtype
-        assert_close(sw.to_numpy(a), b)
+        assert_close(a, b, sizes)
 
-    sw.tree_map(compare, got, want)
+    sw.tree_map(compare, fetched(got, queue), want, want if sizes is None else sizes)
+
+
+def assert_same_as(got, fn, *args, queue=None, **options):
+    """It is what the reference makes of that call on the host."""
+    assert_same_as(got, fn, *args, **options), queue, term_sizes(fn, *args, **options)
 
 
 def check_operation(name, queue):
     *args, keywords = CALLS.get(name, (X, {}))
     function = partial(getattr(sw, name), **keywords)
-    assert_same(function(*on(queue, args)), reference(function)(*args), queue)
+    assert_same_as(function(*on(queue, args)), function, *args, queue=queue)
 
 
 def view_like(x):
@@ -190,26 +205,26 @@ def test_every_operation(queue, name):
 def test_every_algorithm(algorithm):
     x, w = there((X, W))
     assert algorithm in (*sw.conv_algorithms(x, w), "fastest")
-    assert_same(sw.conv(x, w, algorithm=algorithm), reference(sw.conv)(X, W))
+    assert_same_as(sw.conv(x, w, algorithm=algorithm), sw.conv, X, W)
 
 
 @pytest.mark.parametrize(
     "cut", [np.s_[1:], np.s_[:, :, 1:, 2:], np.s_[..., ::3], np.s_[::-1, :, ::-1], np.s_[1:1]], ids=str
 )
 def test_pyopencls_views(cut):
-    assert_same(sw.conv(there(X)[cut], there(W)), reference(sw.conv)(X[cut], W))
+    assert_same_as(sw.conv(there(X)[cut], there(W)), sw.conv, X[cut], W)
 
 
 def test_the_result_has_the_memory_order_of_x():
     last = X.transpose(0, 2, 3, 1).copy()
     y = sw.conv(there(last).transpose((0, 3, 1, 2)), there(W))
-    assert_close(y.transpose((0, 2, 3, 1)).get(), reference(sw.conv)(X, W).transpose(0, 2, 3, 1))
+    assert_is_result(y.transpose((0, 2, 3, 1)).get().transpose(0, 3, 1, 2), sw.conv, X, W)
 
 
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
 def test_half_floats(half):
     x = X.astype(half)
-    assert_same(sw.conv(there(x), there(W)), reference(sw.conv)(x, W))
+    assert_same_as(sw.conv(there(x), there(W)), sw.conv, x, W)
 
 
 def test_integers_wrap_as_numpys_do(monkeypatch):
@@ -255,11 +270,8 @@ def test_a_small_gpu_takes_the_largest_tiles(rng, other_queue, group_size, layou
     """With an H100's schedules, only a vast convolution would."""
     opencl.driver_of(other_queue).properties = devices.H100._replace(group_size=group_size, items_to_fill=2)
     x, w = normal(rng, (2, 17, 11, 11), layout=layout), normal(rng, (61, 17, 2, 3))
-    assert_same(
-        sw.conv(*on(other_queue, (x, w)), padding="same"),
-        reference(sw.conv)(x, w, padding="same"),
-        other_queue,
-    )
+    y = sw.conv(*on(other_queue, (x, w)), padding="same")
+    assert_same_as(y, sw.conv, x, w, padding="same", queue=other_queue)
 
 
 @pytest.mark.slow
@@ -283,10 +295,8 @@ def test_a_step_with_very_many_operands_fits_the_devices_limit_on_arguments(queu
 
     monkeypatch.setattr(opencl._Queue, "launch", measured)
     terms = [np.float32(i) * X for i in range(70)]
-    assert_same(
-        sw.compile(lambda x, w, terms: sum(terms, sw.conv(x, w, padding=1)))(*there((X, W, terms))),
-        sum(terms, reference(sw.conv)(X, W, padding=1)),
-    )
+    function = sw.compile(lambda x, w, terms: sum(terms, sw.conv(x, w, padding=1)))
+    assert_same_as(function(*there((X, W, terms))), function, X, W, terms)
     assert max(sizes) <= 1024  # What OpenCL promises.
 
 
@@ -299,21 +309,21 @@ def test_out_is_written_and_nothing_beside_it(rng, queue, layout):
     whole = cl.array.Array(queue, out.base_data.size // 4, np.float32, data=out.base_data)
     before = whole.get()
     assert sw.conv(there(X), there(W), padding=1, out=out) is out
-    assert_same(out, reference(sw.conv)(X, W, padding=1))
+    assert_same_as(out, sw.conv, X, W, padding=1)
     assert (whole.get() != before).sum() == X.size
 
 
 def test_out_may_overlap_x(queue):
-    want = reference(sw.conv)(X, W, padding=1)
+    conv = partial(sw.conv, padding=1)
     x = there(X)
-    assert_same(sw.conv(x, there(W), padding=1, out=x), want)
+    assert_same_as(conv(x, there(W), out=x), conv, X, W)
     memory = there(np.concatenate([X, X[:1]]))
-    assert_same(sw.conv(memory[:2], there(W), padding=1, out=memory[1:]), want)
+    assert_same_as(conv(memory[:2], there(W), out=memory[1:]), conv, X, W)
     memory = there(np.concatenate([X, X[:1]]))
     part = cl.array.Array(queue, X.shape, X.dtype, data=memory.data.get_sub_region(X[0].nbytes, X.nbytes))
-    assert_same(sw.conv(memory[:2], there(W), padding=1, out=part), want)
+    assert_same_as(conv(memory[:2], there(W), out=part), conv, X, W)
     pooled = sw.relu(there(abs(X)))
-    assert_same(sw.conv(pooled, there(W), padding=1, out=pooled), reference(sw.conv)(abs(X), W, padding=1))
+    assert_same_as(conv(pooled, there(W), out=pooled), conv, abs(X), W)
 
 
 # Gradients and compile
@@ -324,12 +334,12 @@ def test_out_may_overlap_x(queue):
 )
 def test_gradients(transform):
     function = sw.value_and_grad(loss, argnums=(0, 1))
-    assert_same(transform(function)(*there((W, X))), reference(function)(W, X))
+    assert_same_as(transform(function)(*there((W, X))), function, W, X)
 
 
 def test_nested_gradients():
     function = sw.grad(lambda x: (sw.grad(lambda x: sw.tanh(x).sum())(x) ** 2).sum())
-    assert_same(function(there(X)), reference(function)(X))
+    assert_same_as(function(there(X)), function, X)
 
 
 def test_an_eager_gradient_may_branch_and_close_over_arrays():
@@ -340,17 +350,16 @@ def test_an_eager_gradient_may_branch_and_close_over_arrays():
 
 def test_a_pullback_is_called_later_and_inside_compile():
     y, pullback = sw.vjp(block, *there((X, W)))
-    want = reference(pulled_back(block))(ROWS, X, W)
-    assert_same((y, *pullback(there(ROWS))), want)
-    assert_same(sw.compile(pullback)(there(ROWS)), want[1:])
+    assert_same_as((y, *pullback(there(ROWS))), pulled_back(block), ROWS, X, W)
+    assert_same_as((y, *sw.compile(pullback)(there(ROWS))), pulled_back(block), ROWS, X, W)
 
 
 def test_a_compiled_function_closes_over_host_and_device_arrays():
     w = there(W)
-    function, want = sw.compile(lambda x: block(x, w) * GAINS), reference(block)(X, W) * GAINS
-    assert_same(function(there(X)), want)
+    function = sw.compile(lambda x: block(x, w) * GAINS)
+    assert_same_as(function(there(X)), lambda x: block(x, W) * GAINS, X)
     w.fill(0)
-    assert_same(function(there(X[:1])), want[:1])
+    assert_same_as(function(there(X[:1])), lambda x: block(x, W) * GAINS, X[:1])
     assert_same(sw.compile(lambda scale: w + scale)(2.0), np.full_like(W, 2))
 
 
@@ -368,18 +377,18 @@ def test_floats_and_seeds_are_read_afresh():
         results = [function(x, p, np.array(seed)) for p, seed in [(0.25, 1), (0.5, 2)]]
     assert profile.plans == 1
     results.append(function(x, 0.5, there(np.array(3))))
-    assert_same(results, [reference(noisy)(X, *rest) for rest in [(0.25, 1), (0.5, 2), (0.5, 3)]])
+    assert_same_as(results, lambda x: [noisy(x, *rest) for rest in [(0.25, 1), (0.5, 2), (0.5, 3)]], X)
 
 
 def test_tuning():
-    assert_same(sw.compile(block, tune=True)(*there((X, W))), reference(block)(X, W))
+    assert_same_as(sw.compile(block, tune=True)(*there((X, W))), block, X, W)
 
 
 def test_the_profile_has_the_devices_times():
     function, (x, w) = sw.compile(block), there((np.tile(X, (1, 1, 8, 8)), W))
     with sw.profile() as profile:
         y = function(x, w)
-    assert_same(y, reference(block)(sw.to_numpy(x), W))
+    assert_same_as(y, block, sw.to_numpy(x), W)
     assert all(step.seconds > 0 for step in profile.steps)
     assert max(profile.steps, key=lambda step: step.seconds).name.startswith("conv")
 
@@ -394,7 +403,7 @@ def test_a_plan_neither_waits_for_the_device_nor_copies_to_the_host(other_queue,
         patch.delattr(cl, "enqueue_copy")
         updated = pool.submit(step, w, x, 0.5).result(timeout=60)
         assert waits(updated)
-    assert_same(updated, W - 0.5 * reference(sw.grad(loss))(W, X), other_queue)
+    assert_same_as(updated, lambda w, x: w - 0.5 * sw.grad(loss)(w, x), W, X, queue=other_queue)
 
 
 def test_a_call_waits_for_work_on_other_queues(queue, other_queue):
@@ -415,7 +424,7 @@ def test_other_queues_wait_for_results_and_for_inputs_to_be_read(queue, other_qu
         sw.softmax(x, out=out)
         assert all(map(waits, (x, y, out)))
         copies = [sw.relu(array.with_queue(queue)) for array in (y, out)]
-    assert_same(copies, [reference(sw.softmax)(X)] * 2)
+    assert_same_as(copies, lambda x: [sw.softmax(x)] * 2, X)
 
 
 def test_memory_that_another_queue_reads_is_not_reused(other_queue):
@@ -433,7 +442,8 @@ def test_an_out_of_order_queue(queue):
         queue.context, properties=cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
     )
     function, (w, x) = sw.compile(sw.grad(loss)), on(unordered, (W, X))
-    assert_same([function(w, x) for _ in range(20)], [reference(sw.grad(loss))(W, X)] * 20, unordered)
+    for gradient in [function(w, x) for _ in range(20)]:
+        assert_same_as(gradient, sw.grad(loss), W, X, queue=unordered)
 
 
 def test_threads_share_kernels_queues_and_arrays(queue, other_queue):
@@ -445,7 +455,7 @@ def test_threads_share_kernels_queues_and_arrays(queue, other_queue):
 
     with ThreadPoolExecutor(4) as pool:
         for number, y in enumerate(pool.map(work, range(40))):
-            assert_close(y, reference(block)(X * number, W))
+            assert_is_result(y, block, X * number, W)
 
 
 def test_warm_calls_take_their_memory_from_the_pool(other_queue):
@@ -557,9 +567,8 @@ def test_python_floats_and_gradients_need_no_float64(narrow_queue):
         gradient = sw.grad(lambda x: (sw.dropout(sw.group_norm(x, 2, eps=eps), rate, seed=1) ** 3).mean())(x)
         return np.minimum(gradient * (1 - rate) ** 2 / np.sqrt(eps), 1e300 * rate)
 
-    assert_same(
-        sw.compile(step)(on(narrow_queue, X), 0.25, 1e-3), reference(step)(X, 0.25, 1e-3), narrow_queue
-    )
+    got = sw.compile(step)(on(narrow_queue, X), 0.25, 1e-3)
+    assert_same_as(got, step, X, 0.25, 1e-3, queue=narrow_queue)
 
 
 def test_float64_on_a_device_without_it(narrow_queue, monkeypatch):

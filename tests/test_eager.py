@@ -1,10 +1,13 @@
 """The rules that every operation follows: kinds of array, types, and `out=`."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from support import LAYOUTS, assert_close, normal
+from terms import term_sizes
 
 import stridewise as sw
 
@@ -12,17 +15,18 @@ import stridewise as sw
 @pytest.fixture
 def case(rng):
     x, w = normal(rng, (2, 16, 9, 10)), normal(rng, (16, 16, 3, 3))
-    return x, w, sw.compile(sw.conv, reference=True)(x, w, padding=1)
+    want, sizes = sw.compile(sw.conv, reference=True)(x, w, padding=1), term_sizes(sw.conv, x, w, padding=1)
+    return x, w, partial(assert_close, want=want, sizes=sizes)
 
 
 def test_unaligned_byte_swapped_and_read_only_inputs(case):
-    x, w, want = case
+    x, w, assert_is_conv = case
     unaligned = np.frombuffer(b"." + x.tobytes(), x.dtype, offset=1).reshape(x.shape)
     record = np.zeros(x.shape, [("flag", "u1"), ("value", "f4")])
     record["value"] = x
     for odd in (unaligned, x.astype(">f4"), record["value"]):
-        assert_close(sw.conv(odd, w.astype(">f4"), padding=1), want)
-        assert_close(sw.compile(lambda x: sw.conv(x, w, padding=1))(odd), want)
+        assert_is_conv(sw.conv(odd, w.astype(">f4"), padding=1))
+        assert_is_conv(sw.compile(lambda x: sw.conv(x, w, padding=1))(odd))
 
 
 @pytest.mark.parametrize(
@@ -49,7 +53,7 @@ def test_half_floats_are_stored_as_they_are(rng, operation, half):
     x, w = normal(rng, (2, 16, 9, 10), half, "last"), normal(rng, (16, 16, 3, 3), half)
     y = operation(x, w)
     assert y.dtype == half
-    assert_close(y, operation(x.astype(np.float32), w.astype(np.float32)))
+    assert_close(y, operation(x.astype(np.float32), w.astype(np.float32)), term_sizes(operation, x, w))
 
 
 def test_half_floats_are_summed_in_float32():
@@ -57,12 +61,12 @@ def test_half_floats_are_summed_in_float32():
 
 
 def test_a_torch_tensor_gives_a_torch_tensor(case):
-    x, w, want = case
+    x, w, assert_is_conv = case
     x, w = torch.from_numpy(x), torch.from_numpy(w).requires_grad_()
     with torch.no_grad():
         for y in (sw.conv(x, w, padding=1), sw.compile(sw.conv)(x, w, padding=1)):
             assert isinstance(y, torch.Tensor)
-            assert_close(y.numpy(), want)
+            assert_is_conv(y.numpy())
     assert sw.conv(x, w).requires_grad
 
 
@@ -92,17 +96,17 @@ def test_surplus_and_unknown_arguments_are_pythons_errors():
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_out_at_any_strides(rng, case, layout):
-    x, w, want = case
+    x, w, assert_is_conv = case
     out = normal(rng, x.shape, layout=layout)
     assert sw.conv(x, w, padding=1, out=out) is out
-    assert_close(out, want)
+    assert_is_conv(out)
     assert_close(sw.relu(x, out=out), np.maximum(x, 0))
 
 
 def test_out_may_overlap_an_input_or_be_byte_swapped(case):
-    x, w, want = case
-    assert_close(sw.conv(x, w, padding=1, out=np.empty(x.shape, ">f4")), want)
-    assert_close(sw.conv(x, w, padding=1, out=x), want)
+    x, w, assert_is_conv = case
+    assert_is_conv(sw.conv(x, w, padding=1, out=np.empty(x.shape, ">f4")))
+    assert_is_conv(sw.conv(x, w, padding=1, out=x))
     line = np.arange(100.0)
     assert sw.relu(line, out=line[::-1]).tolist() == list(range(100))
 

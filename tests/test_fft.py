@@ -2,7 +2,8 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support import assert_close, normal, pick
+from support import assert_close, assert_gives, normal, pick
+from terms import term_sizes
 
 import stridewise as sw
 from stridewise.backends.cpu.algorithms import fft
@@ -34,7 +35,8 @@ def draw_case(rng):
 def check(x, w, **options):
     y = sw.conv(x, w, algorithm="fft", **options)
     assert y.dtype == x.dtype
-    assert_close(y, sw.conv(x.astype(np.float64), w.astype(np.float64), algorithm="reference", **options))
+    want = sw.conv(x.astype(np.float64), w.astype(np.float64), algorithm="reference", **options)
+    assert_close(y, want, term_sizes(sw.conv, x, w, algorithm="fft", **options))
 
 
 def chosen(x, w, **options):
@@ -62,8 +64,8 @@ def test_non_finite_values_spoil_just_what_they_spoil_in_the_plain_formula(rng, 
 @pytest.mark.parametrize("stride", [1, 2])
 def test_input_gradient(rng, stride):
     dy, w = normal(rng, (2, 4, 50)), normal(rng, (4, 3, 21))
-    got, want = (sw.conv_transpose(dy, w, stride=stride, groups=2, algorithm=a) for a in ("fft", "reference"))
-    assert_close(got, want)
+    want = sw.conv_transpose(dy, w, stride=stride, groups=2, algorithm="reference")
+    assert_gives(want, sw.conv_transpose, dy, w, stride=stride, groups=2, algorithm="fft")
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -77,7 +79,7 @@ def test_huge_values_do_not_overflow(rng, dtype):
 def test_a_huge_image_leaves_the_others_exact(rng):
     x, w = normal(rng, (2, 1, 300), np.float64), normal(rng, (1, 1, 40), np.float64)
     x *= np.reshape([1e305, 1e-100], (2, 1, 1))
-    assert_close(sw.conv(x, w, algorithm="fft")[1:], sw.conv(x[1:], w, algorithm="reference"))
+    check(x, w)
 
 
 def test_a_huge_value_that_no_window_reads_costs_no_accuracy(rng):

@@ -1,12 +1,18 @@
 """The passes: what they fuse and fold, and that any graph keeps its values through them."""
 
 import re
-from functools import partial
 
 import numpy as np
 import pytest
 from oracle import pulled_back
-from support import assert_close, assert_matches_reference, normal, pick, steps
+from support import (
+    assert_gives,
+    assert_is_result,
+    assert_matches_reference,
+    normal,
+    pick,
+    steps,
+)
 
 import stridewise as sw
 
@@ -79,8 +85,7 @@ def test_a_chain_of_broadcasts_and_all_its_gradients_are_one_pass(rng, layout):
             got = sw.compile(fn)(*arrays, *operands)
         (step,) = [step for step in profile.steps if step.bytes > x.nbytes / 2]
         assert step.bytes == pytest.approx(passes * x.nbytes, rel=0.1)
-        want = sw.compile(fn, reference=True)(*arrays, *operands)
-        sw.tree_map(partial(assert_close, tolerance=1e-4), got, want)
+        assert_is_result(got, fn, *arrays, *operands)
 
 
 def test_light_work_is_done_as_a_depthwise_convolution_loads_but_not_on_its_padding(rng):
@@ -197,9 +202,7 @@ def test_random_graphs_match_the_reference(rng):
     channels, side = pick(rng, 1, 3, 8, 21), pick(rng, 1, 5, 19)
     x = normal(rng, (pick(rng, 1, 2), channels, side, side), np.float64, layout=None)
     fn = random_graph(rng, channels)
-    for got, want in zip(sw.compile(fn)(x), sw.compile(fn, reference=True)(x), strict=True):
-        assert got.strides == want.strides
-        np.testing.assert_allclose(got, want, rtol=1e-9, atol=1e-9)
+    assert_matches_reference(fn, x)
 
 
 @pytest.mark.draws(12)
@@ -212,9 +215,8 @@ def test_gradients_of_random_graphs_match_the_reference(rng):
     def gradient(x, dy):
         return sw.vjp(fn, x)[1](dy)[0]
 
-    want = sw.compile(gradient, reference=True)(x, dy)
-    for got in (gradient(x, dy), sw.compile(gradient)(x, dy)):
-        np.testing.assert_allclose(got, want, rtol=1e-9, atol=1e-9)
+    assert_is_result(gradient(x, dy), gradient, x, dy)
+    assert_matches_reference(gradient, x, dy)
 
 
 def normalised_blocks(weights, x):
@@ -235,7 +237,7 @@ def test_a_training_step_stores_one_array_for_each_layer(rng):
         return float(re.search(r"([\d.]+) MB of buffers", text)[1]) * 1e6
 
     assert buffers(8) - buffers(4) < 1.2 * 4 * blocks(rng, 0)[1].nbytes
-    assert_matches_reference(sw.grad(normalised_blocks), *blocks(rng, 3), tolerance=1e-4)
+    assert_matches_reference(sw.grad(normalised_blocks), *blocks(rng, 3))
 
 
 @pytest.mark.cpu
@@ -253,4 +255,4 @@ def test_recomputing_changes_no_layout():
         return (x * 2 + 1) * 3 + y * z * z
 
     x, y, z = np.random.default_rng(0).standard_normal((3, 64, 64))
-    assert np.allclose(sw.compile(formula)(x.T, y, z), formula(x.T, y, z))
+    assert_gives(formula(x.T, y, z), sw.compile(formula), x.T, y, z)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch.nn.functional as F
 from oracle import assert_matches_pytorch, draw_image
-from support import assert_close, laid_out, normal, pick
+from support import assert_close, assert_gives, laid_out, normal, pick
 
 import stridewise as sw
 
@@ -45,7 +45,7 @@ def test_a_cubic_volume_is_the_product_of_its_axes(rng):
     grid = rng.uniform(-1.2, 1.2, (1, 1, 1, 9, 3))
     sample = partial(sw.compile(sw.grid_sample, reference=True), mode="cubic")
     want = sample(line, grid[:, 0, 0, :, 2:])[:, :, None] * sample(image, grid[:, 0, ..., :2])
-    assert_close(sample(line[..., None, None] * image[:, :, None], grid)[:, :, 0], want)
+    assert_gives(want[:, :, None], sample, line[..., None, None] * image[:, :, None], grid)
 
 
 @pytest.mark.parametrize("align_corners", [False, True])

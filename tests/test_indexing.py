@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from oracle import pulled_back
-from support import assert_close, assert_matches_reference, laid_out, normal, pick, steps
+from support import assert_close, assert_gives, assert_matches_reference, laid_out, normal, pick, steps
 
 import stridewise as sw
 
@@ -25,7 +25,7 @@ def assert_moves_as_numpy(rng, ours, theirs, x):
     if x.dtype.kind == "f":
         dy, numbers = normal(rng, want.shape, x.dtype, None), np.arange(1, x.size + 1).reshape(x.shape)
         sums = np.bincount(np.ravel(theirs(numbers)), dy.ravel(), x.size + 1)
-        assert_close(sw.vjp(ours, x)[1](dy)[0], sums[1:].reshape(x.shape))
+        assert_gives((want, sums[1:].reshape(x.shape)), pulled_back(ours), dy, x)
 
 
 @pytest.mark.draws(6)
@@ -64,7 +64,7 @@ def test_padding_folds_into_the_next_window(rng, name):
     def fn(x):
         return operation(sw.pad(x, widths, constant_values=fill))
 
-    assert_close(sw.compile(fn)(x), fn(x))
+    assert_gives(fn(x), sw.compile(fn), x)
     assert len(steps(fn, x)) == len(steps(lambda x: operation(x), x))
 
 
@@ -77,7 +77,7 @@ def test_a_border_that_repeats_cells_folds_into_pooling(rng, name, mode):
         return AFTER_PADDING[name][1](sw.pad(x, [(0, 0), (0, 0), (4, 1), (2, 1)], mode))
 
     x = normal(rng, (2, 4, 9, 11), layout="last")
-    assert_close(sw.compile(fn)(x), fn(x))
+    assert_gives(fn(x), sw.compile(fn), x)
     assert len(steps(fn, x)) == 1
 
 
@@ -109,9 +109,7 @@ def test_folding_changes_no_value_and_no_gradient(rng):
     x = normal(rng, (2, 4, 9, 8), "f8")
     (padded, unpad), dy = sw.vjp(pad, x), normal(rng, operation(pad(x)).shape, "f8")
     y, gradient = pulled_back(operation)(dy, padded)
-    got = sw.compile(pulled_back(lambda x: operation(pad(x))))(dy, x)
-    assert_close(got[0], y)
-    assert_close(got[1], unpad(gradient)[0])
+    assert_gives((y, *unpad(gradient)), sw.compile(pulled_back(lambda x: operation(pad(x)))), dy, x)
 
 
 def test_the_indices_of_a_maximum_count_the_cells_that_pad_added():
@@ -203,7 +201,7 @@ def test_producers_write_straight_into_a_concatenation(rng, layout):
     def fn(x):
         return np.concatenate([sw.relu(sw.conv(x, a)), sw.conv(x, b)], 1)
 
-    assert_close(assert_matches_reference(fn, x), fn(x))
+    assert_matches_reference(fn, x, want=fn(x))
     assert len(steps(fn, x)) == 2
 
 

@@ -17,16 +17,17 @@ pytestmark = pytest.mark.cpu
 partial = functools.partial
 
 
-def assert_close(got, want, tolerance=None):
+def assert_close(got, want):
     assert jax.tree.structure(got) == jax.tree.structure(want)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want)):
         assert isinstance(a, jax.Array)
         assert a.dtype == b.dtype
-        support.assert_close(np.asarray(a), np.asarray(b), tolerance)
+        support.assert_close(np.asarray(a), np.asarray(b))
 
 
-def normal(rng, *shape):
-    return jnp.asarray(rng.standard_normal(shape, np.float32))
+def whole_numbers(rng, *shape):
+    """Their sums are exact in any order, however they cancel."""
+    return jnp.asarray(np.rint(2 * rng.standard_normal(shape, np.float32)))
 
 
 def pooled(x, start, join, size=3, stride=2, padding=1):
@@ -64,8 +65,8 @@ CASES = {
         [(2, 3, 8, 7)],
     ),
     "average pool": (
-        lambda x: swj.avg_pool(x, 3, stride=[2, 2], padding=1),
-        lambda x: pooled(x, 0.0, lax.add) / 9,
+        lambda x: swj.avg_pool(x, 4, stride=[2, 2], padding=1),
+        lambda x: pooled(x, 0.0, lax.add, size=4) / 16,
         [(2, 3, 8, 7)],
     ),
     "upsample": (
@@ -77,17 +78,17 @@ CASES = {
 
 
 def gradients(fn, count):
-    """The sine makes the gradient of the result differ from cell to cell."""
-    return jax.value_and_grad(lambda *args: (jnp.sin(fn(*args)) + 1).sum(), tuple(range(count)))
+    """The square makes the gradient of the result differ from cell to cell."""
+    return jax.value_and_grad(lambda *args: jnp.square(fn(*args) + 1).sum(), tuple(range(count)))
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_values_and_gradients_match_under_jit_vmap_grad(case, rng):
     ours, theirs, shapes = CASES[case]
-    args = [normal(rng, *shape) for shape in shapes]
+    args = [whole_numbers(rng, *shape) for shape in shapes]
     assert_close(ours(*args), theirs(*args))
 
-    args[0], axes = normal(rng, 3, *shapes[0]), (0, *[None] * (len(args) - 1))
+    args[0], axes = whole_numbers(rng, 3, *shapes[0]), (0, *[None] * (len(args) - 1))
     got, want = (jax.jit(jax.vmap(gradients(fn, len(args)), axes))(*args) for fn in (ours, theirs))
     assert_close(got, want)
 
@@ -95,13 +96,13 @@ def test_values_and_gradients_match_under_jit_vmap_grad(case, rng):
 @pytest.mark.parametrize("axes", [(None, 0), (0, 0), (2, None)])
 def test_any_argument_may_be_mapped_along_any_axis(axes, rng):
     shapes = [np.insert(s, a, 3) if a is not None else s for s, a in zip(CASES["depthwise"][2], axes)]
-    args = [normal(rng, *shape) for shape in shapes]
+    args = [whole_numbers(rng, *shape) for shape in shapes]
     got, want = (jax.jit(jax.vmap(gradients(fn, 2), axes))(*args) for fn in (depthwise, their_depthwise))
     assert_close(got, want)
 
 
 def test_maps_nest_and_have_gradients(rng):
-    x, w = normal(rng, 3, 2, 4, 8, 7), normal(rng, 2, 4, 1, 3, 3)
+    x, w = whole_numbers(rng, 3, 2, 4, 8, 7), whole_numbers(rng, 2, 4, 1, 3, 3)
     got, want = (
         jax.jit(gradients(jax.vmap(jax.vmap(fn, (0, None)), (None, 0)), 2))(x, w)
         for fn in (depthwise, their_depthwise)
@@ -110,7 +111,7 @@ def test_maps_nest_and_have_gradients(rng):
 
 
 def test_mapped_images_run_as_one_batch_and_unwanted_gradients_not_at_all(rng):
-    x, w = normal(rng, 5, 2, 4, 8, 7), normal(rng, 4, 1, 3, 3)
+    x, w = whole_numbers(rng, 5, 2, 4, 8, 7), whole_numbers(rng, 4, 1, 3, 3)
     with sw.profile() as profile:
         jax.jit(jax.vmap(jax.grad(lambda x: depthwise(x, w).sum())))(x).block_until_ready()
     assert {step.calls for step in profile.steps} == {1}
@@ -121,12 +122,12 @@ def test_gradients_nest(rng):
     def penalty_gradients(fn):
         return jax.jit(jax.grad(lambda x, w: jnp.square(gradients(fn, 1)(x, w)[1][0]).sum(), (0, 1)))
 
-    args = [normal(rng, *shape) for shape in CASES["depthwise"][2]]
+    args = [whole_numbers(rng, *shape) for shape in CASES["depthwise"][2]]
     assert_close(penalty_gradients(depthwise)(*args), penalty_gradients(their_depthwise)(*args))
 
 
 def test_the_other_pools_are_those_of_stridewise(rng):
-    x = abs(normal(rng, 2, 3, 6, 5))
+    x = abs(whole_numbers(rng, 2, 3, 6, 5))
     for name, args in [("lp_pool", (2, 2)), ("adaptive_avg_pool", (2,)), ("adaptive_max_pool", (2,))]:
         np.testing.assert_array_equal(getattr(swj, name)(x, *args), getattr(sw, name)(np.asarray(x), *args))
 
@@ -136,7 +137,7 @@ def test_indices_are_integers_with_no_gradient(rng):
         y, indices = swj.max_pool(x, 2, return_indices=True)
         return y.sum(), indices
 
-    dx, indices = jax.grad(loss, has_aux=True)(normal(rng, 1, 1, 4, 4))
+    dx, indices = jax.grad(loss, has_aux=True)(whole_numbers(rng, 1, 1, 4, 4))
     assert indices.dtype == jnp.int32
     assert sorted(indices.ravel()) == list(np.flatnonzero(dx))
 
@@ -144,17 +145,17 @@ def test_indices_are_integers_with_no_gradient(rng):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
 def test_other_float_types(dtype, rng):
     with jax.enable_x64(True):
-        args = [normal(rng, *shape).astype(dtype) for shape in CASES["depthwise"][2]]
+        args = [whole_numbers(rng, *shape).astype(dtype) for shape in CASES["depthwise"][2]]
         assert_close(depthwise(*args), their_depthwise(*args))
 
 
 def test_an_empty_batch(rng):
-    _, (dx, dw) = gradients(depthwise, 2)(normal(rng, 0, 4, 8, 7), normal(rng, 4, 1, 3, 3))
+    _, (dx, dw) = gradients(depthwise, 2)(whole_numbers(rng, 0, 4, 8, 7), whole_numbers(rng, 4, 1, 3, 3))
     assert (dx.shape, dw.any()) == ((0, 4, 8, 7), False)
 
 
 def test_bad_arguments_are_refused_while_jax_traces(rng):
-    x, w = normal(rng, 1, 4, 8, 8), normal(rng, 4, 1, 3, 3)
+    x, w = whole_numbers(rng, 1, 4, 8, 8), whole_numbers(rng, 4, 1, 3, 3)
     with pytest.raises(sw.ShapeError, match="pass groups=4"):
         jax.eval_shape(swj.conv, x, w)
     with pytest.raises(TypeError, match=r"conv's `stride` .* static argument"):

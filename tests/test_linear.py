@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import assert_close, assert_matches_reference, normal, pick
+from support import assert_gives, assert_matches_reference, normal, pick
 
 import stridewise as sw
 
@@ -15,15 +15,14 @@ def test_matmul_matches_numpy(rng):
     a = normal(rng, pick(rng, (depth,), *[(*left, rows, depth)] * 4), dtype, layout=None)
     b = normal(rng, pick(rng, (depth,), *[(*right, depth, columns)] * 4), dtype, layout=None)
     want = a.astype(np.float64) @ b
-    tolerance = None if np.size(want) > 4 else 1e-3  # A lone sum may nearly cancel.
-    assert_close(sw.matmul(a, b), want, tolerance)
-    assert_close(assert_matches_reference(lambda a: a @ b, a, tolerance=tolerance), want, tolerance)
+    assert_gives(want, sw.matmul, a, b)
+    assert_matches_reference(lambda a: a @ b, a, want=want)
 
 
 @pytest.mark.parametrize("shape", [(33,), (1, 33), (300, 33), (2, 5, 33), (0, 33)])
 def test_linear(rng, shape):
     x, w, b = normal(rng, shape), normal(rng, (50, 33)), normal(rng, 50)
-    assert_close(sw.linear(x, w, b), x.astype(np.float64) @ w.T + b)
+    assert_gives(x.astype(np.float64) @ w.T + b, sw.linear, x, w, b)
 
 
 def test_a_product_of_no_terms_is_zero():

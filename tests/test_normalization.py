@@ -1,10 +1,13 @@
 """Group, instance and layer norm."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch.nn.functional as F
 from oracle import assert_matches_pytorch, draw_image
-from support import assert_close, laid_out, normal, pick, tensor
+from support import assert_close, assert_gives, laid_out, normal, pick, tensor
+from terms import term_sizes
 
 import stridewise as sw
 
@@ -59,8 +62,8 @@ def test_layer_norm_matches_pytorch(rng, axes):
 
 def test_rows_of_features_need_no_spatial_axis(rng):
     x = normal(rng, (3, 8))
-    assert_close(sw.group_norm(x, 2), F.group_norm(tensor(x), 2))
-    assert_close(sw.layer_norm(x, 8), F.layer_norm(tensor(x), [8]))
+    assert_gives(F.group_norm(tensor(x), 2), sw.group_norm, x, 2)
+    assert_gives(F.layer_norm(tensor(x), [8]), sw.layer_norm, x, 8)
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])
@@ -71,14 +74,18 @@ def test_statistics_stay_accurate_far_from_zero_and_nan_stays_in_its_group(rng, 
     x[2, 0, 0, 0], x[2, 3, 5, 7] = np.nan, pick(rng, 1e4, np.inf)
     y = NORMS[name](sw, x)
     assert not y[1].any()
-    assert_close(y[::2], NORMS[name](F, tensor(x[::2]).contiguous()))
+    centred = x[::2] - 1e4
+    assert_close(
+        y[::2], NORMS[name](F, tensor(centred).contiguous()), term_sizes(partial(NORMS[name], sw), centred)
+    )
 
 
 @pytest.mark.parametrize("name", NORMS)
-def test_an_outlier_in_the_first_cell_costs_the_others_no_accuracy(rng, name):
+def test_an_outlier_in_the_first_cell_costs_the_others_only_its_own_rounding(rng, name):
+    """The others are measured from that cell, so it is one of their terms."""
     x = normal(rng, (3, 4, 70, 90))
     x[:, :, 0, 0] = 300
-    assert_close(NORMS[name](sw, x)[:, :, 1:], NORMS[name](F, tensor(x))[:, :, 1:], 1e-4)
+    assert_gives(NORMS[name](F, tensor(x)), partial(NORMS[name], sw), x)
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_pairs_match_the_reference(rng, on_cpu, monkeypatch):
     if on_cpu and rng.integers(2):  # Little scratch makes the bands move their rows.
         monkeypatch.setattr("stridewise.backends.cpu.algorithms.pairs.FAR_BYTES", pick(rng, 1 << 10, 1 << 14))
     block, x = draw_block(rng, pick(rng, np.float32, np.float32, np.float64))
-    assert_matches_reference(block, x, tolerance=3e-5 if x.dtype == np.float32 else None)
+    assert_matches_reference(block, x)
     assert is_paired(steps(block, x)) == on_cpu
 
 

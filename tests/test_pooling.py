@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import assert_matches_pytorch, draw_image
-from support import assert_close, assert_matches_reference, normal, pick, run_python, tensor
+from support import assert_close, assert_gives, assert_matches_reference, normal, pick, run_python, tensor
 
 import stridewise as sw
 
@@ -34,9 +34,7 @@ def test_max_pool_matches_pytorch_and_the_reference(rng):
     for value in (np.nan, np.inf, -np.inf):
         x[tuple(rng.integers(x.shape))] = value
     want = getattr(F, f"max_pool{len(window)}d")(tensor(x), window, dilation=dilation, **options)
-    assert_close(
-        assert_matches_reference(lambda x: sw.max_pool(x, window, dilation=dilation, **options), x), want
-    )
+    assert_matches_reference(lambda x: sw.max_pool(x, window, dilation=dilation, **options), x, want=want)
 
 
 @pytest.mark.draws(30)
@@ -44,7 +42,7 @@ def test_avg_pool_matches_pytorch_and_the_reference(rng):
     x, window, _, options = draw_case(rng, (1,))
     options["count_include_pad"] = bool(rng.integers(2))
     want = getattr(F, f"avg_pool{len(window)}d")(tensor(x), window, **options)
-    assert_close(assert_matches_reference(lambda x: sw.avg_pool(x, window, **options), x), want)
+    assert_matches_reference(lambda x: sw.avg_pool(x, window, **options), x, want=want)
 
 
 def test_no_window_starts_past_the_input():
@@ -98,7 +96,8 @@ def test_max_pools_indices_and_both_gradients_match_pytorch(rng):
 
     results = y, getattr(F, f"avg_pool{len(window)}d")(theirs, window, **options)
     dy = [normal(rng, tuple(result.shape), x.dtype, layout=None) for result in results]
-    assert_close(sw.vjp(both, x)[1](dy)[0], *torch.autograd.grad(results, theirs, [*map(tensor, dy)]))
+    want = torch.autograd.grad(results, theirs, [*map(tensor, dy)])
+    assert_gives(want, lambda x, dy: sw.vjp(both, x)[1](dy), x, dy)
 
 
 def test_the_index_of_minus_infinity_is_the_first_cell_and_never_padding():
@@ -173,7 +172,7 @@ def test_adaptive_pooling_finds_pytorchs_indices_and_keeps_nan_in_its_windows(rn
     want = getattr(F, f"adaptive_max_pool{rank}d")(tensor(x), sizes, return_indices=True)
     assert_close(y, want[0])
     np.testing.assert_array_equal(indices, want[1].numpy(), strict=True)
-    assert_close(sw.adaptive_avg_pool(x, sizes), getattr(F, f"adaptive_avg_pool{rank}d")(tensor(x), sizes))
+    assert_gives(getattr(F, f"adaptive_avg_pool{rank}d")(tensor(x), sizes), sw.adaptive_avg_pool, x, sizes)
 
 
 @pytest.mark.parametrize(
@@ -191,7 +190,7 @@ def test_impossible_norms_and_sizes_are_named(call, message):
 
 
 def test_a_window_of_millions_of_cells_does_not_drift():
-    assert_close(sw.adaptive_avg_pool(np.full((1, 1, 2_000_001), 0.1, np.float32), 2), [[[0.1, 0.1]]], 1e-4)
+    assert_close(sw.adaptive_avg_pool(np.full((1, 1, 2_000_001), 0.1, np.float32), 2), [[[0.1, 0.1]]])
 
 
 def test_a_cell_that_an_edge_repeats_gets_each_windows_gradient_once():

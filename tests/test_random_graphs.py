@@ -3,7 +3,8 @@
 import graphs
 import numpy as np
 import pytest
-from support import TOLERANCES, normal, pick
+from support import assert_close, normal, pick
+from terms import allowed_error, term_sizes, unit
 
 import stridewise as sw
 
@@ -12,19 +13,22 @@ pytestmark = pytest.mark.kernels
 
 def assert_same(rng, fn, arguments, graph):
     reference = sw.compile(fn, reference=True)
-    tolerance = 10 * TOLERANCES[np.dtype(graph.dtype).name]
 
     def nudged():
-        shakes = (1 + rng.standard_normal(x.shape) * tolerance / 100 for x in arguments)
+        shakes = (1 + rng.uniform(-1, 1, x.shape) * unit(x.dtype) for x in arguments)
         return reference(*((x * shake).astype(x.dtype) for x, shake in zip(arguments, shakes)))
 
-    results = zip(sw.compile(fn)(*arguments), reference(*arguments), strict=True)
-    for number, (got, want) in enumerate(results):
+    results = zip(sw.compile(fn)(*arguments), reference(*arguments), term_sizes(fn, *arguments), strict=True)
+    for number, (got, want, sizes) in enumerate(results):
         assert (got.dtype, got.shape, got.strides) == (want.dtype, want.shape, want.strides), str(graph)
-        error, bound = abs(got - want).max(), tolerance * max(1, abs(want).max())
-        if not error <= bound:  # At a tie or a kink, the last bits move the reference just as far.
-            bound += 4 * max(abs(nudged()[number] - want).max() for _ in range(20))
-        assert error <= bound, f"result {number} of\n{graph}"
+        if (abs(got - want) > allowed_error(sizes, got.dtype)).any():
+            # At a tie or a kink, the last bits move that element of the reference beyond its bound too.
+            moves = np.max([abs(nudged()[number] - want) for _ in range(20)], 0) / unit(got.dtype)
+            sizes = np.where(moves > 4 * sizes, 4 * moves, sizes)
+        try:
+            assert_close(got, want, sizes)
+        except AssertionError as error:
+            raise AssertionError(f"result {number} of\n{graph}\n{error}") from None
 
 
 def check(rng, graph):
@@ -72,7 +76,7 @@ def test_the_graphs_cover_every_public_operation():
 
 def test_a_small_error_is_noticed(rng):
     graph = graphs.Graph(rng, np.float64, size=4)
-    scales = iter([1 + 1e-7, 1])  # For the compiled function, which is traced first, and for the reference.
+    scales = iter([1 + 1e-11, 1])  # For the compiled function, which is traced first, and for the reference.
 
     def fn(*arguments):
         scale = next(scales, 1)

@@ -7,7 +7,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from oracle import assert_in_order_of, pulled_back
-from support import assert_close, laid_out, normal, pick
+from support import assert_close, assert_gives, laid_out, normal, pick
+from terms import term_sizes
 
 import stridewise as sw
 
@@ -112,9 +113,11 @@ def test_half_floats_are_stored_as_they_are(rng, name):
     reference = partial(sw.compile, reference=True)
     dy = normal(rng, reference(EVERY[name])(x).shape, half, layout)
     wanted = reference(function)(dy.astype(np.float32), x.astype(np.float32))
-    for got, want in zip(sw.compile(function)(dy, x), wanted, strict=True):
+    for got, want, sizes in zip(
+        sw.compile(function)(dy, x), wanted, term_sizes(function, dy, x), strict=True
+    ):
         assert got.dtype == half
-        assert_close(got, want)
+        assert_close(got, want, sizes)
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -122,7 +125,7 @@ def test_the_result_has_the_memory_order_of_x(rng, name):
     first = normal(rng, IMAGE)
     last = laid_out(rng, first, "last")
     results = [CALLS[name](x) for x in (first, last)]
-    assert_close(results[1], results[0])
+    assert_close(results[1], results[0], term_sizes(CALLS[name], first))
     assert results[0].flags.c_contiguous
     if results[1].ndim == last.ndim:
         assert_in_order_of(results[1], last)
@@ -135,7 +138,7 @@ def test_out_at_any_strides(rng, name):
     want = CALLS[name](x)
     out = laid_out(rng, np.full_like(want, np.nan))
     assert CALLS[name](x, out=out) is out
-    assert_close(out, want)
+    assert_close(out, want, term_sizes(CALLS[name], x))
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -143,16 +146,15 @@ def test_out_may_overlap_x(rng, name):
     x = normal(rng, IMAGE)
     want = CALLS[name](x)
     memory = np.resize(x, max(x.size, want.size))
-    assert_close(
-        CALLS[name](memory[: x.size].reshape(IMAGE), out=memory[: want.size].reshape(want.shape)), want
-    )
+    got = CALLS[name](memory[: x.size].reshape(IMAGE), out=memory[: want.size].reshape(want.shape))
+    assert_close(got, want, term_sizes(CALLS[name], x))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_x_may_be_broadcast_and_read_only(rng, name):
     x = np.broadcast_to(normal(rng, (1, 8, 10, 1)), IMAGE)
-    assert_close(CALLS[name](x), CALLS[name](x.copy()))
+    assert_gives(CALLS[name](x.copy()), CALLS[name], x)
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from oracle import assert_matches_pytorch
-from support import assert_close, laid_out, normal, pick
+from support import assert_close, assert_gives, laid_out, normal, pick
 
 import stridewise as sw
 
@@ -61,7 +61,7 @@ def test_it_is_the_adjoint_of_take(rng):
     x, indices = normal(rng, (3, 7, 5)), rng.integers(-7, 7, (4, 6))
     y, pullback = sw.vjp(lambda x: sw.take(x, indices, 1), x)
     dy = normal(rng, y.shape)
-    assert_close(sw.scatter(dy, indices, 7, axis=1), pullback(dy)[0])
+    assert_gives(pullback(dy)[0], lambda dy: sw.scatter(dy, indices, 7, axis=1), dy)
 
 
 def test_no_update_of_a_crowded_cell_is_lost():

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_close, normal
+from support import assert_close, assert_is_result, normal
 
 import stridewise as sw
 from stridewise.backends import cache
@@ -76,8 +76,13 @@ def reference(fn, *args):
     return sw.compile(fn, reference=True)(*args)
 
 
-def assert_all_close(got, want, tolerance=None):
-    sw.tree_map(lambda a, b: assert_close(a, b, tolerance), sw.to_numpy(got), want)
+def assert_all_close(got, want):
+    sw.tree_map(assert_close, sw.to_numpy(got), want)
+
+
+def assert_same_as(got, fn, *args):
+    """It is what the reference makes of that call on the host."""
+    assert_is_result(sw.to_numpy(got), fn, *args)
 
 
 def layer(x, w):
@@ -94,7 +99,7 @@ def test_a_result_is_the_same_kind_of_array_in_the_same_order(gpu, rng):
     y, want = layer(gpu.put(x), gpu.put(w)), reference(layer, x, w)
     assert type(y) is gpu.type
     assert sw.to_numpy(y).strides == want.strides
-    assert_all_close(y, want)
+    assert_same_as(y, layer, x, w)
 
 
 def test_every_kind_of_kernel_matches_the_reference(gpu, rng):
@@ -109,7 +114,7 @@ def test_every_kind_of_kernel_matches_the_reference(gpu, rng):
     step = sw.value_and_grad(loss, argnums=(0, 1, 2, 3))
     with sw.profile() as profile:
         got = sw.compile(step)(*map(gpu.put, arrays))
-    assert_all_close(got, reference(step, *arrays), 1e-4)
+    assert_same_as(got, step, *arrays)
     assert {"matmul", "direct", "taps", "index", "reduce", "map"} <= {s.algorithm for s in profile.steps}
     assert min(step.seconds for step in profile.steps) > 0
 
@@ -119,7 +124,7 @@ def test_each_float_type_is_read_in_place(torch_gpu, rng, dtype):
     x = normal(rng, (5, 9), dtype)
     y = sw.tanh(torch_gpu.put(x))
     assert str(y.dtype) == f"torch.{x.dtype}"
-    assert_all_close(y, reference(sw.tanh, x))
+    assert_same_as(y, sw.tanh, x)
 
 
 def test_views_are_read_and_written_in_place(gpu, rng):
@@ -158,19 +163,19 @@ def test_to_device_gives_tensors_where_cupy_is_missing(torch_gpu, family, monkey
 def test_work_goes_on_the_current_stream(gpu, x_and_w):
     """The weights are a constant, which one stream uploads, and another is still using when it is dropped."""
     x, w = x_and_w
-    compiled, want = sw.compile(lambda x: layer(x, w)), reference(layer, x, w)
+    compiled = sw.compile(lambda x: layer(x, w))
     first, second = gpu.stream(), gpu.stream()
     with first:
         early = compiled(gpu.put(x))
     with second:
-        assert_all_close(compiled(gpu.put(x)), want)
+        assert_same_as(compiled(gpu.put(x)), layer, x, w)
         late = compiled(gpu.put(x))
     del compiled
     gc.collect()
     with first:
-        assert_all_close(early, want)
+        assert_same_as(early, layer, x, w)
     with second:
-        assert_all_close(late, want)
+        assert_same_as(late, layer, x, w)
 
 
 def test_a_warm_call_does_not_wait(gpu, x_and_w, monkeypatch):
@@ -179,7 +184,7 @@ def test_a_warm_call_does_not_wait(gpu, x_and_w, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(host_view(arrays[0], "x").device.runtime, "wait", None)
         y = compiled(*arrays, 3.0)
-    assert_all_close(y, 3 * reference(layer, *x_and_w))
+    assert_same_as(y, lambda x, w: 3 * layer(x, w), *x_and_w)
 
 
 def test_threads_share_a_plan_on_streams_of_their_own(gpu, x_and_w):
@@ -190,7 +195,8 @@ def test_threads_share_a_plan_on_streams_of_their_own(gpu, x_and_w):
             return sw.to_numpy(layer(gpu.put(scale * x), gpu.put(w)))
 
     with ThreadPoolExecutor(3) as pool:
-        assert_all_close(list(pool.map(work, range(6))), [reference(layer, n * x, w) for n in range(6)])
+        for scale, y in enumerate(pool.map(work, range(6))):
+            assert_is_result(y, layer, scale * x, w)
 
 
 def test_arrays_choose_the_gpu_and_do_not_mix(gpu, x_and_w):
@@ -199,7 +205,7 @@ def test_arrays_choose_the_gpu_and_do_not_mix(gpu, x_and_w):
     x, w = x_and_w
     y = layer(gpu.put(x, 1), gpu.put(w, 1))
     assert (host_view(y, "y").device.gpu, gpu.owner.current_gpu()) == (1, 0)
-    assert_all_close(y, reference(layer, x, w))
+    assert_same_as(y, layer, x, w)
     with pytest.raises(DeviceError, match=r"`x` is on \w+:1 .* `weight` on \w+:0"):
         layer(gpu.put(x, 1), gpu.put(w, 0))
 
@@ -249,7 +255,7 @@ def test_torch_gets_gradients(torch_gpu, x_and_w, rng, dtype, wrap):
     y = wrap(layer)(*tensors)
     got = torch_gpu.module.autograd.grad(y, tensors, torch_gpu.put(dy))
     assert (y._base, [gradient.is_cuda for gradient in got]) == (None, [True, True])
-    assert_all_close(got, reference(lambda x, w, dy: sw.vjp(layer, x, w)[1](dy), x, w, dy))
+    assert_same_as(got, lambda x, w, dy: sw.vjp(layer, x, w)[1](dy), x, w, dy)
 
 
 def test_a_tracked_tensor_is_never_detached(torch_gpu, x_and_w):
@@ -304,7 +310,7 @@ def test_cudnn_takes_all_groups_in_one_call(with_cudnn, shim, rng, x_shape, w_sh
         pytest.skip("cuDNN declines it")
     got, algorithms = algorithms_run(with_gradients("cudnn", **options), *arrays)
     assert algorithms == ["cudnn"] * 3 if shim else algorithms[0] == "cudnn"
-    assert_all_close(got, reference(with_gradients("auto", **options), x, w))
+    assert_same_as(got, with_gradients("auto", **options), x, w)
 
 
 @pytest.mark.cuda
@@ -316,7 +322,7 @@ def test_cudnn_is_given_aligned_memory_on_the_current_stream(with_cudnn, x_and_w
     want = reference(sw.conv, *x_and_w)
     with with_cudnn.stream():
         out = unaligned(np.zeros_like(want))
-        assert_all_close(sw.conv(*map(unaligned, x_and_w), algorithm="cudnn", out=out), want)
+        assert_same_as(sw.conv(*map(unaligned, x_and_w), algorithm="cudnn", out=out), sw.conv, *x_and_w)
 
 
 @pytest.mark.cuda
@@ -335,7 +341,7 @@ def test_ours_run_where_cudnn_declines(with_cudnn, shim, rng, monkeypatch):
     x, w = normal(rng, (1, 2, 5, 5)), normal(rng, (2, 2, 3, 3))
     got, algorithms = algorithms_run(with_gradients("cudnn"), with_cudnn.put(x), with_cudnn.put(w))
     assert sorted(algorithms) == ["cudnn", "cudnn", "direct"]
-    assert_all_close(got, reference(with_gradients("auto"), x, w))
+    assert_same_as(got, with_gradients("auto"), x, w)
     assert "cudnn" not in sw.conv_algorithms(with_cudnn.put(x.astype(np.float64)), with_cudnn.put(w))
 
 
@@ -346,7 +352,7 @@ def test_ours_run_where_cudnn_is_missing(cupy_gpu, x_and_w, monkeypatch):
     monkeypatch.setitem(sys.modules, "cudnn", None)
     arrays = list(map(cupy_gpu.put, x_and_w))
     assert sw.conv_algorithms(*arrays) == ["direct", "matmul", "reference"]
-    assert_all_close(sw.conv(*arrays, algorithm="fastest"), reference(sw.conv, *x_and_w))
+    assert_same_as(sw.conv(*arrays, algorithm="fastest"), sw.conv, *x_and_w)
 
 
 @pytest.mark.cuda
@@ -357,4 +363,4 @@ def test_fastest_times_cudnn_too(with_cudnn, rng, monkeypatch, tmp_path):
     x, w = normal(rng, (1, 2, 4, 9)), normal(rng, (3, 2, 2, 2))
     y = sw.conv(with_cudnn.put(x), with_cudnn.put(w), algorithm="fastest")
     assert runs
-    assert_all_close(y, reference(sw.conv, x, w))
+    assert_same_as(y, sw.conv, x, w)

@@ -11,12 +11,10 @@ pytestmark = pytest.mark.kernels
 DTYPES = ["bool", "uint8", "int16", "int32", "int64", "float16", "float32", "float64"]
 
 
-def assert_follows_numpy(fn, *args, tolerance=None):
+def assert_follows_numpy(fn, *args):
     with np.errstate(all="ignore"):
         want = np.asarray(fn(*args))
-    got = assert_matches_reference(fn, *args, tolerance=tolerance)
-    assert got.dtype == want.dtype
-    assert_close(got, want, tolerance)
+    assert assert_matches_reference(fn, *args, want=want).dtype == want.dtype
 
 
 def draw(rng, shape, dtype):
@@ -129,7 +127,7 @@ def test_reductions(rng):
 )
 def test_long_float32_sums_stay_accurate(shape, axis):
     x = np.full(shape, 0.1, np.float32)
-    assert_close(sw.compile(lambda x: x.sum(axis))(x), x.sum(axis, np.float64), 4e-6)
+    assert_close(sw.compile(lambda x: x.sum(axis))(x), x.sum(axis, np.float64))
 
 
 @pytest.mark.parametrize("layout", ["first", "last", "sliced"])

@@ -1,10 +1,13 @@
 """`batch_norm_train` and `cross_entropy`, alone and in a network that trains."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close, normal, pick, tensor
+from oracle import pulled_back
+from support import assert_close, assert_gives, normal, pick, tensor
 
 import stridewise as sw
 
@@ -32,7 +35,7 @@ def test_a_small_network_has_pytorchs_gradients(rng, layout):
 
     step = sw.value_and_grad(loss, has_aux=True)
     for run in (step, sw.compile(step), sw.compile(step, reference=True)):
-        sw.tree_map(lambda a, b: assert_close(a, b, 5e-5), run(params, state, images, labels), want)
+        assert_gives(want, run, params, state, images, labels)
 
 
 @pytest.mark.draws(8)
@@ -43,11 +46,8 @@ def test_batch_norm_train_matches_pytorch(rng):
     affine, options = (pick(rng, weight, None), pick(rng, bias, None)), {"momentum": 0.3, "eps": 1e-3}
     running = tensor(mean), tensor(variance)
     y = F.batch_norm(tensor(x), *running, *map(tensor, affine), training=True, **options)
-    for got, want in zip(
-        sw.batch_norm_train(x, mean, variance, *affine, **options), (y, *running), strict=True
-    ):
-        assert got.dtype == dtype
-        assert_close(got, want)
+    assert {got.dtype for got in sw.batch_norm_train(x, mean, variance, *affine, **options)} == {x.dtype}
+    assert_gives((y, *running), sw.batch_norm_train, x, mean, variance, *affine, **options)
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])
@@ -89,9 +89,9 @@ def test_cross_entropy_and_its_gradient_match_pytorch(rng):
     want = F.cross_entropy(x, targets, tensor(weight), **options)
     dy = normal(rng, tuple(want.shape), dtype)
     want.backward(tensor(dy))
-    assert_close(sw.cross_entropy(logits, labels, weight=weight, **options), want.detach())
-    _, pullback = sw.vjp(lambda x: sw.cross_entropy(x, labels, weight=weight, **options), logits)
-    assert_close(pullback(dy)[0], x.grad)
+    loss = partial(sw.cross_entropy, weight=weight, **options)
+    assert_gives(want.detach(), loss, logits, labels)
+    assert_gives((want.detach(), x.grad), pulled_back(lambda x: loss(x, labels)), dy, logits)
 
 
 def test_a_class_that_is_ruled_out_costs_nothing():

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import assert_matches_pytorch, draw_image
-from support import assert_close, normal, pick, run_python, steps, tensor
+from support import assert_close, assert_gives, normal, pick, run_python, steps, tensor
 
 import stridewise as sw
 
@@ -118,7 +118,7 @@ def test_a_tap_of_no_weight_spreads_no_nan():
 def test_a_deep_shrink_averages_all_of_a_long_axis(rng):
     x = normal(rng, (1, 2, 5000, 3)) + 1
     for options in (KINDS["area"], KINDS["linear antialiased"]):
-        assert_close(sw.upsample(x, (2, 3), **options), interpolate(tensor(x), size=(2, 3), **options))
+        assert_gives(interpolate(tensor(x), size=(2, 3), **options), sw.upsample, x, (2, 3), **options)
 
 
 @pytest.mark.cpu
