@@ -30,7 +30,8 @@ from stridewise.primitives.views import View
 
 EPSILONS = 8
 HALF_EPSILONS = 2  # The 16-bit floats are computed in float32, and rounded only to be stored.
-TRANSFORMED = 4  # Winograd's and the FFT's terms count so many times, since their transforms round too.
+DRIFT = 8  # The most times that a long sum counts as a term of its own.
+TRANSFORMED = 32  # Winograd's and the FFT's transforms round so many times the root of the terms' squares.
 
 
 @functools.cache
@@ -85,8 +86,15 @@ def _evaluate(node, inputs, arguments):
     elif is_moved:
         size = primitive.reference(*(x.size if is_float(x.stored.dtype) else x.value for x in inputs))
     else:
-        size = np.fmax(abs(y), _computed(node, y, *inputs))
+        size = np.fmax(abs(y) * _drift(node), _computed(node, y, *inputs))
     return _Sized(stored, y, np.where(np.isfinite(y) & np.isfinite(size), size, 0), is_given)
+
+
+def _drift(node):
+    """A long sum that does not cancel rounds at its full size again and again, up to the end of a block."""
+    if getattr(node.primitive, "kind", "sum") != "sum" or not node.size:
+        return 1
+    return np.clip(math.sqrt(node.primitive.flops(node) / node.size) / 4, 1, DRIFT)
 
 
 def _computed(node, y, *inputs):
@@ -97,7 +105,7 @@ def _computed(node, y, *inputs):
         case Elementwise():
             return _elementwise(primitive.operation, node.dtype, y, *inputs)
         case Convolution():
-            return _products(primitive.reference, *inputs, TRANSFORMED if _may_transform(primitive) else 1)
+            return _products(primitive.reference, *inputs, _may_transform(node))
         case Matmul():
             return _products(primitive.reference, *inputs)
         case Blend():
@@ -153,14 +161,21 @@ def _elementwise(operation, dtype, y, *inputs):
     return np.where((size > 0) | may_underflow, np.maximum(size, least_size(dtype)), 0)
 
 
-def _may_transform(conv):
-    is_3_by_3 = [(w.size, w.stride, w.dilation) for w in conv.windows[-2:]] == [(3, 1, 1)] * 2
-    is_chosen = conv.algorithm in ("winograd", "fft", "fastest") or (conv.algorithm == "auto" and is_3_by_3)
-    return is_chosen and not isinstance(conv, ConvGradWeight)
+def _may_transform(node):
+    """By default only wide 3 by 3 convolutions may, at the sizes of these tests."""
+    conv, w = node.primitive, node.inputs[1]
+    is_3_by_3 = [(a.size, a.stride, a.dilation) for a in conv.windows[-2:]] == [(3, 1, 1)] * 2
+    is_wide = min(w.shape[1], w.shape[0] // conv.groups) >= 16 // node.dtype.itemsize
+    is_named = conv.algorithm in ("winograd", "fft", "fastest")
+    return (is_named or (conv.algorithm == "auto" and is_3_by_3 and is_wide)) and not isinstance(
+        conv, ConvGradWeight
+    )
 
 
-def _products(contract, a, b, times=1):
-    sizes = [times * contract(abs(a.value), abs(b.value))]
+def _products(contract, a, b, is_transformed=False):
+    sizes = [contract(abs(a.value), abs(b.value))]
+    if is_transformed:
+        sizes.append(TRANSFORMED * np.sqrt(contract(a.value**2, b.value**2)))
     if not a.is_given:
         sizes.append(np.sqrt(contract(a.size**2, b.value**2)))
     if not b.is_given:

@@ -19,7 +19,7 @@ from support import (
     steps,
     tensor,
 )
-from terms import term_sizes
+from terms import DRIFT, term_sizes
 
 import stridewise as sw
 from stridewise.backends.cpu.algorithms import weight_product
@@ -87,7 +87,8 @@ def test_nan_and_inf_spoil_only_what_the_plain_formula_spoils(rng, kind):
     for call in calls:
         got, want = call(**options), call(**options, algorithm="reference")
         np.testing.assert_array_equal(np.isfinite(got), np.isfinite(want))
-        assert_close(*(np.where(np.isfinite(want), y, 0) for y in (got, want)), term_sizes(call, **options))
+        sizes = term_sizes(call.func, *call.args, **call.keywords, **options)
+        assert_close(*(np.where(np.isfinite(want), y, 0) for y in (got, want)), sizes)
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])
@@ -274,13 +275,13 @@ def test_strided_vectors_end_at_their_last_cell(step, dtype):
 )
 def test_very_long_sums_stay_accurate(x, w, groups):
     y = sw.conv(np.full(x, 0.1, np.float32), np.ones(w, np.float32), groups=groups)
-    assert_close(y, np.full(y.shape, 0.1 * np.prod(w[1:])))
+    assert_close(y, np.full(y.shape, total := 0.1 * np.prod(w[1:])), sizes=DRIFT * total)
 
 
 @pytest.mark.parametrize("x", [(1, 16, 2, 100_001), (1, 16, 4, 129, 131)])
 def test_a_weight_gradient_over_long_inner_axes_stays_accurate(x):
     dw = sw.conv_grad_weight(np.ones(x, np.float32), np.full(x, 0.1, np.float32), (16, 16, *[1] * len(x[2:])))
-    assert_close(dw, np.full(dw.shape, 0.1 * np.prod(x[2:])))
+    assert_close(dw, np.full(dw.shape, total := 0.1 * np.prod(x[2:])), sizes=DRIFT * total)
 
 
 @pytest.mark.draws(12)

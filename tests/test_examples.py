@@ -14,7 +14,8 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from sklearn.datasets import load_digits
-from support import tensor
+from support import assert_close, tensor
+from terms import term_sizes
 from timm_oracle import timm
 
 import stridewise as sw
@@ -146,15 +147,10 @@ def test_the_unets_gradients_match_pytorchs(rng):
         lambda p: p + rng.standard_normal(p.shape, np.float32) / 20, unet["initial_params"](rng)
     )
     images, labels = unet["draw_batch"](rng, unet["BATCH"])
-    _, grads, value = unet["step"](params, sw.tree_map(np.zeros_like, params), images, labels, 0.0)
+    arguments = params, sw.tree_map(np.zeros_like, params), images, labels, 0.0
+    got, sizes = unet["step"](*arguments)[1:], term_sizes(unet["step"], *arguments)[1:]
 
     theirs = sw.tree_map(lambda p: tensor(p).requires_grad_(), params)
     loss = F.cross_entropy(pytorch_unet(theirs, tensor(images), unet["GROUPS"]), torch.from_numpy(labels))
     loss.backward()
-    np.testing.assert_allclose(value, loss.item(), rtol=2e-6)
-
-    def compare(got, want):
-        """Each gradient is a mean over pixels of terms no larger than about 1: this is 16 roundings of 1."""
-        np.testing.assert_allclose(got, want.grad.numpy(), rtol=0, atol=2e-6)
-
-    sw.tree_map(compare, grads, theirs)
+    sw.tree_map(assert_close, got, (sw.tree_map(lambda p: p.grad, theirs), loss.item()), sizes)

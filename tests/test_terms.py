@@ -49,7 +49,7 @@ def test_an_error_in_a_small_result_of_a_random_graph(rng):
 def test_a_sums_size_is_that_of_the_terms_in_its_own_window():
     x, w = np.float32([[[1, -2, 0, 0, 1000]]]), np.float32([[[4, 2]]])
     assert term_sizes(sw.conv, x, w).ravel().tolist() == [8, 8, 0, 2000]
-    assert term_sizes(sw.avg_pool, x, 2, stride=1).ravel().tolist() == [1.5, 1, 0, 500]
+    assert term_sizes(sw.scatter, x.ravel(), np.array([0, 0, 1, 1, 3]), 4).tolist() == [3, 0, 0, 1000]
 
 
 def test_a_choice_has_the_size_of_what_is_chosen():

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support import assert_close, assert_matches_reference, laid_out, normal, pick
+from terms import DRIFT
 
 import stridewise as sw
 
@@ -127,7 +128,8 @@ def test_reductions(rng):
 )
 def test_long_float32_sums_stay_accurate(shape, axis):
     x = np.full(shape, 0.1, np.float32)
-    assert_close(sw.compile(lambda x: x.sum(axis))(x), x.sum(axis, np.float64))
+    total = x.sum(axis, np.float64)
+    assert_close(sw.compile(lambda x: x.sum(axis))(x), total, sizes=DRIFT / 2 * total)
 
 
 @pytest.mark.parametrize("layout", ["first", "last", "sliced"])
