@@ -67,7 +67,7 @@ class _Sized(NamedTuple):
     stored: np.ndarray  # In the node's own type, so that ties and overflows fall as in the reference.
     value: np.ndarray  # The same in float64, as the size is. Integers and truth values stay as they are.
     size: np.ndarray
-    is_given: bool  # It has been moved at most, so it has no error to hand on.
+    is_given: bool  # It has been moved or widened at most, so it has no error to hand on.
 
 
 def _evaluate(node, inputs, arguments):
@@ -80,7 +80,8 @@ def _evaluate(node, inputs, arguments):
         return _Sized(stored, stored, np.zeros(node.shape), True)
     y = np.asarray(stored, np.float64)
     is_moved = isinstance(primitive, (View, Copy, Pad, Assemble, Gather))
-    is_given = not inputs or (is_moved and all(x.is_given for x in inputs))
+    is_widened = isinstance(primitive, Cast) and node.dtype.itemsize > node.inputs[0].dtype.itemsize
+    is_given = not inputs or ((is_moved or is_widened) and all(x.is_given for x in inputs))
     if is_given:
         size = abs(y)
     elif is_moved:

@@ -113,7 +113,7 @@ def assert_same(got, want, queue=None, sizes=None):
 
 def assert_same_as(got, fn, *args, queue=None, **options):
     """It is what the reference makes of that call on the host."""
-    assert_same_as(got, fn, *args, **options), queue, term_sizes(fn, *args, **options)
+    assert_same(got, reference(fn)(*args, **options), queue, term_sizes(fn, *args, **options))
 
 
 def check_operation(name, queue):

@@ -58,6 +58,10 @@ def test_a_choice_has_the_size_of_what_is_chosen():
     assert term_sizes(sw.max_pool, x, 2).ravel().tolist() == pytest.approx([1, 0])
 
 
+def test_widening_an_input_adds_no_error():
+    assert term_sizes(lambda x: x.astype(np.float64), np.float16([-3])).tolist() == [3]
+
+
 def test_a_result_with_no_terms_must_be_exactly_zero():
     with pytest.raises(AssertionError, match="1 of 2"):
         assert_close(np.float32([1, 1e-44]), [1, 0])
