@@ -46,6 +46,11 @@ def padded(mode):
     return Case(lambda x: sw.pad(x, widths, mode), lambda x: F.pad(x, (0, 3, 2, 1), mode))
 
 
+def torch_tanh_gelu(x):
+    """PyTorch's own adds 1 to a tanh, which loses the tail's digits."""
+    return x * torch.sigmoid((x + 0.044715 * x**3) * (8 / np.pi) ** 0.5)
+
+
 def torch_batch_norm(x, mean, variance, weight, bias):
     mean, variance, weight, bias = (a[:, None, None] for a in (mean, variance, weight, bias))
     return (x - mean) / (variance.exp() + 1e-5).sqrt() * weight + bias
@@ -54,7 +59,7 @@ def torch_batch_norm(x, mean, variance, weight, bias):
 CASES = {
     **{name: functional(name) for name in ACTIVATIONS},
     "hardsigmoid": Case(sw.hardsigmoid, lambda x: F.relu6(x + 3) / 6),  # PyTorch's slope is a float32.
-    "gelu tanh": functional("gelu", approximate="tanh"),
+    "gelu tanh": Case(partial(sw.gelu, approximate="tanh"), torch_tanh_gelu),
     "celu alpha": functional("celu", alpha=0.5),
     "softplus beta": functional("softplus", beta=2.0, threshold=3.0),
     "prelu": functional("prelu", IMAGE, CHANNELS),
