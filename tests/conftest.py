@@ -15,6 +15,7 @@ import pocl
 import pytest
 
 from stridewise.backends.cpu import arenas, isa
+from stridewise.graph import recycling
 from stridewise.graph.program import Program
 
 
@@ -92,7 +93,7 @@ def poison(monkeypatch, request):
     """
     if request.node.get_closest_marker("kernels"):
         fences.install(monkeypatch)
-    borrow, allocate = arenas.borrow, Program.allocate
+    borrow, allocate, recycled_bytes = arenas.borrow, Program.allocate, recycling.recycled_bytes
 
     def poisoned_arena(size):
         arena, shelf = borrow(size)
@@ -105,5 +106,11 @@ def poison(monkeypatch, request):
             result[...] = 85 if result.dtype.kind in "biu" else np.nan
         return results
 
+    def poisoned_bytes(count):
+        block = recycled_bytes(count)
+        block[:] = 0xFF
+        return block
+
+    monkeypatch.setattr(recycling, "recycled_bytes", poisoned_bytes)
     monkeypatch.setattr(arenas, "borrow", poisoned_arena)
     monkeypatch.setattr(Program, "allocate", poisoned_results)

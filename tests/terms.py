@@ -216,7 +216,7 @@ def _reduced(primitive, dtype, y, x, *indices):
     return (join(x.value + step * x.size, primitive.kind) - y) / step
 
 
-def _moment(moment, dtype, y, x, origin):
+def _moment(moment, dtype, y, x, origin, centre):
     def mean(terms):
         return terms.mean(moment.axes, keepdims=True)
 
@@ -224,6 +224,6 @@ def _moment(moment, dtype, y, x, origin):
     if not count:
         return 0
     if not moment.is_variance:
-        return _joined(mean(abs(x.value - origin.value)), np.sqrt(mean(x.size**2) / count), origin.size)
+        return _joined(mean(abs(x.value - centre.value)), np.sqrt(mean(x.size**2) / count))
     slopes = 2 * (x.value - mean(x.value))
     return _joined(y, np.sqrt(mean((slopes * x.size) ** 2) / count), unit(dtype) * mean(x.size**2))

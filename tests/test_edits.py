@@ -98,6 +98,12 @@ def test_an_array_is_copied_once_however_often_it_is_used_and_never_expanded():
     assert peak < 2 * table.nbytes
 
 
+def test_a_result_keeps_its_memory_for_as_long_as_any_view_of_it():
+    x, gradient = np.ones(1 << 19, np.float32), sw.grad(lambda x, scale: (x * x).sum() * scale)
+    views = [gradient(x, float(scale))[-2:] for scale in range(5)]
+    assert [view.tolist() for view in views] == [[2 * scale] * 2 for scale in range(5)]
+
+
 def edit(state):
     state.w[:] = 5
 

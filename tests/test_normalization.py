@@ -81,11 +81,12 @@ def test_statistics_stay_accurate_far_from_zero_and_nan_stays_in_its_group(rng, 
 
 
 @pytest.mark.parametrize("name", NORMS)
-def test_an_outlier_in_the_first_cell_costs_the_others_only_its_own_rounding(rng, name):
-    """The others are measured from that cell, so it is one of their terms."""
+def test_an_outlier_in_the_first_cell_costs_the_others_no_accuracy(rng, name):
     x = normal(rng, (3, 4, 70, 90))
     x[:, :, 0, 0] = 300
-    assert_gives(NORMS[name](F, tensor(x)), partial(NORMS[name], sw), x)
+    moved = x[..., ::-1]  # Where the outlier is not first, and so cannot be taken for a term of the others.
+    sizes = term_sizes(partial(NORMS[name], sw), moved)[..., ::-1]
+    assert_close(NORMS[name](sw, x), NORMS[name](F, tensor(x)), sizes)
 
 
 @pytest.mark.parametrize(

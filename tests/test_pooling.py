@@ -191,9 +191,8 @@ def test_impossible_norms_and_sizes_are_named(call, message):
 
 
 def test_a_window_of_millions_of_cells_does_not_drift():
-    """Its blocks are longer than those of other sums, and equal terms all round the same way."""
     y = sw.adaptive_avg_pool(np.full((1, 1, 2_000_001), 0.1, np.float32), 2)
-    assert_close(y, [[[0.1, 0.1]]], sizes=4 * DRIFT * 0.1)
+    assert_close(y, [[[0.1, 0.1]]], sizes=DRIFT * 0.1)
 
 
 def test_a_cell_that_an_edge_repeats_gets_each_windows_gradient_once():

@@ -105,7 +105,7 @@ class ConcreteTrace(Trace):
                     substitute(nodes, given, reapply), specs, len(arrays), started, device=self.device
                 ),
             )
-        results = program.allocate_for(self.kind)
+        results = program.allocate_for(self.kind) if self.kind else program.allocate_recycled()
         program.run(arrays, results)
         self.known.update(zip(keep, results[len(outputs) :]))
         return results[: len(outputs)]

@@ -86,15 +86,17 @@ def _resample(resample: Resample, backend: Backend, x: Node) -> Node:
     if resample.kind != "sum" or math.prod(counts) <= MOST_TERMS:
         return backend.lower(apply(resample, x), False)
     for axis, taps in enumerate(resample.taps):
-        for stage in () if not taps else in_stages(taps, MOST_TERMS) if counts[axis] > MOST_TERMS else [taps]:
+        for stage in (
+            () if not taps else in_stages(taps, MOST_TERMS // 4) if counts[axis] > MOST_TERMS else [taps]
+        ):
             x = _resample(
                 replace(resample, taps=tuple(stage if a == axis else None for a in range(x.ndim))), backend, x
             )
     return x
 
 
-def _moment(moment: Moment, backend: Backend, x: Node, origin: Node) -> Node:
-    """Float32 takes one pass for both moments, summed in float64. Otherwise a variance takes two."""
+def _moment(moment: Moment, backend: Backend, x: Node, origin: Node, centre: Node) -> Node:
+    """Float32 takes one pass for both moments, summed in float64. Otherwise finding the centre takes another."""
     dtype = FLOAT64 if backend.has_float64 else x.dtype
     axes = tuple(axis for axis in moment.axes if x.shape[axis] > 1)
 
@@ -105,14 +107,16 @@ def _moment(moment: Moment, backend: Backend, x: Node, origin: Node) -> Node:
     def square(value: Node) -> Node:
         return elementwise("multiply", value, value)
 
-    shifted = (
-        cast(x, dtype) if is_zero(origin) else elementwise("subtract", cast(x, dtype), cast(origin, dtype))
-    )
+    def minus(a: Node, b: Node) -> Node:
+        return cast(a, dtype) if is_zero(b) else elementwise("subtract", cast(a, dtype), cast(b, dtype))
+
+    origin = centre if dtype == x.dtype else origin
+    shifted = minus(x, origin)
     if not moment.is_variance:
-        return cast(mean(shifted), x.dtype)
-    if dtype == x.dtype:
-        return mean(square(elementwise("subtract", shifted, mean(shifted))))
-    variance = elementwise("subtract", mean(square(shifted)), square(mean(shifted)))
+        return cast(
+            mean(shifted) if centre is origin else minus(mean(shifted), minus(centre, origin)), x.dtype
+        )
+    variance = minus(mean(square(shifted)), square(mean(shifted)))
     return cast(elementwise("maximum", variance, scalar(0, dtype)), x.dtype)
 
 

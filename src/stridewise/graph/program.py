@@ -14,7 +14,7 @@ from ..backends import forks
 from ..ir.arrays import ArrayKind, aligned_bytes
 from ..ir.devices import Device, DeviceArray, on_host
 from ..ir.node import Argument, Host, Node, Spec, apply, walk_variables
-from . import profiling
+from . import profiling, recycling
 from .evaluate import evaluate
 
 if TYPE_CHECKING:
@@ -75,6 +75,16 @@ class Program:
         if kind and kind.empty and not self._device:
             return list(map(kind.empty, self.specs[:count]))
         return self.allocate(count)
+
+    def allocate_recycled(self) -> list[Host]:
+        """`allocate`, with large results in memory that earlier ones have given back."""
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype, _ in self.specs]
+        if self._device or max(sizes, default=0) < recycling.LEAST_BYTES:
+            return self.allocate()
+        blocks = (
+            recycling.recycled_bytes(n) if n >= recycling.LEAST_BYTES else aligned_bytes(n) for n in sizes
+        )
+        return [self.view(position, block, 0) for position, block in enumerate(blocks)]
 
     def view(self, position: int, block: Host, offset: int) -> Host:
         """An array for that result, in a block of bytes."""

@@ -80,6 +80,6 @@ def _computed(formula: Callable[..., Node], *arrays: Any) -> Any:
         y = formula(*(apply(Argument(position, spec)) for position, spec in enumerate(specs)))
         program = NativeProgram([y], [result_spec(y)], len(arrays), time.perf_counter(), device=device)
         _programs.keep((formula, specs, device), program)
-    results = program.allocate()
+    results = program.allocate_recycled()
     program.run(arrays, results)
     return results[0]

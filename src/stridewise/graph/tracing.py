@@ -285,15 +285,16 @@ class Traced(NDArrayOperatorsMixin):
         first: Traced = found.min(axis, keepdims=keepdims).astype(np.int64)
         return first
 
-    def moments(self, axis: Any, origin: Traced | None = None) -> tuple[Traced, Traced, Traced]:
-        """An origin, the mean as measured from it, and the variance. The axes stay, with length 1."""
-        axes = indexing.axes_of(axis, self.ndim)
-        if origin is None and self._is_rounded_sum():
-            origin = self.constant(self.dtype.type(0))
-        elif origin is None:
+    def moments(self, axis: Any) -> tuple[Traced, Traced, Traced]:
+        """A centre, the mean as measured from it, and the variance. The axes stay, with length 1."""
+        axes = tuple(sorted(indexing.axes_of(axis, self.ndim)))
+        if self._is_rounded_sum():
+            origin = centre = self.constant(self.dtype.type(0))
+        else:
             origin = self[tuple(slice(1 if a in axes else None) for a in range(self.ndim))].apply(Detach())
-        axes = tuple(sorted(axes))
-        return origin, self.apply(Moment(axes, False), origin), self.apply(Moment(axes, True), origin)
+            centre = (origin + self.apply(Moment(axes, False), origin, origin)).apply(Detach())
+        offset, variance = (self.apply(Moment(axes, kind), origin, centre) for kind in (False, True))
+        return centre, offset, variance
 
     def _is_rounded_sum(self) -> bool:
         """A float32 product's own rounding is far above what float64 loses by measuring from 0.

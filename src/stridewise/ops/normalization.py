@@ -10,7 +10,7 @@ from ..errors import ShapeError
 from ..graph.eager import operation
 from ..graph.indexing import axes_of
 from ..ir.node import Array
-from ..primitives.reduction import from_origin
+from ..primitives.reduction import centred
 from ..primitives.views import Detach
 from .channels import per_channel
 from .windows import Sizes, whole_number
@@ -55,9 +55,9 @@ def batch_norm_train(
         raise ShapeError(
             f"batch_norm_train needs more than one value for each channel, and x has shape {x.shape}"
         )
-    origin, offset, variance = x.moments(axes)
-    y = _standardized(x, origin, offset, variance + eps, *_per_channel("batch_norm_train", x, weight, bias))
-    new = (origin + offset, variance * count / (count - 1))
+    centre, offset, variance = x.moments(axes)
+    y = _standardized(x, centre, offset, variance + eps, *_per_channel("batch_norm_train", x, weight, bias))
+    new = (centre + offset, variance * count / (count - 1))
     return y, *(
         old * (1 - momentum) + now.ravel() * momentum for old, now in zip((running_mean, running_var), new)
     )
@@ -91,11 +91,15 @@ def group_norm(
         return np.broadcast_to(values, grouped).reshape(x.shape[:2] + (1,) * len(spatial))
 
     # Each channel's moments come first, since those are quick to sum in any layout.
-    origin = for_channels(x[:, :: grouped[2], *(0,) * len(spatial), None].apply(Detach()))
-    offsets, variances = (moment.reshape(grouped) for moment in x.moments(spatial, origin)[1:])
+    centres, offsets, variances = (
+        np.broadcast_to(moment, x.shape[:2] + (1,) * len(spatial)).reshape(grouped)
+        for moment in x.moments(spatial)
+    )
+    centre = centres[..., :1] + (centres - centres[..., :1]).mean(2, keepdims=True)
+    offsets = offsets + (centres - centre)
     offset = offsets.mean(2, keepdims=True)
     variance = (variances + np.square(offsets - offset)).mean(2, keepdims=True)
-    return _standardized(x, origin, for_channels(offset), for_channels(variance) + eps, weight, bias)
+    return _standardized(x, *map(for_channels, (centre, offset, variance + eps)), weight, bias)
 
 
 @operation("x", "weight", "bias", floats=("eps",))
@@ -155,15 +159,15 @@ def _per_channel(name: str, x: Array, weight: Array | None, bias: Array | None) 
 def _normalized(x: Array, axes: range, eps: float, weight: Array | None, bias: Array | None) -> Array:
     if not x.size:
         return x
-    origin, offset, variance = x.moments(tuple(axes))
-    return _standardized(x, origin, offset, variance + eps, weight, bias)
+    centre, offset, variance = x.moments(tuple(axes))
+    return _standardized(x, centre, offset, variance + eps, weight, bias)
 
 
 def _standardized(
-    x: Array, origin: Array, offset: Array, spread: Array, weight: Array | None, bias: Array | None
+    x: Array, centre: Array, offset: Array, spread: Array, weight: Array | None, bias: Array | None
 ) -> Array:
     """The mean is taken off in two parts, as their sum would round by more than a small deviation."""
-    y = (from_origin(x, origin) - offset) * ((1 if weight is None else weight) / np.sqrt(spread))
+    y = (centred(x, centre) - offset) * ((1 if weight is None else weight) / np.sqrt(spread))
     return y if bias is None else y + bias
 
 

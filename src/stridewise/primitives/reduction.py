@@ -70,15 +70,16 @@ def is_zero(node: Node) -> bool:
     return isinstance(node.primitive, Scalar) and not node.primitive.reference()
 
 
-def from_origin(x: Array, origin: Array) -> Array:
-    return x if is_zero(origin.node) else x - origin
+def centred(x: Array, centre: Array) -> Array:
+    return x if is_zero(centre.node) else x - centre
 
 
 class Moment(Primitive):
-    """From (x, origin): the mean of x - origin, or with `is_variance` the mean square of x about its mean.
+    """From (x, origin, centre): the mean of x - centre, or with `is_variance` x's variance.
 
-    The origin is 0, or one of the values that are reduced. Measured from it, values far from zero lose
-    nothing to cancellation, and both moments can come from one pass.
+    The origin is 0, or one of the values that are reduced. Measured from it in a wider type, values far from
+    zero lose nothing to cancellation, and both moments can come from one pass. The centre is the origin, or
+    else the rounded mean. Neither has a gradient.
     """
 
     axes: tuple[int, ...]
@@ -91,16 +92,18 @@ class Moment(Primitive):
         return math.prod(x.shape[axis] for axis in self.axes)
 
     def reference(self, *arrays: Host) -> Host:
-        x, origin = arrays
+        x, _, centre = arrays
         moment = np.var if self.is_variance else np.mean
-        return np.asarray(moment(x.astype(np.float64) - origin, self.axes, keepdims=True), x.dtype)
+        return np.asarray(moment(x.astype(np.float64) - centre, self.axes, keepdims=True), x.dtype)
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array | None:
-        x, origin = inputs
+        x, origin, centre = inputs
+        if position:
+            return None
         if not self.is_variance:
-            return -dy if position else np.broadcast_to(dy / self.count(x), x.shape)
-        centred = from_origin(x, origin) - x.apply(Moment(self.axes, is_variance=False), origin)
-        return None if position else centred * (dy * 2 / self.count(x))
+            return np.broadcast_to(dy / self.count(x), x.shape)
+        deviations = centred(x, centre) - x.apply(Moment(self.axes, is_variance=False), origin, centre)
+        return deviations * (dy * 2 / self.count(x))
 
     def label(self) -> str:
         return "variance" if self.is_variance else "mean"
