@@ -96,7 +96,7 @@ def _resample(resample: Resample, backend: Backend, x: Node) -> Node:
 
 
 def _moment(moment: Moment, backend: Backend, x: Node, origin: Node, centre: Node) -> Node:
-    """Float32 takes one pass for both moments, summed in float64. Otherwise finding the centre takes another."""
+    """Float32 takes one pass for both moments, summed in float64. Otherwise the centre takes another."""
     dtype = FLOAT64 if backend.has_float64 else x.dtype
     axes = tuple(axis for axis in moment.axes if x.shape[axis] > 1)
 

@@ -99,7 +99,8 @@ def group_norm(
     offsets = offsets + (centres - centre)
     offset = offsets.mean(2, keepdims=True)
     variance = (variances + np.square(offsets - offset)).mean(2, keepdims=True)
-    return _standardized(x, *map(for_channels, (centre, offset, variance + eps)), weight, bias)
+    centre, offset, variance = map(for_channels, (centre, offset, variance))
+    return _standardized(x, centre, offset, variance + eps, weight, bias)
 
 
 @operation("x", "weight", "bias", floats=("eps",))
