@@ -127,7 +127,7 @@ class Recorder:
             for stage in launch.stages:
                 key, leaves = stage.flatten()
                 text = lambda stage=stage: private("print_llvm")(stage.trace(), "kernel", "x86_64")  # noqa: E731
-                work = f"{stage.tasks} tasks, scratch {stage.scratch_bytes}"
+                work = f"{stage.tasks} tasks, scratch {max(each.scratch_bytes for each in launch.stages)}"
                 self.lines.append(
                     f"{self.kernel((stage.kernel, key), text)}, {work}: {' '.join(map(described, leaves))}"
                 )

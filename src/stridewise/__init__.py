@@ -11,6 +11,7 @@ from .graph.compiled import compile
 from .graph.devices import devices, to_device, to_numpy
 from .graph.profiling import profile
 from .graph.trees import tree_map
+from .ops import patterns as _patterns  # noqa: F401
 from .ops.activations import (
     celu,
     elu,

@@ -12,11 +12,11 @@ import numpy as np
 from ..errors import DTypeError, ShapeError, TracingError
 from ..ir.arrays import wrap_result
 from ..ir.dtypes import FLOAT64, is_float
-from ..ir.node import Argument, Node, apply, scalar, substitute, walk
+from ..ir.node import Node, apply, scalar, substitute, walk
 from ..primitives.elementwise import in_order
 from ..primitives.views import Variable, broadcast, reapply
 from . import pickling, tracing, trees
-from .backward import Nodes, backward, remembered_backward, worth_keeping
+from .backward import Nodes, backward, remembered_backward, stand_ins, worth_keeping
 from .concrete import ConcreteTrace
 from .eager import is_operation
 from .tracing import Trace, Traced
@@ -123,21 +123,16 @@ def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[
 @functools.lru_cache(maxsize=32)
 def _for_pullback(outputs: Nodes, variables: Nodes) -> tuple[Nodes, set[Node]]:
     """The residuals to store, and all the nodes that the pullback reads."""
-    gradients = backward(outputs, _unknown(outputs), variables)
+    gradients = backward(outputs, stand_ins(y.spec for y in outputs), variables)
     residuals = worth_keeping(gradients, set(walk(outputs)))
     return residuals, set(walk(gradients, set(residuals).__contains__))
-
-
-def _unknown(outputs: Nodes) -> Nodes:
-    """Stand-ins for the outputs' gradients."""
-    return tuple(apply(Argument(-1 - i, output.spec)) for i, output in enumerate(outputs))
 
 
 def _backward_elsewhere(
     own: ConcreteTrace, other: Trace, outputs: Nodes, cotangents: Nodes, variables: Nodes
 ) -> Nodes:
     """For a pullback that is called inside another trace, which meets its stored values as plain arrays."""
-    unknown = _unknown(outputs)
+    unknown = stand_ins(y.spec for y in outputs)
     gradients = remembered_backward(outputs, unknown, variables)
     needed = (node for node in walk(gradients, own.known.__contains__) if node in own.known)
     given = {node: other.capture(wrap_result(own.known[node]), "a stored value") for node in needed}

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 import numpy as np
 
 from ..ir.dtypes import is_float
 from ..ir.layout import Shape
-from ..ir.node import Node, scalar, walk
-from ..primitives.elementwise import Elementwise, in_order
+from ..ir.node import Argument, Node, Spec, apply, scalar, walk
+from ..primitives.elementwise import Elementwise, in_order, operation_of
 from ..primitives.views import Broadcast, View, broadcast
-from .capture import Captures
 from .tracing import Trace, Traced
 
 Nodes = tuple[Node, ...]
@@ -26,7 +25,7 @@ def backward(outputs: Nodes, cotangents: Nodes, variables: Nodes) -> Nodes:
         if is_float(node.dtype) and not active.isdisjoint(node.inputs):
             active.add(node)
 
-    traced = functools.partial(Traced, Trace(Captures()))
+    traced = functools.partial(Traced, Trace())
     totals: dict[Node, Traced] = {}
 
     def add(node: Node, gradient: Traced) -> None:
@@ -45,6 +44,11 @@ def backward(outputs: Nodes, cotangents: Nodes, variables: Nodes) -> Nodes:
                     add(source, gradient)
     gradients = (totals[v].node if v in totals else broadcast(scalar(0, v.dtype), v.shape) for v in variables)
     return tuple(in_order(gradient, variable.order) for gradient, variable in zip(gradients, variables))
+
+
+def stand_ins(cotangents: Iterable[Spec | None]) -> Nodes:
+    """Nodes for gradients that do not exist yet. Their negative positions are no real argument's."""
+    return tuple(apply(Argument(-1 - i, spec)) for i, spec in enumerate(cotangents) if spec)
 
 
 # A training loop outside `compile` asks the same on every step. Its graphs have arguments for arrays, whereas
@@ -81,7 +85,7 @@ def _unbroadcast(gradient: Traced, node: Node) -> Traced:
 
 def _summed(x: Traced, axes: tuple[int, ...]) -> Any:
     """Signs and factors that are the same for all terms are taken out, so that gradients share their sums."""
-    operation = x.node.primitive.label() if isinstance(x.node.primitive, Elementwise) else ""
+    operation = operation_of(x.node)
     if operation in ("negative", "multiply", "divide") and x.node.inputs[0].shape == x.shape and x.size:
         terms, *factor = map(x.with_node, x.node.inputs)
         if all(f.shape[axis - x.ndim] == 1 for f in factor for axis in axes if x.ndim - axis <= f.ndim):

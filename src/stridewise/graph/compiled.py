@@ -17,7 +17,7 @@ import numpy as np
 from ..errors import DTypeError, TracingError
 from ..ir.arrays import ArrayKind, as_argument, is_plain, kind_of, wrap_result
 from ..ir.devices import Device, device_of
-from ..ir.node import Argument, Host, Node, Spec, apply
+from ..ir.node import Host, Node, Spec
 from . import pickling, tracing, trees
 from .capture import Captures
 from .program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
@@ -66,9 +66,9 @@ class _Tracer(NamedTuple):
     def run(self, captures: Captures) -> tuple[Trace, list[Node], trees.Structure, list[int | _Static]]:
         """The trace, its outputs, and how they and the fixed results are nested."""
         trace = Trace(captures, self.device, is_placed=any(spec.shape for spec in self.specs))
-        nodes = (apply(Argument(position, spec)) for position, spec in enumerate(self.specs))
+        specs = iter(self.specs)
         traced = (
-            k.value if isinstance(k, _Static) else Traced(trace, next(nodes), k is float) for k in self.keys
+            k.value if isinstance(k, _Static) else trace.argument(next(specs), k is float) for k in self.keys
         )
         args, kwargs = trees.unflatten(self.structure, traced)
         returned: list[Any] = []

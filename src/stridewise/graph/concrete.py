@@ -20,7 +20,6 @@ from ..ir.devices import on_host
 from ..ir.dtypes import DType
 from ..ir.node import Argument, Host, Node, Spec, apply, substitute, walk
 from ..primitives.views import reapply
-from .capture import Captures
 from .program import NativeProgram, PlanCache, result_spec
 from .snapshots import Location, locate, same_bits, snapshot
 from .tracing import Trace
@@ -33,12 +32,11 @@ class ConcreteTrace(Trace):
 
     def __init__(self, copies: bool = True) -> None:
         """It needs no `copies` if none of the user's code will run before the results are computed."""
-        super().__init__(Captures())
+        super().__init__()
         self._copies = copies
         self._snapshots: dict[Location, tuple[weakref.ref[Any], Node]] = {}
         self.known: dict[Node, Host] = {}
         self.kind: ArrayKind | None = None
-        self._arguments = 0
 
     def fork(self) -> ConcreteTrace:
         """A trace that starts with these values, for a pullback. Its own can be dropped with it."""
@@ -77,8 +75,7 @@ class ConcreteTrace(Trace):
             return self._argument(np.array(value, dtype))
 
     def _argument(self, array: Host) -> Node:
-        node = apply(Argument(self._arguments, Spec.of(array)))
-        self._arguments += 1
+        node = self.argument(Spec.of(array)).node
         self.known[node] = array
         return node
 

@@ -20,8 +20,7 @@ from ..errors import DTypeError, TracingError
 from ..ir.arrays import as_argument, host_view, is_addressable, is_plain, kind_of
 from ..ir.devices import Device, device_of, mixed_devices, on_host
 from ..ir.dtypes import FLOAT32, compute_dtype, is_float
-from ..ir.node import Argument, Array, Host, Node, Spec, apply
-from .capture import Captures
+from ..ir.node import Array, Host, Node, Spec
 from .out import check_fit, overlaps, writable
 from .program import NativeProgram, PlanCache, Program, copy_into, result_spec
 from .split import Split, planner
@@ -169,11 +168,8 @@ class _Operation:
         return device
 
     def _trace(self, values: dict[str, Any], arguments: dict[str, Host], device: Device | None) -> list[Node]:
-        trace = Trace(Captures(), device)
-        traced = {
-            name: Traced(trace, apply(Argument(position, Spec.of(array))), weak=name in self.floats)
-            for position, (name, array) in enumerate(arguments.items())
-        }
+        trace = Trace(device=device)
+        traced = {name: trace.argument(Spec.of(x), weak=name in self.floats) for name, x in arguments.items()}
         result = self._apply(trace, values | traced)
         return [x.node for x in result] if isinstance(result, tuple) else [result.node]
 

@@ -17,7 +17,7 @@ from ..ir.node import Node, walk_variables
 from ..primitives.assemble import Place, is_assembly
 from ..primitives.elementwise import Copy, Elementwise
 from ..primitives.views import base_of
-from .recompute import Chain, only_summed, operations_of
+from .recompute import Chain, links_of, only_summed
 
 # A longer formula would spill registers and take long to compile, for one pass over memory saved.
 _LONGEST_FORMULA = 48
@@ -35,7 +35,7 @@ class Group:
     load: list[Node] = field(default_factory=list)
     epilogue: list[Node] = field(default_factory=list)
     sums: list[Node] = field(default_factory=list)
-    producer: Group | None = None
+    producers: Sequence[Group] = ()
     is_read: bool = False
 
     @property
@@ -44,7 +44,7 @@ class Group:
 
     @property
     def nodes(self) -> list[Node]:
-        before = self.producer.nodes if self.producer else self.load
+        before = [node for group in self.producers for node in group.nodes] or self.load
         return [*before, *([self.first] if self.algorithm else []), *self.epilogue, *self.sums]
 
     def takes_epilogue(self, nodes: Sequence[Node]) -> bool:
@@ -56,8 +56,13 @@ class Group:
         operands += [node.strides for node in nodes if isinstance(node.primitive, Copy)]
         return self.algorithm is None or self.algorithm.takes_epilogue(self.first, operands)
 
+    def takes_reduction(self, node: Node) -> bool:
+        """It must have been lowered for this step, and read nothing more than the step does."""
+        is_meant = isinstance(node.primitive, Algorithm) and node.primitive.fuses_into == self.first.primitive
+        return is_meant and node.inputs[1:] in ((), self.first.inputs)
+
     def adopt_load(self, nodes: list[Node]) -> bool:
-        operations = operations_of(nodes)
+        operations = [link.operation for node in nodes for link in links_of(node)]
         operands = _operand_strides(nodes, self.first.inputs[0].shape)
         if self.algorithm and self.algorithm.takes_load(self.first, operations, operands):
             self.load = nodes
@@ -111,7 +116,7 @@ def _join_producers(nodes: Sequence[Node], summed: dict[Node, set[Node]]) -> dic
 def _is_worth_joining(node: Node, group: Group, summed: dict[Node, set[Node]]) -> bool:
     """Not if the step would store an array that its reader can as well compute."""
     if node in summed and group.algorithm:
-        return all(group.algorithm.takes_sum(group.first, reduction) for reduction in summed[node])
+        return all(map(group.takes_reduction, summed[node]))
     return node in summed or not isinstance(node.primitive, Chain) or node.primitive.use == "prompt"
 
 
@@ -136,7 +141,7 @@ def _hosts(node: Node, owners: dict[Node, Group], producers: list[Group]) -> Ite
             alike = node.shape == first.shape and same_addresses(node.shape, *packed)
             if alike and group.takes_epilogue([node]):
                 yield group
-        elif group.algorithm and group.algorithm.takes_sum(first, node):
+        elif group.takes_reduction(node):
             yield group
 
 

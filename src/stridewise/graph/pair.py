@@ -27,14 +27,20 @@ def pair(groups: Sequence[Group], results: Sequence[Node]) -> list[Group]:
             if (maker := owners.get(base_of(source), group)) is not group:
                 uses[maker].append(source)
 
-    def producer_for(group: Group) -> Group | None:
-        if not group.algorithm or group.load or group.first.inputs[0] not in owners:
-            return None
-        x = group.first.inputs[0]
-        maker = owners[x]
-        is_plain = maker.algorithm and not (maker.load or maker.sums) and uses[maker] == [x]
-        return maker if is_plain and group.algorithm.takes_producer(group.first, maker.first) else None
+    def chain_before(group: Group) -> list[Group]:
+        """The longest that its algorithm takes."""
+        chain, reader = list[Group](), group
+        while group.algorithm and not reader.load and (maker := owners.get(x := reader.first.inputs[0])):
+            if not maker.algorithm or maker.load or maker.sums or uses[maker] != [x]:
+                break
+            if not group.algorithm.takes_producers(group.first, [step.first for step in (maker, *chain)]):
+                break
+            chain, reader = [maker, *chain], maker
+        return chain
 
-    producers = {group: producer_for(group) for group in groups}
-    moved = set(producers.values())
-    return [replace(group, producer=maker) for group, maker in producers.items() if group not in moved]
+    chains, moved = dict[Group, list[Group]](), set[Group]()
+    for group in reversed(groups):
+        if group not in moved:
+            chains[group] = chain_before(group)
+            moved.update(chains[group])
+    return [replace(group, producers=chain) for group, chain in reversed(chains.items())]

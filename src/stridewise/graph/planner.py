@@ -22,7 +22,8 @@ from .fuse import Group, fuse
 from .lower import Chooser, deliver, index_checks, lower
 from .merge import merge_passes
 from .pair import pair
-from .recompute import Chain, Link, by_depth, operations_of, recompute
+from .patterns import rewrite_patterns
+from .recompute import by_depth, links_of, recompute
 
 # Below this, offsets and sizes are safe in 64 bits.
 _ADDRESSABLE_BYTES = 1 << 60
@@ -38,7 +39,7 @@ def make_plan(
 ) -> tuple[Plan, list[Node]]:
     """The plan that computes `outputs` into arrays with these specs, and the constant nodes that it uses."""
     _check_sizes(outputs, backend.memory_bytes)
-    lowered = lower(fold_affine([*outputs, *index_checks(outputs)]), backend, choose)
+    lowered = lower(fold_affine(rewrite_patterns([*outputs, *index_checks(outputs)])), backend, choose)
     results = tuple(
         spec or Spec.dense(node.shape, node.dtype, node.order) for spec, node in zip(specs, lowered)
     )
@@ -76,7 +77,9 @@ class _Memory:
         self._wholes = {
             part: node for node in walk_variables(roots) if is_assembly(node) for part in node.inputs
         }
-        self._scratch = {group.first.inputs[0] for group in groups if group.producer}
+        self._scratch = {
+            reader.first.inputs[0] for group in groups for reader in [*group.producers, group][1:]
+        }
         self._room, self._room_bytes = Buffer("argument", arguments - 1), room.size
         first_writes: dict[Node, int] = {}
         last_reads: dict[Node, int] = {}
@@ -143,10 +146,10 @@ def _step(group: Group, memory: _Memory) -> Step:
     flops += _operations(load, anchor.inputs[0]) if load and anchor else 0
     flops += anchor.primitive.flops(anchor) if anchor else 0
     algorithm = group.algorithm.name if group.algorithm else "reduce" if group.sums else "map"
-    name, producer = _name(group, load, epilogue), _step(group.producer, memory) if group.producer else None
-    if producer:
-        name, flops = f"{producer.name} > {name}", flops + producer.flops
-    return Step(anchor, load, weights, epilogue, shape, name, algorithm, flops, tuple(group.sums), producer)
+    producers = tuple(_step(producer, memory) for producer in group.producers)
+    name = " > ".join([*(step.name for step in producers), _name(group, load, epilogue)])
+    flops += sum(step.flops for step in producers)
+    return Step(anchor, load, weights, epilogue, shape, name, algorithm, flops, tuple(group.sums), producers)
 
 
 def _operations(expression: Expression, over: Node) -> int:
@@ -184,10 +187,7 @@ def _expression(
 
     for node in members:
         count, made = len(node.inputs), list[int]()
-        single = Link(node.primitive.label(), node.dtype, tuple(range(count)))
-        for operation, dtype, places in (
-            node.primitive.links if isinstance(node.primitive, Chain) else [single]
-        ):
+        for operation, dtype, places in links_of(node):
             arguments = (
                 position(node.inputs[i], operation) if i < count else made[i - count] for i in places
             )
@@ -202,5 +202,8 @@ def _name(group: Group, load: Expression | None, epilogue: Expression) -> str:
     before, after = (
         [t.operation for t in x.formula.terms if t.arguments] if x else [] for x in (load, epilogue)
     )
-    stages = before, operations_of([group.anchor] if group.anchor else []), after, operations_of(group.sums)
+    main, sums = (
+        [node.primitive.label() for node in nodes if node] for nodes in ([group.anchor], group.sums)
+    )
+    stages = before, main, after, sums
     return " > ".join(", ".join(label for label, _ in itertools.groupby(stage)) for stage in stages if stage)

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from ..ir.backend import Algorithm
 from ..ir.dtypes import DType
 from ..ir.node import Argument, Host, Node, Spec, apply, walk, walk_variables
-from ..primitives.elementwise import Copy, Elementwise
+from ..primitives.elementwise import Copy, Elementwise, operation_of
 from ..primitives.views import View
 
 # A smaller array is read from the nearest cache, sooner than it is computed.
@@ -53,15 +53,11 @@ class Chain(Elementwise):
         raise NotImplementedError("chains exist only in plans")
 
 
-def operations_of(nodes: Iterable[Node]) -> list[str]:
-    names = []
-    for primitive in (node.primitive for node in nodes):
-        names += (
-            [link.operation for link in primitive.links]
-            if isinstance(primitive, Chain)
-            else [primitive.label()]
-        )
-    return names
+def links_of(node: Node) -> tuple[Link, ...]:
+    """An elementwise node's operations: one, unless it is a chain."""
+    if isinstance(node.primitive, Chain):
+        return node.primitive.links
+    return (Link(operation_of(node), node.dtype, tuple(range(len(node.inputs)))),)
 
 
 def only_summed(nodes: Sequence[Node], outputs: Iterable[Node]) -> dict[Node, set[Node]]:
@@ -100,7 +96,7 @@ def recompute(outputs: Sequence[Node]) -> list[Node]:
         members = [member for member in members if member not in leaves]
         places = {member: place for place, member in enumerate(leaves + members)}
         links = tuple(
-            Link(x.primitive.label(), x.dtype, tuple(map(places.__getitem__, x.inputs))) for x in members
+            Link(operation_of(x), x.dtype, tuple(map(places.__getitem__, x.inputs))) for x in members
         )
         return apply(Chain("chain", links, node.spec, reader, use), *(read(leaf, reader) for leaf in leaves))
 
@@ -130,8 +126,7 @@ def _rebuilt(node: Node, inputs: Sequence[Node], reader: int) -> Node:
     """Layouts are settled, but a formula follows its deepest input, and a chain is shallower than it was."""
     if (new := apply(node.primitive, *inputs)).spec == node.spec:
         return new
-    link = Link(node.primitive.label(), node.dtype, tuple(range(len(inputs))))
-    return apply(Chain("chain", (link,), node.spec, reader, "prompt"), *inputs)
+    return apply(Chain("chain", links_of(node), node.spec, reader, "prompt"), *inputs)
 
 
 def _roots(nodes: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, Node]:
@@ -154,7 +149,7 @@ def _roots(nodes: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, Node]:
         large = [source for source in node.inputs if source.size == node.size]
         root, *others = {roots.get(source, source) for source in large} or [node]
         own = {node}.union(*(members.get(source, ()) for source in large))
-        is_cheap = sum(_COSTS.get(member.primitive.label(), 1) for member in own) <= _MOST_COST
+        is_cheap = sum(_COSTS.get(operation_of(member), 1) for member in own) <= _MOST_COST
         if root in stored and root is not node and not (others or root.is_constant) and is_cheap:
             roots[node], members[node] = root, own
     return roots

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ..errors import TracingError
 from ..ir.node import Constant, Node, walk
+from ..primitives.elementwise import operation_of
 from .capture import Captures
 from .program import PlanCache
 
@@ -35,7 +36,10 @@ class History:
 
     def add(self, fixed: object, tracer: Tracer, outputs: Sequence[Node], constants: set[Node]) -> None:
         """Takes a new trace, unless its `constants`, those that the function brought, show a change."""
-        key = fixed, tuple(node.primitive.label() for node in walk(outputs) if node.inputs)
+        key = (
+            fixed,
+            tuple(operation_of(node) or type(node.primitive) for node in walk(outputs) if node.inputs),
+        )
         records = list(self._earlier.values())
         if earlier := self._earlier.get(key):
             is_in_doubt = not constants <= earlier.constants

@@ -22,9 +22,9 @@ from ..ir.dtypes import is_float
 from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, substitute, walk
 from ..ir.plan import Room
 from ..primitives.contraction import Convolution, Matmul
-from ..primitives.views import Detach, Marker, View, reapply
+from ..primitives.views import Detach, Marker, View, base_of, reapply
 from .arena import footprint
-from .backward import Nodes, backward, worth_keeping
+from .backward import Nodes, backward, stand_ins, worth_keeping
 from .program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
 
 # Takes the outputs, their specs (None for any layout), the number of arguments and any room.
@@ -143,13 +143,13 @@ class Split:
         reached = set(walk(outputs, _blocks))
         positions = [position for position in self._wanted if self._arguments[position] in reached]
         variables = tuple(self._arguments[position] for position in positions)
-        return positions, backward(outputs, _stand_ins(cotangents), variables)
+        return positions, backward(outputs, stand_ins(cotangents), variables)
 
     def _over(self, arrays: Sequence[Host], cotangents: Cotangents, known: Nodes) -> tuple[list[int], Nodes]:
         """`_gradients` over new arguments: the saved ones, the nodes that are `known` and the cotangents."""
         specs = [None if array is None else Spec.of(array) for array in cotangents]
         positions, gradients = self._gradients(specs)
-        old = (*(self._arguments[position] for position in self.saved), *known, *_stand_ins(specs))
+        old = (*(self._arguments[position] for position in self.saved), *known, *stand_ins(specs))
         for node, array in zip(old, arrays):
             if (node.shape, node.dtype) != (array.shape, array.dtype):
                 raise RuntimeError(
@@ -171,10 +171,6 @@ def _arguments(arrays: Sequence[Host | Spec]) -> Nodes:
     return tuple(apply(Argument(position, spec)) for position, spec in enumerate(specs))
 
 
-def _stand_ins(cotangents: Sequence[Spec | None]) -> Nodes:
-    return tuple(apply(Argument(-1 - i, spec)) for i, spec in enumerate(cotangents) if spec)
-
-
 def _joined(kept: Sequence[Host], cotangents: Cotangents) -> tuple[list[Host], object]:
     """A backward pass's arguments, and all that can differ between two such lists."""
     key = tuple(None if x is None else (x.shape, x.strides, x.dtype) for x in (*kept, *cotangents))
@@ -193,13 +189,6 @@ def depending_on(outputs: Nodes, variables: Sequence[Node]) -> set[Node]:
         if not (_blocks(node) or active.isdisjoint(node.inputs)):
             active.add(node)
     return active
-
-
-def base_of(node: Node) -> Node:
-    """The node that it is a view of, or else itself."""
-    while isinstance(node.primitive, View):
-        node = node.inputs[0]
-    return node
 
 
 def _read_outside_contractions(gradients: Nodes, residuals: set[Node]) -> set[Node]:

@@ -20,7 +20,7 @@ from ..ir.dtypes import FLOAT32, FLOAT64, DType, check_dtype, compute_dtype, is_
 from ..ir.layout import Shape
 from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, scalar
 from ..primitives.contraction import Convolution
-from ..primitives.elementwise import COMPARISONS, Bound, Clip, cast
+from ..primitives.elementwise import COMPARISONS, Bound, Clip, cast, operation_of
 from ..primitives.reduction import Kind, Moment, Reduce
 from ..primitives.views import Detach
 from . import indexing, ufuncs
@@ -38,11 +38,13 @@ class Trace:
         "return it, rather than keep it in a variable outside the function"
     )
 
-    def __init__(self, captures: Captures, device: Device | None = None, is_placed: bool = False) -> None:
+    def __init__(
+        self, captures: Captures | None = None, device: Device | None = None, is_placed: bool = False
+    ) -> None:
         """`is_placed` says that the device is settled, even if it is the CPU."""
-        self.captures, self.device, self._is_placed = captures, device, is_placed
+        self.captures, self.device, self._is_placed = captures or Captures(), device, is_placed
         self.is_open = True
-        self.variables = itertools.count()
+        self.variables, self._arguments = itertools.count(), 0
         self.constants: set[Node] = set()  # The arrays and numbers that the function has brought.
 
     @contextmanager
@@ -53,6 +55,11 @@ class Trace:
         finally:
             current.reset(token)
             self.is_open = False
+
+    def argument(self, spec: Spec, weak: bool = False) -> Traced:
+        """Stands for the next of the arrays that each call will bring."""
+        self._arguments += 1
+        return Traced(self, apply(Argument(self._arguments - 1, spec)), weak)
 
     def capture(self, value: Any, what: str) -> Node:
         array = host_view(value, what)
@@ -114,7 +121,7 @@ class _Overwritten(Trace):
     )
 
     def __init__(self) -> None:
-        super().__init__(Captures())
+        super().__init__()
         self.is_open = False
 
     def value(self, node: Node) -> Host:
@@ -297,11 +304,8 @@ class Traced(NDArrayOperatorsMixin):
         return centre, offset, variance
 
     def _is_rounded_sum(self) -> bool:
-        """A float32 product's own rounding is far above what float64 loses by measuring from 0.
-
-        With no origin to wait for, the step that makes it can sum its moments on the side.
-        """
-        node = self.node.inputs[0] if self.node.primitive.label() == "add" else self.node
+        """A float32 convolution's own rounding is far above what float64 loses by measuring it from 0."""
+        node = self.node.inputs[0] if operation_of(self.node) == "add" else self.node
         return self.dtype == FLOAT32 and isinstance(node.primitive, Convolution)
 
     def mean(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
@@ -424,7 +428,7 @@ class Traced(NDArrayOperatorsMixin):
         )
 
 
-_ABSTRACT = Trace(Captures())
+_ABSTRACT = Trace()
 
 
 def placeholder(shape: Sequence[int], dtype: Any) -> Traced:

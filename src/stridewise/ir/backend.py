@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import field
 from typing import Any, Protocol
 
 from .layout import Strides
@@ -18,6 +19,9 @@ class Algorithm(Primitive):
     """
 
     foldable = False
+    # Lowering sets it on a reduction that it has cut to fit another algorithm's tasks. Fusion then puts the
+    # reduction into that algorithm's step, if its input is computed there.
+    fuses_into: Algorithm | None = field(default=None, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -32,12 +36,8 @@ class Algorithm(Primitive):
         """Whether it can read such operands where it stores its result."""
         return False
 
-    def takes_sum(self, node: Node, reduction: Node) -> bool:
-        """Whether it can compute that reduction of its epilogue's value on the side."""
-        return False
-
-    def takes_producer(self, node: Node, producer: Node) -> bool:
-        """Whether its tasks can run that algorithm's step in their scratch, to make its first input."""
+    def takes_producers(self, node: Node, chain: Sequence[Node]) -> bool:
+        """Whether its tasks can run the steps of those algorithms, in that order, to make its first input."""
         return False
 
     def sweep(self, node: Node) -> object | None:

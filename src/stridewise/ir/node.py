@@ -81,7 +81,7 @@ class Primitive:
         return 0
 
     def label(self) -> str:
-        """What a profile calls it."""
+        """Text for profiles and errors. Code tells primitives apart by their class and fields."""
         return type(self).__name__.lower()
 
 

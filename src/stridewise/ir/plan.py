@@ -88,7 +88,8 @@ class Step:
     `weights`. Each value that it accumulates goes through the `epilogue` on its way to memory, and into
     the epilogue's side sums. A step with no anchor is an epilogue alone.
 
-    With a `producer`, the first input is "scratch": each task runs that step for just the part that it needs.
+    With `producers`, the first input is "scratch": each task first runs that chain of steps, each feeding the
+    next, for just the part that it needs.
     """
 
     anchor: Node | None
@@ -100,12 +101,13 @@ class Step:
     algorithm: str
     flops: int
     reductions: tuple[Node, ...] = ()  # The nodes of the side sums.
-    producer: Step | None = None
+    producers: tuple[Step, ...] = ()
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        first = self.producer.inputs if self.producer else self.load.operands if self.load else ()
-        return *first, *self.weights, *self.epilogue.operands
+        own = *(self.load.operands if self.load else ()), *self.weights, *self.epilogue.operands
+        arrays = *(array for step in self.producers for array in step.inputs), *own
+        return tuple(array for array in arrays if array.buffer.kind != "scratch")
 
     @property
     def nbytes(self) -> int:

@@ -17,7 +17,6 @@ from stridewise.onnx._errors import ModelError
 from stridewise.onnx._graph import Graph, Node, type_name
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators import OPERATORS
-from stridewise.onnx._patterns import simplified
 from stridewise.onnx._values import constant, current_trace, is_known, known
 
 # A known result up to this size is computed at once, so that long chains of shape arithmetic are walked
@@ -75,9 +74,7 @@ def _apply(node: Node, inputs: list[Array], attributes: dict[str, Any]) -> dict[
 
 def _finished(y: Array) -> Array:
     check_size(y.shape, y.dtype, "its result")
-    if not is_known(y):
-        return simplified(y)
-    return constant(known(y)) if y.size <= _SMALL and y.node.inputs else y
+    return constant(known(y)) if is_known(y) and y.size <= _SMALL and y.node.inputs else y
 
 
 def _check_types(node: Node, inputs: Sequence[Array]) -> None:

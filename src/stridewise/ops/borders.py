@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from ..ir.node import Array, Scalar
-from ..primitives.elementwise import Cast
+from ..graph.patterns import number_in
+from ..ir.node import Array
+from ..primitives.elementwise import Bound, Cast
 from ..primitives.pad import Pad
 from ..primitives.resample import Resample
 from ..primitives.taps import Taps, after_border
@@ -16,7 +17,7 @@ from ..primitives.taps import Taps, after_border
 class Border(NamedTuple):
     inside: Array
     pad: Pad
-    fill: float | None  # None unless it is a constant that is known while tracing.
+    fill: float  # NaN unless it is a constant that is known while tracing.
 
 
 def border_of(x: Array) -> Border | None:
@@ -26,10 +27,7 @@ def border_of(x: Array) -> Border | None:
     if not isinstance(pad, Pad) or any(map(any, pad.widths[:2])) or not node.inputs[0].size:
         return None
     inside, fill = node.inputs
-    while isinstance(fill.primitive, Cast):
-        (fill,) = fill.inputs
-    is_known = pad.mode == "constant" and isinstance(fill.primitive, Scalar)
-    value = float(fill.primitive.reference().astype(node.dtype)) if is_known else None
+    value = number_in(fill) if pad.mode == "constant" else math.nan
     return Border(x.with_node(inside).astype(x.dtype), pad, value)
 
 
@@ -39,8 +37,16 @@ def resampled(x: Array, kind: Literal["sum", "max"], taps: Sequence[Taps], title
     A maximum does that only for an edge, since other borders would change which of equal cells comes first.
     """
     if border := border_of(x):
+        inside, sides = border.inside.node, border.pad.taps(border.inside.shape)[2:]
+        unpadded = [after_border(along, side) if side else along for along, side in zip(taps, sides)]
         repeats = border.pad.mode != "constant" if kind == "sum" else border.pad.mode == "edge"
-        if repeats or border.fill == (0 if kind == "sum" else -math.inf):
-            x, sides = border.inside, border.pad.taps(border.inside.shape)[2:]
-            taps = [after_border(along, side) if side else along for along, side in zip(taps, sides)]
+        is_neutral = border.fill == (0 if kind == "sum" else -math.inf)
+        if (
+            kind == "max"
+            and inside.primitive == Bound("maximum")
+            and number_in(inside.inputs[1]) == border.fill
+        ):
+            is_neutral = all(along.table.counts.all() for along in unpadded)  # Zeros around a ReLU's result.
+        if repeats or is_neutral:
+            x, taps = border.inside, unpadded
     return x.apply(Resample(kind, (None, None, *taps), title))

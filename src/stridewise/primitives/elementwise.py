@@ -174,6 +174,11 @@ def elementwise(operation: str, *inputs: Node) -> Node:
     return apply(Elementwise(operation), *inputs)
 
 
+def operation_of(node: Node) -> str:
+    """Such as "add", or "" for a node that is not elementwise."""
+    return node.primitive.operation if isinstance(node.primitive, Elementwise) else ""
+
+
 def cast(x: Node, dtype: DType) -> Node:
     return x if x.dtype == dtype else apply(Cast(dtype), x)
 

@@ -16,7 +16,7 @@ from ...primitives.resample import Resample, Unpool, Winner
 from .. import cache
 from ..shared import long_sums
 from . import isa
-from .algorithms import blend, conv, gather, pad, pairs, product, reduce, resample
+from .algorithms import blend, conv, gather, pad, product, reduce, resample
 from .algorithms.base import CpuAlgorithm
 from .algorithms.map import launch_map
 from .executable import CpuExecutable
@@ -75,7 +75,5 @@ class CpuBackend:
 def _launch(step: Step) -> Launch | LibraryCall:
     if step.anchor is None or step.load is None:
         return reduce.launch_side_sums(step) if step.reductions else launch_map(step)
-    if step.producer:
-        return pairs.launch(step, step.producer)
     assert isinstance(step.anchor.primitive, CpuAlgorithm)
     return step.anchor.primitive.launch(step, step.load)

@@ -78,12 +78,19 @@ class CpuExecutable:
             if isinstance(launch, LibraryCall):
                 self._steps.append([_Segment(at, at, functools.partial(self._call, launch))])
                 continue
-            row = [0] * LaunchWord.FIRST
-            for slot, _, (kernel, leaves) in zip(itertools.count(0, 2), launch.stages, linked):
+            stages: list[int] = []
+            for kernel, leaves in itertools.islice(linked, len(launch.stages)):
                 arguments = np.array([word for leaf in leaves for word in self._words(leaf)], np.int64)
-                row[slot : slot + 2] = kernel, self._keep(arguments)
+                stages += kernel, self._keep(arguments)
             mode, is_shared = _FLOAT_MODES[launch.flushes_denormals], _cost(step) >= _SHARED_COST
-            row += [0, launch.tasks, mode, is_shared]
+            row = [
+                self._keep(np.array(stages, np.int64)),
+                len(launch.stages),
+                0,
+                launch.tasks,
+                mode,
+                is_shared,
+            ]
             if (guess := _seconds(step)) > _SEGMENT_SECONDS:
                 segments = [_Segment(at, at, functools.partial(self._run_in_slices, header + row, guess))]
             else:
@@ -181,7 +188,7 @@ def _seconds(step: Step) -> float:
     """About how long one core takes."""
     operations, itemsize = step.flops, 4
     for expression in filter(
-        None, (step.load, step.epilogue, step.producer.epilogue if step.producer else None)
+        None, (step.load, step.epilogue, *(before.epilogue for before in step.producers))
     ):
         terms, arrays = expression.formula.terms, expression.arrays
         heavy = sum(not is_light([term.operation]) for term in terms if term.arguments)

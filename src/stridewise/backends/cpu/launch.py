@@ -47,11 +47,13 @@ class Launch:
     scratch_bytes: int = 0
     flushes_denormals: bool = False
     error: Callable[[int], Exception] | None = None  # For the index that its kernel reports.
-    then: Launch | None = None  # A second kernel, which runs each task straight after, in the same scratch.
+    producers: tuple[
+        Launch, ...
+    ] = ()  # Kernels that run each task just before this one, in the same scratch.
 
     @property
     def stages(self) -> list[Launch]:
-        return [self, self.then] if self.then else [self]
+        return [*self.producers, self]
 
     def flatten(self) -> tuple[object, list[Leaf]]:
         """All that is compiled in, and the leaves that are passed at run time."""

@@ -48,7 +48,9 @@ class PlanWord(IntEnum):
 
 
 class LaunchWord(IntEnum):
-    KERNEL, ARGUMENTS, SECOND_KERNEL, SECOND_ARGUMENTS, FIRST, END, FLOAT_MODE, IS_SHARED, SIZE = range(9)
+    """`STAGES` is the address of a table of (kernel, arguments), and `STAGE_COUNT` its length."""
+
+    STAGES, STAGE_COUNT, FIRST, END, FLOAT_MODE, IS_SHARED, SIZE = range(7)
 
 
 class _Pool:
@@ -124,17 +126,13 @@ class _Pool:
 def _execute(
     launch: Pointer, bases: Pointer, first: Value, end: Value, scratch: Pointer, resumes: Value
 ) -> None:
-    def stage(kernel: LaunchWord, low: Value, high: Value, resumes: Value) -> None:
-        arguments = (launch + (kernel + 1)).follow("int64")
-        call(launch + kernel, arguments, bases, low, high, scratch, resumes.cast("int64"))
-
-    k = first.k
+    """A lone kernel gets all the tasks in one call. The kernels of a chain take turns, task by task."""
+    k, count = first.k, (launch + LaunchWord.STAGE_COUNT).load()
+    stages, step = (launch + LaunchWord.STAGES).follow("int64"), select(count == 1, end - first, 1)
     set_float_mode((launch + LaunchWord.FLOAT_MODE).load())
-    with k.when((launch + LaunchWord.SECOND_KERNEL).load() == 0):
-        stage(LaunchWord.KERNEL, first, end, resumes)
-    with k.otherwise(), k.loop(first, end) as task:
-        for kernel in (LaunchWord.KERNEL, LaunchWord.SECOND_KERNEL):
-            stage(kernel, task, task + 1, resumes | (task != first))
+    with k.loop(first, end, step) as task, k.loop(0, 2 * count, 2) as at:
+        arguments, goes_on = (stages + at + 1).follow("int64"), resumes | (task != first)
+        call(stages + at, arguments, bases, task, task + step, scratch, goes_on.cast("int64"))
 
 
 def run() -> Program:

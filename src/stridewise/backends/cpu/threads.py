@@ -7,12 +7,11 @@ import operator
 import os
 import sys
 from collections.abc import Iterator
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType
 
 from ..._version import __version__
 
 _MOST = 1024
+_OPENMP_VARIABLE = "KMP_DUPLICATE_LIB_OK"  # Importing threadpoolctl sets it, which is not ours to do.
 _chosen: int | None = None
 _count: int | None = None
 
@@ -85,11 +84,18 @@ def _count_again() -> None:
     _count = _chosen
 
 
-def _register(threadpoolctl: ModuleType) -> None:
-    if not hasattr(threadpoolctl, "register"):  # It came with version 3.2.
+def _register() -> None:
+    """Shows the pool to threadpoolctl, if version 3.2 or later is installed."""
+    was_set = _OPENMP_VARIABLE in os.environ
+    try:
+        from threadpoolctl import LibController, register
+    except ImportError:
         return
+    finally:
+        if not was_set:
+            os.environ.pop(_OPENMP_VARIABLE, None)
 
-    class Controller(threadpoolctl.LibController):  # type: ignore[name-defined,misc]
+    class Controller(LibController):  # type: ignore[misc]
         user_api = internal_api = "stridewise"
         # threadpoolctl knows a pool by a shared library. There is none of ours, and NumPy's is always loaded.
         filename_prefixes = ("_multiarray_umath",)
@@ -97,28 +103,9 @@ def _register(threadpoolctl: ModuleType) -> None:
         set_num_threads = staticmethod(lambda num_threads: set_num_threads(min(max(num_threads, 1), _MOST)))
         get_version = staticmethod(lambda: __version__)
 
-    threadpoolctl.register(Controller)
-
-
-class _RegisterOnImport(SourceFileLoader):
-    """Waits for threadpoolctl, since importing it here would be slow and would set environment variables."""
-
-    @classmethod
-    def find_spec(cls, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name) if name == "threadpoolctl" else None
-        if spec is None or not isinstance(spec.loader, SourceFileLoader):
-            return None
-        spec.loader = cls(name, spec.loader.path)
-        return spec
-
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        _register(module)
+    register(Controller)
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_count_again)
-if sys.modules.get("threadpoolctl"):
-    _register(sys.modules["threadpoolctl"])
-else:
-    sys.meta_path.insert(0, _RegisterOnImport)
+_register()

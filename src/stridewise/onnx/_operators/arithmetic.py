@@ -10,7 +10,6 @@ import numpy as np
 from stridewise.graph.ufuncs import SIMPLE_POWERS
 from stridewise.ir.dtypes import FLOAT64, DType, compute_dtype, is_float
 from stridewise.ir.node import Array
-from stridewise.onnx._graph import Node
 from stridewise.onnx._operators.table import Flag, operator
 from stridewise.onnx._values import as_scalar, constant, is_known, known
 from stridewise.primitives.elementwise import Elementwise
@@ -19,6 +18,7 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     **{"Abs": np.absolute, "Neg": np.negative, "Sign": np.sign, "Reciprocal": np.reciprocal},
     **{"Sqrt": np.sqrt, "Exp": np.exp, "Expm1": np.expm1, "Log": np.log, "Log1p": np.log1p},
     **{"Floor": np.floor, "Ceil": np.ceil, "Round": np.rint, "IsNaN": np.isnan},
+    **{"Sin": np.sin, "Cos": np.cos},
     **{"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Equal": np.equal},
     **{"Less": np.less, "LessOrEqual": np.less_equal},
     **{"Greater": np.greater, "GreaterOrEqual": np.greater_equal},
@@ -129,11 +129,6 @@ def bit_shift(x: Array, count: Array, *, direction: Literal["LEFT", "RIGHT"]) ->
 def erf(x: Array) -> Array:
     wide = compute_dtype(x.dtype) if is_float(x.dtype) else np.float64
     return x.astype(wide).apply(Elementwise("erf")).astype(x.dtype)
-
-
-@operator("Sin", "Cos")
-def sinusoid(x: Array, *, node: Node) -> Array:
-    return x.astype(FLOAT64).apply(Elementwise(node.operator.lower())).astype(x.dtype)
 
 
 @operator("IsInf")

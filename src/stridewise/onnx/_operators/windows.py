@@ -1,7 +1,6 @@
 """Convolution and pooling."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,11 +12,9 @@ from stridewise.ir.node import Array
 from stridewise.onnx._graph import Node
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators.table import Flag, Ints, operator
-from stridewise.onnx._patterns import matches
 from stridewise.onnx._values import constant
 from stridewise.ops.channels import per_channel
 from stridewise.ops.windows import padding_pair, sizes, spatial_shape
-from stridewise.primitives.pad import Pad
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Widths: TypeAlias = list[tuple[int, int]]
@@ -37,12 +34,6 @@ class _Window(NamedTuple):
     def options(self) -> dict[str, Any]:
         return {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
 
-    @property
-    def always_meets_input(self) -> bool:
-        """Whether no window can hold padding alone."""
-        fits = all(max(width) < cells for width, cells in zip(self.padding, self.size))
-        return fits and max(self.dilation) == 1
-
 
 def _window(x: Array, size: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad) -> _Window:
     lengths = spatial_shape(x.shape, "it")
@@ -60,18 +51,6 @@ def _window(x: Array, size: Ints, strides: Ints, dilations: Ints, pads: Ints, au
     padded = [length + sum(width) for length, width in zip(lengths, padding)]
     check_size([*x.shape[:2], *padded], x.dtype, "its padded input")
     return _Window(cells, steps, gaps, padding)
-
-
-def _absorbing_border(x: Array, window: _Window, fills: Sequence[float]) -> tuple[Array, _Window]:
-    """If `x` is an array with a spatial border of one of those values: that array, and more padding."""
-    border = x.node.primitive
-    if not isinstance(border, Pad) or border.mode != "constant" or any(map(any, border.widths[:2])):
-        return x, window
-    inner, fill = x.node.inputs
-    if not inner.size or not any(True for value in fills for _ in matches(value, fill)):
-        return x, window
-    padding = [(a + c, b + d) for (a, b), (c, d) in zip(window.padding, border.widths[2:])]
-    return x.with_node(inner), window._replace(padding=padding)
 
 
 def _kernel(w: Array, kernel_shape: Ints) -> Ints:
@@ -94,7 +73,6 @@ def conv(
     strides: Ints = (),
 ) -> Array:
     window = _window(x, _kernel(w, kernel_shape), strides, dilations, pads, auto_pad)
-    x, window = _absorbing_border(x, window, [0])
     return sw.conv(x, w, bias, groups=group, **window.options)
 
 
@@ -159,11 +137,6 @@ def max_pool(
             x, window.size, ceil_mode=bool(ceil_mode), return_indices=True, **window.options
         )
         return y.astype(x.dtype), _flat_indices(places, x.shape, column_major=bool(storage_order))
-    # A border of zeros can win a maximum, unless it surrounds the result of a ReLU.
-    is_rectified = any(True for _ in matches(("pad", ("maximum", "x", 0)), x.node))
-    inner, wider = _absorbing_border(x, window, [-np.inf, 0] if is_rectified else [-np.inf])
-    if wider.always_meets_input and not ceil_mode:
-        x, window = inner, wider
     return sw.max_pool(x, window.size, ceil_mode=bool(ceil_mode), **window.options).astype(x.dtype)
 
 
@@ -193,9 +166,6 @@ def average_pool(
 ) -> Array:
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
     counts_padding = bool(count_include_pad) or not any(map(any, window.padding))
-    inner, wider = _absorbing_border(x, window, [0])
-    if counts_padding and wider.always_meets_input and not ceil_mode:
-        x, window = inner, wider
     return sw.avg_pool(
         x, window.size, ceil_mode=bool(ceil_mode), count_include_pad=counts_padding, **window.options
     )

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ....ir.layout import ceil_div
+from ....ir.node import Host
 from ....ir.plan import Step
 from ...shared.access import Tensor
 from ...shared.arguments import Fixed
@@ -18,7 +19,7 @@ from ..kernels.product import Tile
 from ..launch import Launch
 from .base import MANY_TASKS
 from .product import ConvProduct, prefetch_rate
-from .strips import Strips
+from .strip_tables import Axis
 from .tiling import FAR_BYTES, LEAST_WORK
 
 # Where a thread starts, it computes some rows again. An input this many times as tall can spare them.
@@ -27,16 +28,18 @@ _TALL = 24
 _Tiles = tuple[int, int]  # A `Cut` of the pixels, on the host.
 
 
-def launch(step: Step, producer: Step) -> Launch:
-    before, after = _alone(producer), _alone(step)
-    assert step.anchor
-    strips = step.anchor.primitive
-    assert isinstance(strips, Strips)
-    product, tile, (down, across) = before.arguments, before.schedule.tile, strips.axes
+def launch(step: Step, after: Launch, axes: Sequence[Axis], blocks: Host) -> Launch:
+    """`after` is the launch that the strips would have alone, with their `axes` and table of `blocks`."""
+    (producer,), (down, across) = step.producers, axes
+    assert producer.anchor
+    assert producer.load
+    assert isinstance(producer.anchor.primitive, ConvProduct)
+    before = producer.anchor.primitive.launch(producer, producer.load)
+    product, tile = before.arguments, before.schedule.tile
     itemsize = producer.weights[0].dtype.itemsize
-    panel_blocks, count, fitting = _cuts(step, producer, strips, tile)
+    panel_blocks, count, fitting = _cuts(step, axes, len(blocks), tile)
     pitch = ceil_div(product.panels, panel_blocks) * tile.columns
-    bands = list(_bands(strips, product.tiles, count, 2 * fitting))
+    bands = list(_bands(axes, blocks.tolist(), product.tiles, count, 2 * fitting))
 
     grid, panels = (step.shape[0], panel_blocks, count), Cut.of(product.panels, panel_blocks)
     where = Bands(
@@ -51,23 +54,18 @@ def launch(step: Step, producer: Step) -> Launch:
     in_scratch = product.y._replace(results=())
     product = product._replace(y=in_scratch, prefetch_bytes=rate, prefetch_lead=0, streams=())
     second = where, after.arguments._replace(x=None, streams=())
-    return Launch(
-        band_product,
-        before.schedule,
-        (where, product, outputs),
-        math.prod(grid),
-        max(_start(product.tiles, band.end_tile) - band.origin for band in bands) * pitch * itemsize,
-        flushes_denormals=True,
-        then=Launch(band_strips, after.schedule, second, math.prod(grid)),
-    )
+    pixels = max(_start(product.tiles, band.end_tile) - band.origin for band in bands)
+    first = Launch(band_product, before.schedule, (where, product, outputs), math.prod(grid))
+    work = math.prod(grid), pixels * pitch * itemsize
+    return Launch(band_strips, after.schedule, second, *work, flushes_denormals=True, producers=(first,))
 
 
-def _cuts(step: Step, producer: Step, strips: Strips, tile: Tile) -> tuple[int, int, int]:
+def _cuts(step: Step, axes: Sequence[Axis], blocks: int, tile: Tile) -> tuple[int, int, int]:
     """The blocks of panels, the bands, and the pixels that the second cache holds.
 
     A tall input is cut into bands of many channels, as the steps around it are. Any other is cut into panels.
     """
-    (w,), (down, across), images = producer.weights, strips.axes, step.shape[0]
+    (w,), (down, across), images = step.producers[0].weights, axes, step.shape[0]
     *_, panels, depth, _ = w.shape
     halo, pixel_bytes = max(1, (down.size - 1) * down.dilation), tile.columns * w.dtype.itemsize
     together = FAR_BYTES // (pixel_bytes * max(depth, halo * across.length))
@@ -75,14 +73,7 @@ def _cuts(step: Step, producer: Step, strips: Strips, tile: Tile) -> tuple[int, 
     fitting = max(1, FAR_BYTES // (ceil_div(panels, panel_blocks) * pixel_bytes))
     wanted = min(MANY_TASKS, step.flops // (2 * tile.lanes * LEAST_WORK))
     count = max(ceil_div(wanted, images * panel_blocks), down.length * across.length // fitting)
-    return panel_blocks, max(1, min(count, len(strips.tables().blocks), down.length // (2 * halo))), fitting
-
-
-def _alone(step: Step) -> Launch:
-    algorithm = step.anchor and step.anchor.primitive
-    assert isinstance(algorithm, (ConvProduct, Strips))
-    assert step.load
-    return algorithm.launch(step, step.load)
+    return panel_blocks, max(1, min(count, blocks, down.length // (2 * halo))), fitting
 
 
 def _start(tiles: _Tiles, tile: int) -> int:
@@ -95,9 +86,11 @@ def _tile_of(tiles: _Tiles, pixel: int) -> int:
     return max(pixel // (each + 1), (pixel - longer) // each)
 
 
-def _bands(strips: Strips, tiles: _Tiles, count: int, capacity: int) -> Iterator[Band]:
+def _bands(
+    axes: Sequence[Axis], blocks: list[list[int]], tiles: _Tiles, count: int, capacity: int
+) -> Iterator[Band]:
     """The origin moves on only when a band would take more than `capacity` pixels of scratch."""
-    (down, across), blocks = strips.axes, strips.tables().blocks.tolist()
+    down, across = axes
     origin = made = 0
     for first, end in itertools.pairwise(len(blocks) * i // count for i in range(count + 1)):
         lines = blocks[first][0], blocks[end - 1][1]

@@ -28,7 +28,6 @@ from ..kernels.product import ProductArguments, ProductSchedule, Reading, Tile, 
 from ..launch import Launch
 from .base import CpuAlgorithm, bind, lanes_for, with_channels_inside
 from .pad import padded, padded_windows
-from .reduce import is_side_sum
 from .tiling import FAR_BYTES, PREFETCHED_BYTES, Blocks, choose_tile, cut_blocks, tail_of, unroll_for
 
 # With fewer channels than this, finding each tap's rows costs more than padding the input first.
@@ -151,9 +150,6 @@ class ConvProduct(Product):
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return has_even_pixels(node.shape, operands)
-
-    def takes_sum(self, node: Node, reduction: Node) -> bool:
-        return is_side_sum(node, reduction)
 
     def partial_sums(self, node: Node) -> int:
         return self._blocks(node, node.shape[0], math.prod(node.shape[2:])).tile_blocks

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ....ir.backend import Algorithm
 from ....ir.dtypes import name_of
 from ....ir.layout import Strides, ceil_div, merge_axes, round_up
 from ....ir.node import Node, Spec, apply
@@ -30,7 +31,6 @@ class Reduction(CpuAlgorithm):
     """With several parts, the first reduced axis of the result counts them, and a later stage joins them."""
 
     reduce: Reduce
-    is_last_stage: bool
 
     @property
     def name(self) -> str:
@@ -95,9 +95,7 @@ def _launch(nodes: Sequence[Node], source: Expression, ys: Sequence[Expression])
 
 
 def lower(node: Node, reduce: Reduce) -> Node:
-    (x,) = node.inputs
-    if parts := _parts_of_producer(x, reduce):
-        x = _stage(x, Reduce("sum", tuple(range(2, x.ndim))), parts)
+    x = _fused_stage(node.inputs[0], reduce) or node.inputs[0]
     while (terms := extent(x.shape, reduce.axes)) > (most := _most_terms(x, reduce)):
         x = _stage(x, reduce, ceil_div(terms, most))
     return _stage(x, reduce)
@@ -109,19 +107,11 @@ def sum_parts(x: Node) -> Node:
     return reshape(lower(apply(reduce, x), reduce) if x.shape[0] > 1 else x, x.shape[1:])
 
 
-def is_side_sum(node: Node, reduction: Node) -> bool:
-    """Whether `reduction` is the first stage that was cut to fit the tasks of `node`."""
-    stage, producer = reduction.primitive, node.primitive
-    if not (isinstance(stage, Reduction) and isinstance(producer, CpuAlgorithm)) or stage.is_last_stage:
-        return False
-    return _is_spatial_sum(node, stage.reduce) and reduction.shape[2] == producer.partial_sums(node)
-
-
-def _stage(x: Node, reduce: Reduce, parts: int | None = None) -> Node:
+def _stage(x: Node, reduce: Reduce, parts: int = 1, main: Algorithm | None = None) -> Node:
     shape = [1 if axis in reduce.axes else length for axis, length in enumerate(x.shape)]
-    shape[reduce.axes[0]] = parts or 1
+    shape[reduce.axes[0]] = parts
     spec = Spec.dense(tuple(shape), x.dtype, x.order)
-    return apply(Reduction(reduce.label(), x.size, spec, reduce, is_last_stage=parts is None), x)
+    return apply(Reduction(reduce.label(), x.size, spec, reduce, fuses_into=main), x)
 
 
 def _reduces_inner_axis(x: Node, axes: Sequence[int]) -> bool:
@@ -139,19 +129,17 @@ def _most_terms(x: Node, reduce: Reduce) -> int:
     return _INNER_TERMS if _reduces_inner_axis(x, reduce.axes) else _OUTER_TERMS
 
 
-def _is_spatial_sum(x: Node, reduce: Reduce) -> bool:
-    return reduce.kind == "sum" and reduce.axes == tuple(range(2, x.ndim))
-
-
-def _parts_of_producer(x: Node, reduce: Reduce) -> int | None:
-    """The parts in which the step that is likely to make `x` could sum it on the side."""
-    has_batch = reduce.axes[0] == 0
-    if x.ndim < 3 or not _is_spatial_sum(x, Reduce(reduce.kind, reduce.axes[has_batch:])):
+def _fused_stage(x: Node, reduce: Reduce) -> Node | None:
+    """For a sum over the pixels of, say, `relu(conv(...))`: a first stage, which that convolution computes."""
+    pixels, has_batch = Reduce("sum", tuple(range(2, x.ndim))), reduce.axes[0] == 0
+    if x.ndim < 3 or Reduce(reduce.kind, reduce.axes[has_batch:]) != pixels:
         return None
     source = x
     while isinstance(source.primitive, Elementwise):
         source = max(source.inputs, key=lambda node: (node.size, node.depth))
-    if not (isinstance(source.primitive, CpuAlgorithm) and source.shape == x.shape):
+    if not (isinstance(main := source.primitive, CpuAlgorithm) and source.shape == x.shape):
         return None
-    parts = source.primitive.partial_sums(source)
-    return None if has_batch and parts and math.prod(x.shape[2:]) < _LEAST_SIDE_TERMS * parts else parts
+    parts = main.partial_sums(source)
+    if not parts or (has_batch and math.prod(x.shape[2:]) < _LEAST_SIDE_TERMS * parts):
+        return None
+    return _stage(x, pixels, parts, main)

@@ -48,13 +48,6 @@ class Resampling(CpuAlgorithm):
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return self._walks_line(node, operands)
 
-    def takes_sum(self, node: Node, reduction: Node) -> bool:
-        index = reduction.primitive
-        if not isinstance(index, Indices):
-            return False
-        is_own = index.resample.taps == self.resample.taps and index.line == self.line
-        return is_own and reduction.inputs == (node, *node.inputs)
-
     def _walks_line(self, node: Node, arrays: Sequence[Strides]) -> bool:
         return len(merge_axes(node.shape, self.line, arrays)) <= 1
 
@@ -173,7 +166,15 @@ def lower(node: Node, primitive: Resample | Winner) -> Node:
         line = ()
     elif len(merge_axes(x.shape, line, [x.strides])) > 1:
         x = in_order(x, x.order)
-    return apply((Indices if y else Resampling)(*identity_of(node, x.order), resampling, line), *y, x)
+    if not y:
+        return apply(Resampling(*identity_of(node, x.order), resampling, line), x)
+    maxima = y[0].primitive
+    main = (
+        maxima
+        if isinstance(maxima, Resampling) and (maxima.resample.taps, maxima.line) == (taps, line)
+        else None
+    )
+    return apply(Indices(*identity_of(node, x.order), resampling, line, fuses_into=main), *y, x)
 
 
 def _tapped(taps: AxisTaps) -> list[int]:

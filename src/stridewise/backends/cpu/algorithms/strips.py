@@ -22,10 +22,10 @@ from .. import isa
 from ..kernels.loops import Cut, Grid, Stream
 from ..kernels.strips import StripArguments, StripSchedule, strips
 from ..launch import Launch
+from . import pairs
 from .base import MANY_TASKS, CpuAlgorithm, bind, is_channels_first, lanes_for, with_channels_inside
 from .pad import padded
 from .product import ConvProduct
-from .reduce import is_side_sum
 from .strip_tables import Axis, Tables, cut_into_blocks, other_axes
 from .tiling import FAR_BYTES, SUMS_IN_FLIGHT
 
@@ -178,13 +178,16 @@ class Strips(StripAlgorithm):
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return not self.schedule.is_turned or has_even_pixels(node.shape, operands)
 
-    def takes_sum(self, node: Node, reduction: Node) -> bool:
-        return is_side_sum(node, reduction)
-
-    def takes_producer(self, node: Node, producer: Node) -> bool:
-        """A product that widens its input, where a vector of outputs needs only the same channels."""
-        s, product, x = self.schedule, producer.primitive, node.inputs[0]
-        if not isinstance(product, ConvProduct) or product.groups > 1 or product.reading == "staged":
+    def takes_producers(self, node: Node, chain: Sequence[Node]) -> bool:
+        """One product that widens its input, where a vector of outputs needs only the same channels."""
+        s, x, (producer, *others) = self.schedule, node.inputs[0], chain
+        product = producer.primitive
+        if (
+            others
+            or not isinstance(product, ConvProduct)
+            or product.groups > 1
+            or product.reading == "staged"
+        ):
             return False
         is_aligned = s.group_inputs == s.group_outputs and s.channels == s.reducer.lanes >= s.group_inputs
         is_plain = len(self.axes) == 2 and not s.is_turned and x.spec == producer.spec
@@ -203,14 +206,9 @@ class Strips(StripAlgorithm):
             vector_blocks = max(1, min(ceil_div(MANY_TASKS, parts), worthwhile, self.vectors // 4))
         weights = Tensor(w, (Fixed(0), w.strides[0]))
         arguments = self.arguments(tables, load, step.epilogue, weights, (parts, vector_blocks))
-        return Launch(
-            strips,
-            self.schedule,
-            arguments,
-            parts * vector_blocks,
-            self.scratch_bytes(tables),
-            flushes_denormals=True,
-        )
+        tasks, scratch = parts * vector_blocks, self.scratch_bytes(tables)
+        alone = Launch(strips, self.schedule, arguments, tasks, scratch, flushes_denormals=True)
+        return pairs.launch(step, alone, self.axes, tables.blocks) if step.producers else alone
 
 
 def schedule_for(y: Node, axis: Axis, group: tuple[int, int], most: int = SUMS_IN_FLIGHT) -> StripSchedule:

@@ -36,11 +36,6 @@ class Resampling(GpuAlgorithm):
     def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         return is_light(operations)
 
-    def takes_sum(self, node: Node, reduction: Node) -> bool:
-        index = reduction.primitive
-        is_own = isinstance(index, Indices) and index.resample.taps == self.resample.taps
-        return is_own and reduction.inputs == (node, *node.inputs)
-
     def launch(self, step: Step, load: Expression, number: int) -> Launch:
         indices, winners = (next(iter(arrays), None) for arrays in (step.epilogue.sums, step.weights))
         return self._launch(step, load, without_sums(step.epilogue), indices, winners)
@@ -90,7 +85,12 @@ class Indices(Resampling):
 
 def lower(device: Properties, node: Node, primitive: Resample | Winner) -> Node:
     if isinstance(primitive, Winner):
-        return apply(Indices(*identity_of(node), device, Resample("max", primitive.taps)), *node.inputs)
+        maxima = node.inputs[0].primitive
+        main = maxima if isinstance(maxima, Resampling) and maxima.resample.taps == primitive.taps else None
+        return apply(
+            Indices(*identity_of(node), device, Resample("max", primitive.taps), fuses_into=main),
+            *node.inputs,
+        )
     return apply(Resampling(*identity_of(node), device, primitive), *node.inputs)
 
 
