@@ -60,8 +60,8 @@ def _try(locate, step, launch, arrays, _):
         )
         return _Kernel(jit.function(stage.kernel.__name__, key, stage.trace)), words, moved
 
-    # Two stages take one task at a time: once afresh, and once going on from the task before.
-    spans = list(itertools.pairwise(range(launch.tasks + 1) if launch.then else (0, launch.tasks)))
+    # The stages of a chain take one task at a time: once afresh, and once going on from the task before.
+    spans = list(itertools.pairwise(range(launch.tasks + 1) if launch.producers else (0, launch.tasks)))
     for at_end in (False, True):
         stages = [link(stage, at_end) for stage in launch.stages]
         scratch = guarded(launch.scratch_bytes, np.uint8, at_end)

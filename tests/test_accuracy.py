@@ -181,6 +181,17 @@ def test_a_mean_of_more_ones_than_float32_counts():
     assert sw.scatter(values, indices, 1, reduce="mean").tolist() == [1]
 
 
+def test_the_gradients_of_a_bfloat16_array_that_is_used_often_add_up():
+    ones = np.ones((300, 2), ml_dtypes.bfloat16)
+    gradient = sw.grad(lambda w: sum((w * x).astype(np.float32).sum() for x in ones))(ones[0])
+    assert gradient.tolist() == [300, 300]
+
+
+def test_the_gradient_of_a_wide_sliding_maximum():
+    gradient = sw.grad(lambda x: sw.max_pool(x, 1001, stride=1).sum())(ones(1, 1, 2001))
+    assert gradient.ravel().tolist() == [1] * 1001 + [0] * 1000
+
+
 def test_a_compensated_scatter_keeps_infinities_and_the_digits_of_float64():
     values = np.full((3, 100_000), 0.1)
     values[1:, 500], values[2, 900] = np.inf, -np.inf

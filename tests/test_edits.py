@@ -104,6 +104,15 @@ def test_a_result_keeps_its_memory_for_as_long_as_any_view_of_it():
     assert [view.tolist() for view in views] == [[2 * scale] * 2 for scale in range(5)]
 
 
+def test_a_padded_buffer_that_is_refilled_before_a_backward_pass_is_noticed():
+    torch = pytest.importorskip("torch")
+    buffer, w = np.ones((1, 1, 1), np.float32), torch.ones(1, 1, 3, requires_grad=True)
+    y = sw.compile(lambda x, w: sw.conv(sw.pad(x, [(0, 0), (0, 0), (2, 0)]), w))(torch.from_numpy(buffer), w)
+    buffer[:] = 5
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def edit(state):
     state.w[:] = 5
 
@@ -121,9 +130,11 @@ def rebind(state):
         (lambda x, state: x * state.w[: len(x)].reshape(-1, 1), edit),
         (lambda x, state: x * state.w.tolist(), edit),
         (lambda x, state: x + np.tile(state.w, (len(x), 1)), edit),
+        (lambda x, state: (x + 1) * (1.0 if state.w[0] > 1 else 0.5), edit),
+        (lambda x, state: x[:, int(state.w[0] > 1)], edit),
         (lambda x, state: -x if state.w[0] > 1 else x * x, edit),
     ],
-    ids=["derived", "rebound", "number", "slice", "list", "tiled", "branch"],
+    ids=["derived", "rebound", "number", "slice", "list", "tiled", "known number", "index", "branch"],
 )
 def test_a_compiled_function_refuses_a_second_set_of_constants(formula, change):
     state = types.SimpleNamespace(w=np.ones(4))
@@ -136,6 +147,40 @@ def test_a_compiled_function_refuses_a_second_set_of_constants(formula, change):
     np.testing.assert_equal([fn(np.ones((rows, 4))) for rows in (1, 2)], before)
     state.w[:] = 1
     np.testing.assert_equal(fn(np.ones((3, 4))), formula(np.ones((3, 4)), state))
+
+
+def test_a_change_is_found_in_the_part_of_a_table_that_only_some_shapes_read():
+    table = np.ones(8)
+    fn = sw.compile(lambda x: x * table[: len(x)])
+    for length in (3, 8, 2):
+        fn(np.ones(length))
+    table[4:] = 5
+    with CHANGED():
+        fn(np.ones(6))
+
+
+def test_a_compiled_function_may_refill_its_own_buffer_at_every_shape():
+    buffer = np.empty(1)
+
+    def fn(x):
+        buffer[:] = 1 / len(x)
+        y = x * buffer
+        buffer[:] = 3
+        return y + buffer
+
+    compiled = sw.compile(fn)
+    assert [compiled(np.ones(n))[0] for n in (2, 4, 1)] == [3.5, 3.25, 4]
+
+
+def test_checking_nested_functions_does_not_double_with_each_level():
+    calls = []
+    fn = sw.compile(lambda x: calls.append(1) or x + 1)
+    for _ in range(10):
+        fn(np.ones(1))
+        fn = sw.compile(lambda x, inner=fn: inner(x) + 1)
+    calls.clear()
+    assert sw.grad(lambda x: fn(x).sum())(np.ones(1)) == 1
+    assert len(calls) <= 11
 
 
 def test_a_change_is_found_behind_a_fixed_argument():
@@ -182,6 +227,7 @@ def test_a_compiled_method_may_close_over_the_arrays_of_a_gradient():
     layer = Layer()
     assert layer(np.ones(2)) == 2
     assert sw.grad(loss, (0, 1))(np.ones(2), np.arange(2.0))[0].tolist() == [0, 1]
+    assert sw.grad(loss)(np.ones(2), np.arange(2.0)).tolist() == [0, 1]
 
 
 def test_threads_that_trace_at_once_see_no_change():
@@ -236,13 +282,30 @@ def rows(x):
     return total
 
 
+def nested(x):
+    @sw.compile
+    def shifted(y):
+        y += 1
+        return y
+
+    same = sw.compile(lambda y: y)(x)
+    same *= 2
+    return shifted(x) * x + same
+
+
+def raveled(x):
+    column = x[:, 0].ravel()
+    column *= 2
+    return column.sum() + x
+
+
 def numbers(x):
     first = total = x.sum()
     total += 1
     return first * total
 
 
-@pytest.mark.parametrize("fn", [residual, through_a_helper, copies, rows, numbers])
+@pytest.mark.parametrize("fn", [residual, through_a_helper, copies, rows, nested, raveled, numbers])
 def test_in_place_operators_mean_what_they_do_in_numpy(fn):
     x = np.arange(6.0).reshape(3, 2)
     np.testing.assert_array_equal(sw.compile(fn)(x), fn(x))
@@ -256,7 +319,7 @@ def test_an_array_that_was_changed_through_a_view_is_refused(view, order):
         h = x + 1
         written, read = (h, view(h))[::order]
         written += 1
-        return read.sum() * 2
+        return read.ravel().sum() * 2
 
     for mode in (sw.compile, sw.grad):
         with pytest.raises(sw.TracingError, match="shares memory with a view"):

@@ -1,10 +1,16 @@
 """A widening convolution that runs inside the tasks of the narrow one after it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import assert_matches_reference, normal, pick, steps
 
 import stridewise as sw
+from stridewise.backends.cpu import backend
+from stridewise.backends.cpu.algorithms.product import ConvProduct
+from stridewise.backends.cpu.backend import CpuBackend
+from stridewise.backends.cpu.launch import Launch
 
 pytestmark = pytest.mark.kernels
 
@@ -106,3 +112,34 @@ def test_rows_too_long_for_a_cache_are_not_paired(rng):
     expand, depthwise = normal(rng, (32, 4, 1, 1)), normal(rng, (32, 1, 1, 3))
     x = normal(rng, (1, 4, 1, 50_000), layout="last")
     assert not is_paired(steps(lambda x: sw.conv(sw.conv(x, expand), depthwise, groups=32), x))
+
+
+def test_a_chain_of_any_length_moves_into_an_algorithm_that_takes_it(rng, monkeypatch):
+    plans, weights = [], normal(rng, (4, 16, 16, 1, 1))
+    monkeypatch.setattr(ConvProduct, "takes_producers", lambda self, node, chain: len(chain) <= 2)
+    monkeypatch.setattr(CpuBackend, "link", lambda self, plan: plans.append(plan))
+
+    def fn(x):
+        for w, activation in zip(weights, ("relu", "silu", "tanh", None)):
+            x = sw.conv(x, w, activation=activation)
+        return x
+
+    sw.compile(fn).explain(normal(rng, (1, 16, 9, 9), layout="last"))
+    first, last = plans[0].steps
+    assert [step.name.split()[-1] for step in (first, *last.producers)] == ["maximum", "silu", "tanh"]
+    assert [step.epilogue.results[0].buffer.kind for step in last.producers] == ["scratch"] * 2
+    assert plans[0].arena_bytes == first.epilogue.results[0].nbytes
+
+
+def test_the_kernels_of_a_chain_take_turns_on_each_task(monkeypatch):
+    def append_digit(k, tasks, digit, y):
+        number = tasks.scratch.viewed_as("int64")
+        number.store((number.load() * 10 if digit > 1 else tasks.first * 10) + digit)
+        (y + tasks.first).store(number.load())
+
+    def launch(step):
+        *producers, last = (Launch(append_digit, i, step.epilogue.results[0], 5, 8) for i in (1, 2, 3, 4))
+        return replace(last, producers=tuple(producers))
+
+    monkeypatch.setattr(backend, "_launch", launch)
+    assert sw.compile(lambda x: x + 1)(np.arange(5)).tolist() == [1234, 11234, 21234, 31234, 41234]

@@ -7,48 +7,41 @@ any other view that overlaps `row`, can no longer be read, while `x[1]` can.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from ..ir.devices import span_of
 from ..ir.node import Host, Node
 from ..primitives.views import base_and_offset, base_of
-
-# Beyond this many steps of NumPy's exact test, two views are taken to overlap.
-_MOST_WORK = 10_000
-_NOWHERE = np.empty(1, np.uint8)
 
 
 class Aliases:
     """An array and its views, in the trace that they belong to."""
 
     def __init__(self, trace: Any, first: Any) -> None:
-        self.trace, self._members = trace, [weakref.ref(first)]
-        self._written: list[Node] = []
+        self.trace, self._base, self._readable = trace, base_of(first.node), [weakref.ref(first)]
+        self._written: Host | None = None  # A flag for each element of the base's memory.
+
+    def holds(self, node: Node) -> bool:
+        return base_of(node) is self._base
 
     def add(self, view: Any) -> bool:
         """Returns whether the new view can be read."""
-        self._members.append(weakref.ref(view))
-        return not any(_overlap(view.node, written) for written in self._written)
+        is_readable = self._written is None or not self._flags(view.node).any()
+        self._readable += [weakref.ref(view)] * is_readable
+        return is_readable
 
-    def write(self, target: Any) -> Iterator[Any]:
-        """Takes `target` out, and yields the others that writing it would change."""
-        self._written.append(target.node)
-        others = [view for member in self._members if (view := member()) is not None and view is not target]
-        self._members = list(map(weakref.ref, others))
-        return (view for view in others if _overlap(view.node, self._written[-1]))
+    def write(self, target: Any) -> list[Any]:
+        """Takes `target` out, and returns the others that writing it would change."""
+        self._flags(target.node)[...] = True
+        others = [view for member in self._readable if (view := member()) is not None and view is not target]
+        self._readable = []
+        return [view for view in others if not self.add(view)]
 
-
-def _overlap(a: Node, b: Node) -> bool:
-    try:
-        return base_of(a) is base_of(b) and np.shares_memory(_addresses(a), _addresses(b), _MOST_WORK)  # type: ignore[arg-type,unused-ignore]
-    except np.exceptions.TooHardError:
-        return True
-
-
-def _addresses(view: Node) -> Host:
-    """An array with one byte for each element of the view, at its place. It is never read."""
-    _, offset = base_and_offset(view)
-    start = np.lib.stride_tricks.as_strided(_NOWHERE, (2,), (offset,))[1:]
-    return np.lib.stride_tricks.as_strided(start, view.shape, view.strides)
+    def _flags(self, view: Node) -> Host:
+        span = span_of(0, self._base.shape, self._base.strides, 1)
+        if self._written is None:
+            self._written = np.zeros(len(span), bool)
+        first = base_and_offset(view)[1] - span.start if view.size else 0
+        return np.ndarray(view.shape, bool, self._written, first, view.strides)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.dtypes import is_float
+from ..ir.dtypes import compute_dtype, is_float
 from ..ir.layout import Shape
 from ..ir.node import Argument, Node, Spec, apply, scalar, walk
 from ..primitives.elementwise import Elementwise, in_order, operation_of
@@ -30,14 +30,17 @@ def backward(outputs: Nodes, cotangents: Nodes, variables: Nodes) -> Nodes:
 
     def add(node: Node, gradient: Traced) -> None:
         gradient = _unbroadcast(gradient, node)
-        if node in totals:
-            gradient = _spread(_compact(totals[node]) + _compact(gradient), node.shape)
+        if node in totals:  # In bfloat16, a sum of ones would stop at 256.
+            a, b = (_compact(term).astype(compute_dtype(node.dtype)) for term in (totals[node], gradient))
+            gradient = _spread(a + b, node.shape)
         totals[node] = gradient
 
     for output, cotangent in zip(outputs, cotangents):
         if output in active:
             add(output, traced(cotangent))
     for node in reversed(nodes):
+        if node in totals and totals[node].dtype != node.dtype:
+            totals[node] = _spread(_compact(totals[node]).astype(node.dtype), node.shape)
         if node in totals and node not in variables:
             for position, source in enumerate(node.inputs):
                 if source in active and (gradient := _passed_back(totals[node], node, position)) is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 import zlib
-from dataclasses import dataclass
+from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
@@ -15,65 +15,50 @@ from ..ir.node import Constant, Host, Node, apply, scalar
 from .snapshots import Location, locate
 
 
-@dataclass
-class _Capture:
-    owner: weakref.ref[Any]
-    node: Node
-    is_settled: bool = False  # Once the trace that copied it has ended, the copy is what counts.
-
-
 class Captures:
     """Arrays are known by their memory, so `w.T` is the same constant each time that it is evaluated.
 
     One that the function makes anew on each trace, such as `w * 2`, is known by its contents.
     """
 
-    def __init__(self) -> None:
-        self._by_memory: dict[Location, _Capture] = {}
-        self._by_contents: weakref.WeakValueDictionary[object, Node] = weakref.WeakValueDictionary()
-        self._foreign: list[tuple[weakref.ref[Any], str]] = []
+    def __init__(self, earlier: Captures | None = None, reuses: bool = False) -> None:
+        """An unchanged array gives the node that it gave `earlier`. With `reuses`, so does an edited one."""
+        self._by_memory: dict[Location, tuple[weakref.ref[Any], Node]] = {}
+        self._reused: dict[Location, tuple[weakref.ref[Any], Node]] = (
+            earlier._by_memory if earlier and reuses else {}
+        )
+        self._by_contents: MutableMapping[object, Node] = (
+            earlier._by_contents if earlier else weakref.WeakValueDictionary()
+        )
+        self._foreign: dict[int, tuple[weakref.ref[Any], str]] = {}
 
     def node(self, value: Any, view: Host | DeviceArray, what: str) -> Node:
         """`view` shows `value`. An array on a device comes to the host, where constants are folded."""
         if isinstance(value, (np.generic, bool, int, float)):
             return scalar(view, view.dtype.newbyteorder("="))
         location, owner = locate(value, view)
-        known = self._by_memory.get(location)
-        if not (known and known.is_settled and known.owner() is owner()):
-            known = self._by_memory[location] = _Capture(owner, self.copy(on_host(view)))
-            self._foreign += [(owner, what)] if kind_of(value) else []
-        return known.node
+        if (known := self._reused.get(location)) and known[0]() is owner():
+            return known[1]
+        if kind_of(value):
+            self._foreign[location.owner] = owner, what
+        self._by_memory[location] = owner, (node := self.copy(on_host(view)))
+        return node
 
     def has_new_views(self) -> bool:
-        """Whether this trace has copied, say, `table[:8]`, and an earlier one `table[:4]`."""
-        alive = [
-            (at.owner, known) for at, known in list(self._by_memory.items()) if known.owner() is not None
-        ]
-        settled = {owner for owner, known in alive if known.is_settled}
-        return any(owner in settled for owner, known in alive if not known.is_settled)
+        """Whether it has copied, say, `table[:8]`, where it could reuse only `table[:4]`."""
+        owners = {at.owner for at, (owner, _) in list(self._reused.items()) if owner() is not None}
+        return any(at.owner in owners for at in self._by_memory)
 
-    def settle(self) -> None:
-        """Ends a trace. Arrays that are gone are forgotten; the plans that use their copies keep those."""
-        for location, known in list(self._by_memory.items()):
-            known.is_settled = True
-            if known.owner() is None:
-                self._by_memory.pop(location, None)
-
-    def discard(self) -> None:
-        """Ends a trace that has failed, so that the next one reads its arrays again."""
-        for location, known in list(self._by_memory.items()):
-            if not known.is_settled:
-                self._by_memory.pop(location, None)
-
-    def afresh(self) -> Captures:
-        """Captures that read every array again. One that is unchanged gives the node that it gave here."""
-        captures = Captures()
-        captures._by_contents = self._by_contents
-        return captures
+    def absorb(self, later: Captures) -> None:
+        """Keeps the first copy of each array that is still there. The plans keep those of the others."""
+        copies = (*later._by_memory.items(), *self._by_memory.items())
+        self._by_memory = {location: copy for location, copy in copies if copy[0]() is not None}
+        tensors = (*self._foreign.items(), *later._foreign.items())
+        self._foreign = {key: tensor for key, tensor in tensors if tensor[0]() is not None}
 
     def check(self) -> None:
         """Raises if a tensor that was copied asks for a gradient now."""
-        for owner, what in self._foreign:
+        for owner, what in self._foreign.values():
             if (tensor := owner()) is not None and getattr(tensor, "requires_grad", False):
                 host_view(tensor, what)
 
@@ -97,4 +82,5 @@ def constant(value: Any) -> Node:
 
 def _holds(node: Node, array: Host) -> bool:
     copy = node.primitive.reference()
-    return copy.tobytes() == array.astype(copy.dtype, copy=False).tobytes()
+    bits = f"u{copy.itemsize}"
+    return np.array_equal(copy.view(bits), array.astype(copy.dtype, copy=False).view(bits))

@@ -1,13 +1,18 @@
-"""Tells whether an array has changed, with no copy of it."""
+"""Tells whether an array has changed."""
 
 from __future__ import annotations
 
+import functools
 import zlib
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from ..ir.devices import DeviceArray
 from ..ir.node import Array, Host
 from .eager import operation
+from .snapshots import same_bits, snapshot
 
 # CRC-32 is several times slower than memory, so a kernel first sums each 4 KB of a large array into one word.
 # Each word has its own factor, so that exchanged values and flipped signs change the sum too.
@@ -15,7 +20,15 @@ _FACTORS = np.random.default_rng(0).integers(1, 2**31, 1024, np.int32)
 _WORTH_A_KERNEL = 1 << 16
 
 
-def checksum(array: Host) -> int:
+def watch(array: Any) -> Callable[[Any], bool]:
+    """A test of whether an array holds what this one holds now. On a GPU, a copy is quick enough."""
+    if isinstance(array, DeviceArray):
+        return functools.partial(same_bits, snapshot(array))
+    expected = _checksum(array)
+    return lambda later: _checksum(later) == expected
+
+
+def _checksum(array: Host) -> int:
     if not array.flags.c_contiguous:
         array = array[tuple(slice(None if stride else 1) for stride in array.strides)]  # Undoes broadcasting.
         array = np.ascontiguousarray(array.transpose(np.argsort(array.strides)[::-1]))

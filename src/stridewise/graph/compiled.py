@@ -10,18 +10,19 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from ..errors import DTypeError, TracingError
+from ..errors import DTypeError
 from ..ir.arrays import ArrayKind, as_argument, is_plain, kind_of, wrap_result
 from ..ir.devices import Device, device_of
 from ..ir.node import Host, Node, Spec
 from . import pickling, tracing, trees
 from .capture import Captures
 from .program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
-from .retracing import History
+from .retracing import Graph, History
 from .split import planner
 from .stages import Stages
 from .tracing import Trace, Traced
@@ -54,7 +55,8 @@ class _Entry(NamedTuple):
     leaves: list[int | _Static]  # For an array, its position among the program's results.
 
 
-class _Tracer(NamedTuple):
+@dataclass(frozen=True)
+class _Tracer:
     """A function with arguments that have no values."""
 
     fn: Callable[..., Any]
@@ -63,8 +65,7 @@ class _Tracer(NamedTuple):
     specs: tuple[Spec, ...]
     device: Device | None
 
-    def run(self, captures: Captures) -> tuple[Trace, list[Node], trees.Structure, list[int | _Static]]:
-        """The trace, its outputs, and how they and the fixed results are nested."""
+    def __call__(self, captures: Captures) -> Graph:
         trace = Trace(captures, self.device, is_placed=any(spec.shape for spec in self.specs))
         specs = iter(self.specs)
         traced = (
@@ -82,10 +83,7 @@ class _Tracer(NamedTuple):
                 else:
                     leaves.append(len(outputs))
                     outputs.append(trace.array(leaf, "a result").node)
-        return trace, outputs, structure, leaves
-
-    def outputs(self, captures: Captures) -> list[Node]:
-        return self.run(captures)[1]
+        return Graph(trace, outputs, (structure, leaves))
 
 
 class Explanation(str):
@@ -108,7 +106,7 @@ class _Method(NamedTuple):
         return text
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self.compiled._check_unchanged()
+        self.compiled._history.check()
         return getattr, (self.instance, self.compiled.__name__)
 
 
@@ -124,8 +122,7 @@ class Compiled:
             raise TypeError(f"compile takes a function, not {type(fn).__name__}")
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._tune, self._reference = fn, tune, reference
-        self._captures = Captures()
-        self._history = None if is_pure else History(getattr(fn, "__name__", "the function"), self._captures)
+        self._history = History(getattr(fn, "__name__", "the function"), is_pure)
         self._bound: dict[int, Compiled] = {}
         self._entries = PlanCache[_Entry]()
         self._seen: defaultdict[str, set[Any]] | None = defaultdict(set)
@@ -144,7 +141,7 @@ class Compiled:
         return _Method(instance, bound)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        self._check_unchanged()
+        self._history.check()
         if not pickling.has_own_name(self):
             return Compiled, (pickling.portable(self._fn), self._tune, self._reference)
         if self.__module__ == "__main__":
@@ -160,16 +157,14 @@ class Compiled:
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self._read(args, kwargs)
-        if call is None:  # Inside another trace this function is just more of that graph.
-            self._check_unchanged()
-            return self._fn(*args, **kwargs)
-        try:
-            program, structure, leaves = self._entry(call)
-        except TracingError:
-            if tracing.current.get() is None:
-                raise
-            return self._fn(*args, **kwargs)  # It may close over that trace's arrays.
-        self._captures.check()
+        is_nested = tracing.current.get() is not None
+        if call is None or (is_nested and self._history.closes_over_traced(self._tracer(call))):
+            # It is then just more of the enclosing graph. As ever, its arguments and results are its own.
+            self._history.check()
+            args, kwargs = _own_arrays((args, kwargs))
+            return _own_arrays(self._fn(*args, **kwargs))
+        program, structure, leaves = self._entry(call)
+        self._history.captures.check()
         if isinstance(program, Stages):
             results = program.run(call.tensors, call.arrays)
         else:
@@ -177,10 +172,6 @@ class Compiled:
             program.run(call.arrays, results)
             results = list(map(call.kind.wrap if call.kind else wrap_result, results))
         return trees.unflatten(structure, (results[i] if isinstance(i, int) else i.value for i in leaves))
-
-    def _check_unchanged(self) -> None:
-        if self._history:
-            self._history.check()
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """Prints the steps that a call with these arguments runs, and returns that text."""
@@ -226,31 +217,23 @@ class Compiled:
     def _trace(self, call: _Call) -> _Entry:
         started = time.perf_counter()
         self._notice_retracing(call)
-        names = (
-            name for name, key in zip(self._names(call.structure), call.keys) if not isinstance(key, _Static)
-        )
-        device = device_of({f"`{name}`": array for name, array in zip(names, call.arrays)})
-        tracer = _Tracer(self._fn, call.structure, call.keys, tuple(map(Spec.of, call.arrays)), device)
-        try:
-            trace, outputs, structure, leaves = tracer.run(self._captures)
-            if self._history:
-                fixed = call.structure, *(key for key in call.keys if isinstance(key, _Static))
-                self._history.add(fixed, tracer.outputs, outputs, trace.constants)
-        except BaseException:
-            self._captures.discard()
-            raise
-        self._captures.settle()
+        fixed = call.structure, *(key for key in call.keys if isinstance(key, _Static))
+        trace, outputs, (structure, leaves) = self._history.trace(self._tracer(call), fixed)
         if wanted := call.tensors.wanted:
             stages = Stages(outputs, call.arrays, wanted, planner(self._tune, self._reference, trace.device))
             return _Entry(stages, structure, leaves)
         specs = list(map(result_spec, outputs))
         if self._reference:
             return _Entry(ReferenceProgram(outputs, specs, trace.device), structure, leaves)
-        return _Entry(
-            NativeProgram(outputs, specs, len(call.arrays), started, self._tune, trace.device),
-            structure,
-            leaves,
+        program = NativeProgram(outputs, specs, len(call.arrays), started, self._tune, trace.device)
+        return _Entry(program, structure, leaves)
+
+    def _tracer(self, call: _Call) -> _Tracer:
+        names = (
+            name for name, key in zip(self._names(call.structure), call.keys) if not isinstance(key, _Static)
         )
+        device = device_of({f"`{name}`": array for name, array in zip(names, call.arrays)})
+        return _Tracer(self._fn, call.structure, call.keys, tuple(map(Spec.of, call.arrays)), device)
 
     def _names(self, structure: Any) -> list[str]:
         """What the user calls each leaf of the arguments."""
@@ -284,6 +267,12 @@ class Compiled:
                 message = f"{function} has been traced for {len(seen[name])} {cause} of `{name}`: {remedy}"
                 warnings.warn(message, RuntimeWarning, stacklevel=6)
                 return
+
+
+def _own_arrays(tree: Any) -> Any:
+    leaves: list[Any] = []
+    structure = trees.flatten(tree, leaves)
+    return trees.unflatten(structure, (x.copy() if isinstance(x, Traced) else x for x in leaves))
 
 
 @overload

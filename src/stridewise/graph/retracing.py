@@ -2,76 +2,128 @@
 
 Say it computes `x * (w * 2)`, and `w` is edited or rebound between two traces. Its plans would then disagree,
 and the old `w` is gone. A new constant alone proves nothing, since `np.arange(len(x))` is one too. So the
-function is then traced once more, on the arguments of an earlier trace. That must give the same nodes.
+function is then traced once more, on the arguments of an earlier trace. That must give the same graph.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from ..errors import TracingError
-from ..ir.node import Constant, Node, walk
+from ..ir.node import Argument, Constant, Node, walk
 from ..primitives.elementwise import operation_of
 from .capture import Captures
 from .program import PlanCache
-
-# Traces the function on some fixed arguments, and gives its outputs.
-Tracer = Callable[[Captures], Sequence[Node]]
+from .tracing import Trace
 
 
-class _Earlier(NamedTuple):
-    fixed: object
+class Graph(NamedTuple):
+    trace: Trace
+    outputs: list[Node]
+    results: Any  # How the outputs are nested among the function's results.
+
+
+Tracer = Callable[[Captures], Graph]  # Traces the function on one call's arguments.
+
+# While a function is traced again, those that it calls need no check: a change in one shows in its graph.
+_is_checking = ContextVar("is_checking", default=False)
+
+
+class _Record(NamedTuple):
     tracer: Tracer
-    outputs: Sequence[Node]
+    outputs: list[Node]
+    fixed: object  # The arguments that are no arrays.
+    operations: tuple[object, ...]  # They differ between the function's branches.
     constants: set[Node]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(node.nbytes for node in self.constants)
 
 
 class History:
-    """The last trace for each set of fixed arguments and each way through the function's branches."""
+    """For each set of fixed arguments and each branch, it keeps the trace that has read the most."""
 
-    def __init__(self, name: str, captures: Captures) -> None:
-        self._name, self._captures = name, captures
-        self._earlier = PlanCache[_Earlier]()
+    def __init__(self, name: str, is_pure: bool) -> None:
+        self.captures, self._name, self._is_pure = Captures(), name, is_pure
+        self._records = PlanCache[_Record]()
 
-    def add(self, fixed: object, tracer: Tracer, outputs: Sequence[Node], constants: set[Node]) -> None:
-        """Takes a new trace, unless its `constants`, those that the function brought, show a change."""
-        key = (
-            fixed,
-            tuple(operation_of(node) or type(node.primitive) for node in walk(outputs) if node.inputs),
-        )
-        records = list(self._earlier.values())
-        if earlier := self._earlier.get(key):
-            is_in_doubt = not constants <= earlier.constants
-        elif earlier := next((record for record in reversed(records) if record.fixed == fixed), None):
-            is_in_doubt = True
-        elif earlier := records[-1] if records else None:  # Other fixed arguments explain new numbers.
-            is_in_doubt = any(isinstance(node.primitive, Constant) for node in constants - earlier.constants)
-        if earlier and is_in_doubt:
-            reads_afresh = self._captures.has_new_views()
-            self._repeat(earlier, self._captures.afresh() if reads_afresh else self._captures)
-        self._earlier.keep(key, _Earlier(fixed, tracer, outputs, constants))
+    def trace(self, tracer: Tracer, fixed: object) -> Graph:
+        graph = tracer(Captures(self.captures))
+        if not self._is_pure:
+            doubtful = self._in_doubt(_record(tracer, graph, fixed))
+            if not self._repeats(doubtful, reuses=False):
+                # An edit to an array that is used as it is does no harm: its first copy serves again.
+                graph = tracer(captures := Captures(self.captures, reuses=True))
+                if captures.has_new_views() or not self._repeats(doubtful, reuses=True):
+                    raise self._changed()
+            new = _record(tracer, graph, fixed)
+            if new.nbytes >= self._records.get(key := (fixed, new.operations), new).nbytes:
+                self._records.keep(key, new)
+        self.captures.absorb(graph.trace.captures)
+        return graph
 
     def check(self) -> None:
         """For where the function is about to run as plain Python, which reads all that it closes over."""
-        for earlier in list(self._earlier.values())[-1:]:
-            self._repeat(earlier, self._captures.afresh())
+        if not (_is_checking.get() or self._repeats(_each_branch(self._records.values()), reuses=False)):
+            raise self._changed()
 
-    def _repeat(self, earlier: _Earlier, captures: Captures) -> None:
+    def closes_over_traced(self, tracer: Tracer) -> bool:
+        """As a method does while `grad` has put its own array in `self.w`."""
+        return not self._is_pure and self._again(tracer, reuses=True) is None
+
+    def _in_doubt(self, new: _Record) -> list[_Record]:
+        records = list(self._records.values())
+        if earlier := self._records.get((new.fixed, new.operations)):
+            return [] if _outline(earlier.outputs) == _outline(new.outputs) else [earlier]
+        if all(record.fixed != new.fixed for record in records):  # Those explain any other graph,
+            known = set[Node]().union(*(record.constants for record in records))
+            records = [] if new.constants <= known else records  # but not new constants.
+        return _each_branch(records)
+
+    def _repeats(self, records: Iterable[_Record], reuses: bool) -> bool:
         try:
-            outputs = earlier.tracer(captures)
-        except TracingError:  # It now closes over another trace's arrays, as `self.w` may inside `grad`.
-            return
+            graphs = [(self._again(record.tracer, reuses), record) for record in records]
         except Exception as error:
             raise self._changed() from error
-        if not _are_equal(outputs, earlier.outputs):
-            raise self._changed()
+        return all(graph is None or _are_equal(graph.outputs, record.outputs) for graph, record in graphs)
+
+    def _again(self, tracer: Tracer, reuses: bool) -> Graph | None:
+        token = _is_checking.set(True)
+        try:
+            return tracer(Captures(self.captures, reuses))
+        except TracingError:
+            return None
+        finally:
+            _is_checking.reset(token)
 
     def _changed(self) -> RuntimeError:
         return RuntimeError(
             f"an array or a value that {self._name} closes over has changed since it was compiled, so this "
             "would disagree with its earlier calls: pass that as an argument, or compile the function again"
         )
+
+
+def _record(tracer: Tracer, graph: Graph, fixed: object) -> _Record:
+    operations = (operation_of(node) or type(node.primitive) for node in walk(graph.outputs) if node.inputs)
+    return _Record(tracer, graph.outputs, fixed, tuple(operations), graph.trace.constants)
+
+
+def _each_branch(records: Iterable[_Record]) -> list[_Record]:
+    return list({record.operations: record for record in list(records)}.values())
+
+
+def _outline(outputs: Sequence[Node]) -> list[object]:
+    """The graph without its arguments' shapes."""
+    numbers = {node: number for number, node in enumerate(walk(outputs))}
+    return [
+        node.primitive.position
+        if isinstance(node.primitive, Argument)
+        else (node.primitive, *map(numbers.get, node.inputs))
+        for node in numbers
+    ]
 
 
 def _are_equal(a: Sequence[Node], b: Sequence[Node]) -> bool:

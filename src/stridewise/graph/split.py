@@ -21,7 +21,7 @@ from ..ir.devices import Device, DeviceArray
 from ..ir.dtypes import is_float
 from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, substitute, walk
 from ..ir.plan import Room
-from ..primitives.contraction import Convolution, Matmul
+from ..primitives.contraction import ConvGradWeight, Convolution, Matmul
 from ..primitives.views import Detach, Marker, View, base_of, reapply
 from .arena import footprint
 from .backward import Nodes, backward, stand_ins, worth_keeping
@@ -192,9 +192,16 @@ def depending_on(outputs: Nodes, variables: Sequence[Node]) -> set[Node]:
 
 
 def _read_outside_contractions(gradients: Nodes, residuals: set[Node]) -> set[Node]:
-    nodes = (node for node in walk(gradients, residuals.__contains__) if node not in residuals)
-    readers = (node for node in nodes if not isinstance(node.primitive, (Convolution, Matmul, View)))
-    return {base_of(source) for node in readers for source in node.inputs}
+    """A convolution's padded input counts too: that padding may have been a step of the user's."""
+    read: set[Node] = set()
+    for node in walk(gradients, residuals.__contains__):
+        if isinstance(conv := node.primitive, ConvGradWeight) and any(
+            w.padded > w.length for w in conv.windows
+        ):
+            read.add(base_of(node.inputs[1]))
+        elif node not in residuals and not isinstance(node.primitive, (Convolution, Matmul, View)):
+            read.update(map(base_of, node.inputs))
+    return read
 
 
 def rebuild(primitive: Primitive, inputs: Sequence[Node]) -> Node:

@@ -16,7 +16,7 @@ import torch
 
 from ..ir.arrays import TORCH, as_argument
 from ..ir.node import Host
-from .checksum import checksum
+from .checksum import watch
 from .split import Split
 
 
@@ -61,8 +61,8 @@ class _Stridewise(torch.autograd.Function):
                 tensor = TORCH.wrap(arrays[position].copy(order="K"))
             elif tensor.is_inference():  # It has no version, so PyTorch refuses to save it.
                 tensor = tensor.clone()
-            elif position in checked and position not in private and tensor.is_cpu:
-                context.checksums[number] = checksum(arrays[position]), weakref.ref(tensor.untyped_storage())
+            elif position in checked and position not in private:
+                context.checksums[number] = watch(arrays[position]), weakref.ref(tensor.untyped_storage())
             saved.append(tensor)
         context.save_for_backward(*saved, *map(TORCH.wrap, residuals))
         context.mark_non_differentiable(*(y for y, has in zip(outputs, split.has_gradient) if not has))
@@ -91,9 +91,9 @@ class _Stridewise(torch.autograd.Function):
 
 
 def _check_unchanged(context: Any, saved: Sequence[torch.Tensor], arrays: Sequence[Host]) -> None:
-    for number, (expected, storage) in context.checksums.items():
+    for number, (is_unchanged, storage) in context.checksums.items():
         is_hooks_copy = context.has_hooks and saved[number].untyped_storage() is not storage()
-        if not is_hooks_copy and checksum(arrays[number]) != expected:
+        if not is_hooks_copy and not is_unchanged(arrays[number]):
             raise RuntimeError(
                 f"a tensor of shape {arrays[number].shape} that the gradient needs has been modified by an "
                 "inplace operation, through .data or NumPy: pass a clone, or edit it after the backward pass"

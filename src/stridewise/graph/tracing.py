@@ -20,7 +20,7 @@ from ..ir.dtypes import FLOAT32, FLOAT64, DType, check_dtype, compute_dtype, is_
 from ..ir.layout import Shape
 from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, scalar
 from ..primitives.contraction import Convolution
-from ..primitives.elementwise import COMPARISONS, Bound, Clip, cast, operation_of
+from ..primitives.elementwise import COMPARISONS, Bound, Clip, cast, in_order, operation_of
 from ..primitives.reduction import Kind, Moment, Reduce
 from ..primitives.views import Detach
 from . import indexing, ufuncs
@@ -45,7 +45,7 @@ class Trace:
         self.captures, self.device, self._is_placed = captures or Captures(), device, is_placed
         self.is_open = True
         self.variables, self._arguments = itertools.count(), 0
-        self.constants: set[Node] = set()  # The arrays and numbers that the function has brought.
+        self.constants: set[Node] = set()  # The arrays and floats that the function has brought.
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -59,7 +59,8 @@ class Trace:
     def argument(self, spec: Spec, weak: bool = False) -> Traced:
         """Stands for the next of the arrays that each call will bring."""
         self._arguments += 1
-        return Traced(self, apply(Argument(self._arguments - 1, spec)), weak)
+        x = Traced(self, apply(Argument(self._arguments - 1, spec)), weak)
+        return x if spec.shape or weak else x.view(x.node)  # An array with no axes is no number.
 
     def capture(self, value: Any, what: str) -> Node:
         array = host_view(value, what)
@@ -79,7 +80,8 @@ class Trace:
             raise mixed_devices(what, device, "the function's other arrays", self.device)
 
     def number(self, value: float, dtype: DType) -> Node:
-        self.constants.add(node := scalar(value, dtype))
+        node = scalar(value, dtype)
+        self.constants.update([node] * (type(value) is not int))
         return node
 
     def value(self, node: Node) -> Host:
@@ -149,6 +151,8 @@ class Traced(NDArrayOperatorsMixin):
     def view(self, node: Node) -> Traced:
         """`with_node`, where NumPy would give a view of this array's memory."""
         self._aliases = self._aliases or Aliases(self.trace, self)
+        if not self._aliases.holds(node):  # A reshape has had to copy.
+            return self.with_node(node)
         view = Traced(self._aliases.trace, node)
         view._aliases = self._aliases
         if not self._aliases.add(view):
@@ -200,7 +204,8 @@ class Traced(NDArrayOperatorsMixin):
         return self.view(indexing.reshaped(self.node, shape[0] if len(shape) == 1 else shape))
 
     def ravel(self) -> Traced:
-        return self.reshape(-1)
+        flat = self.reshape(-1)
+        return flat if in_order(self.node) is self.node else flat.copy()
 
     def flatten(self) -> Traced:
         return self.ravel().copy()
@@ -228,7 +233,7 @@ class Traced(NDArrayOperatorsMixin):
         return self.reshape([n for a, n in enumerate(self.shape) if n != 1 or a not in axes])
 
     def astype(self, dtype: Any, copy: bool = True) -> Traced:
-        if dtype is self.dtype and not self.weak:
+        if self.dtype == dtype and dtype is not None and not self.weak:
             return self.copy() if copy else self
         return self.with_node(
             cast(self.node, check_dtype(np.dtype(dtype).newbyteorder("="), "astype's result"))
@@ -248,11 +253,8 @@ class Traced(NDArrayOperatorsMixin):
         return self.with_node(apply(Reduce(kind, axes), wide) if axes else wide)
 
     def _finish(self, dtype: Any, axis: Any, keepdims: bool) -> Traced:
-        return (
-            self.astype(dtype)
-            if keepdims
-            else self.astype(dtype).squeeze(axis=indexing.axes_of(axis, self.ndim))
-        )
+        y = self.astype(dtype)
+        return y if keepdims else y.squeeze(axis=indexing.axes_of(axis, self.ndim)).copy()
 
     def _count(self, axis: Any) -> int:
         return math.prod(self.shape[a] for a in indexing.axes_of(axis, self.ndim))
@@ -310,9 +312,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def mean(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
         dtype = self._float_dtype(dtype)
-        total = self.astype(compute_dtype(dtype))._reduce("sum", axis)
-        count = scalar(self._count(axis), total.dtype if is_float(total.dtype) else FLOAT64)
-        mean: Traced = total / self.with_node(count)
+        mean: Traced = self.astype(compute_dtype(dtype))._reduce("sum", axis) / self._count(axis)
         return mean._finish(dtype, axis, keepdims)
 
     def var(self, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Traced:
@@ -349,11 +349,13 @@ class Traced(NDArrayOperatorsMixin):
         if not is_float(self.dtype) and not np.can_cast(result.dtype, self.dtype, "same_kind"):
             raise DTypeError(f"an in-place operator cannot store {result.dtype} in an array of {self.dtype}")
         result = result.astype(self.dtype)
-        if not self.shape or result.shape != self.shape:  # A number is never changed, and nothing grows.
+        is_number = not (self.shape or self._aliases)
+        if is_number or result.shape != self.shape:  # Neither is changed in NumPy.
             return result
         for alias in self._aliases.write(self) if self._aliases else ():
             alias.trace = _OVERWRITTEN
-        self.node, self._aliases = result.node, None
+        self.node = result.node
+        self._aliases = Aliases(self.trace, self)
         return self
 
     __iadd__, __isub__, __imul__, __itruediv__, __ipow__, __imatmul__, __iand__, __ior__, __ixor__ = (

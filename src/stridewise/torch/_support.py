@@ -9,10 +9,10 @@ import torch
 from torch.fx import Graph, Node
 
 from stridewise.graph.capture import Captures
-from stridewise.graph.split import base_of
 from stridewise.graph.tracing import Trace, Traced
 from stridewise.ir.dtypes import FLOAT64
 from stridewise.ir.node import Argument, Spec, apply
+from stridewise.primitives.views import base_of
 from stridewise.torch import _arithmetic, _layers, _shapes  # noqa: F401  # They enter their rules.
 from stridewise.torch import _examples as examples
 from stridewise.torch._aliases import is_count, is_view, written_through_data

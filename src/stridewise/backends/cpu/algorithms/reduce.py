@@ -130,7 +130,7 @@ def _most_terms(x: Node, reduce: Reduce) -> int:
 
 
 def _fused_stage(x: Node, reduce: Reduce) -> Node | None:
-    """For a sum over the pixels of, say, `relu(conv(...))`: a first stage, which that convolution computes."""
+    """For a sum over the pixels of, say, `relu(conv(...))`: a first stage, which the convolution computes."""
     pixels, has_batch = Reduce("sum", tuple(range(2, x.ndim))), reduce.axes[0] == 0
     if x.ndim < 3 or Reduce(reduce.kind, reduce.axes[has_batch:]) != pixels:
         return None

@@ -75,7 +75,7 @@ def pad(k: Builder, item: Item, schedule: tuple[Mode, int], a: PadArguments) -> 
             for i, border in zip(index, a.borders)
         ]
         value = a.x.moved(*cells).load(lanes)
-        if mode == "constant":
+        if mode == "constant" and any(a.borders):
             inside = ((i - border[0]).within(border[1]) for i, border in zip(index, a.borders) if border)
             value = select(functools.reduce(operator.and_, inside), value, a.fill.load())
         a.y.moved(*index).store(k, lanes, anchor=value)
