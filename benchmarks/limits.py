@@ -10,7 +10,8 @@ from threading import Barrier
 import numpy as np
 
 from benchmarks.worker import time_calls
-from stridewise.backends.cpu import isa, jit
+from stridewise.backends.cpu import isa
+from stridewise.backends.cpu.runtime import jit
 from stridewise.lang.builder import Builder
 from stridewise.lang.memory import Pointer
 from stridewise.lang.program import INDEX, Program

@@ -14,9 +14,10 @@ import numpy as np
 import pocl
 import pytest
 
-from stridewise.backends.cpu import arenas, isa
-from stridewise.graph import recycling
-from stridewise.graph.program import Program
+from stridewise.backends.cpu import isa
+from stridewise.backends.cpu.runtime import arenas
+from stridewise.runtime import recycling
+from stridewise.runtime.program import Program
 
 
 def pytest_addoption(parser):
@@ -76,7 +77,9 @@ def rng(request):
 
 @pytest.fixture(autouse=True)
 def _quick_compiler(monkeypatch, request):
-    if "stridewise.backends.gpu.opencl" in sys.modules and not request.node.get_closest_marker("large"):
+    if "stridewise.backends.gpu.drivers.opencl" in sys.modules and not request.node.get_closest_marker(
+        "large"
+    ):
         pocl.hurry(monkeypatch)
 
 

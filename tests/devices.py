@@ -9,10 +9,10 @@ import os
 import numpy as np
 import pytest
 
-from stridewise.backends.gpu import vendors
 from stridewise.backends.gpu.backend import GpuBackend
 from stridewise.backends.gpu.driver import gpu_properties
-from stridewise.graph import program
+from stridewise.backends.gpu.drivers import vendors
+from stridewise.runtime import program
 
 H100 = gpu_properties("H100", units=132, memory_bytes=80 << 30)
 

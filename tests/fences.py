@@ -13,10 +13,10 @@ import itertools
 import numpy as np
 from support import guarded
 
-from stridewise.backends.cpu import arenas, executable, jit
-from stridewise.backends.cpu.executable import CpuExecutable
 from stridewise.backends.cpu.launch import Launch
-from stridewise.ir.arrays import address_of
+from stridewise.backends.cpu.runtime import arenas, executable, jit
+from stridewise.backends.cpu.runtime.executable import CpuExecutable
+from stridewise.ir.memory import address_of
 from stridewise.ir.plan import Operand
 
 _Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)

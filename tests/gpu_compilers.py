@@ -16,7 +16,7 @@ from pathlib import Path
 
 from shim.machine import clang
 
-from stridewise.backends.gpu import hip, nvrtc
+from stridewise.backends.gpu.drivers import hip, nvrtc
 from stridewise.lang.dialects import CUDA
 
 NVIDIA, AMD = ("sm_80", "sm_90"), "gfx942"

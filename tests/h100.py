@@ -15,9 +15,10 @@ from benchmarks import memory, operations
 from benchmarks.rows import Layout, result_and_gradients
 from stridewise.backends.gpu.backend import GpuBackend
 from stridewise.backends.gpu.launch import Launch
-from stridewise.graph import planner, program
 from stridewise.lang.c import print_c
 from stridewise.lang.dialects import CUDA, HIP
+from stridewise.passes import pipeline
+from stridewise.runtime import program
 
 
 def backend_for(properties):
@@ -26,7 +27,7 @@ def backend_for(properties):
 
 def keep_kernels(folder):
     """From now on each graph is also planned for an H100, and the folder gets each kernel's two texts."""
-    backend, make_plan = backend_for(H100), planner.make_plan
+    backend, make_plan = backend_for(H100), pipeline.make_plan
     folder.mkdir(parents=True, exist_ok=True)
 
     def keep(launch):
@@ -45,7 +46,7 @@ def keep_kernels(folder):
                 keep(launch)
         return planned
 
-    planner.make_plan = for_both
+    pipeline.make_plan = for_both
 
 
 def launches(fn, *args, properties=H100):

@@ -14,7 +14,8 @@ import pytest
 from support import assert_is_result
 
 import stridewise as sw
-from stridewise.backends.gpu import launch, opencl
+from stridewise.backends.gpu import launch
+from stridewise.backends.gpu.drivers import opencl
 
 rng = np.random.default_rng(0)
 

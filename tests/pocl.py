@@ -22,7 +22,7 @@ _BUILT_INS = {
 
 
 def hurry(monkeypatch):
-    from stridewise.backends.gpu import opencl
+    from stridewise.backends.gpu.drivers import opencl
 
     build = opencl.build
 

@@ -14,8 +14,6 @@ import ml_dtypes
 import numpy as np
 
 import stridewise as sw
-from stridewise.graph import trees
-from stridewise.graph.capture import Captures
 from stridewise.graph.compiled import _Tracer
 from stridewise.ir.dtypes import is_float
 from stridewise.ir.node import Argument, Spec, walk
@@ -27,6 +25,8 @@ from stridewise.primitives.pad import Pad
 from stridewise.primitives.reduction import Moment, Reduce
 from stridewise.primitives.resample import Resample
 from stridewise.primitives.views import View
+from stridewise.trace import trees
+from stridewise.trace.capture import Captures
 
 EPSILONS = 8
 HALF_EPSILONS = 2  # The 16-bit floats are computed in float32, and rounded only to be stored.

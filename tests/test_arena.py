@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from stridewise.graph.arena import Stay, place
+from stridewise.passes.plan_memory import Stay, place
 
 pytestmark = pytest.mark.cpu
 

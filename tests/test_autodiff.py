@@ -13,7 +13,7 @@ from support import LAYOUTS, assert_close, assert_is_result, normal, steps
 from terms import term_sizes
 
 import stridewise as sw
-from stridewise.graph.program import NativeProgram
+from stridewise.runtime.program import NativeProgram
 
 
 @pytest.fixture(params=["eager", "compiled", "reference"])

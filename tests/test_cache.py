@@ -199,7 +199,7 @@ def test_a_folder_warmed_on_a_lesser_cpu_serves_read_only_with_no_compile():
     from stridewise import models
     from stridewise.backends import cache
     from stridewise.backends.cpu import codegen
-    from stridewise.graph.program import cpu_backend
+    from stridewise.runtime.program import cpu_backend
     model = models.load("resnet18", "random")
     images = np.random.default_rng(0).random((2, 40, 40, 3), np.float32).transpose(0, 3, 1, 2)
     cpu_backend(), cache.key("The package itself may lie where the other user cannot read it.")

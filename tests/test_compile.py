@@ -96,8 +96,8 @@ def test_weights_are_folded_and_packed_once_for_all_shapes(rng):
 def test_folding_a_large_weight_after_small_ones_peaks_no_higher_than_they_all_take():
     code = """
     import pathlib, re
-    from stridewise.graph.capture import constant
-    from stridewise.graph.evaluate import fold
+    from stridewise.trace.capture import constant
+    from stridewise.passes.fold_constants import fold
     from stridewise.primitives.elementwise import elementwise
     def megabytes(field):
         return int(re.search(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) >> 10

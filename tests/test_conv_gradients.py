@@ -22,7 +22,7 @@ from support import (
 from terms import DRIFT, term_sizes
 
 import stridewise as sw
-from stridewise.backends.cpu.algorithms import weight_product
+from stridewise.backends.cpu.gemm import weight_gradient as gemm_gradient
 from stridewise.backends.shared import long_sums
 
 pytestmark = pytest.mark.kernels
@@ -287,8 +287,8 @@ def test_a_weight_gradient_over_long_inner_axes_stays_accurate(x):
 @pytest.mark.draws(12)
 def test_sums_that_are_cut_up_keep_their_values(rng, monkeypatch):
     monkeypatch.setattr(long_sums, "_MOST_TERMS", 40)
-    monkeypatch.setattr(weight_product, "_MOST_PARTIAL_BYTES", 1 << 17)
-    monkeypatch.setattr(weight_product, "FAR_BYTES", 2048)
+    monkeypatch.setattr(gemm_gradient, "_MOST_PARTIAL_BYTES", 1 << 17)
+    monkeypatch.setattr(gemm_gradient, "FAR_BYTES", 2048)
     check_with_gradients(rng, *draw_case(rng, pick(rng, "dense", "wide groups", "depthwise")))
 
 

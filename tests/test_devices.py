@@ -27,7 +27,8 @@ import pyopencl.array  # noqa: E402
 import pyopencl.tools  # noqa: E402
 from pyopencl.characterize import has_coarse_grain_buffer_svm  # noqa: E402
 
-from stridewise.backends.gpu import launch, opencl  # noqa: E402
+from stridewise.backends.gpu import launch  # noqa: E402
+from stridewise.backends.gpu.drivers import opencl  # noqa: E402
 
 pytestmark = pytest.mark.cpu
 

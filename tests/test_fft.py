@@ -6,7 +6,7 @@ from support import assert_close, assert_gives, normal, pick
 from terms import term_sizes
 
 import stridewise as sw
-from stridewise.backends.cpu.algorithms import fft
+from stridewise.backends.cpu import fft
 
 pytestmark = pytest.mark.cpu
 

@@ -10,7 +10,8 @@ import warps
 from devices import H100, require
 
 import stridewise as sw
-from stridewise.backends.gpu.algorithms import conv, reduce
+from stridewise.backends.gpu import conv
+from stridewise.backends.gpu.reduce import schedule as reduce
 from stridewise.lang.dialects import CUDA
 
 pytestmark = pytest.mark.cpu

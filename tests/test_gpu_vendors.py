@@ -16,7 +16,7 @@ import pytest
 from support import run_python
 
 import stridewise as sw
-from stridewise.backends.gpu import nvrtc
+from stridewise.backends.gpu.drivers import nvrtc
 from stridewise.errors import DeviceError
 from stridewise.lang.dialects import CUDA, HIP
 

@@ -13,7 +13,8 @@ import llvmlite.binding as llvm
 import pytest
 from support import run_python
 
-from stridewise.backends.cpu import codegen, isa, loader
+from stridewise.backends.cpu import isa
+from stridewise.backends.cpu.runtime import codegen, loader
 
 pytestmark = [
     pytest.mark.cpu,

@@ -8,8 +8,8 @@ from support import assert_matches_reference, normal, pick, steps
 
 import stridewise as sw
 from stridewise.backends.cpu import backend
-from stridewise.backends.cpu.algorithms.product import ConvProduct
 from stridewise.backends.cpu.backend import CpuBackend
+from stridewise.backends.cpu.gemm.schedule import ConvProduct
 from stridewise.backends.cpu.launch import Launch
 
 pytestmark = pytest.mark.kernels
@@ -48,7 +48,9 @@ def draw_block(rng, dtype):
 @pytest.mark.draws(16)
 def test_pairs_match_the_reference(rng, on_cpu, monkeypatch):
     if on_cpu and rng.integers(2):  # Little scratch makes the bands move their rows.
-        monkeypatch.setattr("stridewise.backends.cpu.algorithms.pairs.FAR_BYTES", pick(rng, 1 << 10, 1 << 14))
+        monkeypatch.setattr(
+            "stridewise.backends.cpu.fused_depthwise.schedule.FAR_BYTES", pick(rng, 1 << 10, 1 << 14)
+        )
     block, x = draw_block(rng, pick(rng, np.float32, np.float32, np.float64))
     assert_matches_reference(block, x)
     assert is_paired(steps(block, x)) == on_cpu

@@ -11,7 +11,8 @@ import pytest
 from support import run_python
 
 import stridewise as sw
-from stridewise.backends.cpu import codegen, executable, isa, jit
+from stridewise.backends.cpu import isa
+from stridewise.backends.cpu.runtime import codegen, executable, jit
 from stridewise.lang.llvm import print_llvm
 
 pytestmark = pytest.mark.cpu

@@ -9,8 +9,8 @@ import textwrap
 import pytest
 from support import run_python
 
-from stridewise.backends.cpu import threads
-from stridewise.backends.cpu.threads import _quotas
+from stridewise.backends.cpu.runtime import threads
+from stridewise.backends.cpu.runtime.threads import _quotas
 
 pytestmark = pytest.mark.cpu
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

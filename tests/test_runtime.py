@@ -9,7 +9,7 @@ import pytest
 from support import normal, run_python
 
 import stridewise as sw
-from stridewise.backends.cpu import executable
+from stridewise.backends.cpu.runtime import executable
 
 pytestmark = pytest.mark.cpu
 

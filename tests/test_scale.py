@@ -12,7 +12,7 @@ import pytest
 from support import run_python
 
 import stridewise as sw
-from stridewise.backends.cpu import arenas
+from stridewise.backends.cpu.runtime import arenas
 
 pytestmark = pytest.mark.cpu
 needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads Linux's /proc")

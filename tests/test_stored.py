@@ -10,7 +10,7 @@ import pytest
 
 import stridewise as sw
 from stridewise.backends.cpu.backend import CpuBackend
-from stridewise.graph import tuning
+from stridewise.runtime import tuning
 
 pytestmark = pytest.mark.cpu
 

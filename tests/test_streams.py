@@ -13,10 +13,10 @@ from support import assert_close, assert_is_result, normal
 
 import stridewise as sw
 from stridewise.backends import cache
-from stridewise.backends.gpu import cudnn, owners
-from stridewise.backends.gpu.streams import StreamDriver
+from stridewise.backends.gpu.drivers import cudnn, owners
+from stridewise.backends.gpu.drivers.streams import StreamDriver
 from stridewise.errors import DeviceError, DTypeError
-from stridewise.ir.arrays import host_view
+from stridewise.interop.arrays import host_view
 
 pytestmark = pytest.mark.gpu
 

@@ -8,7 +8,8 @@ import pytest
 from support import laid_out, normal, run_python
 
 import stridewise as sw
-from stridewise.backends.cpu import codegen, isa, jit
+from stridewise.backends.cpu import isa
+from stridewise.backends.cpu.runtime import codegen, jit
 from stridewise.lang.builder import Builder
 from stridewise.lang.llvm import print_llvm
 
@@ -40,7 +41,7 @@ def test_kernels_use_the_targets_vectors_and_call_no_helper(rng, monkeypatch, ta
     monkeypatch.setattr(
         jit, "functions", lambda requests: [programs.setdefault(r[:2], r.trace()) and 0 for r in requests]
     )
-    monkeypatch.setattr("stridewise.backends.cpu.executable._entry", lambda holds_gil: None)
+    monkeypatch.setattr("stridewise.backends.cpu.runtime.executable._entry", lambda holds_gil: None)
     shapes = (2, 3, 20, 20), (24, 3, 3, 3), (24, 4, 3, 3)
     sw.compile(one_of_each_kernel).explain(*(normal(rng, shape) for shape in shapes), np.ones(9, np.float16))
 

@@ -167,7 +167,7 @@ def test_hooks_may_store_saved_arrays_elsewhere(rng, least):
 def test_a_backward_pass_that_was_cut_short_is_not_resumed_on_spoiled_arrays(rng, monkeypatch):
     loss = sw.compile(deep)(*deep_case(rng)[0])
     with monkeypatch.context() as patch:
-        patch.setattr("stridewise.graph.program.NativeProgram.run", lambda *_: 1 / 0)
+        patch.setattr("stridewise.runtime.program.NativeProgram.run", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             loss.backward()
     with pytest.raises(RuntimeError, match="run the forward pass again"):

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from torch_support import assert_same_story, compiled, fresh  # noqa: F401
 
 import stridewise as sw
-from stridewise.graph import tuning
-from stridewise.graph.checksum import checksum
+from stridewise.runtime import tuning
+from stridewise.runtime.checksum import checksum
 from stridewise.torch import explain
 
 pytestmark = pytest.mark.cpu

@@ -12,7 +12,7 @@ from support import LAYOUTS, assert_gives, assert_is_result, normal
 import stridewise as sw
 from stridewise.backends.cpu.backend import CpuBackend
 from stridewise.cli import _cache
-from stridewise.graph import records, tuning
+from stridewise.runtime import records, tuning
 
 pytestmark = pytest.mark.cpu
 

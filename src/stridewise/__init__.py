@@ -1,38 +1,19 @@
 """Fast neural-network primitives for the arrays you already have.
 
-The names here and in `stridewise.models` are the public interface. Every other module is private.
+The public interface is the names here and in `stridewise.models`, `stridewise.onnx`, `stridewise.torch` and
+`stridewise.jax`. Every other module is private.
 """
 
+from . import _pickles
 from ._version import __version__
-from .backends.cpu.threads import get_num_threads, set_num_threads
+from .backends.cpu.runtime.threads import get_num_threads, set_num_threads
 from .errors import DeviceError, DTypeError, ShapeError, TracingError
-from .graph.autodiff import grad, value_and_grad, vjp
 from .graph.compiled import compile
 from .graph.devices import devices, to_device, to_numpy
-from .graph.profiling import profile
-from .graph.trees import tree_map
+from .graph.gradients import grad, value_and_grad, vjp
+from .ops import activations as _activations
 from .ops import patterns as _patterns  # noqa: F401
-from .ops.activations import (
-    celu,
-    elu,
-    gelu,
-    glu,
-    hardsigmoid,
-    hardswish,
-    hardtanh,
-    leaky_relu,
-    logsigmoid,
-    mish,
-    prelu,
-    relu,
-    relu6,
-    selu,
-    sigmoid,
-    silu,
-    softplus,
-    softsign,
-    tanh,
-)
+from .ops.activations import *  # noqa: F403
 from .ops.blocks import fold, pixel_shuffle, pixel_unshuffle, unfold
 from .ops.conv import conv, conv_algorithms, conv_grad_input, conv_grad_weight, conv_transpose
 from .ops.dropout import dropout
@@ -52,6 +33,8 @@ from .ops.normalization import (
 from .ops.padding import pad
 from .ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, lp_pool, max_pool
 from .ops.resize import grid_sample, upsample
+from .runtime.profiling import profile
+from .trace.trees import tree_map
 
 __all__ = [
     "DTypeError",
@@ -64,7 +47,6 @@ __all__ = [
     "avg_pool",
     "batch_norm",
     "batch_norm_train",
-    "celu",
     "compile",
     "conv",
     "conv_algorithms",
@@ -74,45 +56,27 @@ __all__ = [
     "cross_entropy",
     "devices",
     "dropout",
-    "elu",
     "fold",
-    "gelu",
     "get_num_threads",
-    "glu",
     "grad",
     "grid_sample",
     "group_norm",
-    "hardsigmoid",
-    "hardswish",
-    "hardtanh",
     "instance_norm",
     "layer_norm",
-    "leaky_relu",
     "linear",
     "log_softmax",
-    "logsigmoid",
     "logsumexp",
     "lp_pool",
     "matmul",
     "max_pool",
-    "mish",
     "pad",
     "pixel_shuffle",
     "pixel_unshuffle",
-    "prelu",
     "profile",
-    "relu",
-    "relu6",
     "scatter",
-    "selu",
     "set_num_threads",
-    "sigmoid",
-    "silu",
     "softmax",
-    "softplus",
-    "softsign",
     "take",
-    "tanh",
     "to_device",
     "to_numpy",
     "tree_map",
@@ -121,3 +85,9 @@ __all__ = [
     "value_and_grad",
     "vjp",
 ]
+__all__ += _activations.__all__
+
+for _name in __all__:  # So a pickle names a function as `stridewise.conv`, wherever it lies.
+    if _name.islower() and callable(globals()[_name]):
+        globals()[_name].__module__ = __name__
+_pickles.migrate_version_1()

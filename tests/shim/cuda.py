@@ -3,7 +3,7 @@
 import functools
 from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
-from stridewise.backends.gpu import nvrtc
+from stridewise.backends.gpu.drivers import nvrtc
 
 from .machine import GPUS, MEMORY_BYTES, Kernel, Refusal, callback
 

@@ -4,7 +4,7 @@ import ctypes
 import functools
 from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_void_p
 
-from stridewise.backends.gpu import hip
+from stridewise.backends.gpu.drivers import hip
 
 from .machine import Kernel, callback
 

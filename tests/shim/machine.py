@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stridewise.ir.arrays import address_of, aligned_bytes
+from stridewise.ir.memory import address_of, aligned_bytes
 
 HERE = Path(__file__).parent
 GPUS, UNITS, MEMORY_BYTES = 2, 132, 4 << 30

@@ -8,7 +8,7 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
-from stridewise.ir.arrays import address_of
+from stridewise.ir.memory import address_of
 
 from .machine import GPUS, MEMORY_BYTES, UNITS
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from stridewise.backends import cache
 from stridewise.cli._terminal import count, printable
-from stridewise.graph import records
+from stridewise.runtime import records
 
 
 def run(action: str | None, **options: Any) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 import stridewise as sw
 from stridewise import models
 from stridewise.backends import cpu
-from stridewise.backends.gpu import vendors
+from stridewise.backends.gpu.drivers import vendors
 from stridewise.cli import _cache
 from stridewise.cli._terminal import printable
 from stridewise.errors import DeviceError

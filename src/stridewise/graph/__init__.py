@@ -1,1 +1,1 @@
-"""From a Python function to a plan: tracing, the passes, the plan cache and the profiler."""
+"""What users hold: compiled functions, gradients and eager operations."""

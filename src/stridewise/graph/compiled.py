@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import time
 import types
 import warnings
@@ -15,20 +16,23 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
+from .. import _pickles
+from ..autodiff.forward_backward import planner
+from ..autodiff.stages import Stages
 from ..errors import DTypeError
-from ..ir.arrays import ArrayKind, as_argument, is_plain, kind_of, wrap_result
+from ..interop.arrays import as_argument, is_plain, kind_of
+from ..interop.kind import ArrayKind, wrap_result
+from ..interop.tracked import Tensors, outside_dynamo
 from ..ir.devices import Device, device_of
 from ..ir.node import Host, Node, Spec
-from . import pickling, tracing, trees
-from .capture import Captures
-from .program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
+from ..runtime.program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
+from ..trace import tracing, trees
+from ..trace.capture import Captures
+from ..trace.tracing import Trace, Traced
+from .gradients import Gradient
 from .retracing import Graph, History
-from .split import planner
-from .stages import Stages
-from .tracing import Trace, Traced
-from .tracked import Tensors, outside_dynamo
 
-_STATIC = (int, str, type(None), np.integer, np.bool_, np.dtype, type, types.FunctionType)
+_STATIC = (int, str, type(None), np.integer, np.bool_, np.dtype, type, types.FunctionType, Gradient)
 
 # How many different values, or shapes, of one argument earn a warning.
 _MANY_VALUES, _MANY_SHAPES = 8, 32
@@ -141,16 +145,20 @@ class Compiled:
         return _Method(instance, bound)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
+        """Pickles as its function. `pickle` finds that by name, which a decorator has given to this instead.
+
+        cloudpickle sends the code of a function in `__main__`, which another machine could not import.
+        """
         self._history.check()
-        if not pickling.has_own_name(self):
-            return Compiled, (pickling.portable(self._fn), self._tune, self._reference)
+        if not _has_own_name(self):
+            return _pickles.reduced("compiled", self._fn, self._tune, self._reference)
         if self.__module__ == "__main__":
-            return Compiled, (self._undecorated, self._tune, self._reference)
+            return _pickles.reduced("compiled", self._undecorated, self._tune, self._reference)
         return self.__qualname__
 
     @functools.cached_property
     def _undecorated(self) -> Any:
-        return pickling.renamed(self._fn, f"{self.__qualname__}._undecorated")
+        return _renamed(self._fn, f"{self.__qualname__}._undecorated")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return outside_dynamo(self._call)(args, kwargs)
@@ -267,6 +275,25 @@ class Compiled:
                 message = f"{function} has been traced for {len(seen[name])} {cause} of `{name}`: {remedy}"
                 warnings.warn(message, RuntimeWarning, stacklevel=6)
                 return
+
+
+def _has_own_name(wrapper: Any) -> bool:
+    """Whether the name that it took from its function leads to it, as it does after a decorator."""
+    try:
+        path = wrapper.__qualname__.split(".")
+        return functools.reduce(getattr, path, sys.modules.get(wrapper.__module__)) is wrapper
+    except AttributeError:
+        return False
+
+
+def _renamed(fn: Any, qualified_name: str) -> Any:
+    """A copy of a function that pickle looks for under another name."""
+    if not isinstance(fn, types.FunctionType):
+        return fn
+    twin = types.FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+    functools.update_wrapper(twin, fn)
+    twin.__kwdefaults__, twin.__qualname__ = fn.__kwdefaults__, qualified_name
+    return twin
 
 
 def _own_arrays(tree: Any) -> Any:

@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.gpu import vendors
+from ..backends.gpu.drivers import vendors
 from ..errors import DeviceError
-from ..ir import arrays
+from ..interop import arrays
+from ..interop.torch import TORCH
 from ..ir.devices import Device, DeviceArray, on_host
 from ..ir.layout import order_of
 from ..ir.node import Host, Spec
-from .tracing import Traced
-from .trees import tree_map
-
-arrays.KINDS[:0] = vendors.KINDS
+from ..trace.tracing import Traced
+from ..trace.trees import tree_map
 
 
 def devices() -> list[str]:
@@ -67,7 +66,7 @@ def place_of(array: Any) -> str | None:
     """The name of an array's device. A traced array has none."""
     if isinstance(array, Traced):
         return None
-    if arrays.TORCH.matches(array):  # Even one that requires a gradient has a place.
+    if TORCH.matches(array):  # Even one that requires a gradient has a place.
         array = array.detach()
     view = kind.unwrap(array, "the array") if (kind := arrays.kind_of(array)) else array
     return view.device.family if isinstance(view, DeviceArray) else "cpu"

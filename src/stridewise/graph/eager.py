@@ -16,16 +16,16 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
+from ..autodiff.forward_backward import Split, planner
 from ..errors import DTypeError, TracingError
-from ..ir.arrays import as_argument, host_view, is_addressable, is_plain, kind_of
+from ..interop.arrays import as_argument, host_view, is_addressable, is_plain, kind_of
+from ..interop.tracked import Tensors, outside_dynamo
 from ..ir.devices import Device, device_of, mixed_devices, on_host
 from ..ir.dtypes import FLOAT32, compute_dtype, is_float
 from ..ir.node import Array, Host, Node, Spec
+from ..runtime.program import NativeProgram, PlanCache, Program, copy_into, result_spec
+from ..trace.tracing import Trace, Traced
 from .out import check_fit, overlaps, writable
-from .program import NativeProgram, PlanCache, Program, copy_into, result_spec
-from .split import Split, planner
-from .tracing import Trace, Traced
-from .tracked import Tensors, outside_dynamo
 
 P = ParamSpec("P")
 

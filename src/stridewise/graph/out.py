@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import DTypeError, ShapeError
-from ..ir.arrays import host_view, kind_of
+from ..interop.arrays import host_view, kind_of
 from ..ir.devices import DeviceArray
 from ..ir.node import Host, Node
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from ..errors import TracingError
 from ..ir.node import Argument, Constant, Node, walk
 from ..primitives.elementwise import operation_of
-from .capture import Captures
-from .program import PlanCache
-from .tracing import Trace
+from ..runtime.program import PlanCache
+from ..trace.capture import Captures
+from ..trace.tracing import Trace
 
 
 class Graph(NamedTuple):

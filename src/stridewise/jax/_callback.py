@@ -12,12 +12,12 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from stridewise.graph.capture import Captures
-from stridewise.graph.program import NativeProgram, PlanCache
-from stridewise.graph.tracing import Trace, Traced
 from stridewise.ir.dtypes import check_dtype
 from stridewise.ir.node import Argument, Host, Spec, apply
 from stridewise.jax._formulas import Formula
+from stridewise.runtime.program import NativeProgram, PlanCache
+from stridewise.trace.capture import Captures
+from stridewise.trace.tracing import Trace, Traced
 
 _programs = PlanCache[NativeProgram]()
 

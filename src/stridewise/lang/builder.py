@@ -1,13 +1,16 @@
-"""Tracing a kernel. A Python `for` or `if` runs while tracing; `k.loop` and `k.when` run on the device."""
+"""Tracing a kernel. A Python `for` or `if` runs while tracing; `k.loop` and `k.when` run on the device.
+
+Python numbers take the type of the value they meet, and scalars are broadcast over the lanes of a vector.
+Floats follow IEEE 754 with no reordering: only `fma` may round once where two operations round twice.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
-from .memory import Pointer
 from .program import (
     INDEX,
     POINTER,
@@ -22,7 +25,165 @@ from .program import (
     Statement,
     Type,
 )
-from .values import Int, Value, fma
+
+Int: TypeAlias = "Value | int"
+Number: TypeAlias = "Value | float"
+
+
+class Value:
+    __slots__ = ("k", "operand", "type")
+
+    def __init__(self, k: Builder, operand: Operand) -> None:
+        self.k, self.operand, self.type = k, operand, operand.type
+
+    @property
+    def key(self) -> object:
+        """Equal for two values only if they are the same. Tells 0.0 from -0.0."""
+        operand = self.operand
+        return (operand.type, repr(operand.value)) if isinstance(operand, Literal) else operand.number
+
+    @property
+    def literal(self) -> float | None:
+        return self.operand.value if isinstance(self.operand, Literal) else None
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's value is unknown while tracing: use k.when() or select(), not `if`")
+
+    def __add__(self, other: Number) -> Value:
+        return _arithmetic("add", self, other)
+
+    def __sub__(self, other: Number) -> Value:
+        return _arithmetic("subtract", self, other)
+
+    def __rsub__(self, other: float) -> Value:
+        return _arithmetic("subtract", other, self)
+
+    def __mul__(self, other: Number) -> Value:
+        return _arithmetic("multiply", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __truediv__(self, other: Number) -> Value:
+        return _arithmetic("divide", self, other)
+
+    def __rtruediv__(self, other: float) -> Value:
+        return _arithmetic("divide", other, self)
+
+    # Integer division is for indices: neither side may be negative.
+    __floordiv__, __rfloordiv__ = __truediv__, __rtruediv__
+
+    def __mod__(self, other: Int) -> Value:
+        return _arithmetic("remainder", self, other)
+
+    def __and__(self, other: Int) -> Value:
+        return _arithmetic("and", self, other)
+
+    def __or__(self, other: Int) -> Value:
+        return _arithmetic("or", self, other)
+
+    def __xor__(self, other: Int) -> Value:
+        return _arithmetic("xor", self, other)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __lshift__(self, other: Int) -> Value:
+        return _arithmetic("shift_left", self, other)
+
+    def __rshift__(self, other: Int) -> Value:
+        return _arithmetic("shift_right", self, other)
+
+    def __invert__(self) -> Value:
+        return self ^ (True if self.type.element == "bool" else -1)
+
+    def __neg__(self) -> Value:
+        return self.k.compute(self.type, "negative", self) if self.type.is_float else 0 - self
+
+    def __abs__(self) -> Value:
+        if self.type.is_float:
+            return self.k.compute(self.type, "absolute", self)
+        return select(self < 0, -self, self)
+
+    def __lt__(self, other: Number) -> Value:
+        return _compare("less", self, other)
+
+    def __le__(self, other: Number) -> Value:
+        return _compare("less_equal", self, other)
+
+    def __gt__(self, other: Number) -> Value:
+        return _compare("less", other, self)
+
+    def __ge__(self, other: Number) -> Value:
+        return _compare("less_equal", other, self)
+
+    def __eq__(self, other: Number) -> Value:  # type: ignore[override]
+        return _compare("equal", self, other)
+
+    def __ne__(self, other: Number) -> Value:  # type: ignore[override]
+        return _compare("not_equal", self, other)
+
+    def within(self, length: Int) -> Value:
+        """`0 <= self < length`, in one comparison."""
+        unsigned = f"uint{self.type.bits}"
+        return self.bitcast(unsigned) < self.k.convert(length, self.type).bitcast(unsigned)
+
+    def cast(self, element: str) -> Value:
+        """The nearest value of another type. Floats saturate when they become integers."""
+        if element == self.type.element:
+            return self
+        return self != 0 if element == "bool" else self.k.compute(self._as(element), "cast", self)
+
+    def bitcast(self, element: str) -> Value:
+        return self if element == self.type.element else self.k.compute(self._as(element), "bitcast", self)
+
+    def spread(self, lanes: int) -> Value:
+        return self.k.convert(self, Type(self.type.element, lanes))
+
+    def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
+        """The given lanes of this vector followed by `other`."""
+        if self.type.lanes == 1 and other is None:
+            return self.spread(len(lanes))
+        if list(lanes) == list(range(self.type.lanes)):
+            return self
+        type = Type(self.type.element, len(lanes))
+        return self.k.compute(type, "shuffle", self, self if other is None else other, detail=tuple(lanes))
+
+    def _as(self, element: str) -> Type:
+        return Type(element, self.type.lanes)
+
+
+def _alike(*numbers: Number, lanes: int = 1) -> list[Value]:
+    values = [number for number in numbers if isinstance(number, Value)]
+    type = Type(values[0].type.element, max(lanes, *(value.type.lanes for value in values)))
+    return [values[0].k.convert(number, type) for number in numbers]
+
+
+def _arithmetic(operation: str, left: Number, right: Number) -> Value:
+    a, b = _alike(left, right)
+    if not a.type.is_float:  # Strides are often a known 0 or 1: keep their arithmetic out of the program.
+        if operation == "multiply" and b.literal in (0, 1):
+            return a if b.literal else b
+        if operation in ("add", "subtract") and b.literal == 0:
+            return a
+    return a.k.compute(a.type, operation, a, b)
+
+
+def _compare(operation: str, left: Number, right: Number) -> Value:
+    a, b = _alike(left, right)
+    return a.k.compute(Type("bool", a.type.lanes), operation, a, b)
+
+
+def select(condition: Value, chosen: Number, other: Number) -> Value:
+    """`chosen` in the lanes where `condition` holds. Two plain numbers are taken as indices."""
+    if not isinstance(chosen, Value) and not isinstance(other, Value):
+        chosen = condition.k.convert(chosen)
+    a, b = _alike(chosen, other, lanes=condition.type.lanes)
+    return a.k.compute(a.type, "select", condition, a, b)
+
+
+def fma(a: Number, b: Number, c: Number) -> Value:
+    """`a * b + c`, in one instruction where the device has it."""
+    values = _alike(a, b, c)
+    return values[0].k.compute(values[0].type, "fma", *values)
 
 
 class Variable:
@@ -92,12 +253,6 @@ class Builder:
 
     def variable(self, initial: Value | float, type: Type | None = None) -> Variable:
         return Variable(self, initial if isinstance(initial, Value) else self.convert(initial, type))
-
-    def array(self, element: str, length: int) -> Pointer:
-        """A little memory of this thread's own, for values that a loop must index."""
-        address = self.register(POINTER)
-        self.program.arrays.append((address, Type(element, length)))
-        return Pointer(Value(self, address), element)
 
     def compute(self, type: Type, operation: str, *values: Value, detail: Any = None) -> Value:
         """An instruction that depends on its operands alone. One already in scope is reused."""

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from . import polynomials
-from .values import Value, at_least, at_most, fma, select
+from .builder import Value, fma, select
+from .vectors import at_least, at_most
 
 
 class _Format(NamedTuple):

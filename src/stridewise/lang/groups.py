@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from .builder import Builder
+from .builder import Builder, Value
 from .memory import Pointer
 from .program import POINTER, Type
-from .values import Value
 
 
 def group_number(k: Builder) -> Value:

@@ -6,8 +6,8 @@ cannot count on. None of the intermediate values is a float32 denormal, which a 
 
 from __future__ import annotations
 
+from .builder import Value, select
 from .program import Type
-from .values import Value, select
 
 FORMATS = ("float16", "bfloat16")
 

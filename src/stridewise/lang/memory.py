@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from . import half
+from .builder import Builder, Int, Value
 from .program import ANY_LANE, INDEX, POINTER, Type
-from .values import Int, Value
 
 _STORED_AS = {"bool": "uint8", "float16": "uint16", "bfloat16": "uint16"}
 # About what one core has in flight from memory.
@@ -89,3 +89,10 @@ class Pointer:
     @property
     def _stored_as(self) -> str:
         return _STORED_AS.get(self.storage, self.storage)
+
+
+def local_array(k: Builder, element: str, length: int) -> Pointer:
+    """A little memory of this thread's own, for values that a loop must index."""
+    address = k.register(POINTER)
+    k.program.arrays.append((address, Type(element, length)))
+    return Pointer(Value(k, address), element)

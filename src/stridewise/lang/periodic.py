@@ -8,8 +8,9 @@ from __future__ import annotations
 import functools
 import math
 
+from .builder import Value, fma, select
 from .functions import FORMATS, copysign, power_of_two, rint
-from .values import Value, at_least, at_most, fma, select, split
+from .vectors import at_least, at_most, split
 
 
 def _largest_lane(x: Value) -> Value:

@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 from ..ir.random import threefry
 from . import functions, half, periodic
+from .builder import Value, select
 from .memory import compute_element
-from .values import Value, at_least, at_most, select, sqrt
+from .vectors import at_least, at_most, sqrt
 
 
 def cast(x: Value, storage: str) -> Value:

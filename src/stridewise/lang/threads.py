@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from .builder import Builder
+from .builder import Builder, Int, Value
 from .memory import Pointer
 from .program import INDEX, Type
-from .values import Int, Value
 
 
 class Atomic:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,12 @@ from typing import Any
 import numpy as np
 
 import stridewise as sw
+from stridewise import _pickles
 from stridewise.errors import DeviceError, DTypeError, ShapeError
 from stridewise.graph.compiled import Compiled
 from stridewise.graph.devices import place_of
 from stridewise.ir.node import Constant, apply
-from stridewise.models._catalog import Architecture
+from stridewise.models._catalog import Architecture, find
 from stridewise.models._errors import WeightsError
 from stridewise.models._images import ImageSource
 from stridewise.models._layers import Array, Layers, Slot
@@ -62,9 +64,17 @@ class Model:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickles as its weights, with `params` and `state` if they were asked for and so may be edited."""
-        parts = self._architecture, self._slots, self._arrays, self._preprocessing, self._labels, self.device
+        architecture, settings = self._architecture, asdict(self._preprocessing)
+        data = (
+            architecture.name,
+            architecture.drop_rates,
+            dict(self._arrays),
+            settings,
+            self._labels,
+            self.device,
+        )
         edited = {name: vars(self)[name] for name in ("params", "state") if name in vars(self)}
-        return Model, parts, edited if self.device == "cpu" else sw.to_numpy(edited)
+        return *_pickles.reduced("model", *data), edited if self.device == "cpu" else sw.to_numpy(edited)
 
     def __setstate__(self, edited: dict[str, Any]) -> None:
         vars(self).update(edited if self.device == "cpu" else sw.to_device(edited, self.device))
@@ -144,6 +154,12 @@ class Model:
         if len(labels) == self.num_classes:
             return labels
         return tuple(f"class {index}" for index in range(self.num_classes))
+
+
+def restored(name: str, drop_rates: Any, arrays: Any, preprocessing: Any, labels: Any, device: str) -> Model:
+    architecture = replace(find(name), drop_rates=drop_rates)
+    slots = architecture.slots(len(arrays[architecture.head_keys[0]]))
+    return Model(architecture, slots, arrays, Preprocessing(**preprocessing), labels, device)
 
 
 def _check(images: Array) -> None:

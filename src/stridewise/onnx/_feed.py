@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.errors import DeviceError, DTypeError, ShapeError
-from stridewise.ir.arrays import host_view
+from stridewise.interop.arrays import host_view
 from stridewise.ir.devices import DeviceArray
 from stridewise.ir.dtypes import DType
 from stridewise.ir.node import Array, Host

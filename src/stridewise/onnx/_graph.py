@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from stridewise.ir.dtypes import DType
@@ -77,6 +77,28 @@ class Model(NamedTuple):
     inputs: dict[str, Port]  # One that is also among the graph's constants has that as its default.
     outputs: list[Port]
     size_limit: int
+
+
+_RECORDS: dict[str, Any] = {"model": Model, "graph": Graph, "node": Node, "port": Port, "types": TypeRule}
+_TAGS = {record: tag for tag, record in _RECORDS.items()}
+
+
+def as_plain_data(value: Any) -> Any:
+    """For a pickle, which must name no class of ours. A record becomes a dict, with its tag under None."""
+    if tag := _TAGS.get(type(value)):
+        return {None: tag} | as_plain_data(value._asdict())
+    return _each(as_plain_data, value)
+
+
+def from_plain_data(value: Any) -> Any:
+    value = _each(from_plain_data, value)
+    return _RECORDS[value.pop(None)](**value) if isinstance(value, dict) and None in value else value
+
+
+def _each(convert: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: convert(item) for key, item in value.items()}
+    return type(value)(map(convert, value)) if type(value) in (list, tuple) else value
 
 
 def connect(

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from stridewise.errors import ShapeError
-from stridewise.graph.tracing import Traced
 from stridewise.ir import node as ir
 from stridewise.ir.node import Array, Host
 from stridewise.onnx._errors import ModelError
@@ -18,6 +17,7 @@ from stridewise.onnx._graph import Graph, Node, type_name
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators import OPERATORS
 from stridewise.onnx._values import constant, current_trace, is_known, known
+from stridewise.trace.tracing import Traced
 
 # A known result up to this size is computed at once, so that long chains of shape arithmetic are walked
 # only once. Larger ones are weights, which the planner folds together with their packing.

@@ -11,18 +11,19 @@ from typing import Any
 import numpy as np
 
 import stridewise as sw
+from stridewise import _pickles
 from stridewise.backends import forks
 from stridewise.graph import devices
 from stridewise.graph.compiled import Compiled
-from stridewise.graph.program import PlanCache
 from stridewise.ir.node import Array, Host, walk_variables
 from stridewise.onnx._errors import ModelError, UnsupportedError
 from stridewise.onnx._feed import checked_feed
-from stridewise.onnx._graph import Model, Port, type_name
+from stridewise.onnx._graph import Model, Port, as_plain_data, from_plain_data, type_name
 from stridewise.onnx._interpret import Interpreter
 from stridewise.onnx._limits import DEFAULT_SIZE_LIMIT, limited_to
 from stridewise.onnx._values import NotKnownError, constant
 from stridewise.primitives.elementwise import in_order
+from stridewise.runtime.program import PlanCache
 
 # The most cells of an input whose values decide shapes. Each new value is traced anew, and what follows
 # from it is computed by NumPy, which is right for a list of sizes and wrong for an image.
@@ -82,7 +83,7 @@ class Session:
         self._static: frozenset[str] = frozenset()  # The inputs that were found to decide shapes.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Session, (self._model, self._device)
+        return _pickles.reduced("session", as_plain_data(self._model), self._device)
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -135,6 +136,10 @@ class Session:
             traced = functools.partial(_trace, self._model, self._interpreter, outputs, static)
             function = self._functions.keep(key, Compiled(traced, tune=False, reference=False, is_pure=True))
         return function
+
+
+def restored(model: Any, device: str) -> Session:
+    return Session(from_plain_data(model), device)
 
 
 def _copy(port: Port) -> Port:

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.graph import tracing
-from stridewise.graph.evaluate import evaluate
 from stridewise.ir.node import Array, Host, Node
+from stridewise.passes.fold_constants import evaluate
+from stridewise.trace import tracing
 
 
 class NotKnownError(Exception):

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..errors import ShapeError
 from ..graph.eager import operation
-from ..graph.indexing import axes_of
 from ..ir.node import Array
 from ..primitives.elementwise import Bound, Elementwise
+from ..trace.indexing import axes_of
 from .channels import per_channel
 from .checks import checked, is_number
+
+# `stridewise` exports these. All but the last two are also names for a convolution's `activation`.
+__all__ = [  # noqa: RUF022
+    "relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "sigmoid", "hardsigmoid",
+    "hardswish", "hardtanh", "tanh", "softplus", "softsign", "logsigmoid", "prelu", "glu",
+]  # fmt: skip
 
 # From here on the sigmoid in tanh-gelu is 0 or 1, in float64 too. Farther out its cube would overflow, and
 # the gradient would be 0 times infinity.
@@ -169,19 +174,10 @@ def glu(x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
     return x[(*before, slice(half))] * sigmoid(x[(*before, slice(half, None))])
 
 
-_BY_NAME: dict[str, Callable[[Array], Array]] = {
-    function.__name__: function
-    for function in (
-        *(relu, relu6, leaky_relu, elu, selu, celu, gelu, silu, mish, sigmoid),
-        *(hardsigmoid, hardswish, hardtanh, tanh, softplus, softsign, logsigmoid),
-    )
-}
-
-
 def activate(x: Array, name: str | None) -> Array:
     """Applies the elementwise activation of that name, with its defaults."""
     if name is None:
         return x
-    if not isinstance(name, str) or name not in _BY_NAME:
-        raise ValueError(f"activation={name!r} is unknown: use one of {', '.join(_BY_NAME)}")
-    return _BY_NAME[name](x)
+    if not isinstance(name, str) or name not in __all__[:-2]:
+        raise ValueError(f"activation={name!r} is unknown: use one of {', '.join(__all__[:-2])}")
+    return globals()[name](x)

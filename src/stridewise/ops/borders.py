@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from ..graph.patterns import number_in
 from ..ir.node import Array
+from ..passes.patterns import number_in
 from ..primitives.elementwise import Bound, Cast
 from ..primitives.pad import Pad
 from ..primitives.resample import Resample

@@ -9,8 +9,8 @@ from typing import ParamSpec
 
 import numpy as np
 
-from ..graph.program import backend_of
 from ..ir.node import Array
+from ..runtime.program import backend_of
 
 P = ParamSpec("P")
 

@@ -11,9 +11,7 @@ import numpy as np
 
 from ..errors import ShapeError
 from ..graph.eager import operation
-from ..graph.program import backend_of
-from ..graph.tracing import Traced, placeholder
-from ..ir.arrays import as_argument
+from ..interop.arrays import as_argument
 from ..ir.devices import device_of
 from ..ir.dtypes import FLOAT32, compute_dtype, is_float
 from ..ir.layout import Shape
@@ -21,6 +19,8 @@ from ..ir.node import Array
 from ..primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution
 from ..primitives.geometry import Window, Windows
 from ..primitives.pad import Pad
+from ..runtime.program import backend_of
+from ..trace.tracing import Traced, placeholder
 from .activations import activate
 from .borders import border_of
 from .channels import per_channel

@@ -8,9 +8,9 @@ import numpy as np
 
 from ..errors import DTypeError, ShapeError
 from ..graph.eager import operation
-from ..graph.indexing import axes_of
 from ..ir.node import Array
 from ..primitives.gather import Gather, Scatter
+from ..trace.indexing import axes_of
 from .windows import whole_number
 
 

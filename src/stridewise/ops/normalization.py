@@ -8,10 +8,10 @@ import numpy as np
 
 from ..errors import ShapeError
 from ..graph.eager import operation
-from ..graph.indexing import axes_of
 from ..ir.node import Array
 from ..primitives.reduction import centred
 from ..primitives.views import Detach
+from ..trace.indexing import axes_of
 from .channels import per_channel
 from .windows import Sizes, whole_number
 

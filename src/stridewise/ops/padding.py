@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from ..errors import ShapeError
 from ..graph.eager import operation
-from ..graph.tracing import Traced
 from ..ir.node import Array
 from ..primitives.pad import Mode, Pad
+from ..trace.tracing import Traced
 from .windows import whole_number
 
 # PyTorch's words and NumPy's.

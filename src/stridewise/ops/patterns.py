@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..graph.patterns import Pattern, add_rule, number_in
 from ..ir.node import Array, Node
+from ..passes.patterns import Pattern, add_rule, number_in
 from .activations import gelu, hardsigmoid, hardswish, silu
 from .normalization import layer_norm
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 import stridewise as sw
-from stridewise.graph.indexing import axes_of
-from stridewise.graph.tracing import Traced
 from stridewise.ir.dtypes import is_float
 from stridewise.ir.node import Array
 from stridewise.primitives.elementwise import Elementwise
 from stridewise.primitives.views import Detach
 from stridewise.torch._examples import DTYPES, UnsupportedError
 from stridewise.torch._rules import translates
+from stridewise.trace.indexing import axes_of
+from stridewise.trace.tracing import Traced
 
 
 def _unary(name: str, function: Callable[[Array], Array]) -> None:

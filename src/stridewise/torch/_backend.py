@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from stridewise.graph import profiling
-from stridewise.graph.split import planner
+from stridewise.autodiff.forward_backward import planner
 from stridewise.ir.plan import Expression, Formula, Step
+from stridewise.runtime import profiling
 from stridewise.torch import _examples as examples
 from stridewise.torch._aliases import AliasGuard, is_unpacking
 from stridewise.torch._partition import partition

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from stridewise.graph.compiled import Explanation
-from stridewise.graph.profiling import table
+from stridewise.runtime.profiling import table
 from stridewise.torch import _examples as examples
 from stridewise.torch._aliases import is_unpacking
 from stridewise.torch._backend import CompiledGraph, backend, watched

@@ -18,7 +18,7 @@ from collections.abc import Iterable
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from stridewise.graph.split import Planner
+from stridewise.autodiff.forward_backward import Planner
 from stridewise.torch import _aliases as aliases
 from stridewise.torch import _examples as examples
 from stridewise.torch._aliases import is_unpacking, is_view

@@ -13,19 +13,21 @@ import numpy as np
 import torch
 from torch.fx import GraphModule, Node
 
-from stridewise.graph import torch_autograd, trees
-from stridewise.graph.capture import Captures
-from stridewise.graph.program import PlanCache
-from stridewise.graph.split import Planner, Split
-from stridewise.graph.tracing import Trace, Traced
-from stridewise.ir.arrays import TORCH, as_argument, is_plain, is_tracked, view_tensor
+from stridewise.autodiff.forward_backward import Planner, Split
+from stridewise.interop import torch_autograd
+from stridewise.interop.arrays import as_argument, is_plain
+from stridewise.interop.torch import TORCH, is_tracked, view_tensor
 from stridewise.ir.node import Argument, Host, Spec, apply
 from stridewise.primitives.elementwise import in_order
 from stridewise.primitives.views import Detach
+from stridewise.runtime.program import PlanCache
 from stridewise.torch import _examples as examples
 from stridewise.torch._aliases import is_count
 from stridewise.torch._rules import needs_fixed_floats, translate
 from stridewise.torch._support import DECLINED
+from stridewise.trace import trees
+from stridewise.trace.capture import Captures
+from stridewise.trace.tracing import Trace, Traced
 
 
 class _Call(NamedTuple):
@@ -80,7 +82,7 @@ class Region:
             private = {p for i, p in call.tensors.items() if i in self._private}
             results = torch_autograd.run(entry.split, call.arrays, tensors, private, update)
         else:
-            update(results := list(map(TORCH.wrap, entry.split.forward(call.arrays)[0])))
+            update(results := list(map(TORCH.wrap, entry.split.forward(call.arrays, TORCH)[0])))
         return trees.unflatten(entry.structure, iter(results))[0]
 
     def _plan(self, inputs: Sequence[Any], call: _Call) -> _Entry | None:

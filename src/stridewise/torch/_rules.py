@@ -15,10 +15,10 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from stridewise.graph.tracing import Traced
 from stridewise.ir.dtypes import compute_dtype, is_float
 from stridewise.torch import _examples as examples
 from stridewise.torch._examples import UnsupportedError
+from stridewise.trace.tracing import Traced
 
 F = TypeVar("F", bound=Callable[..., Any])
 

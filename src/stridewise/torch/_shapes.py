@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.graph.indexing import axes_of
 from stridewise.ir.node import Array
 from stridewise.primitives.views import Detach
 from stridewise.torch._rules import translates
+from stridewise.trace.indexing import axes_of
 
 
 def _listed(numbers: tuple[Any, ...]) -> tuple[int, ...]:

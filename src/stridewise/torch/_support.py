@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from stridewise.graph.capture import Captures
-from stridewise.graph.tracing import Trace, Traced
 from stridewise.ir.dtypes import FLOAT64
 from stridewise.ir.node import Argument, Spec, apply
 from stridewise.primitives.views import base_of
@@ -19,6 +17,8 @@ from stridewise.torch._aliases import is_count, is_view, written_through_data
 from stridewise.torch._examples import UnsupportedError, example
 from stridewise.torch._rewrite import changes_metadata, dropout_mask
 from stridewise.torch._rules import is_in_place, needs_fixed_floats, translate
+from stridewise.trace.capture import Captures
+from stridewise.trace.tracing import Trace, Traced
 
 # What a rule raises to decline. Stridewise's own errors are among them.
 DECLINED = (TypeError, ValueError, IndexError)

@@ -16,9 +16,9 @@ from collections.abc import Iterable, Sequence
 import torch
 
 import stridewise as sw
-from stridewise.graph.program import Program
-from stridewise.graph.split import Planner
+from stridewise.autodiff.forward_backward import Planner
 from stridewise.ir.node import Host
+from stridewise.runtime.program import Program
 
 # Releasing one of OpenMP's threads and starting it again takes 0.2 ms on an AMD EPYC. A plan that takes
 # this long for each thread loses more than that to their spinning.

@@ -3,7 +3,8 @@
 
 def describe() -> dict[str, str]:
     """What kernels are compiled for, and by what."""
-    from . import codegen, isa
+    from . import isa
+    from .runtime import codegen
 
     target = isa.current()
     return {

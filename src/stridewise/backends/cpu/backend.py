@@ -15,12 +15,17 @@ from ...primitives.reduction import Reduce
 from ...primitives.resample import Resample, Unpool, Winner
 from .. import cache
 from ..shared import long_sums
-from . import isa
-from .algorithms import blend, conv, gather, pad, product, reduce, resample
-from .algorithms.base import CpuAlgorithm
-from .algorithms.map import launch_map
-from .executable import CpuExecutable
+from . import conv, isa
+from .algorithm import CpuAlgorithm
+from .elementwise.schedule import launch_map
+from .gather import schedule as gather
+from .gemm import schedule as gemm
 from .launch import Launch, LibraryCall
+from .pad import schedule as pad
+from .reduce import schedule as reduce
+from .resample import schedule as resample
+from .runtime.executable import CpuExecutable
+from .sample import schedule as sample
 
 
 class CpuBackend:
@@ -47,11 +52,11 @@ class CpuBackend:
             case Matmul() if long_sums.is_too_long(node):
                 return long_sums.lower_matmul(node, functools.partial(self.lower, keep_order=False))
             case Matmul():
-                return product.lower_matmul(node)
+                return gemm.lower_matmul(node)
             case Resample() | Winner():
                 return resample.lower(node, primitive)
             case Blend():
-                return blend.lower(node)
+                return sample.lower(node)
             case Reduce():
                 return reduce.lower(node, primitive)
             case Pad():

@@ -14,10 +14,9 @@ import numpy as np
 
 from ...ir.dtypes import name_of
 from ...ir.plan import Buffer, Operand
-from ...lang.builder import Builder
+from ...lang.builder import Builder, Value
 from ...lang.memory import Pointer
 from ...lang.program import INDEX, Program
-from ...lang.values import Value
 from ..shared.arguments import Leaf, LibraryCall, Streamed, outline, received
 from . import isa
 

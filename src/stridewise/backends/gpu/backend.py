@@ -19,12 +19,17 @@ from .. import cache
 from ..shared import long_sums
 from ..shared.arguments import LibraryCall
 from ..shared.steps import identity_of, varying_types
-from .algorithms import conv, gather, reduce, resample
-from .algorithms.base import GpuAlgorithm
-from .algorithms.map import Border, launch_map
+from . import conv
+from .algorithm import GpuAlgorithm
 from .driver import Driver
+from .elementwise.schedule import launch_map
 from .executable import GpuExecutable
+from .gather import schedule as gather
 from .launch import Launch
+from .pad.schedule import Border
+from .reduce import schedule as reduce
+from .resample import schedule as resample
+from .sample.schedule import Blending
 
 
 class GpuBackend:
@@ -55,7 +60,7 @@ class GpuBackend:
             case Pad():
                 return apply(Border(*identity_of(node), device, primitive), *node.inputs)
             case Blend():
-                return apply(gather.Blending(*identity_of(node), device), *node.inputs)
+                return apply(Blending(*identity_of(node), device), *node.inputs)
             case Unpool() if y := resample.lower_unpool(device, node, primitive):
                 return y
             case Indexed():
@@ -103,3 +108,11 @@ def _narrowed(expression: Expression) -> Expression:
     formula, operands, results, sums = expression
     terms = tuple(term._replace(dtype=term.dtype.replace("float64", "float32")) for term in formula.terms)
     return Expression(Formula(terms, formula.results), arrays(operands), arrays(results), sums)
+
+
+class GpuDevice(Driver):
+    """What a vendor's driver derives from."""
+
+    @functools.cached_property
+    def backend(self) -> GpuBackend:  # type: ignore[override,unused-ignore]
+        return GpuBackend(self)

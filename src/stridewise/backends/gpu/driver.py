@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from ...ir.backend import Backend
 from ...ir.devices import Device, DeviceArray
 from ...ir.node import Host, Node
 from ...lang.dialects import Dialect
@@ -88,12 +86,6 @@ class Driver(Device):
     @property
     def libraries(self) -> Sequence[Library]:
         return ()
-
-    @functools.cached_property
-    def backend(self) -> Backend:  # type: ignore[override,unused-ignore]
-        from .backend import GpuBackend
-
-        return GpuBackend(self)
 
     def constant(self, array: Host) -> DeviceArray:
         """A copy that lasts as long as the array, so that the plans for all shapes share packed weights."""

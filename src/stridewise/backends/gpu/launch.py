@@ -12,17 +12,16 @@ import numpy as np
 from ...ir.devices import span_of
 from ...ir.dtypes import name_of
 from ...ir.plan import Buffer, Operand
-from ...lang.builder import Builder
+from ...lang.builder import Builder, Value
 from ...lang.c import print_c
 from ...lang.dialects import Dialect
 from ...lang.groups import group_number, item_in_group, next_word
 from ...lang.memory import Pointer
 from ...lang.program import Program, Type
-from ...lang.values import Value
 from .. import cache
 from ..shared.arguments import Leaf, outline, received
 from .driver import Source
-from .kernels.space import Divisor, Fault, Item
+from .index_space import Divisor, Fault, Item
 
 # The report of a bad index has memory of its own, which each call clears.
 FAULT_BUFFER, FAULT_BYTES = Buffer("arena", 1), 16

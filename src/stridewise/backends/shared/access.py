@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...ir.plan import Formula, Term
-from ...lang.builder import Builder
-from ...lang.memory import compute_element
+from ...lang.builder import Builder, Int, Value, select
+from ...lang.memory import compute_element, local_array
 from ...lang.program import Type
 from ...lang.scalars import BODIES, cast
-from ...lang.values import Int, Value, at_most, join, select
+from ...lang.vectors import at_most, join
 
 _EXACT = ("copy", "where", "maximum", "minimum", "negative", "absolute")
 
@@ -197,7 +197,7 @@ class Fused(NamedTuple):
         if len(tile) > 1 and not self.formula.is_light:
             # A loop over a copy of the tile has registers left for its constants, and compiles far sooner.
             width = len(counts) * lanes
-            copy = Tensor(k.array(element, len(tile) * width), (width, 1))
+            copy = Tensor(local_array(k, element, len(tile) * width), (width, 1))
             for number, vectors in enumerate(tile):
                 for start, vector in zip(counts, vectors):
                     copy.moved(number, start).store(vector)

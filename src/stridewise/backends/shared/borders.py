@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ...lang.values import Int, Value, at_least, at_most, select
+from ...lang.builder import Int, Value, select
+from ...lang.vectors import at_least, at_most
 from ...primitives.pad import Mode
 
 

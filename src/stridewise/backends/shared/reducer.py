@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...lang.builder import Builder, Variable
+from ...lang.builder import Builder, Value, Variable
 from ...lang.program import Type
 from ...lang.scalars import BODIES
-from ...lang.values import Value, split
+from ...lang.vectors import split
 from ...primitives.reduction import COMBINERS, Kind, identity
 
 

@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from ...ir.dtypes import is_float
 from ...ir.layout import ceil_div
 from ...ir.node import Node
-from ...lang.builder import Builder, Variable
-from ...lang.values import Int, Value, at_most, select
+from ...lang.builder import Builder, Int, Value, Variable, select
+from ...lang.vectors import at_most
 from ...primitives.gather import Scatter
 
 MOST_TERMS = 1024

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stridewise.graph.ufuncs import SIMPLE_POWERS
 from stridewise.ir.dtypes import FLOAT64, DType, compute_dtype, is_float
 from stridewise.ir.node import Array
 from stridewise.onnx._operators.table import Flag, operator
 from stridewise.onnx._values import as_scalar, constant, is_known, known
 from stridewise.primitives.elementwise import Elementwise
+from stridewise.trace.ufuncs import SIMPLE_POWERS
 
 _UFUNCS: dict[str, Callable[..., Any]] = {
     **{"Abs": np.absolute, "Neg": np.negative, "Sign": np.sign, "Reciprocal": np.reciprocal},

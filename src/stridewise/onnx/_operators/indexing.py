@@ -7,11 +7,11 @@ import numpy as np
 
 import stridewise as sw
 from stridewise.errors import ShapeError
-from stridewise.graph.indexing import axes_of
 from stridewise.ir.node import Array, Host
 from stridewise.onnx._operators.table import Flag, Ints, Known, operator, single_axis
 from stridewise.onnx._values import as_scalar, constant, cut, is_known, known
 from stridewise.primitives.gather import Gather
+from stridewise.trace.indexing import axes_of
 
 
 @operator("Slice")

@@ -5,13 +5,13 @@ from collections.abc import Callable
 import numpy as np
 
 import stridewise as sw
-from stridewise.graph.indexing import axes_of
 from stridewise.ir.dtypes import is_float
 from stridewise.ir.node import Array
 from stridewise.onnx._graph import Node
 from stridewise.onnx._operators.table import Flag, Ints, Known, operator, single_axis
 from stridewise.onnx._values import constant, cut
 from stridewise.primitives.reduction import Kind, identity
+from stridewise.trace.indexing import axes_of
 
 Axes = tuple[int, ...]
 

@@ -8,7 +8,6 @@ import numpy as np
 
 import stridewise as sw
 from stridewise.errors import ShapeError
-from stridewise.graph.indexing import axes_of
 from stridewise.ir.dtypes import FLOAT64, compute_dtype, is_float
 from stridewise.ir.node import Array, Host
 from stridewise.onnx._graph import Node
@@ -17,6 +16,7 @@ from stridewise.onnx._operators.table import Flag, Ints, Known, operator
 from stridewise.onnx._values import along, constant
 from stridewise.primitives.resample import Resample
 from stridewise.primitives.taps import table_taps
+from stridewise.trace.indexing import axes_of
 
 Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]

@@ -8,13 +8,13 @@ import numpy as np
 
 import stridewise as sw
 from stridewise.errors import ShapeError
-from stridewise.graph.indexing import axes_of
 from stridewise.ir.layout import ceil_div
 from stridewise.ir.node import Array
 from stridewise.onnx._graph import Node
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators.table import Flag, Ints, operator, single_axis
 from stridewise.onnx._values import as_scalar, constant, cut
+from stridewise.trace.indexing import axes_of
 
 
 @operator("Reshape")

@@ -1,0 +1,108 @@
+"""Reverse mode on nodes: a gradient is more graph, so it fuses, and can be differentiated again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container, Iterable
+from typing import Any
+
+import numpy as np
+
+from ..ir.dtypes import compute_dtype, is_float
+from ..ir.layout import Shape
+from ..ir.node import Argument, Node, Spec, apply, scalar, walk
+from ..primitives.elementwise import Elementwise, in_order, operation_of
+from ..primitives.views import Broadcast, View, broadcast
+from ..trace.tracing import Trace, Traced
+
+Nodes = tuple[Node, ...]
+
+
+def backward(outputs: Nodes, cotangents: Nodes, variables: Nodes) -> Nodes:
+    """The gradient of each variable, in its own memory order. Paths to no variable are never built."""
+    nodes, active = walk(outputs, lambda node: node.is_constant or node in variables), set(variables)
+    for node in nodes:
+        if is_float(node.dtype) and not active.isdisjoint(node.inputs):
+            active.add(node)
+
+    traced = functools.partial(Traced, Trace())
+    totals: dict[Node, Traced] = {}
+
+    def add(node: Node, gradient: Traced) -> None:
+        gradient = _unbroadcast(gradient, node)
+        if node in totals:  # In bfloat16, a sum of ones would stop at 256.
+            a, b = (_compact(term).astype(compute_dtype(node.dtype)) for term in (totals[node], gradient))
+            gradient = _spread(a + b, node.shape)
+        totals[node] = gradient
+
+    for output, cotangent in zip(outputs, cotangents):
+        if output in active:
+            add(output, traced(cotangent))
+    for node in reversed(nodes):
+        if node in totals and totals[node].dtype != node.dtype:
+            totals[node] = _spread(_compact(totals[node]).astype(node.dtype), node.shape)
+        if node in totals and node not in variables:
+            for position, source in enumerate(node.inputs):
+                if source in active and (gradient := _passed_back(totals[node], node, position)) is not None:
+                    add(source, gradient)
+    gradients = (totals[v].node if v in totals else broadcast(scalar(0, v.dtype), v.shape) for v in variables)
+    return tuple(in_order(gradient, variable.order) for gradient, variable in zip(gradients, variables))
+
+
+def stand_ins(cotangents: Iterable[Spec | None]) -> Nodes:
+    """Nodes for gradients that do not exist yet. Their negative positions are no real argument's."""
+    return tuple(apply(Argument(-1 - i, spec)) for i, spec in enumerate(cotangents) if spec)
+
+
+# A training loop outside `compile` asks the same on every step. Its graphs have arguments for arrays, whereas
+# a compiled function's would keep its constants alive here.
+remembered_backward = functools.lru_cache(maxsize=32)(backward)
+
+
+def _passed_back(dy: Traced, node: Node, position: int) -> Traced | None:
+    is_elementwise, arrays = isinstance(node.primitive, Elementwise), map(dy.with_node, (node, *node.inputs))
+    gradient = node.primitive.gradient(position, _compact(dy) if is_elementwise else dy, *arrays)
+    return _spread(gradient, node.shape) if is_elementwise and gradient is not None else gradient
+
+
+def _compact(gradient: Traced) -> Traced:
+    """Without the broadcast that a sum's gradient starts as.
+
+    Elementwise work would take that for a large array: it would follow its order, and fold it at full size.
+    """
+    node = gradient.node
+    return gradient.with_node(node.inputs[0]) if isinstance(node.primitive, Broadcast) else gradient
+
+
+def _spread(gradient: Traced, shape: Shape) -> Traced:
+    return gradient.with_node(broadcast(gradient.node, shape))
+
+
+def _unbroadcast(gradient: Traced, node: Node) -> Traced:
+    shape = np.broadcast_shapes(gradient.shape, node.shape)
+    added = len(shape) - node.ndim
+    axes = tuple(a for a, length in enumerate(shape) if a < added or length != node.shape[a - added])
+    gradient = _spread(gradient, shape)
+    return _summed(gradient, axes).reshape(node.shape) if axes else gradient
+
+
+def _summed(x: Traced, axes: tuple[int, ...]) -> Any:
+    """Signs and factors that are the same for all terms are taken out, so that gradients share their sums."""
+    operation = operation_of(x.node)
+    if operation in ("negative", "multiply", "divide") and x.node.inputs[0].shape == x.shape and x.size:
+        terms, *factor = map(x.with_node, x.node.inputs)
+        if all(f.shape[axis - x.ndim] == 1 for f in factor for axis in axes if x.ndim - axis <= f.ndim):
+            return getattr(np, operation)(_summed(terms, axes), *factor)
+    return x.sum(axes, keepdims=True)
+
+
+def worth_keeping(gradients: Nodes, forward: Container[Node]) -> Nodes:
+    """The forward nodes to store for a later backward pass. Elementwise ones are cheaper to compute again."""
+
+    def is_stored(node: Node) -> bool:
+        if node.primitive.is_residual:
+            return all(source in forward for source in node.inputs)
+        return node in forward and bool(node.inputs) and not isinstance(node.primitive, (Elementwise, View))
+
+    nodes = walk(gradients, lambda node: node.is_constant or is_stored(node))
+    return tuple(node for node in nodes if is_stored(node) and not node.is_constant)

@@ -1,0 +1,148 @@
+"""Which algorithm runs a convolution or one of its gradients, and which kernel the direct one takes."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from ...ir.layout import round_up
+from ...ir.memory import CACHE_LINE
+from ...ir.node import Node, apply
+from ...primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution, Matmul
+from ...primitives.elementwise import in_order
+from ...primitives.views import cut, reshape
+from ..shared import long_sums, transposed
+from . import fft
+from .algorithm import has_few_channels, is_channels_first, lanes_for, with_channels_inside
+from .depthwise import schedule as depthwise
+from .depthwise import weight_gradient as depthwise_gradient
+from .depthwise.tables import Axis
+from .direct_nchw import schedule as direct_nchw
+from .gemm import schedule as gemm
+from .gemm import weight_gradient as gemm_gradient
+from .gemm.tiling import NEAR_BYTES
+from .library import lower_reference
+from .outer_product import schedule as outer_product
+from .winograd import schedule as winograd
+
+# A larger channels-last input with few outputs is read where it lies, since a copy would be as large.
+_MOST_COPIED = 32 << 20
+# From this many channels on, a pointwise convolution repays packing its pixels for a matrix product.
+_DEEP = 64
+# The longest stride whose phases one strip covers.
+_MOST_SPREAD = 4
+
+
+def names(conv: Convolution) -> list[str]:
+    if isinstance(conv, ConvGradWeight):
+        return ["direct", "reference"]
+    special = {"winograd": winograd.can_run(conv.windows), "fft": fft.can_run(conv.windows)}
+    return ["direct", "matmul", *(name for name, can_run in special.items() if can_run), "reference"]
+
+
+def lower(node: Node, keep_order: bool) -> Node:
+    conv = node.primitive
+    assert isinstance(conv, Convolution)
+    name = conv.algorithm if conv.algorithm in names(conv) else "auto"
+    if name == "reference":
+        return lower_reference(node)
+    if isinstance(conv, ConvGradWeight):
+        return _grad_weight(node, conv)
+    if isinstance(conv, ConvGradInput):
+        return _grad_input(node, conv, name, keep_order)
+    assert isinstance(conv, Conv)
+    match _cheapest(node, conv) if name == "auto" else name:
+        case "winograd":
+            return winograd.lower(node, conv)
+        case "fft":
+            return fft.lower(node, conv)
+        case _ if long_sums.is_too_long(node):
+            return long_sums.lower(node, conv, functools.partial(lower, keep_order=keep_order))
+        case "matmul":
+            return gemm.lower_conv(node, conv, unfolds=True)
+    return _direct(node, conv, keep_order)
+
+
+def _cheapest(node: Node, conv: Conv) -> str:
+    """The rule behind "auto". Costs are in vector multiply-adds."""
+    w, lanes = node.inputs[1], lanes_for(node.dtype)
+    costs = {"direct": conv.flops(node) / (2 * lanes)}
+    if winograd.can_run(conv.windows) and min(w.shape[1], w.shape[0] // conv.groups) >= lanes:
+        costs["winograd"] = winograd.cost(node, conv)
+    if fft.can_run(conv.windows):
+        costs["fft"] = fft.cost(node, conv)
+    return min(costs, key=costs.__getitem__)
+
+
+def _direct(node: Node, conv: Conv, keep_order: bool) -> Node:
+    (x, w), lanes = node.inputs, lanes_for(node.dtype)
+    inputs, outputs = w.shape[1], w.shape[0] // conv.groups
+    if _needs_planes(x, conv, outputs) and (
+        y := direct_nchw.lower_conv(node, conv, keep_order, _for_planes(x))
+    ):
+        return y
+    if depthwise.suits(conv.groups, inputs, outputs, lanes):
+        return depthwise.lower_conv(node, x, w, list(map(Axis.of, conv.windows)), conv.groups, keep_order)
+    if keep_order and is_channels_first(x) and (y := _channels_first(node, conv)):
+        return y
+    return gemm.lower_conv(node, conv)
+
+
+def _channels_first(node: Node, conv: Conv) -> Node | None:
+    """A dense convolution with vectors along the pixels, unless transposing both ways is quicker."""
+    (x, w), lanes, last = node.inputs, lanes_for(node.dtype), conv.windows[-1]
+    is_pointwise = all(window.is_pointwise for window in conv.windows)
+    row = math.prod(node.shape[2:]) if is_pointwise else node.shape[-1]
+    if row < 0.8 * round_up(row, lanes):
+        return None
+    # A tile reads about two cache lines of each staged row, and wants them all in the first cache.
+    staged_rows = w.shape[1] * conv.taps // last.size * min(last.stride, last.size)
+    if staged_rows * 2 * CACHE_LINE <= 3 * NEAR_BYTES // 2 and not (is_pointwise and w.shape[1] >= _DEEP):
+        return direct_nchw.lower_conv(node, conv, True, x)
+    if not is_pointwise:
+        return None
+    matrices = reshape(w, (conv.groups, w.shape[0] // conv.groups, w.shape[1]))
+    pixels = reshape(x, (x.shape[0], conv.groups, w.shape[1], row))
+    return reshape(gemm.lower_matmul(apply(Matmul(), matrices, pixels)), node.shape)
+
+
+def _needs_planes(x: Node, conv: Convolution, outputs: int) -> bool:
+    """Whether vectors of channels would be mostly empty. With few taps that beats transposing the input."""
+    if not has_few_channels(outputs * conv.groups, x.dtype):
+        return False
+    return is_channels_first(x) or x.shape[1] < lanes_for(x.dtype) or conv.taps >= 4
+
+
+def _for_planes(x: Node) -> Node:
+    """Staging gathers a few channels well, and a transposing step many."""
+    return x if is_channels_first(x) or x.shape[1] <= 4 or x.nbytes > _MOST_COPIED else in_order(x)
+
+
+def _grad_input(node: Node, conv: ConvGradInput, name: str, keep_order: bool) -> Node:
+    (dy, w), last = node.inputs, conv.windows[-1]
+    inputs, outputs = w.shape[0] // conv.groups, w.shape[1]
+    if any(window.stride > 1 for window in conv.windows):
+        is_narrow = depthwise.suits(conv.groups, inputs, outputs, lanes_for(node.dtype))
+        strip_covers_phases = last.stride == 1 or (last.dilation == 1 and last.stride <= _MOST_SPREAD)
+        if _needs_planes(dy, conv, outputs):
+            dy = _for_planes(dy)  # Once, for all the phases.
+        elif is_narrow and strip_covers_phases and name in ("auto", "direct"):
+            flips = {axis: range(w.shape[axis])[::-1] for axis in range(2, w.ndim)}
+            w, axes = cut(transposed.swapped(w, conv.groups), flips), list(map(Axis.transposed, conv.windows))
+            return depthwise.lower_conv(node, dy, w, axes, conv.groups, keep_order)
+        else:  # Channels-last, each phase writes whole runs of memory.
+            dy, keep_order = with_channels_inside(dy), False
+    return transposed.lower(node, conv, dy, functools.partial(lower, keep_order=keep_order))
+
+
+def _grad_weight(node: Node, conv: ConvGradWeight) -> Node:
+    x, inputs, outputs = node.inputs[1], node.shape[1], node.shape[0] // conv.groups
+    if _needs_planes(x, conv, outputs) and (dw := direct_nchw.lower_grad_weight(node, conv, _for_planes(x))):
+        return dw
+    if depthwise.suits(conv.groups, inputs, outputs, lanes_for(node.dtype)):
+        return depthwise_gradient.lower(node, conv)
+    return (
+        outer_product.lower(node, conv)
+        if outer_product.suits(node, conv)
+        else gemm_gradient.lower(node, conv)
+    )

@@ -1,0 +1,1 @@
+"""Depthwise and narrow-group convolution, with vectors along the channels."""

@@ -1,0 +1,1 @@
+"""Direct convolution, with vectors along the width."""

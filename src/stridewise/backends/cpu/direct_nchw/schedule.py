@@ -1,0 +1,224 @@
+"""Convolution with vectors along the width: for channels-first arrays, and for a few channels."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ....ir.dtypes import name_of
+from ....ir.layout import Strides, ceil_div, round_up
+from ....ir.node import Host, Node, Spec, apply
+from ....ir.plan import Expression, Operand, Step
+from ....primitives.contraction import Convolution
+from ....primitives.elementwise import in_order
+from ....primitives.geometry import Window, Windows
+from ....primitives.views import reshape
+from ...shared.access import Tensor
+from ...shared.arguments import Fixed
+from ...shared.reducer import Reducer
+from ...shared.steps import has_even_pixels, identity_of, reading, stride_along
+from ...shared.summation import MOST_TERMS
+from .. import isa
+from ..algorithm import MANY_TASKS, CpuAlgorithm, bind, in_three_axes, lanes_for, small_stride, tensor
+from ..gemm.kernel import WindowAxis
+from ..gemm.tiling import FAR_BYTES, LEAST_WORK
+from ..launch import Launch
+from ..loops import Cut, Grid
+from ..reduce.schedule import sum_parts
+from .kernel import PlaneArguments, PlaneSchedule, plane_gradients, planes
+
+# Wider rows are cut, so that a patch has a few rows even when it must fit the cache.
+_MOST_COLUMNS = 1024
+# Beyond this a patch is not worth staging, as with a vast dilation.
+_MOST_SCRATCH = 4 << 20
+
+
+class Planes(CpuAlgorithm):
+    """Inputs: x, and row-major weights."""
+
+    windows: Windows
+    schedule: PlaneSchedule
+    images: int
+    groups: int
+    inputs: int  # Of a group, as are the outputs.
+    outputs: int
+    is_flat: bool  # Whether a plane is taken as one row, which a pointwise convolution allows.
+
+    @property
+    def name(self) -> str:
+        return "planes"
+
+    def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
+        return not self.is_flat or has_even_pixels(node.shape, operands)
+
+    @property
+    def taps(self) -> int:
+        return self.inputs * math.prod(window.size for window in self.windows)
+
+    @property
+    def terms(self) -> int:
+        """What one accumulator adds up."""
+        return self.taps
+
+    @functools.cached_property
+    def _cuts(self) -> tuple[int, int]:
+        """Bands, and ranges of columns."""
+        (deep, down, across), lanes = self.windows, self.schedule.reducer.lanes
+        column_bytes = self.inputs * deep.size * across.stride * self.result.dtype.itemsize
+        # As large as the second cache allows, but never so small that its edges are most of a patch.
+        widest = max(min(FAR_BYTES // (column_bytes * down.reach), _MOST_COLUMNS), 6 * lanes, across.reach)
+        ranges = ceil_div(across.outputs, widest)
+        fitting = FAR_BYTES // (column_bytes * (ceil_div(across.outputs, ranges) + across.reach))
+        rows = max((fitting - down.reach) // down.stride + 1, min(down.reach // down.stride, 4), 1)
+        # Then smaller, until there are enough tasks.
+        work = down.outputs * ceil_div(across.outputs, lanes) * self.taps * self.outputs
+        wanted = min(ceil_div(MANY_TASKS, self.images * self.groups * deep.outputs), work // LEAST_WORK)
+        bands = max(ceil_div(down.outputs, rows), min(wanted // ranges, down.outputs // down.reach))
+        return bands, max(ranges, min(wanted // bands, across.outputs // (12 * lanes)))
+
+    @property
+    def patches(self) -> tuple[int, ...]:
+        return self.images, self.windows[0].outputs, *self._cuts
+
+    @property
+    def _staged(self) -> tuple[int, int]:
+        """The rows of a channel's copy, and the cells of one phase of a row."""
+        (_, down, across), (bands, ranges), lanes = self.windows, self._cuts, self.schedule.reducer.lanes
+        columns = max(ceil_div(across.outputs, ranges), lanes) + (across.reach - 1) // across.stride
+        pitch = round_up(columns, lanes)
+        if pitch % 64 == 0:  # Rows a large power of two apart would share a few sets of the cache.
+            pitch += lanes
+        return (ceil_div(down.outputs, bands) - 1) * down.stride + down.reach, pitch
+
+    @property
+    def scratch_bytes(self) -> int:
+        cells = self.inputs * self.windows[0].size * self.windows[2].stride * math.prod(self._staged)
+        return (cells + self.schedule.reducer.lanes) * self.result.dtype.itemsize * self.schedule.is_staged
+
+    def _offsets(self, x: Strides) -> Host:
+        (deep, _, across), (rows, pitch) = self.windows, self._staged
+        depths, lines, columns = (np.arange(window.size) * window.dilation for window in self.windows)
+        steps = [np.arange(self.inputs) * x[2], depths * x[3], lines * x[4], columns]
+        if self.schedule.is_staged:
+            row = across.stride * pitch
+            phases = columns % across.stride * pitch + columns // across.stride
+            steps = [
+                np.arange(self.inputs) * deep.size * rows * row,
+                np.arange(deep.size) * rows * row,
+                lines * row,
+                phases,
+            ]
+        table: Host = functools.reduce(np.add.outer, steps)
+        return table.ravel().astype(np.int64)
+
+    def _strides(self, array: Operand, channels: int) -> Strides:
+        image, channel, *spatial = array.strides
+        if self.is_flat:
+            spatial = [stride_along(array, tuple(range(2, len(array.shape))))]
+        return image, channel * channels, channel, *(0,) * (3 - len(spatial)), *spatial
+
+    def _launch_arguments(
+        self, x: Operand, y: Expression, w: Tensor, parts: int
+    ) -> tuple[PlaneArguments, int]:
+        (_, down, across), (bands, ranges), strides = self.windows, self._cuts, self._strides(x, self.inputs)
+        tiles = ceil_div(self.outputs, self.schedule.outputs)
+        # Each block of outputs stages its patch again, so it takes enough of them to hide that.
+        worthwhile = self.taps * tiles // (16 * self.inputs)
+        output_blocks = max(1, min(ceil_div(MANY_TASKS, parts * self.groups), worthwhile, tiles))
+        grid = (parts, self.groups, output_blocks)
+        axes = list(map(WindowAxis.of, self.windows))
+        axes[2] = axes[2]._replace(stride=small_stride(across.stride))
+        arguments = PlaneArguments(
+            tensor(x, strides),
+            bind(y, lambda array: self._strides(array, self.outputs)),
+            w,
+            Grid.of(grid, (1, 0, 2) if self.groups > 1 and self.images == 1 else None),
+            parts=Cut.of(math.prod(self.patches), parts),
+            patches=self.patches,
+            bands=Cut.of(down.outputs, bands),
+            ranges=Cut.of(across.outputs, ranges),
+            output_blocks=Cut.of(tiles, output_blocks),
+            windows=tuple(axes),
+            column_step=small_stride(strides[-1] * across.stride),
+            inputs=self.inputs,
+            outputs=self.outputs,
+            offsets=self._offsets(strides),
+            taps=self.taps,
+            staged_rows=self._staged[0],
+            pitch=self._staged[1],
+        )
+        return arguments, math.prod(grid)
+
+    def launch(self, step: Step, load: Expression) -> Launch:
+        w = Tensor(step.weights[0], (Fixed(0), self.outputs * self.taps, self.taps, Fixed(1)))
+        arguments, tasks = self._launch_arguments(load.operands[0], step.epilogue, w, math.prod(self.patches))
+        return Launch(planes, self.schedule, arguments, tasks, self.scratch_bytes, flushes_denormals=True)
+
+
+class PlaneGradients(Planes):
+    """Inputs: x and dy. The result is weights for each part."""
+
+    def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
+        return False
+
+    @property
+    def terms(self) -> int:
+        (_, down, across), (bands, ranges) = self.windows, self._cuts
+        return ceil_div(down.outputs, bands) * ceil_div(across.outputs, ranges * self.schedule.reducer.lanes)
+
+    def launch(self, step: Step, load: Expression) -> Launch:
+        (dw,), group = step.epilogue.results, self.outputs * self.taps
+        w = Tensor(dw, (self.groups * group, group, self.taps, Fixed(1)))
+        arguments, tasks = self._launch_arguments(load.operands[0], reading(step.weights[0]), w, dw.shape[0])
+        return Launch(
+            plane_gradients, self.schedule, arguments, tasks, self.scratch_bytes, flushes_denormals=True
+        )
+
+
+def _plan(kind: type[Planes], node: Node, x: Node, y: Node, windows: Windows, groups: int) -> Planes | None:
+    """`y` is the convolution's result or its gradient."""
+    lanes, registers, outputs = lanes_for(x.dtype), isa.current().registers, y.shape[1] // groups
+    is_flat = all(w.is_pointwise for w in windows)
+    is_flat &= has_even_pixels(x.shape, [x.strides, y.strides])
+    windows = in_three_axes((Window(math.prod(x.shape[2:]), 1),) if is_flat else windows)
+    # Beside the sums, registers hold one vector for each slot (or output, in the gradient) and one more.
+    # A last one is left spare, or LLVM spills a sum.
+    most = 6
+    tile = outputs
+    if outputs > most:
+        tile = min((most, most - 1, most - 2), key=lambda n: round_up(outputs, n) * (1 + 1 / n))
+    width = (registers - 2) // (tile + 1)
+    if kind is PlaneGradients:
+        width = (registers - 2 - tile) // tile
+    is_narrow = windows[2].outputs < lanes
+    step = stride_along(x, tuple(range(2, x.ndim))) if is_flat else x.strides[-1]
+    in_place = step == 1 == windows[2].stride and all(w.padded == w.length for w in windows)
+    is_staged = not in_place or outputs > 2 * tile or (is_narrow and kind is Planes)
+    reducer = Reducer("sum", name_of(x.dtype), lanes)
+    schedule = PlaneSchedule(reducer, tile, min(width, 6), is_staged, is_narrow)
+    algorithm = kind(
+        *identity_of(node), windows, schedule, x.shape[0], groups, x.shape[1] // groups, outputs, is_flat
+    )
+    algorithm = replace(algorithm, schedule=schedule._replace(is_long=algorithm.terms > MOST_TERMS))
+    return algorithm if algorithm.scratch_bytes <= _MOST_SCRATCH else None
+
+
+def lower_conv(node: Node, conv: Convolution, keep_order: bool, x: Node) -> Node | None:
+    """A few channels-last outputs are stored lane by lane. Otherwise the result is channels-first."""
+    algorithm = _plan(Planes, node, x, node, conv.windows, conv.groups)
+    result = node.spec if keep_order and node.shape[1] <= 4 else Spec.dense(node.shape, node.dtype)
+    return apply(replace(algorithm, result=result), x, in_order(node.inputs[1])) if algorithm else None
+
+
+def lower_grad_weight(node: Node, conv: Convolution, x: Node) -> Node | None:
+    dy = node.inputs[0] if node.inputs[0].strides[-1] == 1 else in_order(node.inputs[0])
+    if not (algorithm := _plan(PlaneGradients, node, x, dy, conv.windows, conv.groups)):
+        return None
+    patches = math.prod(algorithm.patches)
+    parts = min(patches, max(MANY_TASKS, ceil_div(patches, MOST_TERMS)))
+    algorithm = replace(algorithm, result=Spec.dense((parts, node.size), node.dtype))
+    return reshape(sum_parts(apply(algorithm, x, dy)), node.shape)

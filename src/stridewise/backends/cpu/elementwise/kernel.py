@@ -1,0 +1,92 @@
+"""Elementwise work on broadcast operands."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ....lang.builder import Builder, Int, Value, select
+from ....lang.vectors import at_most, join, transpose
+from ...shared.access import Fused, Tensor, is_fixed
+from ..launch import Tasks
+from ..loops import Cut, Grid, runs, sweep
+
+
+class MapArguments(NamedTuple):
+    y: Fused
+    extents: tuple[Int, ...]
+    size: Int
+    task_size: Int
+
+
+def elementwise(k: Builder, tasks: Tasks, lanes: int, a: MapArguments) -> None:
+    """A task is a range of elements, in the order in which they lie in the result."""
+    y = a.y.with_scalars_loaded()
+    with runs(k, tasks.first * a.task_size, at_most(tasks.end * a.task_size, a.size), a.extents) as (
+        index,
+        low,
+        high,
+    ):
+        line = y.at(*index)
+        sweep(
+            k, low, high, lanes, lambda at, width, count: line.moved(at).store(k, width, count), unrolls=False
+        )
+
+
+def weaving(k: Builder, tasks: Tasks, schedule: tuple[int, int], a: MapArguments) -> None:
+    """For results whose innermost axis has a few `strands`.
+
+    That axis comes first here, and not in `extents`.
+    """
+    (lanes, strands), y = schedule, a.y.with_scalars_loaded()
+    woven = [strand * lanes + lane for lane in range(lanes) for strand in range(strands)]
+    with runs(k, tasks.first * a.task_size, at_most(tasks.end * a.task_size, a.size), a.extents) as (
+        index,
+        low,
+        high,
+    ):
+        lines = [y.at(strand, *index) for strand in range(strands)]
+        with k.when(high - low >= lanes), k.loop(low, high, lanes) as cell:
+            at = at_most(cell, high - lanes)  # The last vector slides back over the one before.
+            values = [line.evaluate(k, [t.moved(at).load(lanes) for t in line.operands]) for line in lines]
+            for tensor, vectors in zip(lines[0].results, zip(*values)):
+                tensor.moved(at).data.store(join([vector.spread(lanes) for vector in vectors]).shuffle(woven))
+        with k.otherwise(), k.loop(low, high) as at, k.loop(strands) as strand:
+            y.at(strand, *index).moved(at).store(k, 1)
+
+
+class TransposeArguments(NamedTuple):
+    y: Fused
+    grid: Grid  # The outer axes, blocks of rows and blocks of columns.
+    rows: Int
+    columns: Int
+    row_blocks: Cut  # Of the whole squares. The last block also takes what is left.
+    column_blocks: Cut
+
+
+def transposing(k: Builder, tasks: Tasks, side: int, a: TransposeArguments) -> None:
+    """For operands that run along the rows, where the result runs along the columns: by squares."""
+    y = a.y.with_scalars_loaded()
+
+    def span(block: Value, cut: Cut, blocks: Int, length: Int) -> tuple[Value, Value]:
+        low, high = cut.span(block)
+        return low * side, select(block + 1 == blocks, length, high * side)
+
+    def square(tensor: Tensor) -> list[Value]:
+        rows, columns = tensor.strides
+        if is_fixed(rows, 1) and not (is_fixed(columns, 0) or is_fixed(columns, 1)):
+            turned = Tensor(tensor.data, (columns, rows))
+            return transpose([turned.at(column).load(side) for column in range(side)])
+        return [tensor.at(row).load(side) for row in range(side)]
+
+    with k.loop(tasks.first, tasks.end) as task:
+        *outer, row_block, column_block = a.grid.coordinates(task)
+        top, bottom = span(row_block, a.row_blocks, a.grid.extents[-2], a.rows)
+        left, right = span(column_block, a.column_blocks, a.grid.extents[-1], a.columns)
+        plane = y.at(*outer)
+        with k.loop(top, bottom, side) as row, k.loop(left, right, side) as column:
+            # The last square slides back over the one before, which the same task has just written.
+            here = plane.moved(at_most(row, bottom - side), at_most(column, right - side))
+            squares = [square(tensor) for tensor in here.operands]
+            for i in range(side):
+                for tensor, value in zip(here.results, here.evaluate(k, [rows[i] for rows in squares])):
+                    tensor.at(i).store(value.spread(side))

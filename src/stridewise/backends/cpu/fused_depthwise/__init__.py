@@ -1,0 +1,1 @@
+"""A depthwise convolution with the GEMM before it fused in as its producer."""

@@ -1,0 +1,1 @@
+"""GEMM: matrix products, and convolution with wide groups."""

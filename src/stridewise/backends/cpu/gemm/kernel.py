@@ -1,0 +1,290 @@
+"""y[row, column] = sum over depth of x[row, depth] * w[depth, column].
+
+This is the matrix product, and convolution with pixels as rows and output channels as columns. The weights
+are packed in *panels* of a few vectors' width. A *tile* is some rows of one panel, summed in registers: for
+each step of depth it loads the panel's vectors, and multiplies them by one broadcast value of each row.
+A task is a block of tiles by a block of panels.
+
+Rows are cut into tiles of full height and of one row less, so that 49 rows waste no work on a 50th.
+Only the way to a row's values differs from one use to the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from ....ir.memory import CACHE_LINE
+from ....lang.builder import Builder, Int, Value, Variable, select
+from ....lang.memory import Pointer
+from ....lang.program import ANY_LANE, Type
+from ....lang.vectors import at_most, front
+from ....primitives.geometry import Window
+from ...shared.access import Fused, Tensor
+from ...shared.summation import BlockedSums
+from ..launch import Tasks
+from ..loops import Cut, Grid, Span, Stream, sweep, unravel
+
+# "rows":    each row is a run of memory.
+# "staged":  likewise, once a block of rows has been unfolded, or its load expression computed, into scratch.
+# "windows": a row is a run of channels at each tap of a window, or of zeros where the tap is on padding.
+# "offsets": a row is a window with few channels and no padding, read through a table of offsets.
+Reading = Literal["rows", "staged", "windows", "offsets"]
+
+
+class Tile(NamedTuple):
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+
+class ProductSchedule(NamedTuple):
+    tile: Tile
+    reading: Reading
+    has_full_panels: bool
+    tail: int  # Columns in a last, narrower panel.
+    unroll: int  # Steps of depth in one turn of the inner loop. It divides the depth.
+    is_long: bool  # Whether the sums need blocks.
+
+
+class WindowAxis(NamedTuple):
+    outputs: Int
+    length: Int
+    size: Int
+    stride: Int
+    dilation: Int
+    before: Int
+
+    @staticmethod
+    def of(window: Window) -> WindowAxis:
+        return WindowAxis(*(getattr(window, name) for name in WindowAxis._fields))
+
+
+class ProductArguments(NamedTuple):
+    x: Fused  # Axes (*outer, row, depth), or (*outer, *spatial, depth) with windows.
+    w: Tensor  # (*outer, panel, packed weights)
+    y: Fused  # (*outer, row, column)
+    grid: Grid  # (*outer, block of tiles, block of panels)
+    tiles: Cut
+    tile_blocks: Cut
+    panel_blocks: Cut
+    depth: Int
+    panels: Int
+    prefetch_bytes: Int  # Of the next panel, for every second step of depth.
+    windows: tuple[WindowAxis, ...]
+    table: Any  # Zeros for "windows", and the offsets for "offsets".
+    streams: tuple[tuple[Tensor, Stream], ...]  # Axes (*outer, row). A block fetches what the next will need.
+    last_lanes: Int | None  # Of the tail's last vector, where the schedule has rounded them up.
+    fetched_rows: Int = 0  # Where blocks are no runs of memory, each tile prefetches for its own epilogue.
+    prefetch_lead: Int = 0  # Weights for each tile, where a panel's tasks share out fetching the next.
+    channels: Int = 0  # At each tap of a window that is staged.
+
+
+def product(k: Builder, tasks: Tasks, schedule: ProductSchedule, a: ProductArguments) -> None:
+    source, epilogue = a.x, a.y.with_scalars_loaded()
+    staged = k.variable(-1)
+    with k.loop(tasks.first, tasks.end) as task:
+        *outer, tile_block, panel_block = a.grid.coordinates(task)
+        first_tile, end_tile = a.tile_blocks.span(tile_block)
+        w, y = a.w.at(*outer), epilogue.for_part(tile_block).at(*outer)
+        x = source.at(*outer).operands[0]
+        if schedule.reading == "staged":
+            top, bottom = a.tiles.start(first_tile), a.tiles.start(end_tile)
+            x = Tensor(tasks.scratch.viewed_as(w.data.storage), (a.depth, 1)).moved(-top)
+            block = task - panel_block * a.grid.steps[-1]
+            with k.when(block != staged.value):  # The tasks of one claim often share their rows.
+                staged.value = block
+                _stage(k, a, source.at(*outer), x, top, bottom, schedule.tile.lanes)
+
+        row = a.tiles.start(first_tile)
+        fetched = [k.variable((t.at(*outer, row).data + stream.lead).address) for t, stream in a.streams]
+
+        def prefetch(tile: Value, column: Value, columns: int) -> None:
+            for position, (_, stream) in zip(fetched, a.streams):
+                stream.advance(position)
+            fetch_rows(k, y.moved(a.tiles.start(tile), column), a.fetched_rows, columns)
+
+        multiply_block(
+            k, schedule, a, (x, w, y), (first_tile, end_tile), a.panel_blocks.span(panel_block), prefetch
+        )
+
+
+def multiply_block(
+    k: Builder,
+    schedule: ProductSchedule,
+    a: ProductArguments,
+    arrays: tuple[Tensor, Tensor, Fused],
+    tiles: Span,
+    panels: Span,
+    prefetch: Callable[[Value, Value, int], None],
+) -> None:
+    """`arrays` are x, w and y without their outer axes.
+
+    Each tile first calls `prefetch(tile, column, columns)`.
+    """
+    (x, w, y), (first_panel, end_panel) = arrays, panels
+
+    def run_panel(number: Value, columns: int, last: Int | None = None) -> None:
+        ahead = w.at(number + 1).data + tiles[0] * a.prefetch_lead
+        panel = _Panel(k, schedule, a, w.at(number).data, columns, k.variable(ahead.address))
+        with k.loop(*tiles) as tile:
+            row, rows = a.tiles.start(tile), a.tiles.length(tile)
+            prefetch(tile, number * schedule.tile.columns, columns)
+            here = y.moved(row, number * schedule.tile.columns)
+            here.store_tile(k, panel.times(x, row, rows), rows, columns, tile == tiles[0], last)
+
+    if schedule.has_full_panels:
+        with k.loop(first_panel, at_most(end_panel, a.panels - bool(schedule.tail))) as number:
+            run_panel(number, schedule.tile.columns)
+    if schedule.tail:
+        with k.when(end_panel == a.panels):
+            run_panel(end_panel - 1, schedule.tail, a.last_lanes)
+
+
+def fetch_rows(k: Builder, y: Fused, rows: Int, columns: int) -> None:
+    """Prefetches what an epilogue will write and read."""
+    with k.loop(rows) as row:
+        for number, tensor in enumerate((*y.results, *y.along_rows)):
+            for column in range(0, columns, CACHE_LINE // tensor.data.itemsize):
+                tensor.moved(row, column).data.prefetch(to_write=number < len(y.results))
+
+
+def _stage(
+    k: Builder, a: ProductArguments, source: Fused, x: Tensor, top: Value, bottom: Value, lanes: int
+) -> None:
+    def copy(target: Tensor, cells: Fused | None, length: Int) -> None:
+        def vector(at: Value, width: int, count: Value | None) -> None:
+            zero = k.convert(0, Type(target.data.storage, width))
+            target.moved(at).store(cells.moved(at).load(k, width, count) if cells else zero, count)
+
+        sweep(k, k.convert(0), k.convert(length), lanes, vector)
+
+    with k.loop(top, bottom) as row:
+        if not a.windows:
+            copy(x.at(row), source.at(row), a.depth)
+            return
+        origins = _window_origins(row, k.convert(1), 1, a.windows)
+        with _taps(k, a.windows, source.operands[0].strides, origins) as (tap, offset, (is_inside,)):
+            cells = Tensor(source.at(*origins[0]).operands[0].data + offset, source.operands[0].strides[-1:])
+            with k.when(is_inside):
+                copy(x.at(row).moved(tap * a.channels), Fused.reading(cells), a.channels)
+            with k.otherwise():
+                copy(x.at(row).moved(tap * a.channels), None, a.channels)
+
+
+@dataclass
+class _Panel:
+    k: Builder
+    schedule: ProductSchedule
+    a: ProductArguments
+    weights: Pointer
+    columns: int
+    ahead: Variable  # How far the next panel has been prefetched, a little by each tile of this one.
+
+    def times(self, x: Tensor, row: Value, rows: Value) -> list[list[Value]]:
+        """One tile. Rows that it lacks read the last one that it has."""
+        k, a, tile = self.k, self.a, self.schedule.tile
+        # Half a vector takes half the time on cores that split the widest in two.
+        left = range(self.columns, 0, -tile.lanes)
+        widths = [tile.lanes // 2 if 2 * n <= tile.lanes >= 16 else tile.lanes for n in left]
+        totals = [[k.variable(0.0, Type(self.weights.storage, n)) for n in widths] for _ in range(tile.rows)]
+        sums = BlockedSums(k, [total for line in totals for total in line], self.schedule.is_long)
+
+        def add(starts: Sequence[Pointer], w: Pointer) -> None:
+            with k.when(rows == tile.rows if tile.rows > 1 else True):
+                self._add_depth(sums, totals, starts, x.strides[-1], w)
+            if tile.rows > 1:
+                with k.otherwise():
+                    self._add_depth(sums, totals[:-1], starts, x.strides[-1], w)
+
+        if self.schedule.reading in ("rows", "staged"):
+            starts = [x.at(row).data]
+            for i in range(1, tile.rows):
+                starts.append(starts[-1] + select(i < rows, x.strides[0], 0))
+            add(starts, self.weights)
+        else:
+            origins = _window_origins(row, rows, tile.rows, a.windows)
+            corners = [x.at(*origin).data for origin in origins]
+            if self.schedule.reading == "offsets":
+                add(corners, self.weights)
+            else:
+                with _taps(k, a.windows, x.strides, origins) as (tap, offset, inside):
+                    starts = [_choose(ok, corner + offset, a.table) for ok, corner in zip(inside, corners)]
+                    add(starts, self.weights + tap * (a.depth * tile.columns))
+        sums.finish()
+        lanes = [[lane if lane < n else ANY_LANE for lane in range(tile.lanes)] for n in widths]
+        return [[total.value.shuffle(own) for total, own in zip(line, lanes)] for line in totals]
+
+    def _add_depth(
+        self,
+        sums: BlockedSums,
+        totals: Sequence[Sequence[Variable]],
+        starts: Sequence[Pointer],
+        stride: Int,
+        w: Pointer,
+    ) -> None:
+        a, (tile, reading, *_, unroll, _) = self.a, self.schedule
+        with sums.loop(a.depth, unroll) as first:
+            for step in range(unroll):
+                if tile.rows > 1 and step % 2 == 0:
+                    fetch(self.ahead, a.prefetch_bytes)
+                at = (a.table + first + step).load() if reading == "offsets" else (first + step) * stride
+                add_step(
+                    totals, [start + at for start in starts], w + first * tile.columns + step * tile.columns
+                )
+
+
+def fetch(position: Variable, step: Int) -> None:
+    """Prefetches the line at an address, and moves that on by so many bytes."""
+    ahead = Pointer(position.value, "uint8")
+    ahead.prefetch()
+    position.value = (ahead + step).address
+
+
+def add_step(totals: Sequence[Sequence[Variable]], values: Sequence[Pointer], w: Pointer) -> None:
+    """One step of depth: a value of each row, times the panel's vectors."""
+    lanes = totals[0][0].value.type.lanes
+    weights = [(w + i * lanes).load(total.value.type.lanes) for i, total in enumerate(totals[0])]
+    for line, place in zip(totals, values):
+        value = place.load().spread(lanes)
+        for total, weight in zip(line, weights):
+            total.add_product(front(value, weight.type.lanes), weight)
+
+
+def _window_origins(row: Value, rows: Value, height: int, windows: Sequence[WindowAxis]) -> list[list[Value]]:
+    """For each row of a tile, the input cell under its window's first tap. It divides once, then counts."""
+    pixel, origins = unravel(row, [axis.outputs for axis in windows]), []
+    for i in range(height):
+        origins.append([p * axis.stride - axis.before for p, axis in zip(pixel, windows)])
+        carry = i + 1 < rows
+        for number, axis in reversed(list(enumerate(windows))):
+            moved = pixel[number] + carry.cast("int64")
+            carry = moved == axis.outputs
+            pixel[number] = select(carry, 0, moved) if number else moved
+    return origins
+
+
+@contextmanager
+def _taps(
+    k: Builder, windows: Sequence[WindowAxis], strides: Sequence[Int], origins: Sequence[Sequence[Value]]
+) -> Iterator[tuple[Int, Int, list[Value]]]:
+    """Loops over a window. Yields the tap's number, its offset, and for each origin whether it is inside."""
+    if not windows:
+        yield 0, 0, [k.convert(True, Type("bool"))] * len(origins)
+        return
+    *outer, axis = windows
+    with _taps(k, outer, strides, origins) as (tap, offset, inside), k.loop(axis.size) as position:
+        shift = position * axis.dilation
+        cells = [origin[len(outer)] + shift for origin in origins]
+        inside = [ok & cell.within(axis.length) for ok, cell in zip(inside, cells)]
+        yield position + axis.size * tap, shift * strides[len(outer)] + offset, inside
+
+
+def _choose(condition: Value, chosen: Pointer, other: Pointer) -> Pointer:
+    return Pointer(select(condition, chosen.address, other.address), chosen.storage)

@@ -1,0 +1,237 @@
+"""Matrix products, and convolutions whose groups are at least a vector wide."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+
+from ....ir.layout import Strides, ceil_div, channels_last, merge_axes
+from ....ir.memory import CACHE_LINE
+from ....ir.node import Host, Node, apply
+from ....ir.plan import Expression, Operand, Step
+from ....primitives.assemble import assemble_in_place
+from ....primitives.contraction import Conv
+from ....primitives.elementwise import in_order
+from ....primitives.geometry import Windows
+from ....primitives.views import broadcast, cut, reshape, transpose
+from ...shared.access import Tensor
+from ...shared.arguments import Fixed
+from ...shared.steps import Run, extent, has_even_pixels, identity_of, stride_along
+from ...shared.summation import MOST_TERMS
+from ..algorithm import CpuAlgorithm, bind, lanes_for, with_channels_inside
+from ..launch import Launch
+from ..loops import Cut, Grid, Stream
+from ..pad.schedule import padded, padded_windows
+from .kernel import ProductArguments, ProductSchedule, Reading, Tile, WindowAxis, product
+from .tiling import FAR_BYTES, PREFETCHED_BYTES, Blocks, choose_tile, cut_blocks, tail_of, unroll_for
+
+# With fewer channels than this, finding each tap's rows costs more than padding the input first.
+_FEW_CHANNELS = 16
+
+
+class Product(CpuAlgorithm):
+    """Inputs: x, and weights packed as (*stack, group, panel, depth, column)."""
+
+    tile: Tile
+    groups: int = 1
+    reading: Reading = "rows"
+    windows: Windows = ()
+    column_axis: ClassVar[int] = -1
+
+    @property
+    def name(self) -> str:
+        return "direct" if self.reading in ("windows", "offsets") else "matmul"
+
+    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+        if _divides_weights(node) and node.inputs[1].nbytes > FAR_BYTES:
+            return False  # Each task would stage the same rows again.
+        along_depth = all(strides[self.column_axis] in (0, 1) for strides in operands)
+        return not self.windows and along_depth and self.takes_epilogue(node, operands)
+
+    def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
+        return True
+
+    def _runs(self, step: Step, arrays: list[Strides], stack: Strides) -> tuple[list[Run], Run]:
+        """The axes that tasks run over, and those that are rows: as many as meet the same weights."""
+        axes = [axis for axis in range(len(step.shape)) if axis != self.column_axis % len(step.shape)]
+        outer = merge_axes(step.shape, axes, [stack, *arrays])
+        rows = outer.pop() if outer and not stack[outer[-1][-1]] else ()
+        return outer or [()], rows
+
+    def _blocks(self, node: Node, products: int, rows: int) -> Blocks:
+        x, w = node.inputs
+        products *= self.groups
+        row_bytes = (
+            w.shape[-2] * x.dtype.itemsize
+            if self.reading == "staged"
+            else max(x.nbytes // (products * rows), 1)
+        )
+        return cut_blocks(self.tile, products, rows, row_bytes, w.shape[-2], w.shape[-3], x.dtype.itemsize)
+
+    def launch(self, step: Step, load: Expression) -> Launch:
+        assert step.anchor
+        (w,), x, axis = step.weights, step.anchor.inputs[0], self.column_axis
+        stack = (*w.strides[:-4], *(0,) * len(step.shape))[: len(step.shape)]
+        outer, row_run = self._runs(step, [a.strides for a in load.arrays + step.epilogue.arrays], stack)
+        extents, rows = [extent(step.shape, run) for run in outer], extent(step.shape, row_run)
+        columns, channels = step.shape[axis] // self.groups, x.shape[axis] // self.groups
+
+        def strides(array: Operand, is_input: bool) -> Strides:
+            along = array.strides[2:] if is_input and self.windows else (stride_along(array, row_run),)
+            inner, width = array.strides[axis], channels if is_input else columns
+            return *(stride_along(array, run) for run in outer), width * inner, *along, inner
+
+        tile, tiles, tile_blocks, panel_blocks = self._blocks(step.anchor, math.prod(extents), rows)
+        reading = "staged" if len(load.formula.terms) > 1 else self.reading
+        table, depth = None, w.shape[-2]
+        if reading == "windows":
+            table, depth = np.zeros(channels, x.dtype), channels
+        if reading == "offsets":
+            table = _offsets(self.windows, channels, load.operands[0].strides)
+
+        # Threads take neighbouring tasks, so they divide the first of these coordinates between them.
+        grid = [*extents, self.groups, tile_blocks, panel_blocks]
+        *images, group, tile_block, panel_block = range(len(grid))
+        order = [*images, tile_block, group, panel_block]
+        by_panel = _divides_weights(step.anchor) and reading != "staged"
+        if by_panel:
+            order = [group, panel_block, *images, tile_block]
+
+        is_scattered = panel_blocks * self.groups > 1
+        is_far = math.prod(step.shape) * x.dtype.itemsize >= PREFETCHED_BYTES
+
+        def stream(array: Operand, is_input: bool) -> tuple[Tensor, Stream]:
+            *_, row = along = strides(array, is_input)[: len(outer) + 2]
+            is_run = 0 < row <= (channels if is_input else columns) and not (is_input and self.windows)
+            is_fetched = is_run and array.nbytes >= PREFETCHED_BYTES and not is_scattered
+            each = ceil_div(row * array.dtype.itemsize * ceil_div(rows, tiles), w.shape[-3])
+            lead = row * ceil_div(rows, tile_blocks)
+            return Tensor(array, tuple(map(int, along))), Stream(lead, each * is_fetched)
+
+        full = [array for array in step.epilogue.operands if stride_along(array, row_run)]
+        outputs = [stream(array, False) for array in (*step.epilogue.results, *full)]
+        tail, last_lanes = tail_of(tile, columns)
+        unroll, is_long = unroll_for(tile, depth), w.shape[-2] > MOST_TERMS
+        schedule = ProductSchedule(tile, reading, columns >= tile.columns, tail, unroll, is_long)
+        fetching_tiles = tiles if by_panel else tiles // tile_blocks
+        arguments = ProductArguments(
+            bind(load, lambda array: strides(array, is_input=True)),
+            Tensor(w, (*(stack[run[-1]] if run else 0 for run in outer), *w.strides[-4:-2], Fixed(1))),
+            bind(step.epilogue, lambda array: strides(array, is_input=False), tiled=True),
+            Grid.of(grid, order),
+            tiles=Cut.of(rows, tiles),
+            tile_blocks=Cut.of(tiles, tile_blocks),
+            panel_blocks=Cut.of(w.shape[-3], panel_blocks),
+            depth=depth,
+            panels=w.shape[-3],
+            prefetch_bytes=prefetch_rate(schedule, x.dtype.itemsize, fetching_tiles),
+            prefetch_lead=w.strides[-3] // tiles if by_panel else 0,
+            windows=tuple(map(WindowAxis.of, self.windows)),
+            table=table,
+            streams=(stream(load.operands[0], True), *outputs),
+            last_lanes=last_lanes,
+            channels=channels,
+            fetched_rows=tile.rows if is_scattered and is_far else 0,
+        )
+        staged_rows = ceil_div(tiles, tile_blocks) * tile.rows if reading == "staged" else 0
+        scratch = staged_rows * depth * x.dtype.itemsize
+        return Launch(product, schedule, arguments, math.prod(grid), scratch, flushes_denormals=True)
+
+
+class ConvProduct(Product):
+    """Pixels are the rows, and channels the columns."""
+
+    column_axis = 1
+
+    def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
+        return has_even_pixels(node.shape, operands)
+
+    def partial_sums(self, node: Node) -> int:
+        return self._blocks(node, node.shape[0], math.prod(node.shape[2:])).tile_blocks
+
+    def _runs(self, step: Step, arrays: list[Strides], stack: Strides) -> tuple[list[Run], Run]:
+        if self.windows or step.epilogue.sums or step.epilogue.results[0].buffer.kind == "scratch":
+            return [(0,)], tuple(range(2, len(step.shape)))
+        return super()._runs(step, arrays, stack)
+
+
+def _divides_weights(node: Node) -> bool:
+    """Where x fits each thread's cache, the threads take different weights, and not different rows."""
+    x, w = node.inputs
+    return x.nbytes < min(w.nbytes, 4 * FAR_BYTES)
+
+
+def prefetch_rate(schedule: ProductSchedule, itemsize: int, tiles: int) -> int:
+    """So that a block of that many tiles fetches the next panel once."""
+    return min(CACHE_LINE, ceil_div(min(schedule.unroll, 2) * schedule.tile.columns * itemsize, tiles))
+
+
+def _offsets(windows: Windows, channels: int, strides: Strides) -> Host:
+    """From a window's corner to each of its values, in the order of the packed weights."""
+    steps = [np.arange(w.size) * (w.dilation * stride) for w, stride in zip(windows, strides[2:])]
+    table: Host = functools.reduce(np.add.outer, [*steps, np.arange(channels) * strides[1]])
+    return table.ravel().astype(np.int64)
+
+
+def pack(w: Node, stack: int, tile: Tile) -> Node:
+    """From (*stack, column, *depth) to (*stack, panel, depth, column of the panel), ending in zeros."""
+    columns, depth = w.shape[stack], w.shape[stack + 1 :]
+
+    def in_panels(w: Node) -> Node:
+        w = padded(w, {stack: (0, -w.shape[stack] % tile.columns)})
+        w = reshape(w, (*w.shape[:stack], w.shape[stack] // tile.columns, tile.columns, *depth))
+        return transpose(w, (*range(stack + 1), *range(stack + 2, w.ndim), stack + 1))
+
+    full = columns // tile.columns
+    if w.is_constant or w.nbytes <= FAR_BYTES or not full or not columns % tile.columns:
+        packed = in_order(in_panels(w))
+    else:  # Only the last panel is copied twice.
+        split = full * tile.columns
+        parts = [in_panels(cut(w, {stack: cells})) for cells in (range(split), range(split, columns))]
+        shape = (*w.shape[:stack], full + 1, *depth, tile.columns)
+        spans = (range(full), range(full, full + 1))
+        regions = [tuple(span if a == stack else range(n) for a, n in enumerate(shape)) for span in spans]
+        packed = assemble_in_place(shape, regions, parts, tuple(range(len(shape))))
+    return reshape(packed, (*packed.shape[: stack + 1], math.prod(depth), tile.columns))
+
+
+def _pads_cheaply(x: Node, windows: Windows) -> bool:
+    return math.prod(window.padded for window in windows) <= 4 * math.prod(x.shape[2:]) + 1024
+
+
+def lower_matmul(node: Node) -> Node:
+    a, b = node.inputs
+    *stack, depth, columns = b.shape
+    tile = choose_tile(columns, lanes_for(node.dtype))
+    w = reshape(transpose(b, (*range(len(stack)), b.ndim - 1, b.ndim - 2)), (*stack, 1, columns, depth))
+    w = pack(w, len(stack) + 1, tile)
+    # Rows are read value by value, so any strides do. But a value a cache line is too slow to repeat.
+    a = broadcast(a if a.strides[-1] == 1 or w.shape[-3] == 1 else in_order(a), (*node.shape[:-1], depth))
+    return apply(Product(*identity_of(node), tile), a, broadcast(w, (*node.shape[:-2], *w.shape[-4:])))
+
+
+def lower_conv(node: Node, conv: Conv, unfolds: bool = False) -> Node:
+    """With `unfolds`, each task copies its windows into scratch as the rows of a matrix."""
+    x, w = node.inputs
+    tile = choose_tile(w.shape[0] // conv.groups, lanes_for(node.dtype))
+    algorithm = ConvProduct(*identity_of(node, channels_last(node.ndim)), tile, conv.groups)
+    if all(window.size == 1 and window.padded == window.length for window in conv.windows):
+        # A stride only picks pixels. Gathered first, they fill the cache's sets evenly and need no taps.
+        x = with_channels_inside(
+            cut(x, {i: range(0, a.length, a.stride) for i, a in enumerate(conv.windows, 2)})
+        )
+        if not has_even_pixels(x.shape, [x.strides]):
+            x = in_order(x, channels_last(x.ndim))
+    elif unfolds or w.shape[1] >= _FEW_CHANNELS or not _pads_cheaply(x, conv.windows):
+        reading: Reading = "staged" if unfolds else "windows"
+        x, algorithm = with_channels_inside(x), replace(algorithm, reading=reading, windows=conv.windows)
+    else:
+        x, windows = padded_windows(x, conv.windows)
+        algorithm = replace(algorithm, reading="offsets", windows=windows)
+    w = reshape(w, (conv.groups, w.shape[0] // conv.groups, *w.shape[1:]))
+    return apply(algorithm, x, pack(transpose(w, (0, 1, *range(3, w.ndim), 2)), 1, tile))

@@ -1,0 +1,150 @@
+"""The weight gradient of wide groups, as a product.
+
+dw[c, t, o] = sum over pixels p of x[c, p + t] * dy[p, o]: each (channel, tap) is a row, the pixels are the
+depth, and dy is packed as the weights would be. The pixels are cut into equal parts that fit the cache, each
+a product of its own, and a later step adds those up.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from ....ir.layout import Shape, Strides, ceil_div, dense_strides
+from ....ir.node import Host, Node, Spec, apply
+from ....ir.plan import Expression, Operand, Step
+from ....primitives.contraction import ConvGradWeight
+from ....primitives.elementwise import elementwise, in_order
+from ....primitives.geometry import Windows
+from ....primitives.views import cut, reshape, transpose
+from ...shared.access import Tensor
+from ...shared.arguments import Fixed
+from ...shared.summation import MOST_TERMS
+from ..algorithm import CpuAlgorithm, bind, lanes_for
+from ..launch import Launch
+from ..loops import Cut, Grid, Stream
+from ..pad.schedule import padded_windows
+from ..reduce.schedule import sum_parts
+from .kernel import ProductArguments, ProductSchedule, Tile, WindowAxis, product
+from .schedule import pack, prefetch_rate
+from .tiling import FAR_BYTES, PREFETCHED_BYTES, choose_tile, cut_blocks, tail_of, unroll_for
+
+# Each part has a whole set of weights. Together they may take this much memory.
+_MOST_PARTIAL_BYTES = 64 << 20
+
+
+class WeightProduct(CpuAlgorithm):
+    """Inputs: x with its padding, and dy as (*part, group, panel, pixel, column).
+
+    The result is (part, group, row, output).
+    """
+
+    windows: Windows
+    tile: Tile
+    part: Shape  # Images, and outputs along each spatial axis.
+
+    @property
+    def name(self) -> str:
+        return "direct"
+
+    def launch(self, step: Step, load: Expression) -> Launch:
+        (x,), (dy,), (_, groups, rows, outputs) = load.operands, step.weights, step.shape
+        (*counts, _, panels, depth, _), itemsize = dy.shape, x.dtype.itemsize
+        channels, (image, channel, *spatial) = x.shape[1] // groups, x.strides
+        steps = [image, *(stride * window.stride for stride, window in zip(spatial, self.windows))]
+        offsets: Host = functools.reduce(np.add.outer, [np.arange(n) * s for n, s in zip(self.part, steps)])
+
+        def x_strides(_: Operand) -> Strides:
+            taps = (stride * window.dilation for stride, window in zip(spatial, self.windows))
+            return *(n * s for n, s in zip(self.part, steps)), channels * channel, channel, *taps, 1
+
+        def y_strides(array: Operand) -> Strides:
+            return *(step * array.strides[0] for step in dense_strides(tuple(counts))), *array.strides[1:]
+
+        row_bytes = ceil_div(depth * itemsize * channels, rows)
+        tile, tiles, tile_blocks, panel_blocks = cut_blocks(
+            self.tile, step.shape[0] * groups, rows, row_bytes, depth, panels, itemsize
+        )
+        grid, unroll = (*counts, groups, tile_blocks, panel_blocks), unroll_for(tile, depth)
+        sizes = (channels, *(window.size for window in self.windows))
+        # Where a part of x is one run of memory, each block of rows fetches its share of the next.
+        cells = depth * channels
+        is_run = groups * panel_blocks == 1 == channel and x.nbytes >= PREFETCHED_BYTES
+        share = cells // rows if is_run and all(window.is_pointwise for window in self.windows) else 0
+        stream = Stream(cells, ceil_div(share * itemsize * ceil_div(rows, tiles), panels))
+        tail, last_lanes = tail_of(tile, outputs)
+        schedule = ProductSchedule(tile, "offsets", outputs >= tile.columns, tail, unroll, depth > MOST_TERMS)
+        arguments = ProductArguments(
+            bind(load, x_strides),
+            Tensor(dy, (*dy.strides[:-2], Fixed(1))),
+            bind(step.epilogue, y_strides, tiled=True),
+            Grid.of(grid, (*range(len(grid) - 2), len(grid) - 1, len(grid) - 2)),
+            tiles=Cut.of(rows, tiles),
+            tile_blocks=Cut.of(tiles, tile_blocks),
+            panel_blocks=Cut.of(panels, panel_blocks),
+            depth=depth,
+            panels=panels,
+            prefetch_bytes=prefetch_rate(schedule, itemsize, tiles // tile_blocks),
+            windows=tuple(WindowAxis(size, size, Fixed(1), Fixed(1), Fixed(1), Fixed(0)) for size in sizes),
+            table=offsets.ravel().astype(np.int64),
+            streams=((Tensor(x, (*x_strides(x)[: len(counts) + 1], share)), stream),),
+            last_lanes=last_lanes,
+        )
+        return Launch(product, schedule, arguments, math.prod(grid), flushes_denormals=True)
+
+
+def lower(node: Node, conv: ConvGradWeight) -> Node:
+    (dy, x), (outputs, inputs, *window), groups = node.inputs, node.shape, conv.groups
+    is_pointwise = all(w.is_pointwise for w in conv.windows)
+    # A pointwise gradient is the same with x and dy exchanged, so the smaller is the one to pack.
+    if is_pointwise and 2 * lanes_for(node.dtype) <= inputs < outputs // groups:
+        swapped = reshape(lower(apply(conv, x, dy), conv), (groups, inputs, outputs // groups))
+        return reshape(transpose(swapped, (0, 2, 1)), node.shape)
+    if not is_pointwise and inputs >= 4 and x.strides[-1] != 1:
+        x = in_order(x)  # A tile's rows are then the taps of one or two planes, which stay in cache.
+    x, windows = padded_windows(x, conv.windows)
+    dw = _summed(x, dy, windows, groups, conv.label())
+    return reshape(transpose(dw, (0, 2, 1)), (outputs, inputs, *window))
+
+
+def _summed(x: Node, dy: Node, windows: Windows, groups: int, title: str) -> Node:
+    """As (group, row, output)."""
+    images, channels, *spatial = dy.shape
+    tile, lengths = choose_tile(channels // groups, lanes_for(x.dtype)), (images, *spatial)
+    most = FAR_BYTES // (tile.columns * x.dtype.itemsize)  # Pixels in a panel that the second cache holds.
+    part = tuple(_equal_part(n, most // math.prod(lengths[i + 1 :])) for i, n in enumerate(lengths))
+    counts = tuple(length // size for length, size in zip(lengths, part))
+    rows = x.shape[1] // groups * math.prod(window.size for window in windows)
+    is_large = math.prod(counts) * rows * channels * x.dtype.itemsize > _MOST_PARTIAL_BYTES
+
+    # What is left over from equal parts is a sum of its own. So is each half of too many parts.
+    for axis, length, size, count in zip((0, *range(2, dy.ndim)), lengths, part, counts):
+        if length % size or (is_large and count > 1):
+            edge = (count if length % size else count // 2) * size
+            halves = (_slices(x, dy, windows, axis, cells) for cells in (range(edge), range(edge, length)))
+            return elementwise("add", *(_summed(*half, groups, title) for half in halves))
+
+    # dy's axes become (count, size) pairs, with the channels' (group, output) second.
+    pairs = [(counts[0], part[0]), (groups, channels // groups), *zip(counts[1:], part[1:])]
+    packed, pixels = reshape(dy, [n for pair in pairs for n in pair]), (0, *range(4, 2 * dy.ndim, 2))
+    packed = pack(transpose(packed, (*pixels, 2, 3, *(axis + 1 for axis in pixels))), len(pixels) + 1, tile)
+    result = Spec.dense((math.prod(counts), groups, rows, channels // groups), x.dtype)
+    return sum_parts(apply(WeightProduct(title, 2 * dy.size * rows, result, windows, tile, part), x, packed))
+
+
+def _equal_part(count: int, most: int) -> int:
+    """A divisor of `count` that is near `most` if there is one, and otherwise `most`."""
+    most = max(1, min(most, count))
+    return next((size for size in range(most, most // 2, -1) if count % size == 0), most)
+
+
+def _slices(x: Node, dy: Node, windows: Windows, axis: int, cells: range) -> tuple[Node, Node, Windows]:
+    if axis == 0:
+        return cut(x, {0: cells}), cut(dy, {0: cells}), windows
+    window = windows[axis - 2]
+    under = range(cells.start * window.stride, cells[-1] * window.stride + window.reach)
+    windows = (*windows[: axis - 2], replace(window, length=len(under)), *windows[axis - 1 :])
+    return cut(x, {axis: under}), cut(dy, {axis: cells}), windows

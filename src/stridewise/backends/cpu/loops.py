@@ -1,0 +1,129 @@
+"""Ways to walk an index space that several kernels share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ...ir.memory import CACHE_LINE
+from ...lang.builder import Builder, Int, Value, Variable
+from ...lang.memory import Pointer
+from ...lang.vectors import at_least, at_most
+
+# A sweep takes this many vectors at once, so that a sum has independent chains to keep two pipes busy.
+INTERLEAVED = 4
+
+Span = tuple[Value, Value]  # A first, and an end.
+
+
+class Grid(NamedTuple):
+    """Numbers tasks by several coordinates. Their order is a run-time choice, so it costs no new kernel."""
+
+    extents: tuple[Int, ...]
+    steps: tuple[Int, ...]
+
+    @staticmethod
+    def of(extents: Sequence[int], order: Sequence[int] | None = None) -> Grid:
+        """`order` lists the coordinates from the slowest to the fastest."""
+        axes = list(range(len(extents)) if order is None else order)
+        steps = (math.prod(extents[a] for a in axes[axes.index(axis) + 1 :]) for axis in range(len(extents)))
+        return Grid(tuple(extents), tuple(steps))
+
+    def coordinates(self, task: Value) -> list[Value]:
+        narrow = task.cast("uint32")  # Dividing 64 bits is slower, and takes LLVM a branch.
+        steps, extents = (
+            [task.k.convert(n).cast("uint32") for n in part] for part in (self.steps, self.extents)
+        )
+        return [(narrow // step % extent).cast("int64") for step, extent in zip(steps, extents)]
+
+
+def unravel(index: Value, extents: Sequence[Int]) -> list[Value]:
+    coordinates = []
+    for extent in reversed(extents[1:]):
+        coordinates.append(index % extent)
+        index = index // extent
+    return [index, *reversed(coordinates)][: len(extents)]
+
+
+def table_row(table: Pointer, row: Value, length: int) -> list[Value]:
+    return [(table + row * length + column).load() for column in range(length)]
+
+
+class Cut(NamedTuple):
+    """A range in nearly equal parts. The first `longer` of them have one more than `each`."""
+
+    each: Int
+    longer: Int
+
+    @staticmethod
+    def of(total: int, parts: int) -> Cut:
+        return Cut(*divmod(total, parts))
+
+    def start(self, part: Value) -> Value:
+        return part * self.each + at_most(part, self.longer)
+
+    def length(self, part: Value) -> Value:
+        return (part < self.longer).cast("int64") + self.each
+
+    def span(self, part: Value) -> Span:
+        return self.start(part), self.start(part) + self.length(part)
+
+
+@contextmanager
+def runs(
+    k: Builder, start: Value, end: Value, extents: Sequence[Int]
+) -> Iterator[tuple[list[Value], Value, Value]]:
+    """Walks a range of a row-major index space, one run of its last axis at a time.
+
+    Yields the index of the other axes, and where the run starts and ends.
+    """
+    *outer, length = extents
+    first, last = start // length, (end + length - 1) // length
+
+    def bounds(run: Value) -> tuple[Value, Value]:
+        return at_least(start - run * length, 0), at_most(end - run * length, length)
+
+    if len(outer) < 2:
+        with k.loop(first, last) as run:
+            yield [run][: len(outer)], *bounds(run)
+        return
+    with runs(k, first, last, outer) as (index, top, bottom):  # Dividing for each short run would cost more.
+        base = k.convert(0)
+        for position, extent in zip(index, outer[1:]):
+            base = (base + position) * extent
+        with k.loop(top, bottom) as row:
+            yield [*index, row], *bounds(base + row)
+
+
+def sweep(
+    k: Builder,
+    start: Value,
+    end: Value,
+    lanes: int,
+    body: Callable[[Value, int, Value | None], object],
+    unrolls: bool = True,
+) -> None:
+    """Covers a range with `body(position, lanes, count)`: by several vectors, by one, and by a part."""
+    position = start
+    for width in (INTERLEAVED * lanes, lanes) if unrolls else (lanes,):
+        stop = end - ((end - position) & (width - 1))
+        with k.loop(position, stop, width) as at:
+            body(at, width, None)
+        position = stop
+    with k.when(position < end):
+        body(position, lanes, end - position)
+
+
+class Stream(NamedTuple):
+    """Prefetches an array front to back, ahead of a kernel whose own order hardware follows poorly."""
+
+    lead: Int  # In elements, from where the kernel is.
+    bytes_each: Int  # For each tile or strip. None at all for an array that the cache holds.
+
+    def advance(self, position: Variable) -> None:
+        start = Pointer(position.value, "uint8")
+        with start.address.k.loop(0, self.bytes_each, CACHE_LINE) as offset:
+            (start + offset).prefetch()
+        position.value = (start + self.bytes_each).address

@@ -1,0 +1,1 @@
+"""The weight gradient of a pointwise convolution."""

@@ -1,0 +1,123 @@
+"""y[row, column] = sum over pixels of narrow[pixel, row] * wide[pixel, column].
+
+This is the weight gradient of a pointwise convolution on channels-last arrays. Both are far larger than the
+result, so neither is packed in memory. A task *stages* a chunk of its pixels in scratch, the wide array
+through its load expression, and adds the chunk's outer products to its own block of a partial result.
+Results are padded to whole tiles, and what the padding holds means nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ....ir.memory import CACHE_LINE
+from ....lang.builder import Builder, Int, Value, Variable
+from ....lang.memory import Pointer
+from ....lang.program import Type
+from ....lang.vectors import at_most
+from ...shared.access import Fused, Tensor
+from ..gemm.kernel import Tile, add_step, fetch
+from ..launch import Tasks
+from ..loops import Cut, Grid, runs, sweep, unravel
+
+
+class Side(NamedTuple):
+    """One of the two arrays."""
+
+    source: Fused  # Axes (*pixel, channel).
+    channels: Int
+    blocks: Cut  # Of tiles, along this side.
+    staged_at: Int
+    pitch: Int  # Between the staged pixels.
+
+
+class OuterArguments(NamedTuple):
+    narrow: Side
+    wide: Side
+    y: Tensor  # (part, row, column)
+    grid: Grid  # (part, block of rows, block of columns)
+    pixels: tuple[Int, ...]
+    chunks: Cut
+    parts: Cut  # Of chunks.
+
+
+class _Block(NamedTuple):
+    """A task's channels of one side."""
+
+    source: Fused
+    first: Value
+    width: Value
+    staged: Tensor
+
+    @staticmethod
+    def of(side: Side, number: Value, each: int, scratch: Pointer) -> _Block:
+        first, end = (tile * each for tile in side.blocks.span(number))
+        source = side.source.with_scalars_loaded()
+        source = source.moved(*[0] * (len(source.operands[0].strides) - 1), first)
+        staged = Tensor(scratch + side.staged_at, (side.pitch, 1))
+        return _Block(source, first, at_most(end, side.channels) - first, staged)
+
+    def stage(self, k: Builder, pixels: Sequence[Int], top: Value, bottom: Value, lanes: int) -> None:
+        row = k.variable(0)
+        with runs(k, top, bottom, pixels) as (index, low, high), k.loop(low, high) as pixel:
+            cells, target = self.source.at(*index, pixel), self.staged.at(row.value)
+            row.value += 1
+
+            def vector(at: Value, width: int, count: Value | None) -> None:
+                target.moved(at).store(cells.moved(at).load(k, width, count))
+
+            sweep(k, k.convert(0), self.width, lanes, vector)
+
+
+def outer_products(k: Builder, tasks: Tasks, schedule: tuple[Tile, int], a: OuterArguments) -> None:
+    """The schedule is the tile, and how many lines of each pixel in the next chunk a tile prefetches."""
+    (tile, lines), element = schedule, a.y.data.storage
+    scratch, vector = tasks.scratch.viewed_as(element), Type(element, tile.lanes)
+    line = CACHE_LINE // scratch.itemsize
+
+    def add_pixels(
+        totals: list[list[Variable]], values: Tensor, w: Tensor, depth: Value, ahead: Sequence[Tensor]
+    ) -> None:
+        fetched = [(k.variable(t.data.address), t.strides[0] * t.data.itemsize) for t in ahead]
+        with k.loop(depth) as pixel:
+            for position, step in fetched:
+                fetch(position, step)
+            add_step(totals, [values.at(pixel).data + i for i in range(tile.rows)], w.at(pixel).data)
+
+    with k.loop(tasks.first, tasks.end) as task:
+        part, row_block, column_block = a.grid.coordinates(task)
+        narrow = _Block.of(a.narrow, row_block, tile.rows, scratch)
+        wide = _Block.of(a.wide, column_block, tile.columns, scratch)
+        first, end = a.parts.span(part)
+        with k.loop(first, end) as chunk:
+            top, bottom = a.chunks.span(chunk)
+            for block in (narrow, wide):
+                block.stage(k, a.pixels, top, bottom, tile.lanes)
+            *index, pixel = unravel(bottom, a.pixels)
+            coming = [
+                (t.at(*index).moved(pixel), block.width)
+                for block in (narrow, wide)
+                for t in block.source.along_rows
+            ]
+            channel = k.variable(0)
+            with k.loop(0, wide.width, tile.columns) as column, k.loop(0, narrow.width, tile.rows) as row:
+                totals = [[k.variable(0.0, vector) for _ in range(tile.vectors)] for _ in range(tile.rows)]
+                arrays = totals, narrow.staged.moved(0, row), wide.staged.moved(0, column), bottom - top
+                with k.when((channel.value < wide.width) | (channel.value < narrow.width)):
+                    starts = [channel.value + i * line for i in range(lines)]
+                    add_pixels(*arrays, [t.moved(0, at_most(at, n - 1)) for at in starts for t, n in coming])
+                    channel.value += lines * line
+                with k.otherwise():
+                    add_pixels(*arrays, [])
+                y = a.y.at(part).moved(narrow.first + row, wide.first + column)
+                places = [
+                    (y.moved(i, j * tile.lanes), total)
+                    for i, own in enumerate(totals)
+                    for j, total in enumerate(own)
+                ]
+                with k.when(chunk != first):
+                    for place, total in places:
+                        total.value += place.load(tile.lanes)
+                for place, total in places:
+                    place.store(total.value)

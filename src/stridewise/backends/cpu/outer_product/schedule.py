@@ -1,0 +1,134 @@
+"""The weight gradient of a pointwise convolution on channels-last arrays."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+from ....ir.layout import Strides, ceil_div, merge_axes, round_up
+from ....ir.memory import CACHE_LINE
+from ....ir.node import Node, Spec, apply
+from ....ir.plan import Expression, Step
+from ....primitives.contraction import ConvGradWeight
+from ....primitives.views import cut, reshape, transpose
+from ...shared.access import Tensor
+from ...shared.arguments import Fixed
+from ...shared.steps import extent, reading, stride_along
+from ..algorithm import MANY_TASKS, CpuAlgorithm, bind, lanes_for
+from ..gemm.kernel import Tile
+from ..gemm.tiling import FAR_BYTES, LEAST_WORK, odd_lines, step_cost, tiles_for
+from ..launch import Launch
+from ..loops import Cut, Grid
+from ..reduce.schedule import sum_parts
+from .kernel import OuterArguments, Side, outer_products
+
+# Pixels that are staged at once.
+_CHUNK = 128
+# The most chunks that one partial sum adds up, which bounds its rounding error.
+_MOST_CHUNKS = 256
+# In multiply-adds: staging a vector of the narrow side and of the wide, and summing one of a partial result.
+_NARROW_COST, _WIDE_COST, _PARTIAL_COST = 4, 10, 12
+
+
+class OuterProducts(CpuAlgorithm):
+    """Inputs: the wide array and the narrow one. The result is (part, row, column), in whole tiles."""
+
+    tile: Tile
+    blocks: tuple[int, int]  # Of rows and of columns.
+
+    @property
+    def name(self) -> str:
+        return "outer products"
+
+    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+        return all(strides[1] in (0, 1) for strides in operands)
+
+    def launch(self, step: Step, load: Expression) -> Launch:
+        (narrow,), (y,), tile = step.weights, step.epilogue.results, self.tile
+        shape, itemsize, strides = (
+            narrow.shape,
+            y.dtype.itemsize,
+            [x.strides for x in (narrow, *load.operands)],
+        )
+        runs = merge_axes(shape, (0, *range(2, len(shape))), strides) or [()]
+        pixels, grid = tuple(extent(shape, run) for run in runs), (y.shape[0], *self.blocks)
+
+        def side(source: Expression, axis: int, each: int, staged_at: int) -> tuple[Side, int]:
+            """Also gives where its scratch ends."""
+            fused = bind(
+                source, lambda x: (*(stride_along(x, run) for run in runs), x.strides[1]), tiled=True
+            )
+            tiles, channels = y.shape[axis] // each, source.operands[0].shape[1]
+            pitch = odd_lines(round_up(ceil_div(tiles, grid[axis]) * each, tile.lanes), itemsize)
+            return Side(
+                fused, channels, Cut.of(tiles, grid[axis]), staged_at, pitch
+            ), staged_at + _CHUNK * pitch
+
+        rows, middle = side(reading(narrow), 1, tile.rows, 0)
+        columns, end = side(load, 2, tile.columns, middle)
+        chunks = ceil_div(math.prod(pixels), _CHUNK)
+        arguments = OuterArguments(
+            narrow=rows,
+            wide=columns,
+            y=Tensor(y, (*y.strides[:2], Fixed(1))),
+            grid=Grid.of(grid),
+            pixels=pixels,
+            chunks=Cut.of(math.prod(pixels), chunks),
+            parts=Cut.of(chunks, grid[0]),
+        )
+        # With fewer tiles to a panel than it has lines, each must prefetch two.
+        has_few_tiles = y.shape[1] // tile.rows * CACHE_LINE < tile.columns * itemsize * self.blocks[0]
+        schedule = tile, 1 + has_few_tiles
+        return Launch(
+            outer_products, schedule, arguments, math.prod(grid), end * itemsize, flushes_denormals=True
+        )
+
+
+def suits(node: Node, conv: ConvGradWeight) -> bool:
+    is_pointwise = all(window.size == 1 and window.padded == window.length for window in conv.windows)
+    is_wide = max(node.shape[:2]) >= lanes_for(node.dtype)
+    return is_pointwise and is_wide and conv.groups == 1 and all(x.strides[1] == 1 for x in node.inputs)
+
+
+def lower(node: Node, conv: ConvGradWeight) -> Node:
+    dy, x = node.inputs
+    x = cut(x, {axis: range(0, w.length, w.stride) for axis, w in enumerate(conv.windows, 2)})
+    wide, narrow = (dy, x) if dy.shape[1] > x.shape[1] else (x, dy)
+    rows, columns = narrow.shape[1], wide.shape[1]
+
+    def cost(tile: Tile) -> float:
+        tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+        return tiles * step_cost(tile.rows, tile.vectors)
+
+    tile = min(tiles_for(columns, lanes_for(node.dtype)), key=cost)
+    padded = round_up(rows, tile.rows), round_up(columns, tile.columns)
+    parts, *blocks = _grid(tile, wide.size // columns, *padded, node.dtype.itemsize)
+    result = Spec.dense((parts, *padded), node.dtype)
+    algorithm = OuterProducts(conv.label(), conv.flops(node), result, tile, (blocks[0], blocks[1]))
+    dw = sum_parts(cut(apply(algorithm, wide, narrow), {1: range(rows), 2: range(columns)}))
+    return reshape(transpose(dw, (1, 0)) if wide is dy else dw, node.shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _grid(tile: Tile, pixels: int, rows: int, columns: int, itemsize: int) -> tuple[int, int, int]:
+    """The parts, blocks of rows and blocks of columns that make enough tasks for the least extra work."""
+    chunks = ceil_div(pixels, _CHUNK)
+    wanted = max(1, min(MANY_TASKS, pixels * rows * columns // (tile.lanes * LEAST_WORK)))
+
+    def with_parts(blocks: tuple[int, ...]) -> tuple[int, int, int]:
+        parts = max(ceil_div(wanted, math.prod(blocks)), ceil_div(chunks, _MOST_CHUNKS))
+        return min(parts, chunks), blocks[0], blocks[1]
+
+    def cost(grid: tuple[int, int, int]) -> tuple[bool, int, float]:
+        depth, height, width = (whole / pieces for whole, pieces in zip((pixels, rows, columns), grid))
+        is_large = (height * width + _CHUNK * (height + width)) * itemsize > 3 * FAR_BYTES
+        extra = _NARROW_COST / width + _WIDE_COST / height + _PARTIAL_COST / depth
+        return is_large, -min(math.prod(grid), wanted), extra
+
+    def halvings(tiles: int) -> list[int]:
+        return sorted({ceil_div(tiles, 1 << i) for i in range(tiles.bit_length() + 1)})
+
+    choices = itertools.product(halvings(rows // tile.rows), halvings(columns // tile.columns))
+    return min(map(with_parts, choices), key=cost)

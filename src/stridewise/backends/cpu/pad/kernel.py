@@ -1,0 +1,65 @@
+"""Copies an array into a larger one, and fills the border."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import NamedTuple
+
+from ....lang.builder import Builder, Int, Value
+from ....lang.vectors import at_least, at_most
+from ....primitives.pad import Mode
+from ...shared.access import Tensor
+from ...shared.borders import source_cell
+from ..launch import Tasks
+from ..loops import runs, sweep
+
+
+class Padder(NamedTuple):
+    mode: Mode
+    lanes: int
+
+
+class PadArguments(NamedTuple):
+    x: Tensor
+    fill: Tensor
+    y: Tensor
+    lengths: tuple[Int, ...]
+    before: tuple[Int, ...]
+    extents: tuple[Int, ...]
+    size: Int
+    task_size: Int
+
+
+def pad(k: Builder, tasks: Tasks, padder: Padder, a: PadArguments) -> None:
+    fill, before, length = a.fill.load(), a.before[-1], a.lengths[-1]
+    with runs(k, tasks.first * a.task_size, at_most(tasks.end * a.task_size, a.size), a.extents) as (
+        index,
+        low,
+        high,
+    ):
+        cells = [i - offset for i, offset in zip(index, a.before)]
+        x, y = a.x.at(*map(functools.partial(source_cell, padder.mode), cells, a.lengths)), a.y.at(*index)
+        fills = padder.mode == "constant"
+        inside = functools.reduce(operator.and_, map(Value.within, cells, a.lengths)) if fills else True
+        with k.when(inside):
+            start, end = (at_most(at_least(low, edge), high) for edge in (before, before + length))
+            for border in ((low, start), (end, high)):
+                with k.loop(*border) as cell:
+                    y.moved(cell).store(
+                        fill if fills else x.moved(source_cell(padder.mode, cell - before, length)).load()
+                    )
+
+            def copy(at: Value, width: int, count: Value | None) -> None:
+                y.moved(at).store(x.moved(at - before).load(width, count).spread(width), count)
+
+            sweep(k, start, end, padder.lanes, copy, unrolls=False)
+        with k.otherwise():
+            sweep(
+                k,
+                low,
+                high,
+                padder.lanes,
+                lambda at, width, count: y.moved(at).store(fill.spread(width), count),
+                unrolls=False,
+            )

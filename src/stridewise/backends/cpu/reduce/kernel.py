@@ -1,0 +1,110 @@
+"""Reductions over whole axes.
+
+The reduced elements, taken in row-major order, are cut into `parts` ranges that each give one result.
+"""
+
+from __future__ import annotations
+
+import functools
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from ....lang.builder import Builder, Int, Value, select
+from ....lang.vectors import at_most, first_lanes
+from ...shared.access import Fused
+from ...shared.reducer import Reducer
+from ..launch import Tasks
+from ..loops import INTERLEAVED, Cut, runs, sweep
+
+# Across the vectors: the columns whose totals are kept at once, and the rows added between two visits.
+COLUMNS, _BAND = 1024, 8
+WAITING_BYTES = 8 * COLUMNS
+
+
+class ReduceSchedule(NamedTuple):
+    reducers: tuple[Reducer, ...]
+    unrolls: bool
+
+
+class ReduceArguments(NamedTuple):
+    x: Fused  # It may store results of its own. Its other values are one for each reducer.
+    ys: tuple[Fused, ...]
+    kept: tuple[Int, ...]  # The first counts the parts.
+    reduced: tuple[Int, ...]
+    parts: Cut
+    results: Int
+    task_size: Int  # In results.
+
+
+def reduce_inner(k: Builder, tasks: Tasks, s: ReduceSchedule, a: ReduceArguments) -> None:
+    """Vectors run along a reduced axis. x has axes (*kept, *reduced), and each y (*kept)."""
+    x, ys, lanes = a.x.with_scalars_loaded(), [y.with_scalars_loaded() for y in a.ys], s.reducers[0].lanes
+    widths = (INTERLEAVED * lanes, lanes) if s.unrolls else (lanes,)
+    with _results(k, tasks, a) as (outer, first, end), k.loop(first, end) as last:
+        kept = [*outer, last]
+        totals = [{width: reducer.start(k, width) for width in widths} for reducer in s.reducers]
+        with runs(k, *a.parts.span(kept[0]), a.reduced) as (index, low, high):
+            line = x.at(*kept, *index)
+
+            def gather(at: Value, width: int, count: Value | None) -> None:
+                for reducer, own, value in zip(s.reducers, totals, line.moved(at).store(k, width, count)):
+                    total = own[width].value
+                    combined = reducer.combine(total, value)
+                    own[width].value = (
+                        combined if count is None else select(first_lanes(count, width), combined, total)
+                    )
+
+            sweep(k, low, high, lanes, gather, s.unrolls)
+        for reducer, own, y in zip(s.reducers, totals, ys):
+            vectors = (reducer.halve(variable.value, lanes) for variable in own.values())
+            y.moved(*kept).store(k, 1, anchor=reducer.halve(functools.reduce(reducer.combine, vectors), 1))
+
+
+def reduce_outer(k: Builder, tasks: Tasks, s: ReduceSchedule, a: ReduceArguments) -> None:
+    """Vectors run along the last kept axis.
+
+    x has axes (*other kept, *reduced, last kept), and each y (*kept).
+
+    Totals wait in scratch between one band of rows and the next, so memory is read nearly front to back.
+    """
+    x, ys, lanes = a.x.with_scalars_loaded(), [y.with_scalars_loaded() for y in a.ys], s.reducers[0].lanes
+    with _results(k, tasks, a) as (kept, first, end), k.loop(first, end, COLUMNS) as left:
+        right = at_most(left + COLUMNS, end)
+        waiting = [
+            (tasks.scratch + i * WAITING_BYTES).viewed_as(reducer.element) + -left
+            for i, reducer in enumerate(s.reducers)
+        ]
+        with k.loop(left, right, lanes) as at:
+            for reducer, place in zip(s.reducers, waiting):
+                (place + at).store(reducer.start(k, lanes).value)
+        with (
+            runs(k, *a.parts.span(kept[0]), a.reduced) as (index, low, high),
+            k.loop(low, high, _BAND) as top,
+        ):
+
+            def columns(at: Value, width: int, count: Value | None) -> None:
+                totals = [k.variable((place + at).load(width)) for place in waiting]
+                plane = x.at(*kept, *index).moved(0, at)
+                with k.loop(top, at_most(top + _BAND, high)) as row:
+                    if not s.unrolls:  # A long formula keeps the core's own loads from running ahead.
+                        for tensor in plane.along_rows:
+                            tensor.moved(row + 2 * _BAND).data.prefetch()
+                    values = plane.at(row).store(k, width, count)
+                    for reducer, total, value in zip(s.reducers, totals, values):
+                        total.value = reducer.combine(total.value, value)
+                for place, total in zip(waiting, totals):
+                    (place + at).store(total.value)
+
+            sweep(k, left, right, lanes, columns, s.unrolls)
+
+        def finish(at: Value, width: int, count: Value | None) -> None:
+            for y, place in zip(ys, waiting):
+                y.at(*kept).moved(at).store(k, width, count, (place + at).load(width))
+
+        sweep(k, left, right, lanes, finish, unrolls=False)
+
+
+def _results(
+    k: Builder, tasks: Tasks, a: ReduceArguments
+) -> AbstractContextManager[tuple[list[Value], Value, Value]]:
+    return runs(k, tasks.first * a.task_size, at_most(tasks.end * a.task_size, a.results), a.kept)

@@ -1,0 +1,145 @@
+"""Reductions, in stages where they are long. Where they are cut depends on the shape alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ....ir.backend import Algorithm
+from ....ir.dtypes import name_of
+from ....ir.layout import Strides, ceil_div, merge_axes, round_up
+from ....ir.node import Node, Spec, apply
+from ....ir.plan import Expression, Operand, Step
+from ....primitives.elementwise import Elementwise
+from ....primitives.reduction import Reduce
+from ....primitives.views import reshape
+from ...shared.reducer import Reducer
+from ...shared.steps import extent, stride_along, writing
+from ..algorithm import TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for_formulas
+from ..launch import Launch
+from ..loops import INTERLEAVED, Cut
+from .kernel import WAITING_BYTES, ReduceArguments, ReduceSchedule, reduce_inner, reduce_outer
+
+# The most terms in one part, along the vectors and across them. Either way an accumulator adds up a few
+# hundred, which bounds the rounding error, and a long reduction becomes many tasks.
+_INNER_TERMS, _OUTER_TERMS = 8192, 256
+# A sum over the batch is worth making on the side if each partial sum stands for this many values.
+_LEAST_SIDE_TERMS = 24
+
+
+class Reduction(CpuAlgorithm):
+    """With several parts, the first reduced axis of the result counts them, and a later stage joins them."""
+
+    reduce: Reduce
+
+    @property
+    def name(self) -> str:
+        return "reduce"
+
+    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+        return True
+
+    def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
+        return True
+
+    def sweep(self, node: Node) -> object:
+        axes = self.reduce.axes
+        return axes, node.shape, _reduces_inner_axis(node.inputs[0], axes)
+
+    def launch(self, step: Step, load: Expression) -> Launch:
+        assert step.anchor
+        return _launch([step.anchor], load, [step.epilogue])
+
+
+def launch_side_sums(step: Step) -> Launch:
+    """For elementwise work with reductions beside it."""
+    ys = [writing(y) for y in step.epilogue.sums]
+    return _launch(step.reductions, step.epilogue._replace(sums=()), ys)
+
+
+def _launch(nodes: Sequence[Node], source: Expression, ys: Sequence[Expression]) -> Launch:
+    reduces = [node.primitive.reduce for node in nodes if isinstance(node.primitive, Reduction)]
+    x, shape, axes = nodes[0].inputs[0], nodes[0].shape, reduces[0].axes
+    arrays = [array.strides for array in source.arrays]
+    reduced = merge_axes(x.shape, (a for a in x.order if a in axes), arrays) or [()]
+    arrays += [array.strides for y in ys for array in y.arrays]
+    kept = merge_axes(x.shape, (a for a in x.order if a not in axes), arrays)
+    kept = [()] * (2 - len(kept)) + kept  # One kernel serves a batch of one and of many.
+    inner, lanes = _reduces_inner_axis(x, axes), lanes_for_formulas(source, *ys)
+    walked = [*kept, *reduced] if inner else [*kept[:-1], *reduced, kept[-1]]
+
+    def result_strides(array: Operand) -> Strides:
+        return array.strides[axes[0]], *(stride_along(array, run) for run in kept)
+
+    parts, terms, results = shape[axes[0]], extent(x.shape, axes), math.prod(shape)
+    task_size = ceil_div(TASK_ELEMENTS, ceil_div(terms, parts))
+    task_size = task_size if inner else round_up(task_size, INTERLEAVED * lanes)
+    arguments = ReduceArguments(
+        bind(
+            source,
+            lambda array: (0, *(stride_along(array, run) for run in walked)),
+            tiled=not inner,
+            streams=True,
+        ),
+        tuple(bind(y, result_strides) for y in ys),
+        kept=(parts, *(extent(x.shape, run) for run in kept)),
+        reduced=tuple(extent(x.shape, run) for run in reduced),
+        parts=Cut.of(terms, parts),
+        results=results,
+        task_size=task_size,
+    )
+    reducers = tuple(Reducer(reduce.kind, name_of(node.dtype), lanes) for reduce, node in zip(reduces, nodes))
+    schedule = ReduceSchedule(reducers, unrolls=len(nodes) <= 2 and source.formula.is_light)
+    kernel, scratch = (reduce_inner, 0) if inner else (reduce_outer, len(nodes) * WAITING_BYTES)
+    return Launch(kernel, schedule, arguments, ceil_div(results, task_size), scratch)
+
+
+def lower(node: Node, reduce: Reduce) -> Node:
+    x = _fused_stage(node.inputs[0], reduce) or node.inputs[0]
+    while (terms := extent(x.shape, reduce.axes)) > (most := _most_terms(x, reduce)):
+        x = _stage(x, reduce, ceil_div(terms, most))
+    return _stage(x, reduce)
+
+
+def sum_parts(x: Node) -> Node:
+    """The sum over a first axis of partial results, without that axis."""
+    reduce = Reduce("sum", (0,))
+    return reshape(lower(apply(reduce, x), reduce) if x.shape[0] > 1 else x, x.shape[1:])
+
+
+def _stage(x: Node, reduce: Reduce, parts: int = 1, main: Algorithm | None = None) -> Node:
+    shape = [1 if axis in reduce.axes else length for axis, length in enumerate(x.shape)]
+    shape[reduce.axes[0]] = parts
+    spec = Spec.dense(tuple(shape), x.dtype, x.order)
+    return apply(Reduction(reduce.label(), x.size, spec, reduce, fuses_into=main), x)
+
+
+def _reduces_inner_axis(x: Node, axes: Sequence[int]) -> bool:
+    """Whether vectors run along a reduced axis: the innermost, unless it is short and a kept one is not."""
+    runs = [
+        merge_axes(x.shape, (a for a in x.order if (a in axes) == kind), [x.strides])
+        for kind in (True, False)
+    ]
+    reduced, kept = (extent(x.shape, part[-1]) if part else 1 for part in runs)
+    is_inner = next((axis in axes for axis in reversed(x.order) if x.shape[axis] > 1), True)
+    return is_inner and not (1 < reduced <= 4 and kept > 4)
+
+
+def _most_terms(x: Node, reduce: Reduce) -> int:
+    return _INNER_TERMS if _reduces_inner_axis(x, reduce.axes) else _OUTER_TERMS
+
+
+def _fused_stage(x: Node, reduce: Reduce) -> Node | None:
+    """For a sum over the pixels of, say, `relu(conv(...))`: a first stage, which the convolution computes."""
+    pixels, has_batch = Reduce("sum", tuple(range(2, x.ndim))), reduce.axes[0] == 0
+    if x.ndim < 3 or Reduce(reduce.kind, reduce.axes[has_batch:]) != pixels:
+        return None
+    source = x
+    while isinstance(source.primitive, Elementwise):
+        source = max(source.inputs, key=lambda node: (node.size, node.depth))
+    if not (isinstance(main := source.primitive, CpuAlgorithm) and source.shape == x.shape):
+        return None
+    parts = main.partial_sums(source)
+    if not parts or (has_batch and math.prod(x.shape[2:]) < _LEAST_SIDE_TERMS * parts):
+        return None
+    return _stage(x, pixels, parts, main)

@@ -1,0 +1,234 @@
+"""Sums and maxima over tables of taps: resizing, pooling and folding, with their gradients.
+
+A *line* is the innermost run of memory. Where it is not itself resampled, as with many channels last, each of
+its vectors is combined over the taps of the outer axes. Where it is, that combination is *staged* in scratch,
+and each vector of outputs is then made of *terms*: a vector of the staged line, permuted and weighted.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ....lang.builder import Builder, Int, Value, select
+from ....lang.memory import Pointer
+from ....lang.program import Type
+from ....lang.vectors import at_least, at_most, permute
+from ...shared.access import Fused, Tensor
+from ...shared.arguments import Fixed
+from ...shared.reducer import Reducer
+from ..launch import Tasks
+from ..loops import Stream, runs, sweep, table_row
+
+
+class TapAxis(NamedTuple):
+    starts: Any
+    sources: Any
+    weights: Any
+    most: Int  # Taps to an output. They are unrolled if it is fixed.
+
+
+class Terms(NamedTuple):
+    pieces: Any  # Of a line. Rows of first and end for: vectors of outputs, and staged elements.
+    starts: Any  # For each vector of outputs, its first term.
+    offsets: Any
+    lanes: Any
+    weights: Any  # 0 in a lane that takes nothing.
+    places: Any  # For a maximum's index: how far along a plane each staged element lies.
+    outputs: Int
+    staged_bytes: int
+    each: Int  # If it is not 0, every vector has this many terms, and they are unrolled.
+
+
+class ResampleArguments(NamedTuple):
+    x: Fused  # Axes (*outer, line)
+    y: Fused
+    indices: Tensor | None
+    winners: Tensor | None  # Like x. With them, a tap counts only for the output whose place it names.
+    extents: tuple[Int, ...]  # The outer axes, and the pieces of a line.
+    axes: tuple[TapAxis | None, ...]
+    place_steps: tuple[Int, ...]  # How far along a plane each outer axis moves.
+    cells: Int  # In a plane.
+    piece: Int  # Elements in a piece of a line that is not resampled.
+    length: Int
+    terms: Terms | None
+    stream: Stream  # Of x, while a line is permuted.
+    size: Int
+    task_size: Int
+
+
+class _Tap(NamedTuple):
+    x: Fused
+    weight: Value | None
+    place: Value
+    winners: Tensor | None
+
+
+# Takes a tap's value, its weight, and a function that gives its place.
+_Visit = Callable[[Value, Value | None, Callable[[], Value]], None]
+
+
+def resample(k: Builder, tasks: Tasks, reducer: Reducer, a: ResampleArguments) -> None:
+    y, span = a.y.with_scalars_loaded(), (tasks.first * a.task_size, at_most(tasks.end * a.task_size, a.size))
+    if a.terms or not isinstance(a.extents[-1], Fixed):
+        with runs(k, *span, a.extents) as (index, first, end), k.loop(first, end) as piece:
+            _Line(k, reducer, a, y, index).run(piece, tasks.scratch)
+    else:
+        with runs(k, *span, a.extents[:-1]) as (index, first, end), k.loop(first, end) as last:
+            _Line(k, reducer, a, y, [*index, last]).run(k.convert(0), tasks.scratch)
+
+
+class _Line:
+    def __init__(
+        self, k: Builder, reducer: Reducer, a: ResampleArguments, y: Fused, index: Sequence[Value]
+    ) -> None:
+        self.k, self.reducer, self.a = k, reducer, a
+        self.y, self.indices = y.at(*index), a.indices and a.indices.at(*index)
+        kept = [0 if axis else position for axis, position in zip(a.axes, index)]
+        self.corner = _Tap(a.x.moved(*kept), None, self._place(kept), a.winners and a.winners.moved(*kept))
+        self.place = self._place(index)
+        self.tapped: list[tuple[int, TapAxis, Value, Value]] = [
+            (n, axis, (axis.starts + index[n]).load(), (axis.starts + index[n] + 1).load())
+            for n, axis in enumerate(a.axes)
+            if axis
+        ]
+        self.unrolled: list[tuple[Value, Value, Value]] = []
+        if self.tapped and isinstance(most := self.tapped[-1][1].most, Fixed):
+            _, axis, first, end = self.tapped[-1]  # Its table has spare entries at the end.
+            taps = (first + tap for tap in range(most))
+            self.unrolled = [
+                (tap < end, (axis.sources + tap).load(), (axis.weights + tap).load()) for tap in taps
+            ]
+
+    def _place(self, index: Sequence[Int]) -> Value:
+        return self.k.convert(sum(position * step for position, step in zip(index, self.a.place_steps)))
+
+    def run(self, piece: Value, scratch: Pointer) -> None:
+        k, a = self.k, self.a
+        if a.terms:
+            self._resampled(a.terms, piece, scratch)
+            return
+
+        def vector(at: Value, width: int, count: Value | None) -> None:
+            self._store(at, width, count, *self._across_axes(at, width, count))
+
+        unrolls = a.y.formula.is_light and not a.indices
+        sweep(
+            k, piece * a.piece, at_most((piece + 1) * a.piece, a.length), self.reducer.lanes, vector, unrolls
+        )
+
+    def _resampled(self, terms: Terms, piece: Value, scratch: Pointer) -> None:
+        k, lanes = self.k, self.reducer.lanes
+        first, end, low, high = table_row(terms.pieces, piece, 4)
+        values = scratch.viewed_as(self.reducer.element) + -low
+        places = (scratch + terms.staged_bytes).viewed_as(
+            self.indices.data.storage if self.indices else "int32"
+        ) + -low
+
+        def stage(at: Value, width: int, count: Value | None) -> None:
+            value, place = self._across_axes(at, width, count)
+            (values + at).store(value)
+            if place is not None:
+                (places + at).store(at_most(place + (terms.places + at).load(width), self._nowhere()))
+
+        sweep(k, low, high, lanes, stage, unrolls=not self.indices)
+        fetched = k.variable((self._last_line().data + (low + self.a.stream.lead)).address)
+        with k.loop(first, end) as vector:
+            self.a.stream.advance(fetched)
+
+            def one_term(visit: _Visit, term: Value) -> None:
+                offset, chosen = (terms.offsets + term).load(), (terms.lanes + term * lanes).load(lanes)
+                weight = (terms.weights + term * lanes).load(lanes)
+
+                def taken(staged: Pointer, other: Value) -> Value:
+                    return select(weight != 0, permute((staged + offset).load(lanes), chosen), other)
+
+                visit(taken(values, self._empty(lanes)), weight, lambda: taken(places, self._nowhere()))
+
+            def each_term(visit: _Visit) -> None:
+                assert isinstance(terms.each, Fixed)
+                for number in range(terms.each):
+                    one_term(visit, vector * terms.each + number)
+                if not terms.each:
+                    with k.loop(*table_row(terms.starts + vector, k.convert(0), 2)) as term:
+                        one_term(visit, term)
+
+            at, (value, place) = vector * lanes, self._combined(each_term, lanes)
+            with k.when(at + lanes <= terms.outputs):
+                self._store(at, lanes, None, value, place)
+            with k.otherwise():
+                self._store(at, lanes, terms.outputs - at, value, place)
+
+    def _last_line(self) -> Tensor:
+        x = self.corner.x.operands[0]
+        for number, axis, _, end in self.tapped:
+            x = x.moved(*[0] * number, (axis.sources + at_least(end - 1, 0)).load())
+        return x
+
+    def _store(self, at: Value, width: int, count: Value | None, value: Value, place: Value | None) -> None:
+        self.y.moved(at).store(self.k, width, count, value)
+        if self.indices and place is not None:
+            self.indices.moved(at).store(place, count)
+
+    def _across_axes(self, at: Value, width: int, count: Value | None) -> tuple[Value, Value | None]:
+        def each_tap(visit: _Visit, tap: _Tap = self.corner, depth: int = 0) -> None:
+            if depth == len(self.tapped):
+                value = tap.x.moved(*[0] * len(self.a.axes), at).load(self.k, width, count)
+                if tap.winners:
+                    named = tap.winners.moved(*[0] * len(self.a.axes), at).load(width, count)
+                    value = select(named == self.place.cast(named.type.element), value, 0.0)
+                visit(value, tap.weight, lambda: tap.place.cast(self._nowhere().type.element))
+                return
+            number, axis, first, end = self.tapped[depth]
+
+            def descend(source: Value, weight: Value) -> None:
+                x, place = tap.x.moved(*[0] * number, source), tap.place + source * self.a.place_steps[number]
+                winners = tap.winners and tap.winners.moved(*[0] * number, source)
+                each_tap(
+                    visit,
+                    _Tap(x, weight if tap.weight is None else weight * tap.weight, place, winners),
+                    depth + 1,
+                )
+
+            if self.unrolled and depth + 1 == len(self.tapped):
+                for is_present, source, weight in self.unrolled:
+                    with self.k.when(is_present):
+                        descend(source, weight)
+            else:
+                with self.k.loop(first, end) as entry:
+                    descend((axis.sources + entry).load(), (axis.weights + entry).load())
+
+        return self._combined(each_tap, width)
+
+    def _combined(self, each: Callable[[_Visit], None], width: int) -> tuple[Value, Value | None]:
+        """The taps' sum or maximum. For an index they are visited again, for the first that equals it."""
+        total = self.k.variable(self._empty(width))
+
+        def add(value: Value, weight: Value | None, _: object) -> None:
+            if self.reducer.kind == "sum" and weight is not None:
+                total.add_product(value, weight)
+            else:
+                total.value = self.reducer.combine(total.value, value)
+
+        each(add)
+        if not self.indices:
+            return total.value, None
+        best, first = total.value, self.k.variable(self._nowhere().spread(width))
+
+        def find(value: Value, _: object, place: Callable[[], Value]) -> None:
+            first.value = select(
+                (value == best) | (value != value), at_most(first.value, place()), first.value
+            )
+
+        each(find)
+        return best, first.value
+
+    def _empty(self, width: int) -> Value:
+        return self.k.convert(
+            0 if self.reducer.kind == "sum" else -math.inf, Type(self.reducer.element, width)
+        )
+
+    def _nowhere(self) -> Value:
+        assert self.indices
+        return self.k.convert(self.a.cells).cast(self.indices.data.storage)

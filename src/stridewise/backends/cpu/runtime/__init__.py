@@ -1,0 +1,1 @@
+"""Compiling and loading kernels, and the thread pool that runs them."""

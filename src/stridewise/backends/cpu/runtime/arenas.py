@@ -1,0 +1,43 @@
+"""The memory that calls borrow for their intermediate arrays and scratch.
+
+A *shelf* holds arenas that no call is using, as many as calls have run at once. Small arenas share one shelf,
+and stay. Large ones have a shelf for each power of two, which is dropped once it has gone unused for a while.
+"""
+
+from __future__ import annotations
+
+import time
+
+from ....ir.memory import aligned_bytes
+from ....ir.node import Host
+
+# The usual networks need less than this for a few images.
+_SMALL_BYTES = 32 << 20
+# Fresh pages cost about 0.3 s a gigabyte, so making an arena anew after this long adds only a few percent.
+_KEPT_SECONDS = 10.0
+
+_small: list[Host] = []
+_large: dict[int, tuple[float, list[Host]]] = {}  # With when each was last asked for.
+
+
+def borrow(size: int) -> tuple[Host, list[Host]]:
+    """At least so many bytes, and the shelf to put them back on."""
+    shelf = _shelf(size) if _large or size > _SMALL_BYTES else _small
+    try:
+        if len(arena := shelf.pop()) >= size:
+            return arena, shelf
+        del arena  # Freed before its successor is made.
+    except IndexError:
+        pass
+    return aligned_bytes(size, 128), shelf
+
+
+def _shelf(size: int) -> list[Host]:
+    now, shelf = time.monotonic(), _small
+    if size > _SMALL_BYTES:
+        _, shelf = _large.get(size.bit_length(), (now, []))
+        _large[size.bit_length()] = now, shelf
+    for bits, (asked, _) in _large.copy().items():
+        if now - asked > _KEPT_SECONDS:
+            _large.pop(bits, None)
+    return shelf

@@ -1,0 +1,100 @@
+"""What the GPU's algorithms share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ...ir.layout import Order, Shape, Strides, ceil_div, merge_axes
+from ...ir.node import Node
+from ...ir.plan import Expression, Operand, Step
+from ..shared.access import Fused, Tensor
+from ..shared.arguments import Fixed, LibraryCall
+from ..shared.steps import Lowered, Run, extent, stride_along, varying_types
+from .driver import Properties
+from .index_space import Space
+from .launch import Launch
+
+
+class GpuAlgorithm(Lowered):
+    device: Properties
+
+    def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
+        return True
+
+    def launch(self, step: Step, load: Expression, number: int) -> Launch | LibraryCall:
+        """`number` is the step's place in its plan."""
+        raise NotImplementedError
+
+
+def over_items(device: Properties, kernel: Any, schedule: object, arguments: Any, items: Any) -> Launch:
+    return Launch(kernel, schedule, arguments, ceil_div(items, device.group_size), device.group_size)
+
+
+def lanes_for(device: Properties, length: int, itemsize: int = 4) -> int:
+    """The widest vector that the device likes and that leaves no tail."""
+    return next((n for n in (16, 8, 4) if n * itemsize <= device.vector_bytes and length % n == 0), 1)
+
+
+def lanes_along(device: Properties, length: int, run: Run, *expressions: Expression) -> int:
+    if any(
+        stride_along(array, run) not in (0, 1) for expression in expressions for array in expression.arrays
+    ):
+        return 1
+    return lanes_for(device, length, 8 if any("64" in name for name in varying_types(*expressions)) else 4)
+
+
+def power_of_two_above(number: int) -> int:
+    return 1 << (max(number, 1) - 1).bit_length()
+
+
+def tensor(array: Operand, strides: Strides) -> Tensor:
+    """Compiles in the strides that save a multiplication."""
+    return Tensor(array, tuple(Fixed(stride) if stride in (0, 1) else stride for stride in strides))
+
+
+def bind(expression: Expression, strides: Callable[[Operand], Strides]) -> Fused:
+    """The expression as a kernel sees it, given each array's strides along the kernel's axes."""
+    parts = (tuple(tensor(x, strides(x)) for x in part) for part in (expression.operands, expression.results))
+    return Fused(expression.formula, next(parts), next(parts), ())
+
+
+class Walk(NamedTuple):
+    """One item for each vector of a result, in the order of its memory."""
+
+    shape: Shape
+    runs: list[Run]
+    lanes: int = 1
+
+    @staticmethod
+    def over(shape: Shape, order: Order, arrays: Iterable[Strides], apart: Container[int] = ()) -> Walk:
+        """Each axis that is kept `apart` is a run by itself. The others are merged where the arrays allow."""
+        strides, runs = list(arrays), list[Run]()
+        for is_apart, group in itertools.groupby(order, apart.__contains__):
+            axes = list(group)
+            runs += [(axis,) for axis in axes] if is_apart else merge_axes(shape, axes, strides)
+        return Walk(shape, runs or [()])
+
+    def in_vectors(self, device: Properties, *expressions: Expression, unless: Container[int] = ()) -> Walk:
+        if any(axis in unless for axis in self.runs[-1]):
+            return self
+        return self._replace(lanes=lanes_along(device, self.extents[-1], self.runs[-1], *expressions))
+
+    @property
+    def extents(self) -> list[int]:
+        return [extent(self.shape, run) for run in self.runs]
+
+    @property
+    def space(self) -> Space:
+        *outer, last = self.extents
+        return Space.of([*outer, last // self.lanes])
+
+    def strides(self, array: Operand) -> Strides:
+        return tuple(stride_along(array, run) for run in self.runs)
+
+    def tensor(self, array: Operand) -> Tensor:
+        return tensor(array, self.strides(array))
+
+    def bind(self, expression: Expression) -> Fused:
+        return bind(expression, self.strides)

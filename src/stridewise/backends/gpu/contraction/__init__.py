@@ -1,0 +1,1 @@
+"""Matrix products and convolutions, as one loop nest."""

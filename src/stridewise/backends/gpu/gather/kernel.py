@@ -1,0 +1,89 @@
+"""Reading and combining at indices along one axis. An index that is out of range is reported and skipped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ....lang.builder import Builder, Int, Value, select
+from ....lang.vectors import at_most
+from ...shared.access import Fused, Tensor
+from ...shared.reducer import Reducer
+from ...shared.summation import compensated_add
+from ..index_space import Fault, Item, Space
+
+
+class IndexSchedule(NamedTuple):
+    reducer: Reducer
+    axis: int
+    wraps: bool
+
+
+class IndexArguments(NamedTuple):
+    x: Tensor
+    indices: Tensor
+    y: Fused
+    space: Space
+    length: Int
+    fault: Fault
+    terms: Int = 0  # For a scatter: the indices,
+    part: Int = 0  # those in each part,
+    owners: Int = 0  # and the items, a power of two, among which the cells of the axis are dealt.
+    remainders: Int | None = None  # For a compensated sum: the elements from a total to its remainder.
+
+
+def gather(k: Builder, item: Item, s: IndexSchedule, a: IndexArguments) -> None:
+    lanes = s.reducer.lanes
+    with a.space.place_of(item, lanes) as index:
+        value = s.reducer.start(k, lanes)
+        with _checked(k, s, a, index) as cell:
+            value.value = a.x.moved(*_with(index, s.axis, cell)).load(lanes)
+        a.y.moved(*index).store(k, lanes, anchor=value.value)
+
+
+def scatter(k: Builder, item: Item, s: IndexSchedule, a: IndexArguments) -> None:
+    """The first axis counts parts of the indices.
+
+    Each item goes through a part in order, for its own cells.
+    """
+    lanes, (y,) = s.reducer.lanes, a.y.results
+    with a.space.place_of(item, lanes) as index:
+
+        def places(cell: Value) -> list[Tensor]:
+            """Of a total, and of its remainder if it has one."""
+            total = y.moved(*_with(index, s.axis, cell))
+            return (
+                [total] if a.remainders is None else [total, total._replace(data=total.data + a.remainders)]
+            )
+
+        owner, first = index[s.axis], index[0] * a.part
+        with k.loop(owner, a.length, a.owners) as cell:
+            for target in places(cell):
+                target.store(s.reducer.start(k, lanes).value)
+        with k.loop(first, at_most(first + a.part, a.terms)) as position:
+            source = _with(index, s.axis, position)
+            with _checked(k, s, a, source) as cell, k.when(cell & (a.owners - 1) == owner):
+                targets, term = places(cell), a.x.moved(*source).load(lanes)
+                total, *remainder = (target.load(lanes) for target in targets)
+                values = (
+                    compensated_add(total, remainder[0], term)
+                    if remainder
+                    else [s.reducer.combine(total, term)]
+                )
+                for target, value in zip(targets, values):
+                    target.store(value)
+
+
+def _with(index: Sequence[Value], axis: int, position: Value) -> list[Value]:
+    return [*index[:axis], position, *index[axis + 1 :]]
+
+
+@contextmanager
+def _checked(k: Builder, s: IndexSchedule, a: IndexArguments, index: Sequence[Value]) -> Iterator[Value]:
+    given, length = a.indices.moved(*index).load().cast("int64"), k.convert(a.length).cast("int64")
+    cell = select(given < 0, given + length, given) if s.wraps else given
+    with k.when(cell.within(length)):
+        yield cell.cast(k.index.element)
+    with k.otherwise():
+        a.fault.report(given)

@@ -1,0 +1,95 @@
+"""Gather and scatter."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ....ir.dtypes import compute_dtype, name_of
+from ....ir.layout import Strides, broadcast_strides, ceil_div
+from ....ir.node import Node, Spec, apply
+from ....ir.plan import Expression, Step
+from ....lang.memory import compute_element
+from ....primitives.elementwise import cast
+from ....primitives.gather import Indexed, Scatter
+from ....primitives.reduction import Reduce
+from ....primitives.views import broadcast, reshape
+from ...shared.reducer import Reducer
+from ...shared.steps import identity_of
+from ...shared.summation import needs_compensation
+from ..algorithm import GpuAlgorithm, Walk, over_items, power_of_two_above
+from ..driver import Properties
+from ..launch import Launch, fault
+from ..reduce.schedule import joined_parts
+from .kernel import IndexArguments, IndexSchedule, gather, scatter
+
+# A part of a scatter's indices has at least this many, or a few for each cell that the part must clear.
+_LEAST_PART = 64
+# With this few indices, each cell can afford an item that looks at them all.
+_FEW_INDICES = 8
+
+
+class Indexing(GpuAlgorithm):
+    """A scatter has a first axis more, over the parts of its indices.
+
+    If it `compensates`, as many parts again follow, which hold the remainders and are summed with the rest.
+    """
+
+    indexed: Indexed
+    compensates: bool = False
+
+    @property
+    def name(self) -> str:
+        return "index"
+
+    def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
+        return not isinstance(self.indexed, Scatter)
+
+    def launch(self, step: Step, load: Expression, number: int) -> Launch:
+        assert step.anchor
+        (x,), (indices,), y, indexed = load.operands, step.weights, step.epilogue, self.indexed
+        scatters, shape = isinstance(indexed, Scatter), list(step.shape)
+        axis, sizes = indexed.axis + scatters, list[int]()
+        spread = x.shape if scatters else step.shape
+        strides = broadcast_strides(indices.shape, indices.strides, spread)
+        indices = replace(indices, shape=spread, strides=strides)
+        if scatters:
+            shape[0] = x.shape[0]
+            count, others = x.shape[axis], math.prod(shape) // indexed.length
+            filling = indexed.length if count <= _FEW_INDICES else ceil_div(self.device.items_to_fill, others)
+            shape[axis] = power_of_two_above(min(filling, indexed.length))
+            sizes = [count, ceil_div(count, shape[0]), shape[axis]]
+            sizes += [shape[0] * y.results[0].strides[0]] * self.compensates
+        apart, arrays = {0, axis} if scatters else {axis}, (x, indices, *y.arrays)
+        walk = Walk.over(tuple(shape), step.anchor.order, (array.strides for array in arrays), apart)
+        varying = {a for a, stride in enumerate(indices.strides) if stride}
+        walk = walk.in_vectors(self.device, load, y, unless=apart | varying)
+        reducer = Reducer(getattr(indexed, "kind", "sum"), compute_element(name_of(x.dtype)), walk.lanes)
+        schedule = IndexSchedule(reducer, walk.runs.index((axis,)), indexed.wraps)
+        tensors = walk.tensor(x), walk.tensor(indices), walk.bind(y)
+        arguments = IndexArguments(*tensors, walk.space, indexed.length, fault(number), *sizes)
+        kernel = scatter if scatters else gather
+        launch = over_items(self.device, kernel, schedule, arguments, walk.space.size)
+        return replace(launch, error=indexed.error)
+
+
+def lower(device: Properties, node: Node, indexed: Indexed) -> Node:
+    x, indices = node.inputs
+    if not isinstance(indexed, Scatter):
+        return apply(Indexing(*identity_of(node), device, indexed), x, indices)
+    count, others = x.shape[indexed.axis], node.size // indexed.length
+    most = count // max(_LEAST_PART, indexed.length // 4)
+    parts = max(1, min(most, ceil_div(device.items_to_fill, others)))
+    x = cast(x, compute_dtype(x.dtype))
+    compensates = needs_compensation(indexed, x, parts)
+    spec = Spec.dense(
+        (parts * (1 + compensates), *node.shape), x.dtype, (0, *(axis + 1 for axis in node.order))
+    )
+    inputs = (
+        broadcast(reshape(source, (1, *source.shape)), (parts, *source.shape)) for source in (x, indices)
+    )
+    partial = apply(
+        Indexing(indexed.label(), indexed.flops(node), spec, device, indexed, compensates), *inputs
+    )
+    return cast(joined_parts(device, partial, Reduce(indexed.kind, (0,))), node.dtype)

@@ -1,0 +1,81 @@
+"""From a work-item's number to its place in an index space, by multiplying where others would divide."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from ...lang.builder import Int, Value
+from ...lang.groups import claim, multiply_high
+
+
+class Item(NamedTuple):
+    """A work-item."""
+
+    group: Value
+    local: Value
+    group_size: int
+
+    @property
+    def number(self) -> Value:
+        return self.group * self.group_size + self.local
+
+
+class Divisor(NamedTuple):
+    """Granlund and Montgomery's method, for numbers under 2**31. A kernel with wider indices divides."""
+
+    value: Int
+    multiplier: Int
+    shift: Int
+
+    @staticmethod
+    def of(value: int) -> Divisor:
+        shift = (value - 1).bit_length()
+        multiplier = 2**32 * (2**shift - value) // value + 1
+        return Divisor(value, multiplier - 2**32 * (multiplier >= 2**31), shift)
+
+    def divide(self, number: Value) -> tuple[Value, Value]:
+        if number.type.bits == 64:
+            return number // self.value, number % self.value
+        n, multiplier, shift = (number.k.convert(x).bitcast("uint32") for x in (number, *self[1:]))
+        quotient = ((multiply_high(n, multiplier) + n) >> shift).bitcast("int32")
+        return quotient, number - quotient * self.value
+
+
+class Space(NamedTuple):
+    """Row-major."""
+
+    size: Int
+    inner: tuple[Divisor, ...]  # The extents of all axes but the first.
+
+    @staticmethod
+    def of(extents: Sequence[int]) -> Space:
+        return Space(math.prod(extents), tuple(map(Divisor.of, extents[1:])))
+
+    def coordinates(self, number: Value) -> list[Value]:
+        coordinates = []
+        for divisor in reversed(self.inner):
+            number, coordinate = divisor.divide(number)
+            coordinates.append(coordinate)
+        return [number, *reversed(coordinates)]
+
+    @contextmanager
+    def place_of(self, item: Item, lanes: int = 1) -> Iterator[list[Value]]:
+        """Runs its block for the items inside the space, each with `lanes` cells of the last axis."""
+        with item.local.k.when(item.number < self.size):
+            *outer, last = self.coordinates(item.number)
+            yield [*outer, last * lanes]
+
+
+class Fault(NamedTuple):
+    """Where the first bad index of a call is reported, with the number of the step that found it."""
+
+    flag: Any
+    index: Any
+    step: Int
+
+    def report(self, index: Value) -> None:
+        with index.k.when(claim(self.flag, index.k.convert(self.step))):
+            self.index.store(index)

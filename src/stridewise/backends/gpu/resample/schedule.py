@@ -1,0 +1,110 @@
+"""Resizing, pooling and folding."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ....ir.dtypes import DType, name_of
+from ....ir.layout import Strides, dense_strides
+from ....ir.node import Node, Spec, apply
+from ....ir.plan import Expression, Formula, Operand, Step, Term, is_light
+from ....primitives.resample import Resample, Unpool, Winner
+from ....primitives.taps import Taps
+from ....primitives.views import reshape
+from ...shared.arguments import Fixed
+from ...shared.reducer import Reducer
+from ...shared.steps import identity_of, reading, without_sums
+from ..algorithm import GpuAlgorithm, Walk, over_items
+from ..driver import Properties
+from ..launch import Launch
+from .kernel import ResampleArguments, TapAxis, resample
+
+
+class Resampling(GpuAlgorithm):
+    """Inputs: x, and for the gradient of a maximum the winners."""
+
+    resample: Resample
+
+    @property
+    def name(self) -> str:
+        return "taps"
+
+    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+        return is_light(operations)
+
+    def launch(self, step: Step, load: Expression, number: int) -> Launch:
+        indices, winners = (next(iter(arrays), None) for arrays in (step.epilogue.sums, step.weights))
+        return self._launch(step, load, without_sums(step.epilogue), indices, winners)
+
+    def _launch(
+        self, step: Step, x: Expression, y: Expression, indices: Operand | None, winners: Operand | None
+    ) -> Launch:
+        assert step.anchor
+        taps, source, extra = self.resample.taps, step.anchor.inputs[-1 if indices else 0], indices or winners
+        plane = (source.shape if indices else step.shape)[2:]
+        tapped = {axis for axis, along in enumerate(taps) if along}
+        places = (0, 0, *dense_strides(plane)) if extra else (0,) * len(taps)
+        expressions = [x, y, *([reading(extra)] if extra else [])]
+        arrays = [places, *(array.strides for expression in expressions for array in expression.arrays)]
+        walk = Walk.over(step.shape, step.anchor.order, arrays, tapped)
+        placed = {axis for axis, stride in enumerate(places) if stride}
+        walk = walk.in_vectors(self.device, *expressions, unless=tapped | placed)
+        run_taps = [taps[run[0]] if run else None for run in walk.runs]
+        arguments = ResampleArguments(
+            walk.bind(x),
+            walk.bind(y),
+            walk.tensor(indices) if indices else None,
+            walk.tensor(winners) if winners else None,
+            walk.space,
+            axes=tuple(_axis(along, source.dtype) if along else None for along in run_taps),
+            place_steps=tuple((run and places[run[-1]]) or Fixed(0) for run in walk.runs),
+            cells=math.prod(plane),
+        )
+        reducer = Reducer(self.resample.kind, name_of(source.dtype), walk.lanes)
+        return over_items(self.device, resample, reducer, arguments, walk.space.size)
+
+
+class Indices(Resampling):
+    """Inputs: the maxima, whose step it joins if it can, and x."""
+
+    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+        return False
+
+    def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
+        return False
+
+    def launch(self, step: Step, load: Expression, number: int) -> Launch:
+        (x,), (indices,) = step.weights, step.epilogue.results
+        nothing = Expression(Formula((Term("anchor", name_of(x.dtype)),), ()), ())
+        return self._launch(step, reading(x), nothing, indices, None)
+
+
+def lower(device: Properties, node: Node, primitive: Resample | Winner) -> Node:
+    if isinstance(primitive, Winner):
+        maxima = node.inputs[0].primitive
+        main = maxima if isinstance(maxima, Resampling) and maxima.resample.taps == primitive.taps else None
+        return apply(
+            Indices(*identity_of(node), device, Resample("max", primitive.taps), fuses_into=main),
+            *node.inputs,
+        )
+    return apply(Resampling(*identity_of(node), device, primitive), *node.inputs)
+
+
+def lower_unpool(device: Properties, node: Node, unpool: Unpool) -> Node | None:
+    if not (gather := unpool.as_gather()):
+        return None
+    adjoint, (dy, winners) = gather[0], (reshape(source, gather[1]) for source in node.inputs)
+    spec = Spec.dense(unpool.shape, node.dtype, winners.order)
+    algorithm = Resampling(unpool.label(), unpool.flops(node), spec, device, adjoint)
+    return reshape(apply(algorithm, dy, winners), node.shape)
+
+
+@functools.lru_cache(maxsize=32)
+def _axis(taps: Taps, dtype: DType) -> TapAxis:
+    table = taps.table
+    index = np.int32 if max(taps.length, len(table.sources)) < 2**31 else np.int64
+    return TapAxis(table.starts.astype(index), table.sources.astype(index), table.weights.astype(dtype))

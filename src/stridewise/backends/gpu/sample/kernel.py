@@ -1,0 +1,32 @@
+"""Weighted sums of elements that are chosen at run time, as when sampling at a grid."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ....lang.builder import Builder, Int
+from ...shared.access import Fused, Tensor
+from ...shared.reducer import Reducer
+from ..index_space import Item, Space
+
+
+class BlendArguments(NamedTuple):
+    x: Tensor  # The walk's axes, after one along its cells.
+    cells: Tensor  # The walk's axes, after one along the taps.
+    weights: Tensor
+    y: Fused
+    space: Space
+    length: Int
+    taps: Int
+
+
+def blend(k: Builder, item: Item, reducer: Reducer, a: BlendArguments) -> None:
+    with a.space.place_of(item, reducer.lanes) as index:
+        total = reducer.start(k, reducer.lanes)
+        with k.loop(a.taps) as tap:
+            cell = a.cells.moved(tap, *index).load().cast(k.index.element)
+            with k.when(cell.within(a.length)):
+                total.add_product(
+                    a.x.moved(cell, *index).load(reducer.lanes), a.weights.moved(tap, *index).load()
+                )
+        a.y.moved(*index).store(k, reducer.lanes, anchor=total.value)

@@ -1,0 +1,51 @@
+"""Running nodes through their NumPy references: to fold constants, and for `reference=True`."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..ir.layout import round_up
+from ..ir.memory import CACHE_LINE, aligned_bytes
+from ..ir.node import Argument, Constant, Host, Node, walk
+
+_folded: weakref.WeakKeyDictionary[Node, Host] = weakref.WeakKeyDictionary()
+
+
+def evaluate(outputs: Sequence[Node], arguments: Sequence[Host] = ()) -> list[Host]:
+    """The outputs' values, at whatever strides NumPy leaves them."""
+    nodes = walk(outputs)
+    uses = Counter([*outputs, *(source for node in nodes for source in node.inputs)])
+    values: dict[Node, Host] = {}
+    with np.errstate(all="ignore"):
+        for node in nodes:
+            if isinstance(node.primitive, Argument):
+                values[node] = arguments[node.primitive.position]
+            else:
+                values[node] = node.primitive.reference(*(values[source] for source in node.inputs))
+            for source in node.inputs:
+                uses[source] -= 1
+                if not uses[source]:
+                    del values[source]
+    return [values[node] for node in outputs]
+
+
+def fold(nodes: Sequence[Node]) -> list[Host]:
+    """Constant nodes' values, at the nodes' strides. Each is kept for as long as its node is.
+
+    New values share one block of memory, which the system can back with huge pages. It is resident only
+    once written, so the largest values are made first, when their temporaries have the least beside them.
+    """
+    new = [node for node in nodes if node not in _folded and not isinstance(node.primitive, Constant)]
+    starts = [0, *itertools.accumulate(round_up(node.nbytes, CACHE_LINE) for node in new)]
+    block = aligned_bytes(starts[-1])
+    for node, start in sorted(zip(new, starts), key=lambda pair: -pair[0].nbytes):
+        strides = [stride * node.dtype.itemsize for stride in node.strides]
+        array = np.ndarray(node.shape, node.dtype, block, start, strides)
+        (array[...],) = evaluate([node])
+        _folded[node] = array
+    return [n.primitive.array if isinstance(n.primitive, Constant) else _folded[n] for n in nodes]

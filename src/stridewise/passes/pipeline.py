@@ -1,0 +1,58 @@
+"""The passes, in order: from a traced graph to a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..ir.backend import Backend
+from ..ir.node import Node, Spec, walk
+from ..ir.plan import Plan, Room
+from ..primitives.elementwise import Elementwise
+from ..primitives.views import View
+from .emit import Buffers, emit_step
+from .fold_affine import fold_affine
+from .fold_constants import fold
+from .fuse import fuse
+from .fuse_loops import merge_passes
+from .fuse_producers import pair
+from .lower import Chooser, deliver, index_checks, lower
+from .patterns import rewrite_patterns
+from .rematerialize import by_depth, recompute
+
+# Below this, offsets and sizes are safe in 64 bits.
+_ADDRESSABLE_BYTES = 1 << 60
+
+
+def make_plan(
+    outputs: Sequence[Node],
+    specs: Sequence[Spec | None],
+    arguments: int,
+    backend: Backend,
+    choose: Chooser,
+    room: Room | None = None,
+) -> tuple[Plan, list[Node]]:
+    """The plan that computes `outputs` into arrays with these specs, and the constant nodes that it uses."""
+    _check_sizes(outputs, backend.memory_bytes)
+    lowered = lower(fold_affine(rewrite_patterns([*outputs, *index_checks(outputs)])), backend, choose)
+    results = tuple(
+        spec or Spec.dense(node.shape, node.dtype, node.order) for spec, node in zip(specs, lowered)
+    )
+    roots = recompute([*deliver(lowered, results), *lowered[len(results) :]])
+    groups = [group for group in merge_passes(fuse(sorted(roots, key=by_depth))) if group.first.size]
+    groups = pair(groups, roots)
+    memory = Buffers(groups, roots, len(results), room or Room(0), arguments)
+    steps = tuple(emit_step(group, memory) for group in groups)
+    constants = tuple(fold(list(memory.constants)))
+    return Plan(steps, arguments, results, constants, memory.arena_bytes), list(memory.constants)
+
+
+def _check_sizes(outputs: Sequence[Node], memory: int) -> None:
+    """Comes before any table is made for such a size. Views take no memory, and fused work may take none."""
+    results = set(outputs)
+    for node in walk(outputs):
+        is_stored = node in results or (node.inputs and not isinstance(node.primitive, (View, Elementwise)))
+        if node.nbytes > (memory if is_stored else _ADDRESSABLE_BYTES):
+            raise MemoryError(
+                f"{node.primitive.label()} has a result of shape {node.shape}, which takes "
+                f"{node.nbytes / 1e9:,.1f} GB: that is more memory than the device has"
+            )

@@ -1,0 +1,1 @@
+"""Running plans: programs and their caches, tuning and the profiler."""

@@ -1,0 +1,1 @@
+"""Traced arrays, which follow NumPy and build a graph."""
