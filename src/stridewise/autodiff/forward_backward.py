@@ -21,7 +21,7 @@ from ..ir.devices import Device, DeviceArray
 from ..ir.dtypes import is_float
 from ..ir.memory import address_of
 from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, substitute, walk
-from ..ir.plan import Room
+from ..ir.plan import Workspace
 from ..passes.plan_memory import footprint
 from ..primitives.contraction import ConvGradWeight, Convolution, Matmul
 from ..primitives.views import Detach, Marker, View, base_of, reapply
@@ -30,7 +30,7 @@ from ..runtime.program import NativeProgram, PlanCache, Program, ReferenceProgra
 from .backward import Nodes, backward, stand_ins, worth_keeping
 
 # Takes the outputs, their specs (None for any layout), the number of arguments and any room.
-Planner = Callable[[Sequence[Node], Sequence[Spec | None], int, Room | None], Program]
+Planner = Callable[[Sequence[Node], Sequence[Spec | None], int, Workspace | None], Program]
 
 _PAGE = 4096
 
@@ -39,18 +39,18 @@ Cotangents = Sequence[Host | None]  # One for each output. None stands for zeros
 
 def planner(tune: bool = False, reference: bool = False, device: Device | None = None) -> Planner:
     def plan(
-        outputs: Sequence[Node], specs: Sequence[Spec | None], arguments: int, room: Room | None
+        outputs: Sequence[Node], specs: Sequence[Spec | None], arguments: int, workspace: Workspace | None
     ) -> Program:
         if reference:
             return ReferenceProgram(
                 outputs, [spec or result_spec(x) for spec, x in zip(specs, outputs)], device
             )
-        return NativeProgram(outputs, specs, arguments, time.perf_counter(), tune, device, room)
+        return NativeProgram(outputs, specs, arguments, time.perf_counter(), tune, device, workspace)
 
     return plan
 
 
-class Split:
+class ForwardBackward:
     """`outputs` are nodes over arguments like `arrays`. Those at the positions `wanted` get gradients."""
 
     watch = staticmethod(checksum.watch)
@@ -78,21 +78,23 @@ class Split:
         read = _read_outside_contractions(gradients, set(residuals))
         self.recomputed_from = {position for position in self.saved if self._arguments[position] in read}
         sizes = (footprint(node.nbytes) for node in self._residuals)
-        *self._offsets, self._room_bytes = itertools.accumulate(sizes, initial=0)
-        room = None
-        if self._room_bytes and not any(isinstance(array, DeviceArray) for array in arrays):
-            room = Room(self._room_bytes, results=dict(enumerate(self._offsets, len(outputs))))
-        self._has_room = room is not None
+        *self._offsets, self._workspace_bytes = itertools.accumulate(sizes, initial=0)
+        workspace = None
+        if self._workspace_bytes and not any(isinstance(array, DeviceArray) for array in arrays):
+            workspace = Workspace(self._workspace_bytes, results=dict(enumerate(self._offsets, len(outputs))))
+        self._has_workspace = workspace is not None
         layouts = [*(specs or map(result_spec, outputs)), *(None for _ in self._residuals)]
-        self._forward = self._plan((*outputs, *self._residuals), layouts, len(arrays) + self._has_room, room)
+        self._forward = self._plan(
+            (*outputs, *self._residuals), layouts, len(arrays) + self._has_workspace, workspace
+        )
         self._backward = PlanCache[tuple[list[int], Program]]()
-        self._derivatives = PlanCache[tuple[list[int], Split]]()
+        self._derivatives = PlanCache[tuple[list[int], ForwardBackward]]()
 
     def forward(self, arrays: Sequence[Host], kind: ArrayKind) -> tuple[list[Host], list[Host], Host | None]:
         """The outputs, the residuals, and the array that owns their block."""
         count, memory = len(self._outputs), None
-        if self._has_room:
-            memory = np.empty(self._room_bytes + _PAGE, np.uint8)
+        if self._has_workspace:
+            memory = np.empty(self._workspace_bytes + _PAGE, np.uint8)
             block = _aligned(memory)
             residuals = (self._forward.view(i, block, at) for i, at in enumerate(self._offsets, count))
             arrays, results = [*arrays, block], [*self._forward.allocate_for(kind, count), *residuals]
@@ -110,15 +112,17 @@ class Split:
         is then overwritten.
         """
         arrays, key = _joined(kept, cotangents)
-        room, blocks = None, []
+        workspace, blocks = None, []
         if spent is not None:  # Hooks may have moved the residuals, which is why their places are checked.
             start, offsets = address_of(_aligned(spent)), dict(enumerate(self._offsets, len(self.saved)))
             if all(address_of(kept[i]) == start + offset for i, offset in offsets.items()):
-                room, blocks = Room(self._room_bytes, arguments=offsets), [_aligned(spent)]
-        if (entry := self._backward.get((key, room is None))) is None:
+                workspace, blocks = Workspace(self._workspace_bytes, arguments=offsets), [_aligned(spent)]
+        if (entry := self._backward.get((key, workspace is None))) is None:
             positions, gradients = self._over(arrays, cotangents, self._residuals)
-            program = self._plan(gradients, self._gradient_specs(positions), len(arrays) + len(blocks), room)
-            entry = self._backward.keep((key, room is None), (positions, program))
+            program = self._plan(
+                gradients, self._gradient_specs(positions), len(arrays) + len(blocks), workspace
+            )
+            entry = self._backward.keep((key, workspace is None), (positions, program))
         positions, program = entry
         results = program.allocate_for(kind)
         program.run(arrays + blocks, results)
@@ -126,7 +130,7 @@ class Split:
 
     def derivative(
         self, saved: Sequence[Host], cotangents: Cotangents, wanted: tuple[int, ...]
-    ) -> tuple[list[int], Split]:
+    ) -> tuple[list[int], ForwardBackward]:
         """The backward pass as a graph with gradients of its own, and the positions that its outputs are for.
 
         Its arguments are the saved ones and the cotangents that exist. It computes the residuals again.
@@ -134,7 +138,7 @@ class Split:
         arrays, key = _joined(saved, cotangents)
         if (entry := self._derivatives.get((key, wanted))) is None:
             positions, gradients = self._over(arrays, cotangents, ())
-            split = Split(gradients, arrays, wanted, self._plan, self._gradient_specs(positions))
+            split = ForwardBackward(gradients, arrays, wanted, self._plan, self._gradient_specs(positions))
             entry = self._derivatives.keep((key, wanted), (positions, split))
         return entry
 

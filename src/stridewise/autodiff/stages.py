@@ -15,7 +15,7 @@ from ..interop.tracked import Tensors
 from ..ir.node import Argument, Host, Node, Spec, apply, substitute, walk_variables
 from ..primitives.views import View
 from ..runtime.program import result_spec
-from .forward_backward import Planner, Split, depending_on, rebuild
+from .forward_backward import ForwardBackward, Planner, depending_on, rebuild
 
 
 class Stages:
@@ -24,7 +24,7 @@ class Stages:
     def __init__(
         self, outputs: Sequence[Node], arrays: Sequence[Host], wanted: Sequence[int], plan: Planner
     ) -> None:
-        self._splits: list[Split] = []
+        self._splits: list[ForwardBackward] = []
         self._places = [0] * len(outputs)  # Each output's position among the results of all stages.
         arguments: list[Host | Spec] = list(arrays)
         variables = [apply(Argument(position, Spec.of(arrays[position]))) for position in wanted]
@@ -39,7 +39,7 @@ class Stages:
             nodes += [node for node in carried[stage] if node not in nodes]
             specs = list(map(result_spec, nodes))
             rebuilt = substitute(nodes, known, rebuild) if known else nodes
-            self._splits.append(Split(rebuilt, arguments, tuple(wanted), plan, specs))
+            self._splits.append(ForwardBackward(rebuilt, arguments, tuple(wanted), plan, specs))
             for node, spec, has_gradient in zip(nodes, specs, self._splits[-1].has_gradient):
                 if node in carried[stage]:
                     known.setdefault(node, apply(Argument(len(arguments), spec)))

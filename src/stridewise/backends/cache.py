@@ -134,13 +134,14 @@ def _default_folder() -> Path:
 
 @functools.cache
 def _source_digest() -> str:
-    """Of the layers that kernels are made from. A frozen application has only the version to go by."""
-    digest = hashlib.sha256(__version__.encode())
-    for name in ("lang", "ir", "primitives", "backends"):
-        layer = Path(__file__).parents[1] / name
-        for source in sorted(layer.rglob("*.py")) or sorted(layer.rglob("*.pyc")):
-            digest.update(source.read_bytes())
-    return digest.hexdigest()
+    """A frozen application has only the version to go by."""
+    return hashlib.sha256(b"".join([__version__.encode(), *map(Path.read_bytes, sources())])).hexdigest()
+
+
+def sources() -> list[Path]:
+    """The files that can shape a kernel: this layer and all below it. Those above only fill in its key."""
+    layers = [Path(__file__).parents[1] / name for name in ("lang", "ir", "primitives", "backends")]
+    return [path for layer in layers for path in sorted(layer.rglob("*.py")) or sorted(layer.rglob("*.pyc"))]
 
 
 def _digest(key: str, code: bytes) -> bytes:

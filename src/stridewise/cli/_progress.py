@@ -7,11 +7,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 # Fewer images than this are done before a bar could be read, and spare the import of tqdm.
 _LONG_LIST = 10
 
-Step = Callable[[], AbstractContextManager[object]]
+Advance = Callable[[], AbstractContextManager[object]]
 
 
 @contextmanager
-def progress(total: int, unit: str) -> Iterator[Step]:
+def progress(total: int, unit: str) -> Iterator[Advance]:
     """Give a `step`. Print each item's result inside `with step():`, which counts it and lifts the bar."""
     if total < _LONG_LIST or not sys.stderr.isatty():
         yield nullcontext

@@ -30,7 +30,7 @@ from ..trace import tracing, trees
 from ..trace.capture import Captures
 from ..trace.tracing import Trace, Traced
 from .gradients import Gradient
-from .retracing import Graph, History
+from .retracing import History, TracedCall
 
 _STATIC = (int, str, type(None), np.integer, np.bool_, np.dtype, type, types.FunctionType, Gradient)
 
@@ -69,7 +69,7 @@ class _Tracer:
     specs: tuple[Spec, ...]
     device: Device | None
 
-    def __call__(self, captures: Captures) -> Graph:
+    def __call__(self, captures: Captures) -> TracedCall:
         trace = Trace(captures, self.device, is_placed=any(spec.shape for spec in self.specs))
         specs = iter(self.specs)
         traced = (
@@ -87,7 +87,7 @@ class _Tracer:
                 else:
                     leaves.append(len(outputs))
                     outputs.append(trace.array(leaf, "a result").node)
-        return Graph(trace, outputs, (structure, leaves))
+        return TracedCall(trace, outputs, (structure, leaves))
 
 
 class Explanation(str):

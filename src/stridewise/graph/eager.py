@@ -16,7 +16,7 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
-from ..autodiff.forward_backward import Split, planner
+from ..autodiff.forward_backward import ForwardBackward, planner
 from ..errors import DTypeError, TracingError
 from ..interop.arrays import as_argument, host_view, is_addressable, is_plain, kind_of
 from ..interop.tracked import Tensors, outside_dynamo
@@ -70,7 +70,7 @@ class _Operation:
     arrays: tuple[str, ...]
     floats: tuple[str, ...]
     programs: PlanCache[Program] = field(default_factory=PlanCache)
-    splits: PlanCache[Split] = field(default_factory=PlanCache)
+    splits: PlanCache[ForwardBackward] = field(default_factory=PlanCache)
 
     def __post_init__(self) -> None:
         self.positional = self.formula.__code__.co_varnames[: self.formula.__code__.co_argcount]
@@ -124,7 +124,9 @@ class _Operation:
             device = self._device(arguments)
             split = self.splits.keep(
                 key,
-                Split(self._trace(values, arguments, device), arrays, tensors.wanted, planner(device=device)),
+                ForwardBackward(
+                    self._trace(values, arguments, device), arrays, tensors.wanted, planner(device=device)
+                ),
             )
         results = tensors.run(split, arrays)
         return results[0] if len(results) == 1 else tuple(results)

@@ -18,7 +18,7 @@ from ..interop.kind import wrap_result
 from ..ir.dtypes import FLOAT64, is_float
 from ..ir.node import Node, apply, scalar, substitute, walk
 from ..primitives.elementwise import in_order
-from ..primitives.views import Variable, broadcast, reapply
+from ..primitives.views import GradientSource, broadcast, reapply
 from ..trace import tracing, trees
 from ..trace.tracing import Trace, Traced
 from .eager import is_operation
@@ -57,7 +57,7 @@ def _variables(trace: Trace, tree: Any, name: str) -> Iterator[tuple[Any, Nodes]
             )
         if not (is_number or isinstance(leaf, Traced)):
             copied.append((leaf, x.node, path))
-        variables.append(Traced(trace, apply(Variable(next(trace.variables)), x.node), x.weak))
+        variables.append(Traced(trace, apply(GradientSource(next(trace.variables)), x.node), x.weak))
     yield trees.unflatten(structure, iter(variables)), tuple(x.node for x in variables if x is not None)
     for leaf, node, path in copied:
         if not trace.is_unchanged(leaf, node):

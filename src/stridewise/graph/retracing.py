@@ -19,13 +19,13 @@ from ..trace.capture import Captures
 from ..trace.tracing import Trace
 
 
-class Graph(NamedTuple):
+class TracedCall(NamedTuple):
     trace: Trace
     outputs: list[Node]
     results: Any  # How the outputs are nested among the function's results.
 
 
-Tracer = Callable[[Captures], Graph]  # Traces the function on one call's arguments.
+Tracer = Callable[[Captures], TracedCall]  # Traces the function on one call's arguments.
 
 # While a function is traced again, those that it calls need no check: a change in one shows in its graph.
 _is_checking = ContextVar("is_checking", default=False)
@@ -50,7 +50,7 @@ class History:
         self.captures, self._name, self._is_pure = Captures(), name, is_pure
         self._records = PlanCache[_Record]()
 
-    def trace(self, tracer: Tracer, fixed: object) -> Graph:
+    def trace(self, tracer: Tracer, fixed: object) -> TracedCall:
         graph = tracer(Captures(self.captures))
         if not self._is_pure:
             doubtful = self._in_doubt(_record(tracer, graph, fixed))
@@ -90,7 +90,7 @@ class History:
             raise self._changed() from error
         return all(graph is None or _are_equal(graph.outputs, record.outputs) for graph, record in graphs)
 
-    def _again(self, tracer: Tracer, reuses: bool) -> Graph | None:
+    def _again(self, tracer: Tracer, reuses: bool) -> TracedCall | None:
         token = _is_checking.set(True)
         try:
             return tracer(Captures(self.captures, reuses))
@@ -106,7 +106,7 @@ class History:
         )
 
 
-def _record(tracer: Tracer, graph: Graph, fixed: object) -> _Record:
+def _record(tracer: Tracer, graph: TracedCall, fixed: object) -> _Record:
     operations = (operation_of(node) or type(node.primitive) for node in walk(graph.outputs) if node.inputs)
     return _Record(tracer, graph.outputs, fixed, tuple(operations), graph.trace.constants)
 

@@ -28,7 +28,7 @@ class Algorithm(Primitive):
         """What a profile calls the algorithm."""
         raise NotImplementedError
 
-    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+    def takes_prologue(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         """Whether computing its first input as it is loaded beats storing that input first."""
         return False
 
@@ -40,7 +40,7 @@ class Algorithm(Primitive):
         """Whether its tasks can run the steps of those algorithms, in that order, to make its first input."""
         return False
 
-    def sweep(self, node: Node) -> object | None:
+    def iteration_space(self, node: Node) -> object | None:
         """For a reduction that can run beside elementwise work: equal for those that can share one pass."""
         return None
 

@@ -16,7 +16,7 @@ class Term(NamedTuple):
     """One line of a formula. `arguments` are the positions of earlier terms.
 
     Beside the elementwise operations there are three leaves: "operand" reads operand number `value`,
-    "literal" is the number `value`, and "anchor" is what the step's algorithm has accumulated.
+    "literal" is the number `value`, and "main" is what the step's algorithm has accumulated.
     """
 
     operation: str
@@ -49,7 +49,7 @@ class Buffer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Operand:
+class MemRef:
     """An array inside a buffer. The offset is in bytes."""
 
     buffer: Buffer
@@ -71,12 +71,12 @@ class Expression(NamedTuple):
     """
 
     formula: Formula
-    operands: tuple[Operand, ...]
-    results: tuple[Operand, ...] = ()
-    sums: tuple[Operand, ...] = ()
+    operands: tuple[MemRef, ...]
+    results: tuple[MemRef, ...] = ()
+    sums: tuple[MemRef, ...] = ()
 
     @property
-    def arrays(self) -> tuple[Operand, ...]:
+    def arrays(self) -> tuple[MemRef, ...]:
         return self.operands + self.results + self.sums
 
 
@@ -92,9 +92,9 @@ class Step:
     next, for just the part that it needs.
     """
 
-    anchor: Node | None
-    load: Expression | None
-    weights: tuple[Operand, ...]
+    main: Node | None
+    prologue: Expression | None
+    weights: tuple[MemRef, ...]
     epilogue: Expression
     shape: Shape
     name: str
@@ -104,8 +104,8 @@ class Step:
     producers: tuple[Step, ...] = ()
 
     @property
-    def inputs(self) -> tuple[Operand, ...]:
-        own = *(self.load.operands if self.load else ()), *self.weights, *self.epilogue.operands
+    def inputs(self) -> tuple[MemRef, ...]:
+        own = *(self.prologue.operands if self.prologue else ()), *self.weights, *self.epilogue.operands
         arrays = *(array for step in self.producers for array in step.inputs), *own
         return tuple(array for array in arrays if array.buffer.kind != "scratch")
 
@@ -124,7 +124,7 @@ class Plan:
     arena_bytes: int
 
 
-class Room(NamedTuple):
+class Workspace(NamedTuple):
     """A block of the caller's, which is a plan's last argument. The plan may use what is vacant in it.
 
     Arguments lie in it until their last read, and results from their first write. Both go by position.

@@ -15,11 +15,11 @@ from .program import (
     INDEX,
     POINTER,
     Branch,
+    Function,
     Instruction,
     Literal,
     Loop,
     Operand,
-    Program,
     Register,
     Repeat,
     Statement,
@@ -135,13 +135,13 @@ class Value:
     def bitcast(self, element: str) -> Value:
         return self if element == self.type.element else self.k.compute(self._as(element), "bitcast", self)
 
-    def spread(self, lanes: int) -> Value:
+    def splat(self, lanes: int) -> Value:
         return self.k.convert(self, Type(self.type.element, lanes))
 
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """The given lanes of this vector followed by `other`."""
         if self.type.lanes == 1 and other is None:
-            return self.spread(len(lanes))
+            return self.splat(len(lanes))
         if list(lanes) == list(range(self.type.lanes)):
             return self
         type = Type(self.type.element, len(lanes))
@@ -219,7 +219,7 @@ class Builder:
     def __init__(self, converts_halves: bool = False, index: Type = INDEX) -> None:
         self.index = index
         self.converts_halves = converts_halves  # Whether the target has instructions for float16.
-        self.program = Program()
+        self.program = Function()
         self._scopes = [_Scope(self.program.body, is_loop=False)]
         self._known: dict[object, Value] = {}
         self._depths: dict[object, int] = {}  # Of the scope that defines each register.

@@ -11,7 +11,18 @@ import math
 import struct
 
 from .dialects import Dialect
-from .program import ANY_LANE, Branch, Instruction, Literal, Loop, Operand, Program, Register, Statement, Type
+from .program import (
+    ANY_LANE,
+    Branch,
+    Function,
+    Instruction,
+    Literal,
+    Loop,
+    Operand,
+    Register,
+    Statement,
+    Type,
+)
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%"}
 _OPERATORS |= {"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"}
@@ -19,7 +30,7 @@ _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!=
 _OVERFLOWING = ("add", "subtract", "multiply", "shift_left")
 
 
-def print_c(program: Program, name: str, dialect: Dialect, group: int, index: Type) -> str:
+def print_c(program: Function, name: str, dialect: Dialect, group: int, index: Type) -> str:
     """A kernel for work-groups of `group` items. The dialect's preamble must come before it."""
     printer = _Printer(dialect, index)
     printer.block(program.body, "  ")

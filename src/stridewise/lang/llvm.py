@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from .program import (
     ANY_LANE,
     Branch,
+    Function,
     Instruction,
     Literal,
     Loop,
     Operand,
-    Program,
     Register,
     Repeat,
     Statement,
@@ -40,7 +40,7 @@ _INTRINSICS = {"fma": "fmuladd", "sqrt": "sqrt", "absolute": "fabs"}
 _ELEMENTS = {"float32": "float", "float64": "double", "pointer": "ptr"}
 
 
-def print_llvm(program: Program, name: str, architecture: str) -> str:
+def print_llvm(program: Function, name: str, architecture: str) -> str:
     """A module that defines `void name(parameters)`, for "x86_64", "aarch64" or any other architecture."""
     printer = _Printer(architecture)
     printer.block(program.body)

@@ -32,7 +32,7 @@ def fmod(a: Value, b: Value) -> Value:
     """As C's: exactly `a - trunc(a / b) * b`, by long division of the mantissas."""
     k, element = a.k, a.type.element
     format, lanes = FORMATS[element], max(a.type.lanes, b.type.lanes)
-    a, b = a.spread(lanes), b.spread(lanes)
+    a, b = a.splat(lanes), b.splat(lanes)
     (dividend, top), (divisor, bottom) = _decomposed(a), _decomposed(b)
     is_defined = (abs(a) < math.inf) & (abs(b) > 0)
     divides = is_defined & (abs(a) >= abs(b))

@@ -98,7 +98,7 @@ Statement = Instruction | Loop | Branch | Repeat
 
 
 @dataclass
-class Program:
+class Function:
     """One function with no result."""
 
     parameters: list[Register] = field(default_factory=list)

@@ -54,5 +54,5 @@ def along(values: Array, axis: int, ndim: int) -> Array:
     return values.reshape([-1 if a == axis else 1 for a in range(ndim)])
 
 
-def cut(x: Array, axis: int, cells: slice | int) -> Array:
-    return x[(slice(None),) * axis + (cells,)]
+def cut(x: Array, axis: int, elements: slice | int) -> Array:
+    return x[(slice(None),) * axis + (elements,)]

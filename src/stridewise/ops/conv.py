@@ -145,7 +145,9 @@ def conv_transpose(
     windows = transposed_windows(lengths, weight.shape[2:], stride, padding, output_padding, dilation, flips)
     extra = [window.outputs - length for window, length in zip(windows, lengths)]
     if any(extra):
-        x = x.apply(Pad(((0, 0), (0, 0), *((0, cells) for cells in extra)), "constant"), x.dtype.type(0))
+        x = x.apply(
+            Pad(((0, 0), (0, 0), *((0, elements) for elements in extra)), "constant"), x.dtype.type(0)
+        )
     g = _Geometry(windows, groups, None, flips, algorithm)
     return _finish(g.apply(ConvGradInput, x, g.flipped(weight)), bias, activation, "conv_transpose")
 

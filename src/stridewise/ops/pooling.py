@@ -17,7 +17,7 @@ from ..primitives.contraction import Conv
 from ..primitives.gather import Gather
 from ..primitives.geometry import Window, Windows, describe, padded
 from ..primitives.pad import Pad
-from ..primitives.resample import Resample, Winner
+from ..primitives.resample import Argmax, Resample
 from ..primitives.taps import Taps, adaptive_taps, window_taps
 from ..primitives.unfold import Unfold
 from ..primitives.views import Detach
@@ -145,7 +145,7 @@ def _maxima(x: Array, taps: Sequence[Taps], title: str, return_indices: bool) ->
     if not return_indices:
         return resampled(x, "max", taps, title)
     y = x.apply(Resample("max", (None, None, *taps), title))
-    return y, y.apply(Winner((None, None, *taps)), x).astype(np.int64)
+    return y, y.apply(Argmax((None, None, *taps)), x).astype(np.int64)
 
 
 def _window_sums(x: Array, windows: Windows) -> Array:
@@ -171,17 +171,19 @@ def _is_long(windows: Windows) -> bool:
 
 def _long_maxima(x: Array, windows: Windows) -> tuple[Array, Array]:
     """The maxima and their indices with no table, as reductions over a view of the windows."""
-    cells, axes = math.prod(x.shape[2:]), tuple(range(2, x.ndim))
+    elements, axes = math.prod(x.shape[2:]), tuple(range(2, x.ndim))
     border = Pad(((0, 0), (0, 0), *((window.before, window.after) for window in windows)), "constant")
     unfold = Unfold(tuple(window.without_padding() for window in windows))
     seen = x.apply(Detach()).apply(border, x.dtype.type(-np.inf)).apply(unfold)
-    places = x.constant(padded(np.arange(cells).reshape(1, 1, *x.shape[2:]), windows, cells)).apply(unfold)
-    indices = np.where((seen == seen.max(axes, keepdims=True)) | np.isnan(seen), places, cells).min(axes)
-    flat = x.reshape(*x.shape[:2], cells).apply(
+    places = x.constant(padded(np.arange(elements).reshape(1, 1, *x.shape[2:]), windows, elements)).apply(
+        unfold
+    )
+    indices = np.where((seen == seen.max(axes, keepdims=True)) | np.isnan(seen), places, elements).min(axes)
+    flat = x.reshape(*x.shape[:2], elements).apply(
         Pad(((0, 0), (0, 0), (0, 1)), "constant"), x.dtype.type(-np.inf)
     )
     along = indices.reshape(*x.shape[:2], math.prod(indices.shape[2:]))
-    return flat.apply(Gather(2, cells + 1, "a maximum's index"), along).reshape(indices.shape), indices
+    return flat.apply(Gather(2, elements + 1, "a maximum's index"), along).reshape(indices.shape), indices
 
 
 def _windows(
@@ -189,10 +191,10 @@ def _windows(
 ) -> tuple[Windows, list[tuple[int, int]]]:
     """The windows, and the padding that was asked for. `ceil_mode` may add to that."""
     lengths = spatial_shape(x.shape, name)
-    cells = sizes(size, "kernel_size", len(lengths))
+    elements = sizes(size, "kernel_size", len(lengths))
     windows, widths = [], []
     for length, taps, step, wanted, gap in by_axis(
-        lengths, cells, cells if stride is None else stride, padding, dilation
+        lengths, elements, elements if stride is None else stride, padding, dilation
     ):
         reach = (taps - 1) * gap + 1
         before, after = padding_pair(wanted, length, reach - 1, step)

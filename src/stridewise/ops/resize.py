@@ -15,7 +15,7 @@ from ..graph.eager import operation
 from ..ir.layout import Shape
 from ..ir.node import Array
 from ..primitives import interpolation
-from ..primitives.gather import Blend
+from ..primitives.gather import Sample
 from ..primitives.resample import Resample
 from ..primitives.taps import Taps
 from .checks import check_fits_memory, is_number
@@ -115,13 +115,13 @@ def grid_sample(
     lengths, mode = spatial_shape(x.shape, "grid_sample"), _mode(mode, "grid_sample", "nearest")
     if padding_mode not in ("zeros", "border", "reflection"):
         raise ValueError(f"padding_mode={padding_mode!r} is unknown: use zeros, border or reflection")
-    batch, rank, cells = len(x), len(lengths), math.prod(lengths)
+    batch, rank, elements = len(x), len(lengths), math.prod(lengths)
     if grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (batch, rank):
         raise ShapeError(
             f"grid_sample's grid has shape {grid.shape}, and x of shape {x.shape} needs "
             f"({batch}, *points, {rank}) with {rank} axes of points"
         )
-    count, index = math.prod(grid.shape[1:-1]), np.int32 if cells < 2**31 else np.int64
+    count, index = math.prod(grid.shape[1:-1]), np.int32 if elements < 2**31 else np.int64
     points, sampled = grid.reshape(batch, count, rank), []
     for axis, length in enumerate(lengths):  # Each axis's taps get an axis of their own.
         along = points[..., rank - 1 - axis].reshape(batch, *(1,) * rank, count)
@@ -139,7 +139,7 @@ def grid_sample(
     shape = (batch, 1, math.prod(places.shape[1:-1]), count)
     # A tap at -1 is skipped. One whose weight is NaN counts, or a diverged grid would pass as zeros.
     places = np.where(inside, places, np.isnan(weights).astype(index) - 1)
-    y = x.reshape(*x.shape[:2], cells).apply(Blend(), places.reshape(shape), weights.reshape(shape))
+    y = x.reshape(*x.shape[:2], elements).apply(Sample(), places.reshape(shape), weights.reshape(shape))
     return y.reshape(x.shape[:2] + grid.shape[1:-1])
 
 
@@ -163,13 +163,13 @@ class _Axis:
         steps = np.array((-1, 0, 1, 2) if mode == "cubic" else (0, 1), position.dtype).reshape(
             -1, *(1,) * trailing
         )
-        fraction, cells = position - np.floor(position), np.floor(position) + position.constant(steps)
+        fraction, elements = position - np.floor(position), np.floor(position) + position.constant(steps)
         distance = (fraction - position.constant(steps)) * position.constant(
             np.where(steps > 0, -1, 1).astype(steps.dtype)
         )
         if mode == "linear":
-            return cells, 1 - distance
-        return self._brought_inside(cells), interpolation.cubic_filter(distance)
+            return elements, 1 - distance
+        return self._brought_inside(elements), interpolation.cubic_filter(distance)
 
     def _brought_inside(self, position: Array) -> Array:
         if self.padding_mode == "zeros":

@@ -63,8 +63,10 @@ def make_windows(
 ) -> Windows:
     """`odd_first` puts the odd cell of "same" padding before the axis."""
     return tuple(
-        Window(length, cells, step, gap, *padding_pair(wanted, length, (cells - 1) * gap, step, odd_first))
-        for length, cells, step, wanted, gap in by_axis(lengths, size, stride, padding, dilation)
+        Window(
+            length, elements, step, gap, *padding_pair(wanted, length, (elements - 1) * gap, step, odd_first)
+        )
+        for length, elements, step, wanted, gap in by_axis(lengths, size, stride, padding, dilation)
     )
 
 
@@ -80,13 +82,14 @@ def transposed_windows(
     """The windows of a convolution with outputs of these lengths, or more where `extra` reaches a stride."""
     windows = []
     extras = [
-        whole_number(cells, "output_padding", 0) for cells in per_axis(extra, "output_padding", len(lengths))
+        whole_number(elements, "output_padding", 0)
+        for elements in per_axis(extra, "output_padding", len(lengths))
     ]
-    for (outputs, cells, step, wanted, gap), added in zip(
+    for (outputs, elements, step, wanted, gap), added in zip(
         by_axis(lengths, size, stride, padding, dilation), extras
     ):
-        before, after = padding_pair(wanted, outputs * step, (cells - 1) * gap, step, odd_first)
-        length = (outputs - 1) * step + (cells - 1) * gap + 1 - before - after + added
+        before, after = padding_pair(wanted, outputs * step, (elements - 1) * gap, step, odd_first)
+        length = (outputs - 1) * step + (elements - 1) * gap + 1 - before - after + added
         if wanted == "same":
             length = outputs * step
         if added >= (1 if wanted == "same" else max(step, gap)):
@@ -98,7 +101,7 @@ def transposed_windows(
             raise ShapeError(
                 f"padding {before, after} removes all {length + before + after} cells of the result"
             )
-        windows.append(Window(length, cells, step, gap, before, after))
+        windows.append(Window(length, elements, step, gap, before, after))
     return tuple(windows)
 
 

@@ -10,19 +10,24 @@ from ..ir.dtypes import name_of
 from ..ir.layout import Shape, broadcast_strides, round_up
 from ..ir.memory import CACHE_LINE
 from ..ir.node import Argument, Node, Scalar, walk_variables
-from ..ir.plan import Buffer, Expression, Formula, Operand, Room, Step, Term
+from ..ir.plan import Buffer, Expression, Formula, MemRef, Step, Term, Workspace
 from ..primitives.assemble import Place, is_assembly
 from ..primitives.views import base_and_offset, base_of
-from .fuse import Group
-from .plan_memory import Stay, place
-from .rematerialize import links_of
+from .fuse import FusionGroup
+from .plan_memory import LiveRange, place
+from .rematerialize import operations_of
 
 
 class Buffers:
     """Where each node that is not held in registers lives."""
 
     def __init__(
-        self, groups: Sequence[Group], roots: Sequence[Node], results: int, room: Room, arguments: int
+        self,
+        groups: Sequence[FusionGroup],
+        roots: Sequence[Node],
+        results: int,
+        workspace: Workspace,
+        arguments: int,
     ) -> None:
         """The first few `roots` are the results, and the others are computed only for their errors."""
         homes = roots[:results]
@@ -34,7 +39,7 @@ class Buffers:
         self._scratch = {
             reader.first.inputs[0] for group in groups for reader in [*group.producers, group][1:]
         }
-        self._room, self._room_bytes = Buffer("argument", arguments - 1), room.size
+        self._workspace, self._workspace_bytes = Buffer("argument", arguments - 1), workspace.size
         first_writes: dict[Node, int] = {}
         last_reads: dict[Node, int] = {}
         for step, group in enumerate(groups):
@@ -45,25 +50,25 @@ class Buffers:
                 first_writes.setdefault(self._wholes.get(node, node), step)
         last_reads.update({node: first_writes[node] for node in roots[results:]})
         fixed = [
-            (offset, Stay(homes[position].nbytes, first_writes.get(homes[position], 0), len(groups)))
-            for position, offset in room.results.items()
+            (offset, LiveRange(homes[position].nbytes, first_writes.get(homes[position], 0), len(groups)))
+            for position, offset in workspace.results.items()
         ]
         for node, step in last_reads.items():
-            if isinstance(node.primitive, Argument) and node.primitive.position in room.arguments:
-                fixed.append((room.arguments[node.primitive.position], Stay(node.nbytes, 0, step)))
-        stays = {
-            node: Stay(node.nbytes, step, last_reads[node])
+            if isinstance(node.primitive, Argument) and node.primitive.position in workspace.arguments:
+                fixed.append((workspace.arguments[node.primitive.position], LiveRange(node.nbytes, 0, step)))
+        live_ranges = {
+            node: LiveRange(node.nbytes, step, last_reads[node])
             for node, step in first_writes.items()
             if node in last_reads and node not in self._results
         }
-        self._offsets = dict(zip(stays, place(list(stays.values()), fixed, room.size)))
+        self._offsets = dict(zip(live_ranges, place(list(live_ranges.values()), fixed, workspace.size)))
         ends = (offset + round_up(node.nbytes, CACHE_LINE) for node, offset in self._offsets.items())
-        self.arena_bytes = max([room.size, *ends]) - room.size
+        self.arena_bytes = max([workspace.size, *ends]) - workspace.size
 
     def holds(self, node: Node) -> bool:
         return any(node in nodes for nodes in (self._offsets, self._results, self._wholes, self._scratch))
 
-    def operand(self, node: Node, shape: Shape | None = None) -> Operand:
+    def operand(self, node: Node, shape: Shape | None = None) -> MemRef:
         """The node's memory, broadcast to `shape`."""
         base, first = base_and_offset(node)
         offset = first * base.dtype.itemsize
@@ -78,32 +83,34 @@ class Buffers:
             buffer = Buffer("result", self._results[base])
         elif base in self._scratch:
             buffer = Buffer("scratch")
-        elif self._offsets[base] < self._room_bytes:
-            buffer, offset = self._room, offset + self._offsets[base]
+        elif self._offsets[base] < self._workspace_bytes:
+            buffer, offset = self._workspace, offset + self._offsets[base]
         else:
-            buffer, offset = Buffer("arena"), offset + self._offsets[base] - self._room_bytes
+            buffer, offset = Buffer("arena"), offset + self._offsets[base] - self._workspace_bytes
         shape = node.shape if shape is None else shape
-        return Operand(buffer, offset, shape, node.dtype, broadcast_strides(node.shape, node.strides, shape))
+        return MemRef(buffer, offset, shape, node.dtype, broadcast_strides(node.shape, node.strides, shape))
 
 
-def emit_step(group: Group, memory: Buffers) -> Step:
-    anchor, shape = group.anchor, group.first.shape
-    stored = [node for node in (anchor, *group.epilogue) if node and memory.holds(node)]
+def emit_step(group: FusionGroup, memory: Buffers) -> Step:
+    main, shape = group.main, group.first.shape
+    stored = [node for node in (main, *group.epilogue) if node and memory.holds(node)]
     summed = [node.inputs[0] for node in group.sums]
-    epilogue = _expression(group.epilogue, [*stored, *summed], shape, memory, anchor)._replace(
+    epilogue = _expression(group.epilogue, [*stored, *summed], shape, memory, main)._replace(
         results=tuple(map(memory.operand, stored)), sums=tuple(map(memory.operand, group.sums))
     )
-    load, weights = None, tuple(map(memory.operand, anchor.inputs[1:] if anchor else ()))
-    if anchor:
-        load = _expression(group.load, anchor.inputs[:1], anchor.inputs[0].shape, memory)
+    prologue, weights = None, tuple(map(memory.operand, main.inputs[1:] if main else ()))
+    if main:
+        prologue = _expression(group.prologue, main.inputs[:1], main.inputs[0].shape, memory)
     flops = sum(node.size for node in summed) + _operations(epilogue, group.first)
-    flops += _operations(load, anchor.inputs[0]) if load and anchor else 0
-    flops += anchor.primitive.flops(anchor) if anchor else 0
-    algorithm = group.algorithm.name if group.algorithm else "reduce" if group.sums else "map"
+    flops += _operations(prologue, main.inputs[0]) if prologue and main else 0
+    flops += main.primitive.flops(main) if main else 0
+    algorithm = group.algorithm.name if group.algorithm else "reduce" if group.sums else "elementwise"
     producers = tuple(emit_step(producer, memory) for producer in group.producers)
-    name = " > ".join([*(step.name for step in producers), _name(group, load, epilogue)])
+    name = " > ".join([*(step.name for step in producers), _name(group, prologue, epilogue)])
     flops += sum(step.flops for step in producers)
-    return Step(anchor, load, weights, epilogue, shape, name, algorithm, flops, tuple(group.sums), producers)
+    return Step(
+        main, prologue, weights, epilogue, shape, name, algorithm, flops, tuple(group.sums), producers
+    )
 
 
 def _operations(expression: Expression, over: Node) -> int:
@@ -117,15 +124,15 @@ def _expression(
     results: Sequence[Node],
     shape: Shape,
     memory: Buffers,
-    anchor: Node | None = None,
+    main: Node | None = None,
 ) -> Expression:
     terms: dict[Term, int] = {}  # Equal terms are one, so copies of a chain share their work.
-    operands: dict[Operand, int] = {}
+    operands: dict[MemRef, int] = {}
 
     def add(term: Term) -> int:
         return terms.setdefault(term, len(terms))
 
-    positions = {anchor: add(Term("anchor", name_of(anchor.dtype)))} if anchor else {}
+    positions = {main: add(Term("main", name_of(main.dtype)))} if main else {}
 
     def position(node: Node, reader: str = "") -> int:
         # Scalars are operands, so that one which follows the size costs no new kernel. Bounds are the
@@ -141,7 +148,7 @@ def _expression(
 
     for node in members:
         count, made = len(node.inputs), list[int]()
-        for operation, dtype, places in links_of(node):
+        for operation, dtype, places in operations_of(node):
             arguments = (
                 position(node.inputs[i], operation) if i < count else made[i - count] for i in places
             )
@@ -151,13 +158,11 @@ def _expression(
     return Expression(Formula(tuple(terms), outcome), tuple(operands))
 
 
-def _name(group: Group, load: Expression | None, epilogue: Expression) -> str:
+def _name(group: FusionGroup, prologue: Expression | None, epilogue: Expression) -> str:
     """Such as "multiply > conv 1×1 > add, silu"."""
     before, after = (
-        [t.operation for t in x.formula.terms if t.arguments] if x else [] for x in (load, epilogue)
+        [t.operation for t in x.formula.terms if t.arguments] if x else [] for x in (prologue, epilogue)
     )
-    main, sums = (
-        [node.primitive.label() for node in nodes if node] for nodes in ([group.anchor], group.sums)
-    )
+    main, sums = ([node.primitive.label() for node in nodes if node] for nodes in ([group.main], group.sums))
     stages = before, main, after, sums
     return " > ".join(", ".join(label for label, _ in itertools.groupby(stage)) for stage in stages if stage)

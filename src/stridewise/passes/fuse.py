@@ -17,7 +17,7 @@ from ..ir.node import Node, walk_variables
 from ..primitives.assemble import Place, is_assembly
 from ..primitives.elementwise import Copy, Elementwise
 from ..primitives.views import base_of
-from .rematerialize import Chain, links_of, only_summed
+from .rematerialize import Recomputed, only_summed, operations_of
 
 # A longer formula would spill registers and take long to compile, for one pass over memory saved.
 _LONGEST_FORMULA = 48
@@ -26,25 +26,25 @@ _MOST_OPERANDS = 16
 
 
 @dataclass(eq=False)
-class Group:
+class FusionGroup:
     """The nodes of one step. Its first node sets the shape and the order of all that it stores."""
 
     first: Node
     position: tuple[int, ...]  # Groups run in this order.
-    anchor: Node | None = None
-    load: list[Node] = field(default_factory=list)
+    main: Node | None = None
+    prologue: list[Node] = field(default_factory=list)
     epilogue: list[Node] = field(default_factory=list)
     sums: list[Node] = field(default_factory=list)
-    producers: Sequence[Group] = ()
+    producers: Sequence[FusionGroup] = ()
     is_read: bool = False
 
     @property
     def algorithm(self) -> Algorithm | None:
-        return self.anchor.primitive if self.anchor and isinstance(self.anchor.primitive, Algorithm) else None
+        return self.main.primitive if self.main and isinstance(self.main.primitive, Algorithm) else None
 
     @property
     def nodes(self) -> list[Node]:
-        before = [node for group in self.producers for node in group.nodes] or self.load
+        before = [node for group in self.producers for node in group.nodes] or self.prologue
         return [*before, *([self.first] if self.algorithm else []), *self.epilogue, *self.sums]
 
     def takes_epilogue(self, nodes: Sequence[Node]) -> bool:
@@ -61,14 +61,14 @@ class Group:
         is_meant = isinstance(node.primitive, Algorithm) and node.primitive.fuses_into == self.first.primitive
         return is_meant and node.inputs[1:] in ((), self.first.inputs)
 
-    def adopt_load(self, nodes: list[Node]) -> bool:
-        operations = [link.operation for node in nodes for link in links_of(node)]
+    def adopt_prologue(self, nodes: list[Node]) -> bool:
+        operations = [op.operation for node in nodes for op in operations_of(node)]
         operands = _operand_strides(nodes, self.first.inputs[0].shape)
-        if self.algorithm and self.algorithm.takes_load(self.first, operations, operands):
-            self.load = nodes
-        return self.load is nodes
+        if self.algorithm and self.algorithm.takes_prologue(self.first, operations, operands):
+            self.prologue = nodes
+        return self.prologue is nodes
 
-    def adopt(self, other: Group) -> bool:
+    def adopt(self, other: FusionGroup) -> bool:
         """Puts an elementwise group first in the epilogue, unless broadcasting would repeat its work."""
         fits = other.first.size in (1, self.first.size) and self.takes_epilogue(other.epilogue)
         if fits:
@@ -76,7 +76,7 @@ class Group:
         return fits
 
 
-def fuse(outputs: Sequence[Node]) -> list[Group]:
+def fuse(outputs: Sequence[Node]) -> list[FusionGroup]:
     """The groups, in an order in which they can run."""
     nodes = walk_variables(outputs)
     owners = _join_producers(nodes, only_summed(nodes, outputs))
@@ -89,35 +89,35 @@ def fuse(outputs: Sequence[Node]) -> list[Group]:
     return [group for group in groups if not _sink(group, owners, readers, results)]
 
 
-def _join_producers(nodes: Sequence[Node], summed: dict[Node, set[Node]]) -> dict[Node, Group]:
-    owners: dict[Node, Group] = {}
+def _join_producers(nodes: Sequence[Node], summed: dict[Node, set[Node]]) -> dict[Node, FusionGroup]:
+    owners: dict[Node, FusionGroup] = {}
     clock = zip(itertools.count())
     for node in nodes:
         if not isinstance(node.primitive, (Elementwise, Algorithm)):
             continue
         producers = [owners[part] for source in node.inputs for part in parts_of(source) if part in owners]
         hosts = [host for host in _hosts(node, owners, producers) if _is_worth_joining(node, host, summed)]
-        group = max(hosts, key=lambda host: (host.anchor is not None, host.position), default=None)
-        group = owners[node] = group or Group(
+        group = max(hosts, key=lambda host: (host.main is not None, host.position), default=None)
+        group = owners[node] = group or FusionGroup(
             node, next(clock), node if isinstance(node.primitive, Algorithm) else None
         )
-        if group.first is node and isinstance(node.primitive, Chain) and node.primitive.use == "inline":
+        if group.first is node and isinstance(node.primitive, Recomputed) and node.primitive.use == "inline":
             # It will move into its reader, which therefore need not wait for it.
             group.position = max((producer.position for producer in producers), default=(-1,)) + next(clock)
         if any(producer.position > group.position for producer in producers):
             group.position = next(clock)
-        if node is not group.anchor:
+        if node is not group.main:
             (group.epilogue if isinstance(node.primitive, Elementwise) else group.sums).append(node)
         for producer in producers:
             producer.is_read |= producer is not group
     return owners
 
 
-def _is_worth_joining(node: Node, group: Group, summed: dict[Node, set[Node]]) -> bool:
+def _is_worth_joining(node: Node, group: FusionGroup, summed: dict[Node, set[Node]]) -> bool:
     """Not if the step would store an array that its reader can as well compute."""
     if node in summed and group.algorithm:
         return all(map(group.takes_reduction, summed[node]))
-    return node in summed or not isinstance(node.primitive, Chain) or node.primitive.use == "prompt"
+    return node in summed or not isinstance(node.primitive, Recomputed) or node.primitive.use == "prompt"
 
 
 def parts_of(node: Node) -> Sequence[Node]:
@@ -126,7 +126,9 @@ def parts_of(node: Node) -> Sequence[Node]:
     return base.inputs if is_assembly(base) else [base]
 
 
-def _hosts(node: Node, owners: dict[Node, Group], producers: list[Group]) -> Iterator[Group]:
+def _hosts(
+    node: Node, owners: dict[Node, FusionGroup], producers: list[FusionGroup]
+) -> Iterator[FusionGroup]:
     """The groups that `node` could join."""
     for group in dict.fromkeys(producers):
         inside = [source for source in node.inputs if group in map(owners.get, parts_of(source))]
@@ -146,20 +148,20 @@ def _hosts(node: Node, owners: dict[Node, Group], producers: list[Group]) -> Ite
 
 
 def _sink(
-    group: Group, owners: dict[Node, Group], readers: dict[Node, list[Node]], results: set[Node]
+    group: FusionGroup, owners: dict[Node, FusionGroup], readers: dict[Node, list[Node]], results: set[Node]
 ) -> bool:
     """Moves an elementwise group into its only reader, if that reader can take it."""
     members = group.epilogue
-    if group.anchor or not results.isdisjoint(members):
+    if group.main or not results.isdisjoint(members):
         return False
     outside = [reader for node in members for reader in readers[node] if owners[reader] is not group]
     used = [source for reader in outside for source in reader.inputs if owners.get(base_of(source)) is group]
     target, *others = {owners[reader] for reader in outside}
     if others or not set(used) <= set(members):  # What is read through a view must be in memory.
         return False
-    is_load = outside == [target.anchor] and used == [target.first.inputs[0]]
+    is_load = outside == [target.main] and used == [target.first.inputs[0]]
     moved = (
-        target.adopt_load(members)
+        target.adopt_prologue(members)
         if is_load
         else set(outside) <= set(target.epilogue) and target.adopt(group)
     )

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..ir.layout import Order
 from ..ir.node import Node
 from ..primitives.views import base_of
-from .fuse import Group, parts_of
+from .fuse import FusionGroup, parts_of
 
 # A smaller array is in the nearest cache when the next step reads it.
 _LEAST_SIZE = 4096
@@ -22,13 +22,13 @@ _MOST_TERMS, _MOST_SUMS, _MOST_ARRAYS = 64, 6, 8
 _REACH = 48
 
 
-class _Pass(NamedTuple):
+class _Loop(NamedTuple):
     """A step as a walk over arrays of one shape."""
 
     first: Node
     terms: list[Node]
     sums: list[Node]
-    sweep: object | None
+    iteration_space: object | None
     arrays: set[Node]  # The large ones that it reads.
 
     @property
@@ -37,14 +37,14 @@ class _Pass(NamedTuple):
 
 
 class _Step:
-    def __init__(self, group: Group, whole: _Pass | None = None) -> None:
-        self.group, self.whole = group, whole or _as_pass(group)
+    def __init__(self, group: FusionGroup, whole: _Loop | None = None) -> None:
+        self.group, self.whole = group, whole or _as_loop(group)
         self.makes = set(group.nodes)
         self.sources = {source for node in self.makes for source in node.inputs} - self.makes
         self.needs = {part for source in self.sources for part in parts_of(source)}
 
 
-def merge_passes(groups: Sequence[Group]) -> list[Group]:
+def fuse_loops(groups: Sequence[FusionGroup]) -> list[FusionGroup]:
     steps: list[_Step] = []
     for group in groups:
         step = _Step(group)
@@ -58,12 +58,12 @@ def merge_passes(groups: Sequence[Group]) -> list[Group]:
     return [step.group for step in steps]
 
 
-def _as_pass(group: Group) -> _Pass | None:
-    first, terms, sums, sweep = group.first, group.epilogue, [], None
+def _as_loop(group: FusionGroup) -> _Loop | None:
+    first, terms, sums, iteration_space = group.first, group.epilogue, [], None
     if group.algorithm:
-        if (sweep := group.algorithm.sweep(first)) is None:
+        if (iteration_space := group.algorithm.iteration_space(first)) is None:
             return None
-        first, terms, sums = first.inputs[0], group.load, [first]
+        first, terms, sums = first.inputs[0], group.prologue, [first]
     if first.size < _LEAST_SIZE:
         return None
     sources = {source for node in (*terms, *sums) for source in node.inputs}.difference(terms)
@@ -71,12 +71,17 @@ def _as_pass(group: Group) -> _Pass | None:
     inner = next(axis for axis in reversed(first.order) if first.shape[axis] > 1) - first.ndim
     if any(-inner <= x.ndim and x.strides[inner] not in (0, 1) and 1 in x.strides for x in (*arrays, *terms)):
         return None  # It transposes, which takes a kernel of its own.
-    return _Pass(first, terms, sums, sweep, arrays)
+    return _Loop(first, terms, sums, iteration_space, arrays)
 
 
 def _can_share(earlier: _Step, later: _Step) -> bool:
     a, b = earlier.whole, later.whole
-    if not (a and b and a.walk == b.walk and (a.sweep == b.sweep or None in (a.sweep, b.sweep))):
+    if not (
+        a
+        and b
+        and a.walk == b.walk
+        and (a.iteration_space == b.iteration_space or None in (a.iteration_space, b.iteration_space))
+    ):
         return False
     if b.arrays.isdisjoint(a.terms) and b.arrays.isdisjoint(a.arrays):
         return False
@@ -106,13 +111,13 @@ def _merged(steps: Sequence[_Step], later: _Step) -> list[_Step] | None:
     assert a
     assert b
     arrays = (a.arrays | b.arrays).difference(a.terms)
-    both = _Pass(a.first, a.terms + b.terms, a.sums + b.sums, a.sweep or b.sweep, arrays)
-    group = Group(a.first, earlier.group.position, epilogue=both.terms, sums=both.sums)
+    both = _Loop(a.first, a.terms + b.terms, a.sums + b.sums, a.iteration_space or b.iteration_space, arrays)
+    group = FusionGroup(a.first, earlier.group.position, epilogue=both.terms, sums=both.sums)
     return [*before, _Step(group, both), *_afterwards(earlier.group), *after, *_afterwards(later.group)]
 
 
-def _afterwards(group: Group) -> list[_Step]:
+def _afterwards(group: FusionGroup) -> list[_Step]:
     """A side sum has no epilogue, so that of a reduction becomes a step."""
-    if not (group.anchor and group.epilogue):
+    if not (group.main and group.epilogue):
         return []
-    return [_Step(Group(group.epilogue[-1], group.position, epilogue=group.epilogue))]
+    return [_Step(FusionGroup(group.epilogue[-1], group.position, epilogue=group.epilogue))]

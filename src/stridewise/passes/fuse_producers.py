@@ -12,13 +12,13 @@ from dataclasses import replace
 from ..ir.node import Node
 from ..primitives.assemble import Place
 from ..primitives.views import base_of
-from .fuse import Group
+from .fuse import FusionGroup
 
 
-def pair(groups: Sequence[Group], results: Sequence[Node]) -> list[Group]:
+def fuse_producers(groups: Sequence[FusionGroup], results: Sequence[Node]) -> list[FusionGroup]:
     owners = {node: group for group in groups for node in group.nodes}
     # For each group, what is read of its work from outside, once for each use.
-    uses: dict[Group, list[Node]] = defaultdict(list)
+    uses: dict[FusionGroup, list[Node]] = defaultdict(list)
     for node in (*results, *(node for node in owners if isinstance(node.primitive, Place))):
         if node in owners:
             uses[owners[node]].append(node)
@@ -27,18 +27,18 @@ def pair(groups: Sequence[Group], results: Sequence[Node]) -> list[Group]:
             if (maker := owners.get(base_of(source), group)) is not group:
                 uses[maker].append(source)
 
-    def chain_before(group: Group) -> list[Group]:
+    def chain_before(group: FusionGroup) -> list[FusionGroup]:
         """The longest that its algorithm takes."""
-        chain, reader = list[Group](), group
-        while group.algorithm and not reader.load and (maker := owners.get(x := reader.first.inputs[0])):
-            if not maker.algorithm or maker.load or maker.sums or uses[maker] != [x]:
+        chain, reader = list[FusionGroup](), group
+        while group.algorithm and not reader.prologue and (maker := owners.get(x := reader.first.inputs[0])):
+            if not maker.algorithm or maker.prologue or maker.sums or uses[maker] != [x]:
                 break
             if not group.algorithm.takes_producers(group.first, [step.first for step in (maker, *chain)]):
                 break
             chain, reader = [maker, *chain], maker
         return chain
 
-    chains, moved = dict[Group, list[Group]](), set[Group]()
+    chains, moved = dict[FusionGroup, list[FusionGroup]](), set[FusionGroup]()
     for group in reversed(groups):
         if group not in moved:
             chains[group] = chain_before(group)

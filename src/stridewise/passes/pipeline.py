@@ -6,18 +6,18 @@ from collections.abc import Sequence
 
 from ..ir.backend import Backend
 from ..ir.node import Node, Spec, walk
-from ..ir.plan import Plan, Room
+from ..ir.plan import Plan, Workspace
 from ..primitives.elementwise import Elementwise
 from ..primitives.views import View
 from .emit import Buffers, emit_step
 from .fold_affine import fold_affine
 from .fold_constants import fold
 from .fuse import fuse
-from .fuse_loops import merge_passes
-from .fuse_producers import pair
+from .fuse_loops import fuse_loops
+from .fuse_producers import fuse_producers
 from .lower import Chooser, deliver, index_checks, lower
 from .patterns import rewrite_patterns
-from .rematerialize import by_depth, recompute
+from .rematerialize import by_depth, rematerialize
 
 # Below this, offsets and sizes are safe in 64 bits.
 _ADDRESSABLE_BYTES = 1 << 60
@@ -29,7 +29,7 @@ def make_plan(
     arguments: int,
     backend: Backend,
     choose: Chooser,
-    room: Room | None = None,
+    workspace: Workspace | None = None,
 ) -> tuple[Plan, list[Node]]:
     """The plan that computes `outputs` into arrays with these specs, and the constant nodes that it uses."""
     _check_sizes(outputs, backend.memory_bytes)
@@ -37,10 +37,10 @@ def make_plan(
     results = tuple(
         spec or Spec.dense(node.shape, node.dtype, node.order) for spec, node in zip(specs, lowered)
     )
-    roots = recompute([*deliver(lowered, results), *lowered[len(results) :]])
-    groups = [group for group in merge_passes(fuse(sorted(roots, key=by_depth))) if group.first.size]
-    groups = pair(groups, roots)
-    memory = Buffers(groups, roots, len(results), room or Room(0), arguments)
+    roots = rematerialize([*deliver(lowered, results), *lowered[len(results) :]])
+    groups = [group for group in fuse_loops(fuse(sorted(roots, key=by_depth))) if group.first.size]
+    groups = fuse_producers(groups, roots)
+    memory = Buffers(groups, roots, len(results), workspace or Workspace(0), arguments)
     steps = tuple(emit_step(group, memory) for group in groups)
     constants = tuple(fold(list(memory.constants)))
     return Plan(steps, arguments, results, constants, memory.arena_bytes), list(memory.constants)

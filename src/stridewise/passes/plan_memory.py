@@ -14,7 +14,7 @@ from ..ir.memory import CACHE_LINE
 _STAGGER = 17 * CACHE_LINE
 
 
-class Stay(NamedTuple):
+class LiveRange(NamedTuple):
     """An array's bytes, and the first and last step that touch it."""
 
     size: int
@@ -27,23 +27,25 @@ def footprint(size: int) -> int:
     return round_up(size, CACHE_LINE) + _STAGGER * (size >= 1 << 20)
 
 
-def place(stays: Sequence[Stay], fixed: Sequence[tuple[int, Stay]] = (), room: int = 0) -> list[int]:
+def place(
+    live_ranges: Sequence[LiveRange], fixed: Sequence[tuple[int, LiveRange]] = (), workspace: int = 0
+) -> list[int]:
     """An offset for each stay, beside those whose offsets are `fixed`. None lies across `room`.
 
     What a step writes never overlaps what it reads, and kernels rely on that. The largest arrays go first.
     Each is centred on a larger one if it can be: threads share out arrays from front to back, so the memory
     then stays with the same cores, and taking a line from a distant one costs more than computing it.
     """
-    order = sorted(range(len(stays)), key=lambda number: -stays[number].size)
-    table = np.zeros((4, len(fixed) + len(stays)), np.int64)
-    for column, (offset, stay) in enumerate(fixed):
-        table[:, column] = offset, offset + footprint(stay.size), stay.first, stay.last
-    offsets, centres = [0] * len(stays), list[int]()
+    order = sorted(range(len(live_ranges)), key=lambda number: -live_ranges[number].size)
+    table = np.zeros((4, len(fixed) + len(live_ranges)), np.int64)
+    for column, (offset, live_range) in enumerate(fixed):
+        table[:, column] = offset, offset + footprint(live_range.size), live_range.first, live_range.last
+    offsets, centres = [0] * len(live_ranges), list[int]()
     for column, number in enumerate(order, len(fixed)):
-        (size, first, last), (starts, ends, firsts, lasts) = stays[number], table[:, :column]
+        (size, first, last), (starts, ends, firsts, lasts) = live_ranges[number], table[:, :column]
         size, is_live = footprint(size), (firsts <= last) & (lasts >= first)
         # Live arrays may overlap each other, at other times. Gap i is from lows[i] to highs[i].
-        starts, ends = (np.sort(np.append(edges[is_live], room)) for edges in (starts, ends))
+        starts, ends = (np.sort(np.append(edges[is_live], workspace)) for edges in (starts, ends))
         lows, highs = np.append(0, ends), np.append(starts, np.iinfo(np.int64).max)
         centred = np.array(centres, np.int64) - size // (2 * CACHE_LINE) * CACHE_LINE
         fits = centred + size <= highs[np.searchsorted(lows, centred, "right") - 1]

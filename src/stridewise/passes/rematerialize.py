@@ -32,16 +32,16 @@ _NEAR = 2
 Use = Literal["inline", "prompt", "late"]
 
 
-class Link(NamedTuple):
+class Operation(NamedTuple):
     operation: str
     dtype: DType
     arguments: tuple[int, ...]  # Positions among the chain's inputs, and after those its links.
 
 
-class Chain(Elementwise):
+class Recomputed(Elementwise):
     """Its first input is the root."""
 
-    links: tuple[Link, ...]
+    operations: tuple[Operation, ...]
     spec: Spec
     reader: int  # Keeps the copies apart.
     use: Use
@@ -53,11 +53,11 @@ class Chain(Elementwise):
         raise NotImplementedError("chains exist only in plans")
 
 
-def links_of(node: Node) -> tuple[Link, ...]:
+def operations_of(node: Node) -> tuple[Operation, ...]:
     """An elementwise node's operations: one, unless it is a chain."""
-    if isinstance(node.primitive, Chain):
-        return node.primitive.links
-    return (Link(operation_of(node), node.dtype, tuple(range(len(node.inputs)))),)
+    if isinstance(node.primitive, Recomputed):
+        return node.primitive.operations
+    return (Operation(operation_of(node), node.dtype, tuple(range(len(node.inputs)))),)
 
 
 def only_summed(nodes: Sequence[Node], outputs: Iterable[Node]) -> dict[Node, set[Node]]:
@@ -65,7 +65,9 @@ def only_summed(nodes: Sequence[Node], outputs: Iterable[Node]) -> dict[Node, se
     summed: dict[Node, set[Node]] = defaultdict(set)
     others = set(outputs)
     for node in reversed(nodes):
-        is_reduction = isinstance(node.primitive, Algorithm) and node.primitive.sweep(node) is not None
+        is_reduction = (
+            isinstance(node.primitive, Algorithm) and node.primitive.iteration_space(node) is not None
+        )
         if node in others or not isinstance(node.primitive, Elementwise):
             summed.pop(node, None)
         reductions = {node} if is_reduction else summed.get(node)
@@ -82,7 +84,7 @@ def by_depth(output: Node) -> int:
     return output.depth
 
 
-def recompute(outputs: Sequence[Node]) -> list[Node]:
+def rematerialize(outputs: Sequence[Node]) -> list[Node]:
     nodes = walk_variables(sorted(outputs, key=by_depth))
     roots = _roots(nodes, outputs)
     replaced: dict[Node, Node] = {}
@@ -95,10 +97,12 @@ def recompute(outputs: Sequence[Node]) -> list[Node]:
         leaves = list(dict.fromkeys([roots[node], *(x for x in members if roots.get(x) is not roots[node])]))
         members = [member for member in members if member not in leaves]
         places = {member: place for place, member in enumerate(leaves + members)}
-        links = tuple(
-            Link(operation_of(x), x.dtype, tuple(map(places.__getitem__, x.inputs))) for x in members
+        operations = tuple(
+            Operation(operation_of(x), x.dtype, tuple(map(places.__getitem__, x.inputs))) for x in members
         )
-        return apply(Chain("chain", links, node.spec, reader, use), *(read(leaf, reader) for leaf in leaves))
+        return apply(
+            Recomputed("chain", operations, node.spec, reader, use), *(read(leaf, reader) for leaf in leaves)
+        )
 
     def read(node: Node, reader: int) -> Node:
         return copy(node, reader) if node in roots else replaced.get(node, node)
@@ -114,7 +118,9 @@ def recompute(outputs: Sequence[Node]) -> list[Node]:
     for position, node in enumerate(nodes):
         times[node] = clock
         if node not in roots:
-            is_reduction = isinstance(node.primitive, Algorithm) and node.primitive.sweep(node) is not None
+            is_reduction = (
+                isinstance(node.primitive, Algorithm) and node.primitive.iteration_space(node) is not None
+            )
             get = read if is_reduction or isinstance(node.primitive, Elementwise) else in_memory
             inputs = tuple(get(source, position) for source in node.inputs)
             replaced[node] = node if inputs == node.inputs else _rebuilt(node, inputs, position)
@@ -126,7 +132,7 @@ def _rebuilt(node: Node, inputs: Sequence[Node], reader: int) -> Node:
     """Layouts are settled, but a formula follows its deepest input, and a chain is shallower than it was."""
     if (new := apply(node.primitive, *inputs)).spec == node.spec:
         return new
-    return apply(Chain("chain", links_of(node), node.spec, reader, "prompt"), *inputs)
+    return apply(Recomputed("chain", operations_of(node), node.spec, reader, "prompt"), *inputs)
 
 
 def _roots(nodes: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, Node]:

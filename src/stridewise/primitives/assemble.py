@@ -11,14 +11,14 @@ from ..ir.node import Array, Host, Node, Primitive, Spec, apply
 from .elementwise import Copy
 from .views import Slice
 
-Cells = tuple[range, ...]
+Elements = tuple[range, ...]
 
 
 class Assemble(Primitive):
     """Each input fills its own cells of the result, and together they fill them all."""
 
     shape: Shape
-    parts: tuple[Cells, ...]
+    parts: tuple[Elements, ...]
     order: Order
 
     def infer(self, *inputs: Node) -> Spec:
@@ -26,8 +26,8 @@ class Assemble(Primitive):
 
     def reference(self, *arrays: Host) -> Host:
         y = np.empty(self.shape, arrays[0].dtype)
-        for cells, part in zip(self.parts, arrays):
-            Slice(cells).reference(y)[...] = part
+        for elements, part in zip(self.parts, arrays):
+            Slice(elements).reference(y)[...] = part
         return y
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
@@ -47,14 +47,14 @@ def is_assembly(node: Node) -> bool:
 
 
 def assemble_in_place(
-    shape: Shape, cells: Sequence[Cells], parts: Sequence[Node], order: Order | None = None
+    shape: Shape, elements: Sequence[Elements], parts: Sequence[Node], order: Order | None = None
 ) -> Node:
     """An assembly as a plan runs it, by default in the order of its largest part."""
     assembly = Assemble(
-        shape, tuple(cells), order or max(parts, key=lambda part: (part.size, part.depth)).order
+        shape, tuple(elements), order or max(parts, key=lambda part: (part.size, part.depth)).order
     )
     whole, places = apply(assembly, *parts), []
-    for region, part in zip(cells, parts):
+    for region, part in zip(elements, parts):
         view = Slice(region)
         places.append(apply(Place(view.infer(whole).strides, view.offset(whole), whole), part))
     return apply(assembly, *places)

@@ -78,8 +78,8 @@ class Scatter(Indexed):
         values, indices = inputs
         place = self.axis, self.length, self.what, self.wraps
 
-        def taken(cells: Array) -> Array:
-            return cells.apply(Gather(*place), indices)
+        def taken(elements: Array) -> Array:
+            return elements.apply(Gather(*place), indices)
 
         def reduced(kind: Kind, terms: Array) -> Array:
             return taken(terms.apply(Scatter(*place, kind), indices))
@@ -90,32 +90,32 @@ class Scatter(Indexed):
         return node.inputs[0].size
 
 
-class Blend(Primitive):
+class Sample(Primitive):
     """y[n, c, p] = sum over t of weights[n, 0, t, p] * x[n, c, cells[n, 0, t, p]], from (x, cells, weights).
 
     A cell outside x is no term.
     """
 
     def infer(self, *inputs: Node) -> Spec:
-        x, cells, _ = inputs
-        return Spec.dense((*x.shape[:2], cells.shape[-1]), x.dtype, x.order)
+        x, elements, _ = inputs
+        return Spec.dense((*x.shape[:2], elements.shape[-1]), x.dtype, x.order)
 
     def reference(self, *arrays: Host) -> Host:
-        x, cells, weights = arrays
-        inside = (cells >= 0) & (cells < x.shape[-1])
-        seen = np.take_along_axis(x[:, :, None], np.where(inside, cells, 0), -1)
+        x, elements, weights = arrays
+        inside = (elements >= 0) & (elements < x.shape[-1])
+        seen = np.take_along_axis(x[:, :, None], np.where(inside, elements, 0), -1)
         y: Host = np.where(inside, seen * weights, 0).sum(2)
         return y
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
-        x, cells, weights = inputs
-        (batch, channels, length), terms = x.shape, math.prod(cells.shape[2:])
-        inside = (cells >= 0) & (cells < length)
-        indices, place = np.where(inside, cells, 0).reshape(batch, 1, terms), (2, length, "a sampled cell")
+        x, elements, weights = inputs
+        (batch, channels, length), terms = x.shape, math.prod(elements.shape[2:])
+        inside = (elements >= 0) & (elements < length)
+        indices, place = np.where(inside, elements, 0).reshape(batch, 1, terms), (2, length, "a sampled cell")
         if position == 0:
             shares: Array = np.where(inside, dy[:, :, None] * weights, 0)
             return shares.reshape(batch, channels, terms).apply(Scatter(*place), indices)
-        seen = x.apply(Gather(*place), indices).reshape(batch, channels, *cells.shape[2:])
+        seen = x.apply(Gather(*place), indices).reshape(batch, channels, *elements.shape[2:])
         return np.where(inside, (seen * dy[:, :, None]).sum(1, keepdims=True), 0)
 
     def flops(self, node: Node) -> int:

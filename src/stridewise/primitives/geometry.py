@@ -73,10 +73,12 @@ def window_over(
 ) -> tuple[range, Window | None]:
     """For windows from cell `start` on: the cells that they cover, and the window on those, if any."""
     end = start + (outputs - 1) * stride + (size - 1) * dilation + 1
-    cells = range(max(start, 0), min(end, length))
-    if not (cells and size):
-        return cells, None
-    return cells, Window(len(cells), size, stride, dilation, cells.start - start, end - cells.stop)
+    elements = range(max(start, 0), min(end, length))
+    if not (elements and size):
+        return elements, None
+    return elements, Window(
+        len(elements), size, stride, dilation, elements.start - start, end - elements.stop
+    )
 
 
 def describe(windows: Windows) -> str:
@@ -103,5 +105,5 @@ def taps(x: Host, windows: Windows) -> Iterator[tuple[tuple[int, ...], Host]]:
     """For each cell of the window, in row-major order: its position, and its view of a padded array."""
     for tap in itertools.product(*(range(w.size) for w in windows)):
         starts = [position * w.dilation for position, w in zip(tap, windows)]
-        cells = (slice(s, s + (w.outputs - 1) * w.stride + 1, w.stride) for s, w in zip(starts, windows))
-        yield tap, x[:, :, *cells]
+        elements = (slice(s, s + (w.outputs - 1) * w.stride + 1, w.stride) for s, w in zip(starts, windows))
+        yield tap, x[:, :, *elements]

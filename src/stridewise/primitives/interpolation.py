@@ -27,8 +27,8 @@ def cubic_filter(distance: Array, slope: float = INTERPOLATING_SLOPE) -> Array:
 def nearest(length: int, outputs: int, step: float, offset: float) -> Entries:
     """PyTorch rounds the positions to float32, which decides those that fall on an edge."""
     real: Any = np.float32 if max(length, outputs) < 2**22 else np.float64
-    cells = (rows(outputs).astype(real) + real(offset)) * real(step)
-    return rows(outputs), np.minimum(cells.astype(np.int64), length - 1), 1.0
+    elements = (rows(outputs).astype(real) + real(offset)) * real(step)
+    return rows(outputs), np.minimum(elements.astype(np.int64), length - 1), 1.0
 
 
 def _positions(outputs: int, step: float, aligns_corners: bool) -> Host:
@@ -37,14 +37,14 @@ def _positions(outputs: int, step: float, aligns_corners: bool) -> Host:
 
 def linear(length: int, outputs: int, step: float, aligns_corners: bool) -> Entries:
     positions = np.clip(_positions(outputs, step, aligns_corners), 0, length - 1)
-    cells = positions.astype(np.int64) + np.arange(2)
-    return rows(outputs), cells, linear_filter(abs(cells - positions))
+    elements = positions.astype(np.int64) + np.arange(2)
+    return rows(outputs), elements, linear_filter(abs(elements - positions))
 
 
 def cubic(length: int, outputs: int, step: float, aligns_corners: bool) -> Entries:
     positions = _positions(outputs, step, aligns_corners)
-    cells = np.floor(positions).astype(np.int64) + np.arange(-1, 3)
-    return rows(outputs), np.clip(cells, 0, length - 1), cubic_filter(abs(cells - positions))
+    elements = np.floor(positions).astype(np.int64) + np.arange(-1, 3)
+    return rows(outputs), np.clip(elements, 0, length - 1), cubic_filter(abs(elements - positions))
 
 
 def antialiased(length: int, outputs: int, step: float, is_cubic: bool) -> Entries:
@@ -52,9 +52,9 @@ def antialiased(length: int, outputs: int, step: float, is_cubic: bool) -> Entri
     stretch, centres = max(step, 1), (rows(outputs) + 0.5) * step
     reach = stretch * (1 + is_cubic)
     first = np.maximum((centres - reach + 0.5).astype(np.int64), 0)
-    cells = first + np.arange(min(2 * math.ceil(reach) + 1, length))
-    distances = np.minimum(abs(cells + 0.5 - centres) / stretch, 2)
+    elements = first + np.arange(min(2 * math.ceil(reach) + 1, length))
+    distances = np.minimum(abs(elements + 0.5 - centres) / stretch, 2)
     weights = cubic_filter(distances, _SMOOTHING_SLOPE) if is_cubic else linear_filter(distances)
-    weights = weights * (cells < length)
+    weights = weights * (elements < length)
     totals = weights.sum(1, keepdims=True)
-    return rows(outputs), cells, weights / np.where(totals == 0, 1, totals)
+    return rows(outputs), elements, weights / np.where(totals == 0, 1, totals)

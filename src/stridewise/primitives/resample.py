@@ -65,11 +65,11 @@ class Resample(Primitive):
             transposed = tuple(taps and taps.transposed for taps in self.taps)
             return dy.apply(Resample("sum", transposed, f"{self.title} gradient"))
         # One cell more takes the gradient of any window that holds nothing but padding.
-        cells, flat = math.prod(x.shape[2:]), (*y.shape[:2], math.prod(y.shape[2:]))
+        elements, flat = math.prod(x.shape[2:]), (*y.shape[:2], math.prod(y.shape[2:]))
         spare = any(taps and not taps.table.counts.all() for taps in self.taps)
-        unpool = Unpool(2, cells + spare, "a maximum's index", wraps=False, taps=self.taps, shape=x.shape)
-        dx = dy.reshape(flat).apply(unpool, y.apply(Winner(self.taps), x).reshape(flat))
-        return dx[:, :, :cells].reshape(x.shape)
+        unpool = Unpool(2, elements + spare, "a maximum's index", wraps=False, taps=self.taps, shape=x.shape)
+        dx = dy.reshape(flat).apply(unpool, y.apply(Argmax(self.taps), x).reshape(flat))
+        return dx[:, :, :elements].reshape(x.shape)
 
     def flops(self, node: Node) -> int:
         return (2 if self.kind == "sum" else 1) * _operations(node, self.taps)
@@ -78,7 +78,7 @@ class Resample(Primitive):
         return self.title
 
 
-class Winner(Primitive):
+class Argmax(Primitive):
     """From (y, x): where in its plane of x, counted row-major, each maximum y first stands.
 
     A window with no taps gives the number of cells in a plane.
@@ -95,23 +95,23 @@ class Winner(Primitive):
 
     def reference(self, *arrays: Host) -> Host:
         _, best = arrays
-        cells = math.prod(best.shape[2:])
-        places = np.broadcast_to(np.arange(cells).reshape(best.shape[2:]), best.shape)
+        elements = math.prod(best.shape[2:])
+        places = np.broadcast_to(np.arange(elements).reshape(best.shape[2:]), best.shape)
         for axis, taps in enumerate(self.taps):
             if taps:
                 table = taps.table
                 seen, places = (array.swapaxes(axis, -1)[..., table.sources] for array in (best, places))
                 best = _joined(np.maximum, seen, table, -np.inf)
                 found = (seen == best[..., table.targets]) | np.isnan(seen)
-                places = _joined(np.minimum, np.where(found, places, cells), table, cells)
+                places = _joined(np.minimum, np.where(found, places, elements), table, elements)
                 best, places = best.swapaxes(axis, -1), places.swapaxes(axis, -1)
-        return places.astype(np.int32 if cells < 2**31 else np.int64)
+        return places.astype(np.int32 if elements < 2**31 else np.int64)
 
     def flops(self, node: Node) -> int:
         return 2 * _operations(node, self.taps)
 
     def label(self) -> str:
-        return "index"
+        return "argmax"
 
 
 class Unpool(Scatter):

@@ -54,12 +54,12 @@ class Taps(NamedTuple):
 def _table(taps: Taps) -> Table:
     targets, sources, weights = map(np.ravel, np.broadcast_arrays(*taps.rule(*taps.arguments)))
     kept = (weights != 0) & (sources >= 0) & (sources < taps.length)
-    cells, where = np.unique(
+    elements, where = np.unique(
         targets[kept].astype(np.int64) * taps.length + sources[kept], return_inverse=True
     )
-    targets, sources = np.divmod(cells, max(taps.length, 1))
+    targets, sources = np.divmod(elements, max(taps.length, 1))
     starts = np.searchsorted(targets, np.arange(taps.outputs + 1)).astype(np.int64)
-    return Table(targets, sources, np.bincount(where, weights[kept], len(cells)), starts)
+    return Table(targets, sources, np.bincount(where, weights[kept], len(elements)), starts)
 
 
 def _transposed(taps: Taps) -> Entries:
@@ -132,8 +132,8 @@ def adaptive_taps(length: int, outputs: int) -> Taps:
 
 
 def _adaptive(length: int, outputs: int) -> Entries:
-    cells = rows(outputs) * length // outputs + np.arange(length // outputs + 2)
-    return rows(outputs), cells, cells * outputs < (rows(outputs) + 1) * length
+    elements = rows(outputs) * length // outputs + np.arange(length // outputs + 2)
+    return rows(outputs), elements, elements * outputs < (rows(outputs) + 1) * length
 
 
 def folding_taps(window: Window) -> Taps:
@@ -142,8 +142,8 @@ def folding_taps(window: Window) -> Taps:
 
 
 def _folding(w: Window) -> Entries:
-    cells = (rows(w.size) * w.dilation + np.arange(w.outputs) * w.stride - w.before).ravel()
-    return cells, np.arange(cells.size), (cells >= 0) & (cells < w.length)
+    elements = (rows(w.size) * w.dilation + np.arange(w.outputs) * w.stride - w.before).ravel()
+    return elements, np.arange(elements.size), (elements >= 0) & (elements < w.length)
 
 
 def border_taps(length: int, width: tuple[int, int], mode: str) -> Taps:

@@ -51,34 +51,40 @@ class Transpose(View):
 class Slice(View):
     """The cells that are kept of each axis."""
 
-    cells: tuple[range, ...]
+    elements: tuple[range, ...]
 
     def infer(self, *inputs: Node) -> Spec:
         (x,) = inputs
-        strides = tuple(s * (cells.step if len(cells) > 1 else 1) for s, cells in zip(x.strides, self.cells))
-        return Spec(tuple(map(len, self.cells)), x.dtype, strides)
+        strides = tuple(
+            s * (elements.step if len(elements) > 1 else 1) for s, elements in zip(x.strides, self.elements)
+        )
+        return Spec(tuple(map(len, self.elements)), x.dtype, strides)
 
     def offset(self, x: Node) -> int:
-        return sum(stride * cells.start for stride, cells in zip(x.strides, self.cells) if cells)
+        return sum(stride * elements.start for stride, elements in zip(x.strides, self.elements) if elements)
 
     def reference(self, *arrays: Host) -> Host:
         slices = (
-            slice(c.start, c.stop if c.stop >= 0 else None, c.step) if c else slice(0) for c in self.cells
+            slice(c.start, c.stop if c.stop >= 0 else None, c.step) if c else slice(0) for c in self.elements
         )
         return arrays[0][(*slices, ...)]
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array | None:
         if not dy.size:
             return None
-        dx = np.flip(dy, tuple(axis for axis, cells in enumerate(self.cells) if cells.step < 0))
-        rising = [cells if cells.step > 0 else cells[::-1] for cells in self.cells]
-        for axis, cells in enumerate(rising):
-            if len(cells) > 1 and cells.step > 1:  # Zeros go between the cells, on an axis of their own.
-                gaps = [(0, cells.step - 1 if a == axis + 1 else 0) for a in range(dx.ndim + 1)]
+        dx = np.flip(dy, tuple(axis for axis, elements in enumerate(self.elements) if elements.step < 0))
+        rising = [elements if elements.step > 0 else elements[::-1] for elements in self.elements]
+        for axis, elements in enumerate(rising):
+            if (
+                len(elements) > 1 and elements.step > 1
+            ):  # Zeros go between the cells, on an axis of their own.
+                gaps = [(0, elements.step - 1 if a == axis + 1 else 0) for a in range(dx.ndim + 1)]
                 spread = _with_zeros(np.expand_dims(dx, axis + 1), gaps)
                 spread = spread.reshape(*dx.shape[:axis], -1, *dx.shape[axis + 1 :])
-                dx = spread[(slice(None),) * axis + (slice(cells[-1] - cells[0] + 1),)]
-        return _with_zeros(dx, [(cells[0], n - 1 - cells[-1]) for cells, n in zip(rising, inputs[0].shape)])
+                dx = spread[(slice(None),) * axis + (slice(elements[-1] - elements[0] + 1),)]
+        return _with_zeros(
+            dx, [(elements[0], n - 1 - elements[-1]) for elements, n in zip(rising, inputs[0].shape)]
+        )
 
 
 def _with_zeros(x: Array, widths: Sequence[tuple[int, int]]) -> Array:
@@ -116,7 +122,7 @@ class Detach(Marker):
         return None
 
 
-class Variable(Marker):
+class GradientSource(Marker):
     """What a gradient is taken with respect to. Its number keeps it apart from other uses of the array."""
 
     number: int
@@ -140,10 +146,10 @@ def transpose(x: Node, axes: Sequence[int]) -> Node:
     return x if tuple(axes) == tuple(range(x.ndim)) else apply(Transpose(tuple(axes)), x)
 
 
-def cut(x: Node, cells: Mapping[int, range]) -> Node:
+def cut(x: Node, elements: Mapping[int, range]) -> Node:
     """Keeps those cells of some axes."""
     whole = tuple(map(range, x.shape))
-    kept = tuple(cells.get(axis, cells.get(axis - x.ndim, whole[axis])) for axis in range(x.ndim))
+    kept = tuple(elements.get(axis, elements.get(axis - x.ndim, whole[axis])) for axis in range(x.ndim))
     return x if kept == whole else apply(Slice(kept), x)
 
 

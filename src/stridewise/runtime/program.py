@@ -20,7 +20,7 @@ from . import profiling, recycling
 
 if TYPE_CHECKING:
     from ..ir.backend import Backend
-    from ..ir.plan import Room
+    from ..ir.plan import Workspace
 
 T = TypeVar("T")
 
@@ -109,7 +109,7 @@ class NativeProgram(Program):
         started: float,
         tune: bool = False,
         device: Device | None = None,
-        room: Room | None = None,
+        workspace: Workspace | None = None,
     ) -> None:
         """A result with no spec takes any layout. `started` is when tracing began, for the profile."""
         backend = backend_of(device)
@@ -119,7 +119,7 @@ class NativeProgram(Program):
         before = backend.kernel_counts()
         # Holding the constant nodes is what lets the next shape find them already folded and packed.
         self.plan, self._constants = make_plan(
-            outputs, specs, arguments, backend, functools.partial(choose, backend, tune), room
+            outputs, specs, arguments, backend, functools.partial(choose, backend, tune), workspace
         )
         super().__init__(self.plan.results, device)
         self._executable = backend.link(self.plan)

@@ -27,15 +27,15 @@ _VERSION_1_OPERATIONS = {
 _SUFFIX = ".tuning"
 
 # Whatever decides the winner, in the types that JSON gives back.
-Call = dict[str, Any]
+Key = dict[str, Any]
 
 
-def path_of(call: Call, version: int = VERSION) -> Path:
+def path_of(call: Key, version: int = VERSION) -> Path:
     digest = hashlib.sha256(json.dumps(call, sort_keys=True).encode()).hexdigest()
     return cache.folder() / f"{digest}.v{version}{_SUFFIX}"
 
 
-def read(call: Call, candidates: Collection[str]) -> str | None:
+def read(call: Key, candidates: Collection[str]) -> str | None:
     """The recorded winner, if it is one of the candidates."""
     old = call | {"operation": _VERSION_1_OPERATIONS.get(call.get("operation", ""))}
     for version, key in ((VERSION, call), (1, old)):
@@ -46,7 +46,7 @@ def read(call: Call, candidates: Collection[str]) -> str | None:
     return None
 
 
-def settle(call: Call, candidates: Collection[str], winner: str) -> str:
+def settle(call: Key, candidates: Collection[str], winner: str) -> str:
     """Records the winner, unless another process was first. Returns the one that stands."""
     path = path_of(call)
     draft = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}{_SUFFIX}")

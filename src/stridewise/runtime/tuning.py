@@ -53,7 +53,7 @@ def fastest(node: Node, backend: Backend, keep_order: bool) -> str:
     return _winners[key]
 
 
-def _describe(node: Node, backend: Backend, keep_order: bool) -> records.Call:
+def _describe(node: Node, backend: Backend, keep_order: bool) -> records.Key:
     """This is part of the records' format: a change here needs a new version of it."""
     conv = node.primitive
     assert isinstance(conv, Convolution)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.fx import GraphModule, Node
 
-from stridewise.autodiff.forward_backward import Planner, Split
+from stridewise.autodiff.forward_backward import ForwardBackward, Planner
 from stridewise.interop import torch_autograd
 from stridewise.interop.arrays import as_argument, is_plain
 from stridewise.interop.torch import TORCH, is_tracked, view_tensor
@@ -40,7 +40,7 @@ class _Call(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    split: Split
+    split: ForwardBackward
     structure: trees.Structure  # Of (outputs, new values of the updated inputs).
 
 
@@ -93,7 +93,9 @@ class Region:
         except DECLINED as error:
             warnings.warn(f"Stridewise leaves these sizes to PyTorch: {error}", RuntimeWarning, stacklevel=2)
             return None
-        return _Entry(Split([x.node for x in results], call.arrays, call.wanted, self._planner), structure)
+        return _Entry(
+            ForwardBackward([x.node for x in results], call.arrays, call.wanted, self._planner), structure
+        )
 
     def _trace(self, inputs: Sequence[Any], arrays: Sequence[Host]) -> tuple[list[Any], list[Traced]]:
         trace = Trace(Captures())

@@ -58,10 +58,10 @@ def _concatenate(arrays: Sequence[Array], axis: int | None = 0) -> Array:
     dtype = ufuncs.common_dtype([x.dtype for x in arrays])
     parts = [x.astype(dtype) for x in arrays if x.shape[axis]] or [first.astype(dtype)]
     edges = [0, *itertools.accumulate(x.shape[axis] for x in parts)]
-    cells = tuple(
+    elements = tuple(
         (*map(range, before), range(*span), *map(range, after)) for span in itertools.pairwise(edges)
     )
-    assembly = Assemble((*before, edges[-1], *after), cells, max(parts, key=np.size).node.order)
+    assembly = Assemble((*before, edges[-1], *after), elements, max(parts, key=np.size).node.order)
     return parts[0].apply(assembly, *parts[1:]) if len(parts) > 1 else parts[0].copy()
 
 

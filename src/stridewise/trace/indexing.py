@@ -61,18 +61,18 @@ def indexed(x: Node, index: Any) -> Node:
     gap = items.index(...) if ... in items else len(items)
     items[gap : gap + 1] = [slice(None)] * unnamed
 
-    cells: list[range] = []
+    elements: list[range] = []
     shape: list[int] = []
     for item in items:
         if item is None:
             shape.append(1)
             continue
-        length = x.shape[len(cells)]
+        length = x.shape[len(elements)]
         if isinstance(item, slice):
-            cells.append(range(length)[item])
-            shape.append(len(cells[-1]))
+            elements.append(range(length)[item])
+            shape.append(len(elements[-1]))
         elif -length <= item < length:
-            cells.append(range(item % length, item % length + 1))
+            elements.append(range(item % length, item % length + 1))
         else:
-            raise IndexError(f"index {item} is out of range for axis {len(cells)}, of length {length}")
-    return views.reshape(views.cut(x, dict(enumerate(cells))), shape)
+            raise IndexError(f"index {item} is out of range for axis {len(elements)}, of length {length}")
+    return views.reshape(views.cut(x, dict(enumerate(elements))), shape)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ...ir.dtypes import DType
 from ...ir.layout import Strides, channels_last
 from ...ir.node import Node
-from ...ir.plan import Expression, Operand, Step
+from ...ir.plan import Expression, MemRef, Step
 from ...primitives.elementwise import in_order
 from ...primitives.geometry import Window, Windows
 from ..shared.access import Fused, Tensor
@@ -26,10 +26,10 @@ _STREAMED_BYTES = 24 << 20
 
 
 class CpuAlgorithm(Lowered):
-    def launch(self, step: Step, load: Expression) -> Launch | LibraryCall:
+    def launch(self, step: Step, prologue: Expression) -> Launch | LibraryCall:
         raise NotImplementedError
 
-    def partial_sums(self, node: Node) -> int | None:
+    def reduction_splits(self, node: Node) -> int | None:
         """Into how many parts its tasks cut a side sum over the spatial axes, if it can make one."""
         return None
 
@@ -65,7 +65,7 @@ def small_stride(stride: int) -> int:
     return Fixed(stride) if 0 <= stride <= 4 else stride
 
 
-def tensor(array: Operand, strides: Strides, tiled: bool = False) -> Tensor:
+def tensor(array: MemRef, strides: Strides, tiled: bool = False) -> Tensor:
     """Compiles in what changes the instructions: a small last stride, and in a tile a row stride of 0."""
     if not any(strides):
         return Tensor(array, (Fixed(0),) * len(strides))
@@ -76,22 +76,22 @@ def tensor(array: Operand, strides: Strides, tiled: bool = False) -> Tensor:
 
 
 def bind(
-    expression: Expression, strides: Callable[[Operand], Strides], tiled: bool = False, streams: bool = False
+    expression: Expression, strides: Callable[[MemRef], Strides], tiled: bool = False, streams: bool = False
 ) -> Fused:
     """The expression as a kernel sees it, given each array's strides along the kernel's axes.
 
     `streams` is for a kernel that walks its arrays front to back, and never reads its results.
     """
 
-    def walked(array: Operand) -> Operand:
+    def walked(array: MemRef) -> MemRef:
         return Streamed(**vars(array)) if streams and array.nbytes >= _STREAMED_BYTES else array
 
-    def result(array: Operand, along: Strides) -> Tensor:
+    def result(array: MemRef, along: Strides) -> Tensor:
         *outer, last = along
         step = Fixed(1) if last in (0, 1) else last  # Only a single cell has a 0.
         return Tensor(walked(array) if array.dtype.itemsize >= 4 else array, (*outer, step))
 
-    def partial(array: Operand) -> Tensor:
+    def partial(array: MemRef) -> Tensor:
         *outer, _, last = strides(replace(array, strides=array.strides[:2] + (0,) * len(array.strides[2:])))
         return result(array, (array.strides[2], *outer, Fixed(0), last))
 

@@ -9,15 +9,15 @@ from collections.abc import Callable
 from ...ir.node import Host, Node
 from ...ir.plan import Plan, Step
 from ...primitives.contraction import Convolution, Matmul
-from ...primitives.gather import Blend, Indexed
+from ...primitives.gather import Indexed, Sample
 from ...primitives.pad import Pad
 from ...primitives.reduction import Reduce
-from ...primitives.resample import Resample, Unpool, Winner
+from ...primitives.resample import Argmax, Resample, Unpool
 from .. import cache
 from ..shared import long_sums
 from . import conv, isa
 from .algorithm import CpuAlgorithm
-from .elementwise.schedule import launch_map
+from .elementwise.schedule import launch_elementwise
 from .gather import schedule as gather
 from .gemm import schedule as gemm
 from .launch import Launch, LibraryCall
@@ -53,9 +53,9 @@ class CpuBackend:
                 return long_sums.lower_matmul(node, functools.partial(self.lower, keep_order=False))
             case Matmul():
                 return gemm.lower_matmul(node)
-            case Resample() | Winner():
+            case Resample() | Argmax():
                 return resample.lower(node, primitive)
-            case Blend():
+            case Sample():
                 return sample.lower(node)
             case Reduce():
                 return reduce.lower(node, primitive)
@@ -78,7 +78,7 @@ class CpuBackend:
 
 
 def _launch(step: Step) -> Launch | LibraryCall:
-    if step.anchor is None or step.load is None:
-        return reduce.launch_side_sums(step) if step.reductions else launch_map(step)
-    assert isinstance(step.anchor.primitive, CpuAlgorithm)
-    return step.anchor.primitive.launch(step, step.load)
+    if step.main is None or step.prologue is None:
+        return reduce.launch_with_reductions(step) if step.reductions else launch_elementwise(step)
+    assert isinstance(step.main.primitive, CpuAlgorithm)
+    return step.main.primitive.launch(step, step.prologue)

@@ -16,11 +16,11 @@ from . import fft
 from .algorithm import has_few_channels, is_channels_first, lanes_for, with_channels_inside
 from .depthwise import schedule as depthwise
 from .depthwise import weight_gradient as depthwise_gradient
-from .depthwise.tables import Axis
+from .depthwise.tables import DepthwiseAxis
 from .direct_nchw import schedule as direct_nchw
 from .gemm import schedule as gemm
 from .gemm import weight_gradient as gemm_gradient
-from .gemm.tiling import NEAR_BYTES
+from .gemm.tiling import L1_BYTES
 from .library import lower_reference
 from .outer_product import schedule as outer_product
 from .winograd import schedule as winograd
@@ -30,7 +30,7 @@ _MOST_COPIED = 32 << 20
 # From this many channels on, a pointwise convolution repays packing its pixels for a matrix product.
 _DEEP = 64
 # The longest stride whose phases one strip covers.
-_MOST_SPREAD = 4
+_MOST_INPUT_DILATION = 4
 
 
 def names(conv: Convolution) -> list[str]:
@@ -77,12 +77,12 @@ def _cheapest(node: Node, conv: Conv) -> str:
 def _direct(node: Node, conv: Conv, keep_order: bool) -> Node:
     (x, w), lanes = node.inputs, lanes_for(node.dtype)
     inputs, outputs = w.shape[1], w.shape[0] // conv.groups
-    if _needs_planes(x, conv, outputs) and (
-        y := direct_nchw.lower_conv(node, conv, keep_order, _for_planes(x))
-    ):
+    if _needs_nchw(x, conv, outputs) and (y := direct_nchw.lower_conv(node, conv, keep_order, _for_nchw(x))):
         return y
     if depthwise.suits(conv.groups, inputs, outputs, lanes):
-        return depthwise.lower_conv(node, x, w, list(map(Axis.of, conv.windows)), conv.groups, keep_order)
+        return depthwise.lower_conv(
+            node, x, w, list(map(DepthwiseAxis.of, conv.windows)), conv.groups, keep_order
+        )
     if keep_order and is_channels_first(x) and (y := _channels_first(node, conv)):
         return y
     return gemm.lower_conv(node, conv)
@@ -97,7 +97,7 @@ def _channels_first(node: Node, conv: Conv) -> Node | None:
         return None
     # A tile reads about two cache lines of each staged row, and wants them all in the first cache.
     staged_rows = w.shape[1] * conv.taps // last.size * min(last.stride, last.size)
-    if staged_rows * 2 * CACHE_LINE <= 3 * NEAR_BYTES // 2 and not (is_pointwise and w.shape[1] >= _DEEP):
+    if staged_rows * 2 * CACHE_LINE <= 3 * L1_BYTES // 2 and not (is_pointwise and w.shape[1] >= _DEEP):
         return direct_nchw.lower_conv(node, conv, True, x)
     if not is_pointwise:
         return None
@@ -106,14 +106,14 @@ def _channels_first(node: Node, conv: Conv) -> Node | None:
     return reshape(gemm.lower_matmul(apply(Matmul(), matrices, pixels)), node.shape)
 
 
-def _needs_planes(x: Node, conv: Convolution, outputs: int) -> bool:
+def _needs_nchw(x: Node, conv: Convolution, outputs: int) -> bool:
     """Whether vectors of channels would be mostly empty. With few taps that beats transposing the input."""
     if not has_few_channels(outputs * conv.groups, x.dtype):
         return False
     return is_channels_first(x) or x.shape[1] < lanes_for(x.dtype) or conv.taps >= 4
 
 
-def _for_planes(x: Node) -> Node:
+def _for_nchw(x: Node) -> Node:
     """Staging gathers a few channels well, and a transposing step many."""
     return x if is_channels_first(x) or x.shape[1] <= 4 or x.nbytes > _MOST_COPIED else in_order(x)
 
@@ -123,12 +123,15 @@ def _grad_input(node: Node, conv: ConvGradInput, name: str, keep_order: bool) ->
     inputs, outputs = w.shape[0] // conv.groups, w.shape[1]
     if any(window.stride > 1 for window in conv.windows):
         is_narrow = depthwise.suits(conv.groups, inputs, outputs, lanes_for(node.dtype))
-        strip_covers_phases = last.stride == 1 or (last.dilation == 1 and last.stride <= _MOST_SPREAD)
-        if _needs_planes(dy, conv, outputs):
-            dy = _for_planes(dy)  # Once, for all the phases.
+        strip_covers_phases = last.stride == 1 or (last.dilation == 1 and last.stride <= _MOST_INPUT_DILATION)
+        if _needs_nchw(dy, conv, outputs):
+            dy = _for_nchw(dy)  # Once, for all the phases.
         elif is_narrow and strip_covers_phases and name in ("auto", "direct"):
             flips = {axis: range(w.shape[axis])[::-1] for axis in range(2, w.ndim)}
-            w, axes = cut(transposed.swapped(w, conv.groups), flips), list(map(Axis.transposed, conv.windows))
+            w, axes = (
+                cut(transposed.swapped(w, conv.groups), flips),
+                list(map(DepthwiseAxis.transposed, conv.windows)),
+            )
             return depthwise.lower_conv(node, dy, w, axes, conv.groups, keep_order)
         else:  # Channels-last, each phase writes whole runs of memory.
             dy, keep_order = with_channels_inside(dy), False
@@ -137,7 +140,7 @@ def _grad_input(node: Node, conv: ConvGradInput, name: str, keep_order: bool) ->
 
 def _grad_weight(node: Node, conv: ConvGradWeight) -> Node:
     x, inputs, outputs = node.inputs[1], node.shape[1], node.shape[0] // conv.groups
-    if _needs_planes(x, conv, outputs) and (dw := direct_nchw.lower_grad_weight(node, conv, _for_planes(x))):
+    if _needs_nchw(x, conv, outputs) and (dw := direct_nchw.lower_grad_weight(node, conv, _for_nchw(x))):
         return dw
     if depthwise.suits(conv.groups, inputs, outputs, lanes_for(node.dtype)):
         return depthwise_gradient.lower(node, conv)

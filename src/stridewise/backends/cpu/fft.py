@@ -25,14 +25,14 @@ from ...ir.layout import Shape, ceil_div
 from ...ir.node import Host, Node, apply
 from ...primitives.contraction import Conv
 from ...primitives.geometry import Window, Windows
-from ..shared.steps import identity_of
+from ..shared.steps import standing_for
 from .algorithm import lanes_for
 from .library import LibraryAlgorithm
 
 # Cells in the largest array of scratch, which is 4 MB. About a dozen are alive when NaNs are being traced.
-_MOST_CELLS = 1 << 19
+_MOST_ELEMENTS = 1 << 19
 # Small transforms are batched up to this many cells: 256 kB, so that a few such arrays stay in the caches.
-_BATCH_CELLS = 1 << 15
+_BATCH_ELEMENTS = 1 << 15
 # A dilation that puts more zeros than this into one window leaves the transforms with little else to do.
 _MOST_ZEROS = 1 << 22
 # Two factors within 2^±400, times the cells of three transforms, are well within float64's 2^±1022.
@@ -65,7 +65,7 @@ def cost(node: Node, conv: Conv) -> float:
 
 
 def lower(node: Node, conv: Conv) -> Node:
-    return apply(Fft(*identity_of(node), conv.windows, conv.groups, _schedule(node, conv)), *node.inputs)
+    return apply(Fft(*standing_for(node), conv.windows, conv.groups, _schedule(node, conv)), *node.inputs)
 
 
 class _Channels(NamedTuple):
@@ -104,18 +104,18 @@ class Fft(LibraryAlgorithm):
             for groups, outputs, channels, *taps in _slices(w.shape, (*batch[1:], *piece)):
                 weights = _Weights(w[groups, outputs, channels, *taps].astype(np.float64), lengths, dilations)
                 is_first = not any(part.start for part in (channels, *taps))
-                for images, *cells in _slices((len(y), *y.shape[3:]), (batch.images, *block)):
-                    seen = _Factor(self._seen(x[images, groups, channels], cells, taps), lengths)
-                    target = y[images, groups, outputs, *cells]
+                for images, *elements in _slices((len(y), *y.shape[3:]), (batch.images, *block)):
+                    seen = _Factor(self._seen(x[images, groups, channels], elements, taps), lengths)
+                    target = y[images, groups, outputs, *elements]
                     kept = (slice(0, n * a.stride, a.stride) for n, a in zip(target.shape[3:], self.windows))
                     share = _correlate(seen, weights, (..., *kept), y.dtype)
                     target[...] = share if is_first else target + share
 
-    def _seen(self, x: Host, cells: Sequence[slice], taps: Sequence[slice]) -> Host:
+    def _seen(self, x: Host, elements: Sequence[slice], taps: Sequence[slice]) -> Host:
         """What those taps read for those outputs, padding included, and zeros up to a transform's lengths."""
         seen = np.zeros((*x.shape[:3], *self.schedule.lengths))
         sources, targets, skipped = [], [], []
-        for window, block, piece in zip(self.windows, cells, taps):
+        for window, block, piece in zip(self.windows, elements, taps):
             counts = block.stop - block.start, piece.stop - piece.start
             origin = block.start * window.stride + piece.start * window.dilation - window.before
             first, end = max(origin, 0), min(origin + _span(window, *counts), window.length)
@@ -187,10 +187,10 @@ class _Weights(_Factor):
         """The plain formula, at those places among the kept cells, a bounded number of terms at a time."""
         windows: Any = sliding_window_view(x, self._reaches, tuple(range(3, x.ndim)))  # type: ignore[call-overload,unused-ignore]
         windows = windows[:, :, :, *kept[1:], *self._taps]
-        sums, step = np.empty(len(places[0])), ceil_div(_BATCH_CELLS, self.finite[0, 0].size)
+        sums, step = np.empty(len(places[0])), ceil_div(_BATCH_ELEMENTS, self.finite[0, 0].size)
         for first in range(0, len(sums), step):
-            image, group, output, *cell = (index[first : first + step] for index in places)
-            terms = windows[image, group, :, *cell] * self.finite[group, output]
+            image, group, output, *element = (index[first : first + step] for index in places)
+            terms = windows[image, group, :, *element] * self.finite[group, output]
             sums[first : first + step] = terms.reshape(len(terms), -1).sum(axis=1)
         return sums
 
@@ -270,7 +270,7 @@ def _schedule(node: Node, conv: Conv) -> _Schedule:
     for doublings in itertools.count():
         block = tuple(_block(window, n, 1 << doublings) for window, n in zip(windows, taps))
         lengths = _lengths(windows, block, taps)
-        if math.prod(lengths) > _MOST_CELLS:
+        if math.prod(lengths) > _MOST_ELEMENTS:
             break
         schedules.append(_priced(channels, windows, taps, block, lengths))
         if block == node.shape[2:]:
@@ -283,7 +283,7 @@ def _piece(windows: Windows) -> Shape:
     taps = [window.size for window in windows]
     while True:
         lengths = _lengths(windows, [_block(window, n, 1) for window, n in zip(windows, taps)], taps)
-        if math.prod(lengths) <= _MOST_CELLS:
+        if math.prod(lengths) <= _MOST_ELEMENTS:
             return tuple(taps)
         longest = lengths.index(max(lengths))
         taps[longest] = ceil_div(taps[longest], 2)
@@ -307,8 +307,8 @@ def _fast_length(least: int) -> int:
 
 def _priced(channels: _Channels, windows: Windows, taps: Shape, block: Shape, lengths: Shape) -> _Schedule:
     """Batches as many channels as suit such transforms, and adds up the work."""
-    cells = math.prod(lengths)
-    fitting, cached = _MOST_CELLS // cells, _BATCH_CELLS // cells
+    elements = math.prod(lengths)
+    fitting, cached = _MOST_ELEMENTS // elements, _BATCH_ELEMENTS // elements
     # Each cut of the outputs transforms x again, and each cut of the inputs y, so both are cut alike.
     inputs = min(channels.inputs, max(math.isqrt(fitting), fitting // channels.outputs))
     outputs = min(channels.outputs, fitting // inputs)
@@ -321,6 +321,6 @@ def _priced(channels: _Channels, windows: Windows, taps: Shape, block: Shape, le
     blocks = math.prod(ceil_div(window.outputs, n) for window, n in zip(windows, block))
     pairs, visits = channels.outputs * channels.inputs, channels.images * blocks
     transforms = pairs + visits * (channels.inputs * cuts.outputs + channels.outputs * cuts.inputs)
-    per_cell = transforms * math.log2(2 * cells) * _BUTTERFLY_COST + visits * pairs * _PRODUCT_COST
-    work = channels.groups * cells * per_cell + math.prod(cuts) * blocks * _BATCH_COST
+    per_element = transforms * math.log2(2 * elements) * _BUTTERFLY_COST + visits * pairs * _PRODUCT_COST
+    work = channels.groups * elements * per_element + math.prod(cuts) * blocks * _BATCH_COST
     return _Schedule(batch, taps, block, lengths, pieces * work)

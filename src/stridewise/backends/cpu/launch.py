@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...ir.dtypes import name_of
-from ...ir.plan import Buffer, Operand
+from ...ir.plan import Buffer, MemRef
 from ...lang.builder import Builder, Value
 from ...lang.memory import Pointer
-from ...lang.program import INDEX, Program
+from ...lang.program import INDEX, Function
 from ..shared.arguments import Leaf, LibraryCall, Streamed, outline, received
 from . import isa
 
 __all__ = ["FAULT", "Launch", "LibraryCall", "Tasks"]
 
 # Where a kernel reports a bad index, just before the arena's buffers: a flag, and the index.
-FAULT = Operand(Buffer("arena"), -16, (2,), np.dtype(np.int64), (1,))
+FAULT = MemRef(Buffer("arena"), -16, (2,), np.dtype(np.int64), (1,))
 
 
 class Tasks(NamedTuple):
@@ -59,7 +59,7 @@ class Launch:
         leaves: list[Leaf] = []
         return (self.schedule, outline(self.arguments, leaves)), leaves
 
-    def trace(self) -> Program:
+    def trace(self) -> Function:
         """kernel(argument words, base addresses, *tasks). A location takes two words."""
         k = Builder(converts_halves=isa.current().name != "generic")
         words, bases = Pointer(k.parameter(), "int64"), Pointer(k.parameter(), "pointer")

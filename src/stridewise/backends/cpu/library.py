@@ -6,7 +6,7 @@ import numpy as np
 
 from ...ir.node import Host, Node, Primitive, apply
 from ...ir.plan import Expression, Step
-from ..shared.steps import identity_of
+from ..shared.steps import standing_for
 from .algorithm import CpuAlgorithm
 from .launch import LibraryCall
 
@@ -16,8 +16,8 @@ class LibraryAlgorithm(CpuAlgorithm):
         """Fills `y`. The arrays are views of the plan's memory, so none may be kept."""
         raise NotImplementedError
 
-    def launch(self, step: Step, load: Expression) -> LibraryCall:
-        return LibraryCall(self.compute, (*step.epilogue.results, *load.operands, *step.weights))
+    def launch(self, step: Step, prologue: Expression) -> LibraryCall:
+        return LibraryCall(self.compute, (*step.epilogue.results, *prologue.operands, *step.weights))
 
 
 class Reference(LibraryAlgorithm):
@@ -35,4 +35,4 @@ class Reference(LibraryAlgorithm):
 
 
 def lower_reference(node: Node) -> Node:
-    return apply(Reference(*identity_of(node), node.primitive), *node.inputs)
+    return apply(Reference(*standing_for(node), node.primitive), *node.inputs)

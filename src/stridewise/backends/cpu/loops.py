@@ -51,15 +51,15 @@ def table_row(table: Pointer, row: Value, length: int) -> list[Value]:
     return [(table + row * length + column).load() for column in range(length)]
 
 
-class Cut(NamedTuple):
+class Partition(NamedTuple):
     """A range in nearly equal parts. The first `longer` of them have one more than `each`."""
 
     each: Int
     longer: Int
 
     @staticmethod
-    def of(total: int, parts: int) -> Cut:
-        return Cut(*divmod(total, parts))
+    def of(total: int, parts: int) -> Partition:
+        return Partition(*divmod(total, parts))
 
     def start(self, part: Value) -> Value:
         return part * self.each + at_most(part, self.longer)
@@ -97,7 +97,7 @@ def runs(
             yield [*index, row], *bounds(base + row)
 
 
-def sweep(
+def vector_loop(
     k: Builder,
     start: Value,
     end: Value,
@@ -116,7 +116,7 @@ def sweep(
         body(position, lanes, end - position)
 
 
-class Stream(NamedTuple):
+class Prefetcher(NamedTuple):
     """Prefetches an array front to back, ahead of a kernel whose own order hardware follows poorly."""
 
     lead: Int  # In elements, from where the kernel is.

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from ...ir.layout import Order, Shape, Strides, ceil_div, merge_axes
 from ...ir.node import Node
-from ...ir.plan import Expression, Operand, Step
+from ...ir.plan import Expression, MemRef, Step
 from ..shared.access import Fused, Tensor
 from ..shared.arguments import Fixed, LibraryCall
 from ..shared.steps import Lowered, Run, extent, stride_along, varying_types
 from .driver import Properties
-from .index_space import Space
+from .index_space import IndexSpace
 from .launch import Launch
 
 
@@ -23,7 +23,7 @@ class GpuAlgorithm(Lowered):
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return True
 
-    def launch(self, step: Step, load: Expression, number: int) -> Launch | LibraryCall:
+    def launch(self, step: Step, prologue: Expression, number: int) -> Launch | LibraryCall:
         """`number` is the step's place in its plan."""
         raise NotImplementedError
 
@@ -49,12 +49,12 @@ def power_of_two_above(number: int) -> int:
     return 1 << (max(number, 1) - 1).bit_length()
 
 
-def tensor(array: Operand, strides: Strides) -> Tensor:
+def tensor(array: MemRef, strides: Strides) -> Tensor:
     """Compiles in the strides that save a multiplication."""
     return Tensor(array, tuple(Fixed(stride) if stride in (0, 1) else stride for stride in strides))
 
 
-def bind(expression: Expression, strides: Callable[[Operand], Strides]) -> Fused:
+def bind(expression: Expression, strides: Callable[[MemRef], Strides]) -> Fused:
     """The expression as a kernel sees it, given each array's strides along the kernel's axes."""
     parts = (tuple(tensor(x, strides(x)) for x in part) for part in (expression.operands, expression.results))
     return Fused(expression.formula, next(parts), next(parts), ())
@@ -86,14 +86,14 @@ class Walk(NamedTuple):
         return [extent(self.shape, run) for run in self.runs]
 
     @property
-    def space(self) -> Space:
+    def space(self) -> IndexSpace:
         *outer, last = self.extents
-        return Space.of([*outer, last // self.lanes])
+        return IndexSpace.of([*outer, last // self.lanes])
 
-    def strides(self, array: Operand) -> Strides:
+    def strides(self, array: MemRef) -> Strides:
         return tuple(stride_along(array, run) for run in self.runs)
 
-    def tensor(self, array: Operand) -> Tensor:
+    def tensor(self, array: MemRef) -> Tensor:
         return tensor(array, self.strides(array))
 
     def bind(self, expression: Expression) -> Fused:

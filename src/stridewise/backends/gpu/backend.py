@@ -9,27 +9,27 @@ from dataclasses import replace
 from ...errors import DeviceError
 from ...ir.dtypes import FLOAT32, FLOAT64
 from ...ir.node import Host, Node, apply
-from ...ir.plan import Expression, Formula, Operand, Plan, Step
+from ...ir.plan import Expression, Formula, MemRef, Plan, Step
 from ...primitives.contraction import Convolution, Matmul
-from ...primitives.gather import Blend, Indexed
+from ...primitives.gather import Indexed, Sample
 from ...primitives.pad import Pad
 from ...primitives.reduction import Reduce
-from ...primitives.resample import Resample, Unpool, Winner
+from ...primitives.resample import Argmax, Resample, Unpool
 from .. import cache
 from ..shared import long_sums
 from ..shared.arguments import LibraryCall
-from ..shared.steps import identity_of, varying_types
+from ..shared.steps import standing_for, varying_types
 from . import conv
 from .algorithm import GpuAlgorithm
 from .driver import Driver
-from .elementwise.schedule import launch_map
+from .elementwise.schedule import launch_elementwise
 from .executable import GpuExecutable
 from .gather import schedule as gather
 from .launch import Launch
-from .pad.schedule import Border
+from .pad.schedule import Padding
 from .reduce import schedule as reduce
 from .resample import schedule as resample
-from .sample.schedule import Blending
+from .sample.schedule import Sampling
 
 
 class GpuBackend:
@@ -53,14 +53,14 @@ class GpuBackend:
                 return long_sums.lower_matmul(node, functools.partial(self.lower, keep_order=False))
             case Matmul():
                 return conv.lower_matmul(device, node)
-            case Resample() | Winner():
+            case Resample() | Argmax():
                 return resample.lower(device, node, primitive)
             case Reduce():
                 return reduce.lower(device, node, primitive)
             case Pad():
-                return apply(Border(*identity_of(node), device, primitive), *node.inputs)
-            case Blend():
-                return apply(Blending(*identity_of(node), device), *node.inputs)
+                return apply(Padding(*standing_for(node), device, primitive), *node.inputs)
+            case Sample():
+                return apply(Sampling(*standing_for(node), device), *node.inputs)
             case Unpool() if y := resample.lower_unpool(device, node, primitive):
                 return y
             case Indexed():
@@ -82,14 +82,16 @@ class GpuBackend:
         return cache.counts()
 
     def _launch(self, number: int, step: Step) -> Launch | LibraryCall:
-        if step.anchor is None or step.load is None:
-            return (reduce.launch_side_sums if step.reductions else launch_map)(self._device, step)
-        assert isinstance(step.anchor.primitive, GpuAlgorithm)
-        return step.anchor.primitive.launch(step, step.load, number)
+        if step.main is None or step.prologue is None:
+            return (reduce.launch_with_reductions if step.reductions else launch_elementwise)(
+                self._device, step
+            )
+        assert isinstance(step.main.primitive, GpuAlgorithm)
+        return step.main.primitive.launch(step, step.prologue, number)
 
     def _without_float64(self, step: Step) -> Step:
         """Python's floats arrive as float64, and are computed with in float32. Anything larger is refused."""
-        expressions = [step.epilogue, *([step.load] if step.load else [])]
+        expressions = [step.epilogue, *([step.prologue] if step.prologue else [])]
         results = (array for array in step.epilogue.results if array.buffer.kind == "result")
         if "float64" in varying_types(*expressions) or any(
             x.dtype == FLOAT64 for x in (*results, *step.weights)
@@ -98,11 +100,13 @@ class GpuBackend:
                 f"{self._driver.name} has no float64, which the step `{step.name}` needs: convert the arrays "
                 "to float32, integers too before they are divided or averaged"
             )
-        return replace(step, load=step.load and _narrowed(step.load), epilogue=_narrowed(step.epilogue))
+        return replace(
+            step, prologue=step.prologue and _narrowed(step.prologue), epilogue=_narrowed(step.epilogue)
+        )
 
 
 def _narrowed(expression: Expression) -> Expression:
-    def arrays(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
+    def arrays(operands: tuple[MemRef, ...]) -> tuple[MemRef, ...]:
         return tuple(replace(x, dtype=FLOAT32) if x.dtype == FLOAT64 else x for x in operands)
 
     formula, operands, results, sums = expression

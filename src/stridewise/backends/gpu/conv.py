@@ -14,14 +14,14 @@ from ...primitives.elementwise import in_order
 from ...primitives.reduction import Reduce
 from ...primitives.views import broadcast, reshape
 from ..shared import long_sums, transposed
-from ..shared.steps import identity_of
+from ..shared.steps import standing_for
 from .algorithm import GpuAlgorithm, lanes_for
 from .contraction import loop_nest
 from .contraction.kernel import DirectSchedule
-from .contraction.loop_nest import CHANNEL, GROUP, OUTPUT, Nest
+from .contraction.loop_nest import CHANNEL, GROUP, OUTPUT, LoopNest
 from .contraction.schedule import Direct, Tiled, tile_count, tile_schedule
 from .driver import Properties
-from .reduce.schedule import joined_parts
+from .reduce.schedule import reduce_splits
 from .reference import Reference
 
 # A tile has at least this many rows, columns and steps of depth, so narrower groups would leave it empty.
@@ -39,7 +39,7 @@ def lower(device: Properties, node: Node, keep_order: bool) -> Node:
     assert isinstance(conv, Convolution)
     again = functools.partial(lower, device, keep_order=keep_order)
     if conv.algorithm == "reference":
-        return apply(Reference(*identity_of(node), device, conv), *node.inputs)
+        return apply(Reference(*standing_for(node), device, conv), *node.inputs)
     if isinstance(conv, ConvGradInput):
         return transposed.lower(node, conv, node.inputs[0], again)
     if isinstance(conv, ConvGradWeight):
@@ -47,7 +47,7 @@ def lower(device: Properties, node: Node, keep_order: bool) -> Node:
     assert isinstance(conv, Conv)
     if long_sums.is_too_long(node):
         return long_sums.lower(node, conv, again)
-    (x, w), identity = node.inputs, identity_of(node, None if keep_order else channels_last(node.ndim))
+    (x, w), identity = node.inputs, standing_for(node, None if keep_order else channels_last(node.ndim))
     y, tiles = _stand_in(identity[2]), _takes_tiles(device, conv, w.shape)
     # Weights follow what is contiguous: output channels across items or lanes, and x's order along the depth.
     if _is_channels_last(x if tiles else y) or not device.has_shared_memory:
@@ -71,7 +71,7 @@ def lower_matmul(device: Properties, node: Node) -> Node:
     tiles = device.has_shared_memory and a.shape[-2] >= _TILE_SIDE // 2
     b = b if tiles or b.strides[-1] == 1 else in_order(b)
     a, b = (broadcast(x, node.shape[:-2] + x.shape[-2:]) for x in (a, b))
-    nest, identity = loop_nest.of_matmul(a, b), identity_of(node)
+    nest, identity = loop_nest.of_matmul(a, b), standing_for(node)
     if tiles:
         return apply(Tiled(*identity, device, nest, tile_schedule(device, nest, a, b, node), 1), a, b)
     schedule = _direct_schedule(device, nest, a, node, nest.having("row")[0], nest.having("column"))
@@ -79,7 +79,7 @@ def lower_matmul(device: Properties, node: Node) -> Node:
 
 
 def _weight_gradient(device: Properties, node: Node, conv: ConvGradWeight) -> Node:
-    (dy, x), (title, work, _) = node.inputs, identity_of(node)
+    (dy, x), (title, work, _) = node.inputs, standing_for(node)
     nest, weights = loop_nest.of_weight_gradient(conv, x, node.shape, dy), range(1, node.ndim + 1)
     terms, order = math.prod(nest.extents(nest.having("depth"))), (0, *weights[2:], 2, 1)
     dw = _stand_in(Spec.dense((1, *node.shape), x.dtype, order))
@@ -107,7 +107,7 @@ def _weight_gradient(device: Properties, node: Node, conv: ConvGradWeight) -> No
         s = s._replace(threads=(*s.threads, *cut) if inner else (*cut, *s.threads))
         spec = Spec.dense((math.prod(parts), *node.shape), x.dtype, (*order[1:], 0) if inner else order)
         algorithm = Direct(title, work, spec, device, nest, s, tuple(parts))
-    return joined_parts(device, apply(algorithm, x, dy), Reduce("sum", (0,)))
+    return reduce_splits(device, apply(algorithm, x, dy), Reduce("sum", (0,)))
 
 
 def _parts(device: Properties, terms: int, items: int, fewest: int) -> int:
@@ -122,7 +122,7 @@ def _takes_tiles(device: Properties, conv: Convolution, w: tuple[int, ...]) -> b
 
 
 def _direct_schedule(
-    device: Properties, nest: Nest, a: Node, y: Node, strip: int, channels: Sequence[int]
+    device: Properties, nest: LoopNest, a: Node, y: Node, strip: int, channels: Sequence[int]
 ) -> DirectSchedule:
     """Vectors may run along one of `channels`: the columns, or the groups if each has just one channel."""
     (across,), itemsize = nest.having("column"), a.dtype.itemsize

@@ -12,7 +12,7 @@ import numpy as np
 from ...ir.devices import DeviceArray
 from ...ir.dtypes import FLOAT64
 from ...ir.node import Host, Spec
-from ...ir.plan import Buffer, Operand, Plan
+from ...ir.plan import Buffer, MemRef, Plan
 from ..shared.arguments import LibraryCall
 from .driver import Driver, Queue
 from .launch import FAULT_BUFFER, FAULT_BYTES, Launch
@@ -55,7 +55,7 @@ class GpuExecutable:
     def _link(self, launch: Launch, kernel: Any) -> _Linked:
         pointers = []
         for array in launch.arrays:
-            if isinstance(array, Operand):
+            if isinstance(array, MemRef):
                 pointers.append((self._slot(array.buffer), array.offset, array.dtype.itemsize))
             else:
                 pointers.append((self._slot(Buffer("constant", len(self._tables))), 0, array.itemsize))
@@ -97,7 +97,7 @@ class GpuExecutable:
 
     run_timed = run
 
-    def _view(self, slots: Sequence[DeviceArray], operand: Operand) -> DeviceArray:
+    def _view(self, slots: Sequence[DeviceArray], operand: MemRef) -> DeviceArray:
         whole, dtype = slots[self._slot(operand.buffer)], operand.dtype
         strides = tuple(stride * dtype.itemsize for stride in operand.strides)
         return DeviceArray(

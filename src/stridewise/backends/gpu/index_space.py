@@ -44,15 +44,15 @@ class Divisor(NamedTuple):
         return quotient, number - quotient * self.value
 
 
-class Space(NamedTuple):
+class IndexSpace(NamedTuple):
     """Row-major."""
 
     size: Int
     inner: tuple[Divisor, ...]  # The extents of all axes but the first.
 
     @staticmethod
-    def of(extents: Sequence[int]) -> Space:
-        return Space(math.prod(extents), tuple(map(Divisor.of, extents[1:])))
+    def of(extents: Sequence[int]) -> IndexSpace:
+        return IndexSpace(math.prod(extents), tuple(map(Divisor.of, extents[1:])))
 
     def coordinates(self, number: Value) -> list[Value]:
         coordinates = []

@@ -11,13 +11,13 @@ import numpy as np
 
 from ...ir.devices import span_of
 from ...ir.dtypes import name_of
-from ...ir.plan import Buffer, Operand
+from ...ir.plan import Buffer, MemRef
 from ...lang.builder import Builder, Value
 from ...lang.c import print_c
 from ...lang.dialects import Dialect
 from ...lang.groups import group_number, item_in_group, next_word
 from ...lang.memory import Pointer
-from ...lang.program import Program, Type
+from ...lang.program import Function, Type
 from .. import cache
 from ..shared.arguments import Leaf, outline, received
 from .driver import Source
@@ -31,7 +31,7 @@ _NARROW = 1 << 30
 
 def fault(step: int) -> Fault:
     flag, index = (
-        Operand(FAULT_BUFFER, at, (), np.dtype(type), ()) for at, type in ((0, "int32"), (8, "int64"))
+        MemRef(FAULT_BUFFER, at, (), np.dtype(type), ()) for at, type in ((0, "int32"), (8, "int64"))
     )
     return Fault(flag, index, step + 1)
 
@@ -57,7 +57,7 @@ class Launch:
 
     @functools.cached_property
     def index(self) -> Type:
-        operands = (leaf for leaf in self.arrays if isinstance(leaf, Operand))
+        operands = (leaf for leaf in self.arrays if isinstance(leaf, MemRef))
         spans = (len(span_of(0, operand.shape, operand.strides, 1)) for operand in operands)
         largest = max(self.groups * self.group_size, _largest(self.arguments), *spans)
         return Type("int32" if largest < _NARROW else "int64")
@@ -77,7 +77,7 @@ class Launch:
     def _text(self, name: str, dialect: Dialect) -> str:
         return print_c(self.trace(), name, dialect, self.group_size, self.index)
 
-    def trace(self) -> Program:
+    def trace(self) -> Function:
         k = Builder(index=self.index)
 
         def read(leaf: Leaf) -> Value | Pointer:

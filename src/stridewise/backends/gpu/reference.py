@@ -27,8 +27,8 @@ class Reference(GpuAlgorithm):
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return False
 
-    def launch(self, step: Step, load: Expression, number: int) -> LibraryCall:
-        return LibraryCall(self._compute, (*step.epilogue.results, *load.operands, *step.weights))
+    def launch(self, step: Step, prologue: Expression, number: int) -> LibraryCall:
+        return LibraryCall(self._compute, (*step.epilogue.results, *prologue.operands, *step.weights))
 
     def _compute(self, queue: Queue, y: DeviceArray, *inputs: DeviceArray) -> None:
         queue.wait()

@@ -62,9 +62,9 @@ class Tensor(NamedTuple):
             # Whole vectors, of which the last slides back.
             last = (lanes - 1) * stride + 1 - lanes
             starts = [*range(0, last, lanes), last]
-            cells = [start + lane for start in starts for lane in range(lanes)]
+            elements = [start + lane for start in starts for lane in range(lanes)]
             whole = join([(self.data + start).load(lanes) for start in starts])
-            return whole.shuffle([cells.index(lane * stride) for lane in range(lanes)])
+            return whole.shuffle([elements.index(lane * stride) for lane in range(lanes)])
         return join([(self.data + _clamp(lane, count) * stride).load() for lane in range(lanes)])
 
     def store(self, value: Value, count: Int | None = None) -> None:
@@ -95,7 +95,7 @@ class Fused(NamedTuple):
 
     @staticmethod
     def writing(tensor: Tensor) -> Fused:
-        return Fused(Formula((Term("anchor", tensor.data.storage),), (0,)), (), (tensor,), ())
+        return Fused(Formula((Term("main", tensor.data.storage),), (0,)), (), (tensor,), ())
 
     def _each(self, change: Callable[[Tensor], Tensor]) -> Fused:
         return Fused(
@@ -133,11 +133,11 @@ class Fused(NamedTuple):
         )
         return self._replace(operands=tuple(operands))
 
-    def evaluate(self, k: Builder, operands: Sequence[Value], anchor: Value | None = None) -> list[Value]:
+    def evaluate(self, k: Builder, operands: Sequence[Value], main: Value | None = None) -> list[Value]:
         values: list[Value] = []
         for operation, dtype, arguments, number in self.formula.terms:
-            if operation == "anchor" and anchor is not None:
-                values.append(anchor)
+            if operation == "main" and main is not None:
+                values.append(main)
             elif operation == "operand":
                 values.append(operands[int(number)])
             elif operation == "literal":
@@ -153,16 +153,16 @@ class Fused(NamedTuple):
     def load(self, k: Builder, lanes: int = 1, count: Int | None = None) -> Value:
         """The value of a load expression."""
         (value,) = self.evaluate(k, [tensor.load(lanes, count) for tensor in self.operands])
-        return value.spread(lanes)
+        return value.splat(lanes)
 
     def store(
-        self, k: Builder, lanes: int, count: Int | None = None, anchor: Value | None = None
+        self, k: Builder, lanes: int, count: Int | None = None, main: Value | None = None
     ) -> list[Value]:
         """Runs an epilogue on one vector. Returns the values that are left for side sums."""
-        values = self.evaluate(k, [tensor.load(lanes, count) for tensor in self.operands], anchor)
+        values = self.evaluate(k, [tensor.load(lanes, count) for tensor in self.operands], main)
         for tensor, value in zip(self.results, values):
-            tensor.store(value.spread(lanes), count)
-        return [value.spread(lanes) for value in values[len(self.results) :]]
+            tensor.store(value.splat(lanes), count)
+        return [value.splat(lanes) for value in values[len(self.results) :]]
 
     def store_tile(
         self,

@@ -14,16 +14,16 @@ import numpy as np
 
 from ...ir.dtypes import name_of
 from ...ir.node import Host
-from ...ir.plan import Operand
+from ...ir.plan import MemRef
 
-Leaf = int | Operand | Host
+Leaf = int | MemRef | Host
 
 
 class Fixed(int):
     """A number among a kernel's arguments that is compiled in."""
 
 
-class Streamed(Operand):
+class Streamed(MemRef):
     """An array so large that no cache would keep it."""
 
 
@@ -31,7 +31,7 @@ class LibraryCall(NamedTuple):
     """A step that runs in Python, on views of its operands."""
 
     function: Callable[..., None]
-    operands: tuple[Operand, ...]
+    operands: tuple[MemRef, ...]
 
 
 def outline(tree: Any, leaves: list[Leaf]) -> object:
@@ -41,7 +41,7 @@ def outline(tree: Any, leaves: list[Leaf]) -> object:
         return "int"
     if isinstance(tree, tuple):
         return tuple([outline(branch, leaves) for branch in tree])
-    if isinstance(tree, (Operand, np.ndarray)):
+    if isinstance(tree, (MemRef, np.ndarray)):
         leaves.append(tree)
         return name_of(tree.dtype) + "!" * (type(tree) is Streamed)
     return tree
@@ -52,4 +52,4 @@ def received(tree: Any, read: Callable[[Leaf], Any]) -> Any:
     if isinstance(tree, tuple):
         branches = [received(branch, read) for branch in tree]
         return type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches)
-    return read(tree) if type(tree) is int or isinstance(tree, (Operand, np.ndarray)) else tree
+    return read(tree) if type(tree) is int or isinstance(tree, (MemRef, np.ndarray)) else tree

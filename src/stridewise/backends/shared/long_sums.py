@@ -43,19 +43,21 @@ def lower(node: Node, conv: Conv, lower_conv: Callable[[Node], Node]) -> Node:
     x, w = node.inputs
     axis = max(range(1, w.ndim), key=w.shape.__getitem__)
     halves = []
-    for cells in (range(w.shape[axis] // 2), range(w.shape[axis] // 2, w.shape[axis])):
+    for elements in (range(w.shape[axis] // 2), range(w.shape[axis] // 2, w.shape[axis])):
         if axis == 1:
             by_group = reshape(x, (x.shape[0], conv.groups, w.shape[1], *x.shape[2:]))
-            seen = reshape(cut(by_group, {2: cells}), (x.shape[0], conv.groups * len(cells), *x.shape[2:]))
+            seen = reshape(
+                cut(by_group, {2: elements}), (x.shape[0], conv.groups * len(elements), *x.shape[2:])
+            )
             half = conv
         else:
             a = conv.windows[axis - 2]
-            start = cells.start * a.dilation - a.before
-            sources, window = window_over(a.length, start, a.outputs, len(cells), a.stride, a.dilation)
+            start = elements.start * a.dilation - a.before
+            sources, window = window_over(a.length, start, a.outputs, len(elements), a.stride, a.dilation)
             if window is None:
                 halves.append(broadcast(scalar(0, node.dtype), node.shape))
                 continue
             windows = (*conv.windows[: axis - 2], window, *conv.windows[axis - 1 :])
             seen, half = cut(x, {axis: sources}), replace(conv, windows=windows)
-        halves.append(lower_conv(apply(half, seen, cut(w, {axis: cells}))))
+        halves.append(lower_conv(apply(half, seen, cut(w, {axis: elements}))))
     return elementwise("add", *halves)

@@ -9,7 +9,7 @@ from ...ir.backend import Algorithm
 from ...ir.dtypes import name_of
 from ...ir.layout import Order, Shape, Strides, merge_axes
 from ...ir.node import Node, Spec
-from ...ir.plan import Expression, Formula, Operand, Term
+from ...ir.plan import Expression, Formula, MemRef, Term
 
 Run = tuple[int, ...]  # Axes that are walked as one.
 
@@ -31,7 +31,7 @@ class Lowered(Algorithm):
         return self.work
 
 
-def identity_of(node: Node, order: Order | None = None) -> tuple[str, int, Spec]:
+def standing_for(node: Node, order: Order | None = None) -> tuple[str, int, Spec]:
     """The first three fields of an algorithm that stands for `node`, and leaves its result in that order."""
     spec = node.spec if order is None else Spec.dense(node.shape, node.dtype, order)
     return node.primitive.label(), node.primitive.flops(node), spec
@@ -41,7 +41,7 @@ def extent(shape: Shape, run: Run) -> int:
     return math.prod(shape[axis] for axis in run)
 
 
-def stride_along(array: Operand | Node, run: Run) -> int:
+def stride_along(array: MemRef | Node, run: Run) -> int:
     moving = [axis for axis in run if array.shape[axis] > 1]
     return array.strides[(moving or run)[-1]] if run else 0
 
@@ -51,7 +51,7 @@ def has_even_pixels(shape: Shape, arrays: Sequence[Strides]) -> bool:
     return len(merge_axes(shape, range(2, len(shape)), arrays)) <= 1
 
 
-def crossing_run(operands: Sequence[Operand], runs: Sequence[Run], least: int) -> Run | None:
+def crossing_run(operands: Sequence[MemRef], runs: Sequence[Run], least: int) -> Run | None:
     """An axis of at least that length along which some operand is contiguous, though not along the last."""
     for array in operands:
         if stride_along(array, runs[-1]) not in (0, 1):
@@ -61,12 +61,12 @@ def crossing_run(operands: Sequence[Operand], runs: Sequence[Run], least: int) -
     return None
 
 
-def reading(array: Operand) -> Expression:
+def reading(array: MemRef) -> Expression:
     return Expression(Formula((Term("operand", name_of(array.dtype)),), (0,)), (array,))
 
 
-def writing(array: Operand) -> Expression:
-    return Expression(Formula((Term("anchor", name_of(array.dtype)),), (0,)), (), (array,))
+def writing(array: MemRef) -> Expression:
+    return Expression(Formula((Term("main", name_of(array.dtype)),), (0,)), (), (array,))
 
 
 def without_sums(expression: Expression) -> Expression:
@@ -80,9 +80,7 @@ def varying_types(*expressions: Expression) -> set[str]:
     for formula, operands, results, _ in expressions:
         varies: list[bool] = []
         for operation, dtype, arguments, number in formula.terms:
-            is_array = operation == "anchor" or (
-                operation == "operand" and any(operands[int(number)].strides)
-            )
+            is_array = operation == "main" or (operation == "operand" and any(operands[int(number)].strides))
             varies.append(is_array or any(varies[position] for position in arguments))
             types |= {dtype} if varies[-1] else set()
         types |= {name_of(result.dtype) for result in results if math.prod(result.shape) > 1}

@@ -38,10 +38,10 @@ def _from_front(indices: Host, length: int) -> Host:
 def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
     axis = single_axis(axis, x.ndim)
     if is_known(indices) and indices.size:
-        cells = _from_front(known(indices).ravel(), x.shape[axis])
-        step = int(cells[1] - cells[0]) if len(cells) > 1 else 1
-        if step > 0 and (np.diff(cells) == step).all():  # Evenly spaced cells are a view.
-            picked = cut(x, axis, slice(int(cells[0]), int(cells[-1]) + 1, step))
+        elements = _from_front(known(indices).ravel(), x.shape[axis])
+        step = int(elements[1] - elements[0]) if len(elements) > 1 else 1
+        if step > 0 and (np.diff(elements) == step).all():  # Evenly spaced cells are a view.
+            picked = cut(x, axis, slice(int(elements[0]), int(elements[-1]) + 1, step))
             return picked.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
     return sw.take(x, indices, axis)
 
@@ -65,7 +65,7 @@ def scatter_nd(x: Array, indices: Known, updates: Array, *, reduction: Literal["
     if not 0 < depth <= x.ndim or updates.shape != indices.shape[:-1] + x.shape[depth:]:
         raise ShapeError("its indices and updates do not fit its data")
     rows, row = math.prod(x.shape[:depth]), math.prod(x.shape[depth:])
-    places = [_from_front(cells, n) for cells, n in zip(indices.reshape(-1, depth).T, x.shape)]
+    places = [_from_front(elements, n) for elements, n in zip(indices.reshape(-1, depth).T, x.shape)]
     sources, count = np.arange(rows), len(places[0])
     sources[np.ravel_multi_index(places, x.shape[:depth])] = rows + np.arange(count)
     both = np.concatenate([x.reshape(rows, row), updates.reshape(count, row)])

@@ -143,7 +143,7 @@ def local_response_norm(
         raise ShapeError(f"it takes at least two axes and a positive size, not {x.ndim} and {size}")
     if not x.size:
         return x
-    before, after = (min(cells, x.shape[1] - 1) for cells in ((size - 1) // 2, size // 2))
+    before, after = (min(elements, x.shape[1] - 1) for elements in ((size - 1) // 2, size // 2))
     squares, window = (x * x).reshape(*x.shape[:2], -1).swapaxes(1, 2), before + 1 + after
     means = sw.avg_pool(squares, window, stride=1, padding=[(before, after)]).swapaxes(1, 2)
     return x * (means.reshape(x.shape) * (alpha * window / size) + bias) ** -beta

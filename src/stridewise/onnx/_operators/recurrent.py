@@ -15,13 +15,13 @@ from stridewise.onnx._values import constant
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 # From a direction's number, a step's projected input, its recurrent weight and bias, and the state,
 # to the next state. The hidden values come first in a state.
-Cell: TypeAlias = Callable[[int, Array, Array, Array, list[Array]], list[Array]]
+Element: TypeAlias = Callable[[int, Array, Array, Array, list[Array]], list[Array]]
 
 _MOST_STEPS = 4096  # Tracing and planning take about 2 ms for each.
 
 
 def _unrolled(
-    cell: Cell,
+    element: Element,
     gates: int,
     inputs: tuple[Array, Array, Array, Array, Array],
     initial: Sequence[Array],
@@ -54,7 +54,7 @@ def _unrolled(
         projected = sw.linear(x, w[d], input_bias)
         state, history = [zeros if part is None else part[d] for part in initial], {}
         for step in reversed(range(steps)) if d or direction == "reverse" else range(steps):
-            new = cell(d, projected[step], r[d], recurrent_bias, state)
+            new = element(d, projected[step], r[d], recurrent_bias, state)
             if lengths is None:
                 state, history[step] = new, new[0]
             else:
@@ -93,7 +93,7 @@ def lstm(
 ) -> Array:
     _check_activations(activations, ["sigmoid", "tanh", "tanh"])
 
-    def cell(d: int, projected: Array, r: Array, bias: Array, state: list[Array]) -> list[Array]:
+    def element(d: int, projected: Array, r: Array, bias: Array, state: list[Array]) -> list[Array]:
         def gate(total: Array, number: int, c: Array) -> Array:
             return sw.sigmoid(total if peepholes is None else total + np.split(peepholes[d], 3)[number] * c)
 
@@ -102,7 +102,7 @@ def lstm(
         c = gate(keep, 2, c) * c + gate(enter, 0, c) * np.tanh(candidate)
         return [gate(leave, 1, c) * np.tanh(c), c]
 
-    return _unrolled(cell, 4, (x, w, r, bias, lengths), [initial_h, initial_c], direction, layout)
+    return _unrolled(element, 4, (x, w, r, bias, lengths), [initial_h, initial_c], direction, layout)
 
 
 @operator("GRU", ignores=["hidden_size"], widens=True)
@@ -121,7 +121,7 @@ def gru(
 ) -> Array:
     _check_activations(activations, ["sigmoid", "tanh"])
 
-    def cell(_: int, projected: Array, r: Array, bias: Array, state: list[Array]) -> list[Array]:
+    def element(_: int, projected: Array, r: Array, bias: Array, state: list[Array]) -> list[Array]:
         (h,) = state
         new, old = np.split(projected, 3, 1), np.split(sw.linear(h, r, bias), 3, 1)
         keep, reset = sw.sigmoid(new[0] + old[0]), sw.sigmoid(new[1] + old[1])
@@ -131,4 +131,4 @@ def gru(
             recalled = sw.linear(reset * h, np.split(r, 3)[2], None if bias is None else np.split(bias, 3)[2])
         return [(1 - keep) * np.tanh(new[2] + recalled) + keep * h]
 
-    return _unrolled(cell, 3, (x, w, r, bias, lengths), [initial_h], direction, layout)
+    return _unrolled(element, 3, (x, w, r, bias, lengths), [initial_h], direction, layout)

@@ -76,9 +76,9 @@ def cumulative_sum(x: Array, axis: Known, *, exclusive: Flag = 0, reverse: Flag 
     """Each step adds the sums so far to themselves, moved twice as far as the last time."""
     along = single_axis(axis.item(), x.ndim)
 
-    def moved(y: Array, cells: int) -> Array:
-        kept = cut(y, along, slice(cells, None) if reverse else slice(-cells))
-        width = (0, cells) if reverse else (cells, 0)
+    def moved(y: Array, elements: int) -> Array:
+        kept = cut(y, along, slice(elements, None) if reverse else slice(-elements))
+        width = (0, elements) if reverse else (elements, 0)
         return sw.pad(kept, [width if a == along else (0, 0) for a in range(y.ndim)])
 
     if not x.size:

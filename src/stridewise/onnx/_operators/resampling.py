@@ -44,24 +44,24 @@ class _Axis:
 
     def positions(self, coordinates: Coordinates, dtype: Any) -> Any:
         """Where each output lies, in cells of the input."""
-        cells, last = np.arange(self.outputs, dtype=dtype), self.length - 1
-        centres = (cells + 0.5) / self.scale
+        elements, last = np.arange(self.outputs, dtype=dtype), self.length - 1
+        centres = (elements + 0.5) / self.scale
         match coordinates:
             case "asymmetric":
-                return cells / self.scale
+                return elements / self.scale
             case "tf_half_pixel_for_nn":
                 return centres
             case "align_corners":
-                return cells * last / max(self.outputs - 1, 1)
+                return elements * last / max(self.outputs - 1, 1)
             case "half_pixel_symmetric":
                 return centres - 0.5 + (self.length - self.outputs / self.scale) / 2
             case "pytorch_half_pixel" if self.outputs == 1:
-                return cells
+                return elements
             case "tf_crop_and_resize":
                 start, end = self.region
                 if self.outputs == 1:
-                    return cells + (start + end) / 2 * last
-                return start * last + cells * (end - start) * last / (self.outputs - 1)
+                    return elements + (start + end) / 2 * last
+                return start * last + elements * (end - start) * last / (self.outputs - 1)
         return centres - 0.5
 
 
@@ -82,18 +82,18 @@ class _Filter:
         """For each output, the cells that it reads and their weights."""
         positions = self._positions(axis)[:, None].clip(-axis.length, 2 * axis.length)
         if self.mode == "nearest":
-            cells, weights = self._nearest(positions, axis.scale), np.ones(positions.shape)
+            elements, weights = self._nearest(positions, axis.scale), np.ones(positions.shape)
         else:
             stretch = min(axis.scale, 1) if self.antialias else 1
             radius = math.ceil((1 if self.mode == "linear" else 2) / stretch)
             check_size([axis.outputs, 2 * radius], FLOAT64, "its filter")
-            cells = np.floor(positions) + np.arange(1 - radius, 1 + radius)
-            weights = self._weights(abs(cells - positions) * stretch)
+            elements = np.floor(positions) + np.arange(1 - radius, 1 + radius)
+            weights = self._weights(abs(elements - positions) * stretch)
             if self.excludes_outside:
-                weights = weights * ((cells >= 0) & (cells < axis.length))
+                weights = weights * ((elements >= 0) & (elements < axis.length))
             totals = weights.sum(1, keepdims=True)
             weights = weights / np.where(totals == 0, 1, totals)
-        return cells.clip(0, axis.length - 1).astype(np.int64), weights
+        return elements.clip(0, axis.length - 1).astype(np.int64), weights
 
     def _nearest(self, positions: Host, scale: float) -> Any:
         match self.rounding or ("ceil" if scale < 1 else "floor"):
@@ -123,8 +123,8 @@ def _resized(x: Array, axes: dict[int, _Axis], how: _Filter) -> Array:
         raise ShapeError(f"it cannot fill shape {shape} from no cells")
     tables = {a: how.table(axis) for a, axis in axes.items() if axis != _Axis(axis.length, axis.length, 1)}
     if how.mode == "nearest" and not is_float(x.dtype):
-        for a, (cells, _) in tables.items():
-            x = sw.take(x, cells.ravel(), a)
+        for a, (elements, _) in tables.items():
+            x = sw.take(x, elements.ravel(), a)
     if not tables or (how.mode == "nearest" and not is_float(x.dtype)):
         return x
     taps = tuple(table_taps(length, *tables[a]) if a in tables else None for a, length in enumerate(x.shape))
@@ -228,8 +228,8 @@ def grid_sample(
 ) -> Array:
     name = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
 
-    def sampled(cells: Array) -> Array:
-        real = cells if is_float(cells.dtype) else cells.astype(FLOAT64)
+    def sampled(elements: Array) -> Array:
+        real = elements if is_float(elements.dtype) else elements.astype(FLOAT64)
         y = sw.grid_sample(
             real, grid, mode=name, padding_mode=padding_mode, align_corners=bool(align_corners)
         )

@@ -28,7 +28,7 @@ class _Window(NamedTuple):
 
     @property
     def reach(self) -> list[int]:
-        return [(cells - 1) * gap + 1 for cells, gap in zip(self.size, self.dilation)]
+        return [(elements - 1) * gap + 1 for elements, gap in zip(self.size, self.dilation)]
 
     @property
     def options(self) -> dict[str, Any]:
@@ -41,16 +41,16 @@ def _window(x: Array, size: Ints, strides: Ints, dilations: Ints, pads: Ints, au
     if len(pads) not in (0, 2 * rank):
         raise ShapeError(f"its pads {pads} must be two numbers for each of {rank} spatial axes")
     named = {"kernel_shape": size, "strides": strides or 1, "dilations": dilations or 1}
-    cells, steps, gaps = (sizes(value, name, rank) for name, value in named.items())
+    elements, steps, gaps = (sizes(value, name, rank) for name, value in named.items())
     explicit = list(zip(pads, pads[rank:])) if pads and auto_pad == "NOTSET" else [0] * rank
     wanted = ["same"] * rank if auto_pad.startswith("SAME") else explicit
     padding = [
         padding_pair(width, length, (n - 1) * gap, step, odd_first=auto_pad == "SAME_LOWER")
-        for width, length, n, step, gap in zip(wanted, lengths, cells, steps, gaps)
+        for width, length, n, step, gap in zip(wanted, lengths, elements, steps, gaps)
     ]
     padded = [length + sum(width) for length, width in zip(lengths, padding)]
     check_size([*x.shape[:2], *padded], x.dtype, "its padded input")
-    return _Window(cells, steps, gaps, padding)
+    return _Window(elements, steps, gaps, padding)
 
 
 def _kernel(w: Array, kernel_shape: Ints) -> Ints:
@@ -111,10 +111,10 @@ def conv_transpose(
     window = window._replace(
         padding=[(before, max(0, after - e)) for e, (before, after) in zip(extra, crops)]
     )
-    if all(cells < step for cells, step in zip(added, window.stride)):
+    if all(elements < step for elements, step in zip(added, window.stride)):
         return sw.conv_transpose(x, w, bias, output_padding=added, groups=group, **window.options)
     y = sw.conv_transpose(x, w, groups=group, **window.options)
-    y = sw.pad(y, [(0, 0), (0, 0), *((0, cells) for cells in added)])
+    y = sw.pad(y, [(0, 0), (0, 0), *((0, elements) for elements in added)])
     return y if bias is None else y + per_channel(bias, y, "its bias")
 
 

@@ -10,24 +10,24 @@ from typing import Self
 from ....ir.dtypes import name_of
 from ....ir.layout import Strides, ceil_div, channels_last
 from ....ir.node import Node, Spec, apply
-from ....ir.plan import Expression, Operand, Step, is_light
+from ....ir.plan import Expression, MemRef, Step, is_light
 from ....primitives.elementwise import in_order
 from ....primitives.views import reshape, transpose
 from ...shared.access import Tensor
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
-from ...shared.steps import has_even_pixels, identity_of, stride_along
+from ...shared.steps import has_even_pixels, standing_for, stride_along
 from ...shared.summation import MOST_TERMS
 from .. import isa
 from ..algorithm import MANY_TASKS, CpuAlgorithm, bind, is_channels_first, lanes_for, with_channels_inside
 from ..fused_depthwise import schedule as fused_depthwise
-from ..gemm.schedule import ConvProduct
-from ..gemm.tiling import FAR_BYTES, SUMS_IN_FLIGHT
+from ..gemm.schedule import ConvGemm
+from ..gemm.tiling import L2_BYTES, SUMS_IN_FLIGHT
 from ..launch import Launch
-from ..loops import Cut, Grid, Stream
+from ..loops import Grid, Partition, Prefetcher
 from ..pad.schedule import padded
-from .kernel import StripArguments, StripSchedule, strips
-from .tables import Axis, Tables, cut_into_blocks, other_axes
+from .kernel import DepthwiseArguments, DepthwiseSchedule, depthwise
+from .tables import DepthwiseAxis, Tables, cut_into_blocks, other_axes
 
 # The columns of a chunk are flags in one 64-bit word.
 _MOST_COLUMNS = 62
@@ -38,7 +38,7 @@ _MOST_SCRATCH = 4 << 20
 # A block of this many outputs is worth a partial sum of its own.
 _SUMMED_TERMS = 48
 # A pair's scratch holds a few windows of whole rows. Where that is more than this, it is in no cache.
-_MOST_PAIRED_BYTES = 16 * FAR_BYTES
+_MOST_PAIRED_BYTES = 16 * L2_BYTES
 # Turning is unrolled over a vector's inputs, for at most this many squares.
 _MOST_SQUARES = 16
 # Arrays this large come from beyond the caches.
@@ -47,21 +47,21 @@ _PREFETCHED_BYTES = 4 << 20
 _WIDE_WINDOW = 80
 
 
-class StripAlgorithm(CpuAlgorithm):
+class DepthwiseAlgorithm(CpuAlgorithm):
     """What the forward kernel and the weight gradient's share."""
 
-    axes: tuple[Axis, ...]
-    schedule: StripSchedule
+    axes: tuple[DepthwiseAxis, ...]
+    schedule: DepthwiseSchedule
     images: int
     channels: int
 
     @property
     def name(self) -> str:
-        return "turned strips" if self.schedule.is_turned else "strips"
+        return "packed depthwise" if self.schedule.is_packed else "depthwise"
 
-    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+    def takes_prologue(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         x = node.inputs[0]
-        if self.schedule.is_turned:  # Each value is loaded once, but for the edges of blocks.
+        if self.schedule.is_packed:  # Each value is loaded once, but for the edges of blocks.
             along_rows = is_channels_first(x) and all(strides[-1] in (0, 1) for strides in operands)
             return along_rows and has_even_pixels(x.shape, operands)
         is_depthwise = self.schedule.group_inputs == 1
@@ -72,93 +72,95 @@ class StripAlgorithm(CpuAlgorithm):
         return ceil_div(self.channels, self.schedule.channels)
 
     @property
-    def cells(self) -> int:
+    def elements(self) -> int:
         """The outputs of one plane."""
         return math.prod(axis.outputs for axis in self.axes)
 
     @property
-    def cell_work(self) -> int:
+    def element_work(self) -> int:
         """Vector operations for one vector of outputs."""
         return self.schedule.group_inputs * math.prod(axis.size for axis in self.axes)
 
     def tables(self, slides: bool = False) -> Tables:
         """A turned block is as large as the cache allows. Any other is a line, or what is worth a task."""
         s, lanes = self.schedule, self.schedule.reducer.lanes
-        if s.is_turned:
-            inputs_each = math.prod(axis.length for axis in self.axes) / self.cells
-            fitting = int(FAR_BYTES / ((inputs_each * s.turned_width + lanes) * self.result.dtype.itemsize))
-            shared = self.cells // ceil_div(MANY_TASKS, self.images * self.vectors)
-            size = max(min(fitting, MOST_TERMS, max(shared, LEAST_WORK // self.cell_work)), lanes)
+        if s.is_packed:
+            inputs_each = math.prod(axis.length for axis in self.axes) / self.elements
+            fitting = int(L2_BYTES / ((inputs_each * s.packed_width + lanes) * self.result.dtype.itemsize))
+            shared = self.elements // ceil_div(MANY_TASKS, self.images * self.vectors)
+            size = max(min(fitting, MOST_TERMS, max(shared, LEAST_WORK // self.element_work)), lanes)
         else:
-            line = self.axes[-1].outputs if self.axes[1:] else self.cells * self.images // MANY_TASKS
-            summed = min(_SUMMED_TERMS, 2 * self.cells * self.images // MANY_TASKS)
-            size = min(MOST_TERMS, max(line, summed, LEAST_WORK // (self.cell_work * self.vectors), 1))
-        return cut_into_blocks(self.axes, s.outputs, size, lanes if s.is_turned else 0, slides)
+            line = self.axes[-1].outputs if self.axes[1:] else self.elements * self.images // MANY_TASKS
+            summed = min(_SUMMED_TERMS, 2 * self.elements * self.images // MANY_TASKS)
+            size = min(MOST_TERMS, max(line, summed, LEAST_WORK // (self.element_work * self.vectors), 1))
+        return cut_into_blocks(self.axes, s.outputs, size, lanes if s.is_packed else 0, slides)
 
     def scratch_bytes(self, tables: Tables) -> int:
         spans = tables.blocks[:, 5::2] - tables.blocks[:, 4::2]
-        widths = self.schedule.turned_width, self.schedule.reducer.lanes
+        widths = self.schedule.packed_width, self.schedule.reducer.lanes
         return int((spans @ widths).max()) * self.result.dtype.itemsize
 
-    def turned(self, keep_order: bool, *arrays: Node) -> Self | None:
+    def packed(self, keep_order: bool, *arrays: Node) -> Self | None:
         """The algorithm that works on copies, if it pays and the planes are neither tiny nor vast."""
         s = self.schedule
-        taps = math.prod(axis.size for axis in self.axes) / math.prod(axis.spread for axis in self.axes)
+        taps = math.prod(axis.size for axis in self.axes) / math.prod(
+            axis.input_dilation for axis in self.axes
+        )
         pays = taps >= _WIDE_WINDOW or (keep_order and any(map(is_channels_first, arrays)))
         is_regular = all(
             1 in (x.strides[1], x.strides[-1]) and has_even_pixels(x.shape, [x.strides]) for x in arrays
         )
         if (
             not (pays and is_regular)
-            or min(self.cells, math.prod(a.length for a in self.axes)) < s.reducer.lanes
+            or min(self.elements, math.prod(a.length for a in self.axes)) < s.reducer.lanes
         ):
             return None
-        if s.turned_width > _MOST_SQUARES * s.reducer.lanes:
+        if s.packed_width > _MOST_SQUARES * s.reducer.lanes:
             return None
-        turned = replace(self, schedule=s._replace(is_turned=True))
-        return turned if turned.scratch_bytes(turned.tables()) <= _MOST_SCRATCH else None
+        packed = replace(self, schedule=s._replace(is_packed=True))
+        return packed if packed.scratch_bytes(packed.tables()) <= _MOST_SCRATCH else None
 
     def arguments(
         self, tables: Tables, x: Expression, y: Expression, w: Tensor, grid: tuple[int, int]
-    ) -> StripArguments:
+    ) -> DepthwiseArguments:
         """`grid` is the parts, and the blocks of vectors."""
-        is_turned, last, blocks = self.schedule.is_turned, self.axes[-1], len(tables.blocks)
+        is_packed, last, blocks = self.schedule.is_packed, self.axes[-1], len(tables.blocks)
 
-        def strides(array: Operand) -> Strides:
+        def strides(array: MemRef) -> Strides:
             image, channel, *spatial = array.strides
-            if not is_turned:
+            if not is_packed:
                 return image, *spatial, channel
-            cell = stride_along(array, tuple(range(2, len(array.shape))))
-            return image, Fixed(1) if channel == 1 else channel, cell
+            element = stride_along(array, tuple(range(2, len(array.shape))))
+            return image, Fixed(1) if channel == 1 else channel, element
 
         arrays = [x.operands[0], *y.results, *(array for array in y.operands if array.strides[-1])]
-        streams = [Stream(0, 0)] * len(arrays)
-        if not is_turned and grid[1] == 1 and sum(array.nbytes for array in arrays) >= _PREFETCHED_BYTES:
+        streams = [Prefetcher(0, 0)] * len(arrays)
+        if not is_packed and grid[1] == 1 and sum(array.nbytes for array in arrays) >= _PREFETCHED_BYTES:
             streams = self._streams(*arrays)
-        return StripArguments(
+        return DepthwiseArguments(
             bind(x, strides),
-            bind(y, strides, tiled=not is_turned),
+            bind(y, strides, tiled=not is_packed),
             w,
             # Turned, neighbouring tasks go on through the same planes. Otherwise they share lines of x.
-            Grid.of(grid, (1, 0) if is_turned and blocks > 1 else (0, 1)),
-            parts=Cut.of(self.images * blocks, grid[0]),
-            vector_blocks=Cut.of(self.vectors, grid[1]),
+            Grid.of(grid, (1, 0) if is_packed and blocks > 1 else (0, 1)),
+            parts=Partition.of(self.images * blocks, grid[0]),
+            vector_blocks=Partition.of(self.vectors, grid[1]),
             blocks=tables.blocks,
             block_count=blocks,
             others=other_axes(self.axes),
-            strips=tables.strips,
+            tiles=tables.tiles,
             spacing=Fixed(1) if last.dilation == 1 else last.spacing,
             dilation=Fixed(1) if last.dilation == 1 else last.dilation,
             vectors=self.vectors,
             streams=tuple(streams),
         )
 
-    def _streams(self, x: Operand, *ys: Operand) -> list[Stream]:
+    def _streams(self, x: MemRef, *ys: MemRef) -> list[Prefetcher]:
         """They lead to the first row that a line does not need, or in one dimension by two strips."""
         *others, last = self.axes
         if others:
             below = sum(
-                (a.size - 1) * a.dilation // a.spread * step for a, step in zip(others, x.strides[2:])
+                (a.size - 1) * a.dilation // a.input_dilation * step for a, step in zip(others, x.strides[2:])
             )
             leads = [below + x.strides[-2], *(y.strides[-2] for y in ys)]
         else:
@@ -167,72 +169,73 @@ class StripAlgorithm(CpuAlgorithm):
                 (ahead * last.stride + last.size * last.dilation) * x.strides[-1],
                 *(ahead * y.strides[-1] for y in ys),
             ]
-        lines = self.images * self.cells // last.outputs
+        lines = self.images * self.elements // last.outputs
         visits = lines * ceil_div(last.outputs, self.schedule.outputs) * self.vectors
-        return [Stream(lead, ceil_div(array.nbytes, visits)) for lead, array in zip(leads, (x, *ys))]
+        return [Prefetcher(lead, ceil_div(array.nbytes, visits)) for lead, array in zip(leads, (x, *ys))]
 
 
-class Strips(StripAlgorithm):
+class Depthwise(DepthwiseAlgorithm):
     """Inputs: x, and packed weights."""
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
-        return not self.schedule.is_turned or has_even_pixels(node.shape, operands)
+        return not self.schedule.is_packed or has_even_pixels(node.shape, operands)
 
     def takes_producers(self, node: Node, chain: Sequence[Node]) -> bool:
         """One product that widens its input, where a vector of outputs needs only the same channels."""
         s, x, (producer, *others) = self.schedule, node.inputs[0], chain
-        product = producer.primitive
-        if (
-            others
-            or not isinstance(product, ConvProduct)
-            or product.groups > 1
-            or product.reading == "staged"
-        ):
+        gemm = producer.primitive
+        if others or not isinstance(gemm, ConvGemm) or gemm.groups > 1 or gemm.addressing == "packed":
             return False
         is_aligned = s.group_inputs == s.group_outputs and s.channels == s.reducer.lanes >= s.group_inputs
-        is_plain = len(self.axes) == 2 and not s.is_turned and x.spec == producer.spec
+        is_plain = len(self.axes) == 2 and not s.is_packed and x.spec == producer.spec
         rows = 4 * ((self.axes[0].size - 1) * self.axes[0].dilation + 1)
-        fits = rows * x.shape[-1] * product.tile.columns * x.dtype.itemsize <= _MOST_PAIRED_BYTES
+        fits = rows * x.shape[-1] * gemm.tile.columns * x.dtype.itemsize <= _MOST_PAIRED_BYTES
         return is_aligned and is_plain and fits and producer.inputs[1].shape[-2] < x.shape[1]
 
-    def partial_sums(self, node: Node) -> int | None:
-        return None if self.schedule.is_turned else len(self.tables().blocks)
+    def reduction_splits(self, node: Node) -> int | None:
+        return None if self.schedule.is_packed else len(self.tables().blocks)
 
-    def launch(self, step: Step, load: Expression) -> Launch:
+    def launch(self, step: Step, prologue: Expression) -> Launch:
         tables, (w,) = self.tables(), step.weights
         parts, vector_blocks = self.images * len(tables.blocks), self.vectors
-        if not self.schedule.is_turned:
-            worthwhile = self.images * self.cells * self.cell_work * self.vectors // (parts * LEAST_WORK)
+        if not self.schedule.is_packed:
+            worthwhile = (
+                self.images * self.elements * self.element_work * self.vectors // (parts * LEAST_WORK)
+            )
             vector_blocks = max(1, min(ceil_div(MANY_TASKS, parts), worthwhile, self.vectors // 4))
         weights = Tensor(w, (Fixed(0), w.strides[0]))
-        arguments = self.arguments(tables, load, step.epilogue, weights, (parts, vector_blocks))
+        arguments = self.arguments(tables, prologue, step.epilogue, weights, (parts, vector_blocks))
         tasks, scratch = parts * vector_blocks, self.scratch_bytes(tables)
-        alone = Launch(strips, self.schedule, arguments, tasks, scratch, flushes_denormals=True)
+        alone = Launch(depthwise, self.schedule, arguments, tasks, scratch, flushes_denormals=True)
         return fused_depthwise.launch(step, alone, self.axes, tables.blocks) if step.producers else alone
 
 
-def schedule_for(y: Node, axis: Axis, group: tuple[int, int], most: int = SUMS_IN_FLIGHT) -> StripSchedule:
+def schedule_for(
+    y: Node, axis: DepthwiseAxis, group: tuple[int, int], most: int = SUMS_IN_FLIGHT
+) -> DepthwiseSchedule:
     """`group` is a group's inputs and outputs, and `most` bounds the outputs of a strip."""
-    lanes, (inputs, outputs), spread = lanes_for(y.dtype), group, axis.spread
+    lanes, (inputs, outputs), input_dilation = lanes_for(y.dtype), group, axis.input_dilation
     # Beside the strip, registers hold a chunk's weights, the column, and the column permuted.
     room = min(isa.current().registers - SUMS_IN_FLIGHT - 1 - (inputs * outputs > 1), 16)
     chunk = ceil_div(axis.size, ceil_div(axis.size, room))
-    if chunk < axis.size and spread > 1:  # Each chunk must start at the same phase.
-        chunk = room // spread * spread
+    if chunk < axis.size and input_dilation > 1:  # Each chunk must start at the same phase.
+        chunk = room // input_dilation * input_dilation
     channels = lanes // outputs * outputs or lanes
-    return StripSchedule(
+    return DepthwiseSchedule(
         Reducer("sum", name_of(y.dtype), lanes),
-        outputs=min(most // spread * spread, (_MOST_COLUMNS - chunk) // axis.column_stride + 1),
+        outputs=min(
+            most // input_dilation * input_dilation, (_MOST_COLUMNS - chunk) // axis.column_stride + 1
+        ),
         stride=axis.column_stride,
         size=axis.size,
         chunk=chunk,
-        spread=spread,
-        phase=axis.before % spread,
+        input_dilation=input_dilation,
+        phase=axis.before % input_dilation,
         group_inputs=inputs,
         group_outputs=outputs,
         channels=channels,
         tail=y.shape[1] % channels,
-        is_turned=False,
+        is_packed=False,
     )
 
 
@@ -245,7 +248,9 @@ def suits(groups: int, inputs: int, outputs: int, lanes: int) -> bool:
     return inputs <= lanes or 2 * outputs > lanes
 
 
-def lower_conv(node: Node, x: Node, w: Node, axes: Sequence[Axis], groups: int, keep_order: bool) -> Node:
+def lower_conv(
+    node: Node, x: Node, w: Node, axes: Sequence[DepthwiseAxis], groups: int, keep_order: bool
+) -> Node:
     """`node` is a convolution of x with w along these axes, or a transposed one that amounts to it."""
     outputs, inputs, *window = w.shape
     s = schedule_for(node, axes[-1], (inputs, outputs // groups))
@@ -254,9 +259,9 @@ def lower_conv(node: Node, x: Node, w: Node, axes: Sequence[Axis], groups: int, 
     w = reshape(w, (w.shape[0] // s.channels, s.channels, inputs, *window))
     w = padded(w, {1: (0, s.reducer.lanes - s.channels)})
     w = in_order(transpose(w, (0, *range(3, w.ndim - 1), 2, w.ndim - 1, 1)))
-    algorithm = Strips(*identity_of(node, channels_last(node.ndim)), tuple(axes), s, *node.shape[:2])
-    if not (turned := algorithm.turned(keep_order, x)):
+    algorithm = Depthwise(*standing_for(node, channels_last(node.ndim)), tuple(axes), s, *node.shape[:2])
+    if not (packed := algorithm.packed(keep_order, x)):
         return apply(algorithm, with_channels_inside(x), w)
     if keep_order and is_channels_first(x):
-        turned = replace(turned, result=Spec.dense(node.shape, node.dtype))
-    return apply(turned, x, w)
+        packed = replace(packed, result=Spec.dense(node.shape, node.dtype))
+    return apply(packed, x, w)

@@ -22,10 +22,10 @@ from ...shared.reducer import Reducer
 from ...shared.summation import BlockedSums
 from ..gemm.kernel import WindowAxis
 from ..launch import Tasks
-from ..loops import Cut, Grid, unravel
+from ..loops import Grid, Partition, unravel
 
 
-class PlaneSchedule(NamedTuple):
+class DirectNchwSchedule(NamedTuple):
     reducer: Reducer
     outputs: int  # Channels in a tile.
     width: int  # Slots in a tile. In the weight gradient, taps.
@@ -34,16 +34,16 @@ class PlaneSchedule(NamedTuple):
     is_long: bool = False  # Whether the sums need blocks.
 
 
-class PlaneArguments(NamedTuple):
+class DirectNchwArguments(NamedTuple):
     x: Tensor  # Axes (image, group, channel, depth, row, column)
     y: Fused  # Likewise. For the weight gradient it loads dy.
     w: Tensor  # (part, group, output, tap of a channel)
     grid: Grid  # (part, group, block of outputs)
-    parts: Cut  # Of the patches. Each is a part of its own, but in the weight gradient.
+    parts: Partition  # Of the patches. Each is a part of its own, but in the weight gradient.
     patches: tuple[Int, ...]  # (image, depth, band, range of columns)
-    bands: Cut
-    ranges: Cut
-    output_blocks: Cut  # In tiles.
+    bands: Partition
+    ranges: Partition
+    output_blocks: Partition  # In tiles.
     windows: tuple[WindowAxis, ...]
     column_step: Int  # Between the input cells of one phase.
     inputs: Int
@@ -65,7 +65,7 @@ class _Patch(NamedTuple):
 
 
 @contextmanager
-def _patches(k: Builder, tasks: Tasks, s: PlaneSchedule, a: PlaneArguments) -> Iterator[_Patch]:
+def _patches(k: Builder, tasks: Tasks, s: DirectNchwSchedule, a: DirectNchwArguments) -> Iterator[_Patch]:
     target = a.y.with_scalars_loaded()
     with k.loop(tasks.first, tasks.end) as task:
         part, group, output_block = a.grid.coordinates(task)
@@ -95,8 +95,8 @@ def _patches(k: Builder, tasks: Tasks, s: PlaneSchedule, a: PlaneArguments) -> I
 
 def _stage(
     k: Builder,
-    s: PlaneSchedule,
-    a: PlaneArguments,
+    s: DirectNchwSchedule,
+    a: DirectNchwArguments,
     x: Tensor,
     origin: list[Value],
     rows: Value,
@@ -112,18 +112,18 @@ def _stage(
         with k.loop(across.stride) as phase:
             staged_row = (channel * deep.size + tap) * a.staged_rows + row
             line = copy + (staged_row * across.stride + phase) * a.pitch
-            cells = Tensor(x.moved(channel, depth, top + row, left + phase).data, (a.column_step,))
+            elements = Tensor(x.moved(channel, depth, top + row, left + phase).data, (a.column_step,))
             low, high = (
                 at_most(_steps_to(edge - left - phase, across.stride), a.pitch) for edge in (0, across.length)
             )
             high = select(is_inside, high, low)
             with k.loop(0, low, lanes) as at:
                 (line + at).store(fill)
-            with k.when(high - low >= lanes), k.loop(low, high, lanes) as cell:
-                at = at_most(cell, high - lanes)
-                (line + at).store(cells.moved(at).load(lanes).spread(lanes))
+            with k.when(high - low >= lanes), k.loop(low, high, lanes) as element:
+                at = at_most(element, high - lanes)
+                (line + at).store(elements.moved(at).load(lanes).splat(lanes))
             with k.when(high - low < lanes), k.loop(low, high) as at:
-                (line + at).store(cells.moved(at).load())
+                (line + at).store(elements.moved(at).load())
             with k.loop(high, a.pitch, lanes) as at:
                 (line + at).store(fill)
 
@@ -132,7 +132,7 @@ def _steps_to(distance: Value, stride: Int) -> Value:
     return (at_least(distance, 0) + stride - 1) // stride
 
 
-def planes(k: Builder, tasks: Tasks, s: PlaneSchedule, a: PlaneArguments) -> None:
+def direct_nchw(k: Builder, tasks: Tasks, s: DirectNchwSchedule, a: DirectNchwArguments) -> None:
     """The last slot of a row slides back over the one before, and slots past the patch repeat its last."""
     lanes = s.reducer.lanes
     with _patches(k, tasks, s, a) as patch:
@@ -183,7 +183,9 @@ def planes(k: Builder, tasks: Tasks, s: PlaneSchedule, a: PlaneArguments) -> Non
                         )
 
 
-def plane_gradients(k: Builder, tasks: Tasks, s: PlaneSchedule, a: PlaneArguments) -> None:
+def direct_nchw_weight_gradient(
+    k: Builder, tasks: Tasks, s: DirectNchwSchedule, a: DirectNchwArguments
+) -> None:
     """A tile is a few outputs by a few taps, each a dot product. Each part has weights of its own."""
     lanes = s.reducer.lanes
     with k.loop(tasks.first, tasks.end) as task:

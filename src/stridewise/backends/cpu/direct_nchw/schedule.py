@@ -12,7 +12,7 @@ import numpy as np
 from ....ir.dtypes import name_of
 from ....ir.layout import Strides, ceil_div, round_up
 from ....ir.node import Host, Node, Spec, apply
-from ....ir.plan import Expression, Operand, Step
+from ....ir.plan import Expression, MemRef, Step
 from ....primitives.contraction import Convolution
 from ....primitives.elementwise import in_order
 from ....primitives.geometry import Window, Windows
@@ -20,16 +20,16 @@ from ....primitives.views import reshape
 from ...shared.access import Tensor
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
-from ...shared.steps import has_even_pixels, identity_of, reading, stride_along
+from ...shared.steps import has_even_pixels, reading, standing_for, stride_along
 from ...shared.summation import MOST_TERMS
 from .. import isa
 from ..algorithm import MANY_TASKS, CpuAlgorithm, bind, in_three_axes, lanes_for, small_stride, tensor
 from ..gemm.kernel import WindowAxis
-from ..gemm.tiling import FAR_BYTES, LEAST_WORK
+from ..gemm.tiling import L2_BYTES, LEAST_WORK
 from ..launch import Launch
-from ..loops import Cut, Grid
-from ..reduce.schedule import sum_parts
-from .kernel import PlaneArguments, PlaneSchedule, plane_gradients, planes
+from ..loops import Grid, Partition
+from ..reduce.schedule import sum_splits
+from .kernel import DirectNchwArguments, DirectNchwSchedule, direct_nchw, direct_nchw_weight_gradient
 
 # Wider rows are cut, so that a patch has a few rows even when it must fit the cache.
 _MOST_COLUMNS = 1024
@@ -37,11 +37,11 @@ _MOST_COLUMNS = 1024
 _MOST_SCRATCH = 4 << 20
 
 
-class Planes(CpuAlgorithm):
+class DirectNchw(CpuAlgorithm):
     """Inputs: x, and row-major weights."""
 
     windows: Windows
-    schedule: PlaneSchedule
+    schedule: DirectNchwSchedule
     images: int
     groups: int
     inputs: int  # Of a group, as are the outputs.
@@ -50,7 +50,7 @@ class Planes(CpuAlgorithm):
 
     @property
     def name(self) -> str:
-        return "planes"
+        return "direct nchw"
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return not self.is_flat or has_even_pixels(node.shape, operands)
@@ -70,9 +70,9 @@ class Planes(CpuAlgorithm):
         (deep, down, across), lanes = self.windows, self.schedule.reducer.lanes
         column_bytes = self.inputs * deep.size * across.stride * self.result.dtype.itemsize
         # As large as the second cache allows, but never so small that its edges are most of a patch.
-        widest = max(min(FAR_BYTES // (column_bytes * down.reach), _MOST_COLUMNS), 6 * lanes, across.reach)
+        widest = max(min(L2_BYTES // (column_bytes * down.reach), _MOST_COLUMNS), 6 * lanes, across.reach)
         ranges = ceil_div(across.outputs, widest)
-        fitting = FAR_BYTES // (column_bytes * (ceil_div(across.outputs, ranges) + across.reach))
+        fitting = L2_BYTES // (column_bytes * (ceil_div(across.outputs, ranges) + across.reach))
         rows = max((fitting - down.reach) // down.stride + 1, min(down.reach // down.stride, 4), 1)
         # Then smaller, until there are enough tasks.
         work = down.outputs * ceil_div(across.outputs, lanes) * self.taps * self.outputs
@@ -96,8 +96,8 @@ class Planes(CpuAlgorithm):
 
     @property
     def scratch_bytes(self) -> int:
-        cells = self.inputs * self.windows[0].size * self.windows[2].stride * math.prod(self._staged)
-        return (cells + self.schedule.reducer.lanes) * self.result.dtype.itemsize * self.schedule.is_staged
+        elements = self.inputs * self.windows[0].size * self.windows[2].stride * math.prod(self._staged)
+        return (elements + self.schedule.reducer.lanes) * self.result.dtype.itemsize * self.schedule.is_staged
 
     def _offsets(self, x: Strides) -> Host:
         (deep, _, across), (rows, pitch) = self.windows, self._staged
@@ -115,15 +115,15 @@ class Planes(CpuAlgorithm):
         table: Host = functools.reduce(np.add.outer, steps)
         return table.ravel().astype(np.int64)
 
-    def _strides(self, array: Operand, channels: int) -> Strides:
+    def _strides(self, array: MemRef, channels: int) -> Strides:
         image, channel, *spatial = array.strides
         if self.is_flat:
             spatial = [stride_along(array, tuple(range(2, len(array.shape))))]
         return image, channel * channels, channel, *(0,) * (3 - len(spatial)), *spatial
 
     def _launch_arguments(
-        self, x: Operand, y: Expression, w: Tensor, parts: int
-    ) -> tuple[PlaneArguments, int]:
+        self, x: MemRef, y: Expression, w: Tensor, parts: int
+    ) -> tuple[DirectNchwArguments, int]:
         (_, down, across), (bands, ranges), strides = self.windows, self._cuts, self._strides(x, self.inputs)
         tiles = ceil_div(self.outputs, self.schedule.outputs)
         # Each block of outputs stages its patch again, so it takes enough of them to hide that.
@@ -132,16 +132,16 @@ class Planes(CpuAlgorithm):
         grid = (parts, self.groups, output_blocks)
         axes = list(map(WindowAxis.of, self.windows))
         axes[2] = axes[2]._replace(stride=small_stride(across.stride))
-        arguments = PlaneArguments(
+        arguments = DirectNchwArguments(
             tensor(x, strides),
             bind(y, lambda array: self._strides(array, self.outputs)),
             w,
             Grid.of(grid, (1, 0, 2) if self.groups > 1 and self.images == 1 else None),
-            parts=Cut.of(math.prod(self.patches), parts),
+            parts=Partition.of(math.prod(self.patches), parts),
             patches=self.patches,
-            bands=Cut.of(down.outputs, bands),
-            ranges=Cut.of(across.outputs, ranges),
-            output_blocks=Cut.of(tiles, output_blocks),
+            bands=Partition.of(down.outputs, bands),
+            ranges=Partition.of(across.outputs, ranges),
+            output_blocks=Partition.of(tiles, output_blocks),
             windows=tuple(axes),
             column_step=small_stride(strides[-1] * across.stride),
             inputs=self.inputs,
@@ -153,13 +153,17 @@ class Planes(CpuAlgorithm):
         )
         return arguments, math.prod(grid)
 
-    def launch(self, step: Step, load: Expression) -> Launch:
+    def launch(self, step: Step, prologue: Expression) -> Launch:
         w = Tensor(step.weights[0], (Fixed(0), self.outputs * self.taps, self.taps, Fixed(1)))
-        arguments, tasks = self._launch_arguments(load.operands[0], step.epilogue, w, math.prod(self.patches))
-        return Launch(planes, self.schedule, arguments, tasks, self.scratch_bytes, flushes_denormals=True)
+        arguments, tasks = self._launch_arguments(
+            prologue.operands[0], step.epilogue, w, math.prod(self.patches)
+        )
+        return Launch(
+            direct_nchw, self.schedule, arguments, tasks, self.scratch_bytes, flushes_denormals=True
+        )
 
 
-class PlaneGradients(Planes):
+class DirectNchwWeightGradient(DirectNchw):
     """Inputs: x and dy. The result is weights for each part."""
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
@@ -170,16 +174,25 @@ class PlaneGradients(Planes):
         (_, down, across), (bands, ranges) = self.windows, self._cuts
         return ceil_div(down.outputs, bands) * ceil_div(across.outputs, ranges * self.schedule.reducer.lanes)
 
-    def launch(self, step: Step, load: Expression) -> Launch:
+    def launch(self, step: Step, prologue: Expression) -> Launch:
         (dw,), group = step.epilogue.results, self.outputs * self.taps
         w = Tensor(dw, (self.groups * group, group, self.taps, Fixed(1)))
-        arguments, tasks = self._launch_arguments(load.operands[0], reading(step.weights[0]), w, dw.shape[0])
+        arguments, tasks = self._launch_arguments(
+            prologue.operands[0], reading(step.weights[0]), w, dw.shape[0]
+        )
         return Launch(
-            plane_gradients, self.schedule, arguments, tasks, self.scratch_bytes, flushes_denormals=True
+            direct_nchw_weight_gradient,
+            self.schedule,
+            arguments,
+            tasks,
+            self.scratch_bytes,
+            flushes_denormals=True,
         )
 
 
-def _plan(kind: type[Planes], node: Node, x: Node, y: Node, windows: Windows, groups: int) -> Planes | None:
+def _plan(
+    kind: type[DirectNchw], node: Node, x: Node, y: Node, windows: Windows, groups: int
+) -> DirectNchw | None:
     """`y` is the convolution's result or its gradient."""
     lanes, registers, outputs = lanes_for(x.dtype), isa.current().registers, y.shape[1] // groups
     is_flat = all(w.is_pointwise for w in windows)
@@ -192,16 +205,16 @@ def _plan(kind: type[Planes], node: Node, x: Node, y: Node, windows: Windows, gr
     if outputs > most:
         tile = min((most, most - 1, most - 2), key=lambda n: round_up(outputs, n) * (1 + 1 / n))
     width = (registers - 2) // (tile + 1)
-    if kind is PlaneGradients:
+    if kind is DirectNchwWeightGradient:
         width = (registers - 2 - tile) // tile
     is_narrow = windows[2].outputs < lanes
     step = stride_along(x, tuple(range(2, x.ndim))) if is_flat else x.strides[-1]
     in_place = step == 1 == windows[2].stride and all(w.padded == w.length for w in windows)
-    is_staged = not in_place or outputs > 2 * tile or (is_narrow and kind is Planes)
+    is_staged = not in_place or outputs > 2 * tile or (is_narrow and kind is DirectNchw)
     reducer = Reducer("sum", name_of(x.dtype), lanes)
-    schedule = PlaneSchedule(reducer, tile, min(width, 6), is_staged, is_narrow)
+    schedule = DirectNchwSchedule(reducer, tile, min(width, 6), is_staged, is_narrow)
     algorithm = kind(
-        *identity_of(node), windows, schedule, x.shape[0], groups, x.shape[1] // groups, outputs, is_flat
+        *standing_for(node), windows, schedule, x.shape[0], groups, x.shape[1] // groups, outputs, is_flat
     )
     algorithm = replace(algorithm, schedule=schedule._replace(is_long=algorithm.terms > MOST_TERMS))
     return algorithm if algorithm.scratch_bytes <= _MOST_SCRATCH else None
@@ -209,16 +222,16 @@ def _plan(kind: type[Planes], node: Node, x: Node, y: Node, windows: Windows, gr
 
 def lower_conv(node: Node, conv: Convolution, keep_order: bool, x: Node) -> Node | None:
     """A few channels-last outputs are stored lane by lane. Otherwise the result is channels-first."""
-    algorithm = _plan(Planes, node, x, node, conv.windows, conv.groups)
+    algorithm = _plan(DirectNchw, node, x, node, conv.windows, conv.groups)
     result = node.spec if keep_order and node.shape[1] <= 4 else Spec.dense(node.shape, node.dtype)
     return apply(replace(algorithm, result=result), x, in_order(node.inputs[1])) if algorithm else None
 
 
 def lower_grad_weight(node: Node, conv: Convolution, x: Node) -> Node | None:
     dy = node.inputs[0] if node.inputs[0].strides[-1] == 1 else in_order(node.inputs[0])
-    if not (algorithm := _plan(PlaneGradients, node, x, dy, conv.windows, conv.groups)):
+    if not (algorithm := _plan(DirectNchwWeightGradient, node, x, dy, conv.windows, conv.groups)):
         return None
     patches = math.prod(algorithm.patches)
     parts = min(patches, max(MANY_TASKS, ceil_div(patches, MOST_TERMS)))
     algorithm = replace(algorithm, result=Spec.dense((parts, node.size), node.dtype))
-    return reshape(sum_parts(apply(algorithm, x, dy)), node.shape)
+    return reshape(sum_splits(apply(algorithm, x, dy)), node.shape)

@@ -8,17 +8,17 @@ from ....lang.builder import Builder, Int, Value, select
 from ....lang.vectors import at_most, join, transpose
 from ...shared.access import Fused, Tensor, is_fixed
 from ..launch import Tasks
-from ..loops import Cut, Grid, runs, sweep
+from ..loops import Grid, Partition, runs, vector_loop
 
 
-class MapArguments(NamedTuple):
+class ElementwiseArguments(NamedTuple):
     y: Fused
     extents: tuple[Int, ...]
     size: Int
     task_size: Int
 
 
-def elementwise(k: Builder, tasks: Tasks, lanes: int, a: MapArguments) -> None:
+def elementwise(k: Builder, tasks: Tasks, lanes: int, a: ElementwiseArguments) -> None:
     """A task is a range of elements, in the order in which they lie in the result."""
     y = a.y.with_scalars_loaded()
     with runs(k, tasks.first * a.task_size, at_most(tasks.end * a.task_size, a.size), a.extents) as (
@@ -27,31 +27,33 @@ def elementwise(k: Builder, tasks: Tasks, lanes: int, a: MapArguments) -> None:
         high,
     ):
         line = y.at(*index)
-        sweep(
+        vector_loop(
             k, low, high, lanes, lambda at, width, count: line.moved(at).store(k, width, count), unrolls=False
         )
 
 
-def weaving(k: Builder, tasks: Tasks, schedule: tuple[int, int], a: MapArguments) -> None:
+def interleaving(k: Builder, tasks: Tasks, schedule: tuple[int, int], a: ElementwiseArguments) -> None:
     """For results whose innermost axis has a few `strands`.
 
     That axis comes first here, and not in `extents`.
     """
-    (lanes, strands), y = schedule, a.y.with_scalars_loaded()
-    woven = [strand * lanes + lane for lane in range(lanes) for strand in range(strands)]
+    (lanes, members), y = schedule, a.y.with_scalars_loaded()
+    interleaved = [member * lanes + lane for lane in range(lanes) for member in range(members)]
     with runs(k, tasks.first * a.task_size, at_most(tasks.end * a.task_size, a.size), a.extents) as (
         index,
         low,
         high,
     ):
-        lines = [y.at(strand, *index) for strand in range(strands)]
-        with k.when(high - low >= lanes), k.loop(low, high, lanes) as cell:
-            at = at_most(cell, high - lanes)  # The last vector slides back over the one before.
+        lines = [y.at(member, *index) for member in range(members)]
+        with k.when(high - low >= lanes), k.loop(low, high, lanes) as element:
+            at = at_most(element, high - lanes)  # The last vector slides back over the one before.
             values = [line.evaluate(k, [t.moved(at).load(lanes) for t in line.operands]) for line in lines]
             for tensor, vectors in zip(lines[0].results, zip(*values)):
-                tensor.moved(at).data.store(join([vector.spread(lanes) for vector in vectors]).shuffle(woven))
-        with k.otherwise(), k.loop(low, high) as at, k.loop(strands) as strand:
-            y.at(strand, *index).moved(at).store(k, 1)
+                tensor.moved(at).data.store(
+                    join([vector.splat(lanes) for vector in vectors]).shuffle(interleaved)
+                )
+        with k.otherwise(), k.loop(low, high) as at, k.loop(members) as member:
+            y.at(member, *index).moved(at).store(k, 1)
 
 
 class TransposeArguments(NamedTuple):
@@ -59,23 +61,23 @@ class TransposeArguments(NamedTuple):
     grid: Grid  # The outer axes, blocks of rows and blocks of columns.
     rows: Int
     columns: Int
-    row_blocks: Cut  # Of the whole squares. The last block also takes what is left.
-    column_blocks: Cut
+    row_blocks: Partition  # Of the whole squares. The last block also takes what is left.
+    column_blocks: Partition
 
 
 def transposing(k: Builder, tasks: Tasks, side: int, a: TransposeArguments) -> None:
     """For operands that run along the rows, where the result runs along the columns: by squares."""
     y = a.y.with_scalars_loaded()
 
-    def span(block: Value, cut: Cut, blocks: Int, length: Int) -> tuple[Value, Value]:
+    def span(block: Value, cut: Partition, blocks: Int, length: Int) -> tuple[Value, Value]:
         low, high = cut.span(block)
         return low * side, select(block + 1 == blocks, length, high * side)
 
     def square(tensor: Tensor) -> list[Value]:
         rows, columns = tensor.strides
         if is_fixed(rows, 1) and not (is_fixed(columns, 0) or is_fixed(columns, 1)):
-            turned = Tensor(tensor.data, (columns, rows))
-            return transpose([turned.at(column).load(side) for column in range(side)])
+            transposed = Tensor(tensor.data, (columns, rows))
+            return transpose([transposed.at(column).load(side) for column in range(side)])
         return [tensor.at(row).load(side) for row in range(side)]
 
     with k.loop(tasks.first, tasks.end) as task:
@@ -89,4 +91,4 @@ def transposing(k: Builder, tasks: Tasks, side: int, a: TransposeArguments) -> N
             squares = [square(tensor) for tensor in here.operands]
             for i in range(side):
                 for tensor, value in zip(here.results, here.evaluate(k, [rows[i] for rows in squares])):
-                    tensor.at(i).store(value.spread(side))
+                    tensor.at(i).store(value.splat(side))

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from ....lang.builder import Builder, Int, Value, select
 from ....lang.vectors import at_most
 from ...shared.access import Fused, Tensor
-from ..depthwise.kernel import StripArguments, StripSchedule, convolve_block
-from ..gemm.kernel import ProductArguments, ProductSchedule, fetch_rows, multiply_block
+from ..depthwise.kernel import DepthwiseArguments, DepthwiseSchedule, convolve_block
+from ..gemm.kernel import GemmArguments, GemmSchedule, fetch_rows, multiply_block
 from ..launch import Tasks
-from ..loops import Cut, Grid, Span, table_row
+from ..loops import Grid, Partition, Span, table_row
 
 
 class Band(NamedTuple):
@@ -33,7 +33,7 @@ class Band(NamedTuple):
 class Bands(NamedTuple):
     grid: Grid  # (image, block of panels, band)
     table: Any
-    panel_blocks: Cut
+    panel_blocks: Partition
     panel_vectors: Int
     row_pitch: Int  # Of the scratch.
     pitch: Int
@@ -58,8 +58,8 @@ class Outputs(NamedTuple):
     each: Int  # Pixels for each tile to fetch.
 
 
-def band_product(
-    k: Builder, tasks: Tasks, s: ProductSchedule, arguments: tuple[Bands, ProductArguments, Outputs]
+def band_gemm(
+    k: Builder, tasks: Tasks, s: GemmSchedule, arguments: tuple[Bands, GemmArguments, Outputs]
 ) -> None:
     """Its y has no results."""
     (bands, a, outputs), lanes = arguments, s.tile.lanes
@@ -82,7 +82,9 @@ def band_product(
     multiply_block(k, s, a, arrays, (first_tile, band.end_tile), panels, prefetch)
 
 
-def band_strips(k: Builder, tasks: Tasks, s: StripSchedule, arguments: tuple[Bands, StripArguments]) -> None:
+def band_depthwise(
+    k: Builder, tasks: Tasks, s: DepthwiseSchedule, arguments: tuple[Bands, DepthwiseArguments]
+) -> None:
     """Its x is None."""
     bands, a = arguments
     image, panels, band = bands.find(tasks.first)

@@ -14,13 +14,13 @@ from ....ir.plan import Step
 from ...shared.access import Tensor
 from ...shared.arguments import Fixed
 from ..algorithm import MANY_TASKS
-from ..depthwise.tables import Axis
-from ..gemm.kernel import Tile
-from ..gemm.schedule import ConvProduct, prefetch_rate
-from ..gemm.tiling import FAR_BYTES, LEAST_WORK
+from ..depthwise.tables import DepthwiseAxis
+from ..gemm.kernel import RegisterTile
+from ..gemm.schedule import ConvGemm, prefetch_rate
+from ..gemm.tiling import L2_BYTES, LEAST_WORK
 from ..launch import Launch
-from ..loops import Cut, Grid
-from .kernel import Band, Bands, Outputs, band_product, band_strips
+from ..loops import Grid, Partition
+from .kernel import Band, Bands, Outputs, band_depthwise, band_gemm
 
 # Where a thread starts, it computes some rows again. An input this many times as tall can spare them.
 _TALL = 24
@@ -28,20 +28,20 @@ _TALL = 24
 _Tiles = tuple[int, int]  # A `Cut` of the pixels, on the host.
 
 
-def launch(step: Step, after: Launch, axes: Sequence[Axis], blocks: Host) -> Launch:
+def launch(step: Step, after: Launch, axes: Sequence[DepthwiseAxis], blocks: Host) -> Launch:
     """`after` is the launch that the strips would have alone, with their `axes` and table of `blocks`."""
     (producer,), (down, across) = step.producers, axes
-    assert producer.anchor
-    assert producer.load
-    assert isinstance(producer.anchor.primitive, ConvProduct)
-    before = producer.anchor.primitive.launch(producer, producer.load)
-    product, tile = before.arguments, before.schedule.tile
+    assert producer.main
+    assert producer.prologue
+    assert isinstance(producer.main.primitive, ConvGemm)
+    before = producer.main.primitive.launch(producer, producer.prologue)
+    gemm, tile = before.arguments, before.schedule.tile
     itemsize = producer.weights[0].dtype.itemsize
     panel_blocks, count, fitting = _cuts(step, axes, len(blocks), tile)
-    pitch = ceil_div(product.panels, panel_blocks) * tile.columns
-    bands = list(_bands(axes, blocks.tolist(), product.tiles, count, 2 * fitting))
+    pitch = ceil_div(gemm.panels, panel_blocks) * tile.columns
+    bands = list(_bands(axes, blocks.tolist(), gemm.tiles, count, 2 * fitting))
 
-    grid, panels = (step.shape[0], panel_blocks, count), Cut.of(product.panels, panel_blocks)
+    grid, panels = (step.shape[0], panel_blocks, count), Partition.of(gemm.panels, panel_blocks)
     where = Bands(
         Grid.of(grid), np.array(bands, np.int64), panels, tile.vectors, across.length * pitch, pitch
     )
@@ -51,16 +51,16 @@ def launch(step: Step, after: Launch, axes: Sequence[Axis], blocks: Host) -> Lau
         tile.rows // (down.stride * across.stride) if step.epilogue.results and y.strides[1] == 1 else 0,
     )
     rate = prefetch_rate(before.schedule, itemsize, max(1, bands[0].end_tile))
-    in_scratch = product.y._replace(results=())
-    product = product._replace(y=in_scratch, prefetch_bytes=rate, prefetch_lead=0, streams=())
+    in_scratch = gemm.y._replace(results=())
+    gemm = gemm._replace(y=in_scratch, prefetch_bytes=rate, prefetch_lead=0, streams=())
     second = where, after.arguments._replace(x=None, streams=())
-    pixels = max(_start(product.tiles, band.end_tile) - band.origin for band in bands)
-    first = Launch(band_product, before.schedule, (where, product, outputs), math.prod(grid))
+    pixels = max(_start(gemm.tiles, band.end_tile) - band.origin for band in bands)
+    first = Launch(band_gemm, before.schedule, (where, gemm, outputs), math.prod(grid))
     work = math.prod(grid), pixels * pitch * itemsize
-    return Launch(band_strips, after.schedule, second, *work, flushes_denormals=True, producers=(first,))
+    return Launch(band_depthwise, after.schedule, second, *work, flushes_denormals=True, producers=(first,))
 
 
-def _cuts(step: Step, axes: Sequence[Axis], blocks: int, tile: Tile) -> tuple[int, int, int]:
+def _cuts(step: Step, axes: Sequence[DepthwiseAxis], blocks: int, tile: RegisterTile) -> tuple[int, int, int]:
     """The blocks of panels, the bands, and the pixels that the second cache holds.
 
     A tall input is cut into bands of many channels, as the steps around it are. Any other is cut into panels.
@@ -68,9 +68,9 @@ def _cuts(step: Step, axes: Sequence[Axis], blocks: int, tile: Tile) -> tuple[in
     (w,), (down, across), images = step.producers[0].weights, axes, step.shape[0]
     *_, panels, depth, _ = w.shape
     halo, pixel_bytes = max(1, (down.size - 1) * down.dilation), tile.columns * w.dtype.itemsize
-    together = FAR_BYTES // (pixel_bytes * max(depth, halo * across.length))
+    together = L2_BYTES // (pixel_bytes * max(depth, halo * across.length))
     panel_blocks = ceil_div(panels, max(1, together)) if images * down.length >= _TALL * halo else panels
-    fitting = max(1, FAR_BYTES // (ceil_div(panels, panel_blocks) * pixel_bytes))
+    fitting = max(1, L2_BYTES // (ceil_div(panels, panel_blocks) * pixel_bytes))
     wanted = min(MANY_TASKS, step.flops // (2 * tile.lanes * LEAST_WORK))
     count = max(ceil_div(wanted, images * panel_blocks), down.length * across.length // fitting)
     return panel_blocks, max(1, min(count, blocks, down.length // (2 * halo))), fitting
@@ -87,14 +87,14 @@ def _tile_of(tiles: _Tiles, pixel: int) -> int:
 
 
 def _bands(
-    axes: Sequence[Axis], blocks: list[list[int]], tiles: _Tiles, count: int, capacity: int
+    axes: Sequence[DepthwiseAxis], blocks: list[list[int]], tiles: _Tiles, count: int, capacity: int
 ) -> Iterator[Band]:
     """The origin moves on only when a band would take more than `capacity` pixels of scratch."""
     down, across = axes
     origin = made = 0
     for first, end in itertools.pairwise(len(blocks) * i // count for i in range(count + 1)):
         lines = blocks[first][0], blocks[end - 1][1]
-        low, high = (row * across.length for row in down.cells_under(*lines))
+        low, high = (row * across.length for row in down.elements_under(*lines))
         first_tile = end_tile = 0  # For a band that meets no input, and so leaves nothing to the next.
         if low < high:
             first_tile, end_tile = _tile_of(tiles, low), _tile_of(tiles, high - 1) + 1

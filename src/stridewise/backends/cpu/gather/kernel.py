@@ -15,7 +15,7 @@ from ...shared.access import Tensor, is_fixed
 from ...shared.reducer import Reducer
 from ...shared.summation import compensated_add
 from ..launch import Tasks
-from ..loops import Cut, Grid, Span, sweep
+from ..loops import Grid, Partition, Span, vector_loop
 
 
 class IndexSchedule(NamedTuple):
@@ -31,8 +31,8 @@ class IndexArguments(NamedTuple):
     y: Tensor
     fault: Any  # Two words: a flag, and the index that was out of range.
     grid: Grid  # (*outer, range of the indices, range of the inner axis)
-    index_ranges: Cut
-    inner_ranges: Cut
+    index_ranges: Partition
+    inner_ranges: Partition
     length: Int
     remainder_pitch: Int  # Of a compensated sum's scratch, from one index to the next.
 
@@ -61,7 +61,7 @@ def gather(k: Builder, tasks: Tasks, s: IndexSchedule, a: IndexArguments) -> Non
     with _each_task(k, tasks, a) as task, k.loop(*task.positions) as position:
 
         def move(at: Int, index: Value, lanes: int, count: Value | None) -> None:
-            task.y.moved(position, at).store(task.x.moved(index, at).load(lanes, count).spread(lanes), count)
+            task.y.moved(position, at).store(task.x.moved(index, at).load(lanes, count).splat(lanes), count)
 
         _along_inner(k, s, a, task, position, move)
 
@@ -106,7 +106,7 @@ def _along_inner(
             (a.fault + 1).store(given)
 
     def in_vectors(index: Value) -> None:
-        sweep(k, *task.inner, s.reducer.lanes, lambda at, lanes, count: body(at, index, lanes, count))
+        vector_loop(k, *task.inner, s.reducer.lanes, lambda at, lanes, count: body(at, index, lanes, count))
 
     if not s.has_inner_axis:
         visit(0, lambda index: body(0, index, 1, None))
@@ -122,7 +122,7 @@ def _clear(k: Builder, s: IndexSchedule, y: Tensor, length: Int, inner: tuple[Va
         def store(at: Value, lanes: int, count: Value | None) -> None:
             line.moved(at).store(s.reducer.start(k, lanes).value, count)
 
-        sweep(k, start, end, s.reducer.lanes, store)
+        vector_loop(k, start, end, s.reducer.lanes, store)
 
     if s.has_inner_axis:
         with k.when((inner[1] - inner[0] == y.strides[0]) & is_fixed(y.strides[1], 1)):  # No gaps.

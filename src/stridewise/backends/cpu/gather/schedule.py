@@ -7,17 +7,17 @@ import math
 from ....ir.dtypes import compute_dtype, name_of
 from ....ir.layout import broadcast_strides, ceil_div, merge_axes, order_of
 from ....ir.node import Node, apply
-from ....ir.plan import Expression, Operand, Step
+from ....ir.plan import Expression, MemRef, Step
 from ....primitives.elementwise import cast
 from ....primitives.gather import Indexed, Scatter
 from ...shared.access import Tensor
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
-from ...shared.steps import extent, identity_of, stride_along
+from ...shared.steps import extent, standing_for, stride_along
 from ...shared.summation import needs_compensation
 from ..algorithm import TASK_ELEMENTS, CpuAlgorithm, lanes_for, tensor
 from ..launch import FAULT, Launch
-from ..loops import Cut, Grid
+from ..loops import Grid, Partition
 from .kernel import IndexArguments, IndexSchedule, gather, scatter
 
 # The narrowest range of the inner axis: whole cache lines.
@@ -30,20 +30,25 @@ class Indexing(CpuAlgorithm):
 
     @property
     def name(self) -> str:
-        return "index"
+        return "scatter" if isinstance(self.indexed, Scatter) else "gather"
 
-    def launch(self, step: Step, load: Expression) -> Launch:
-        (x,), (indices,), (y,), axis = load.operands, step.weights, step.epilogue.results, self.indexed.axis
+    def launch(self, step: Step, prologue: Expression) -> Launch:
+        (x,), (indices,), (y,), axis = (
+            prologue.operands,
+            step.weights,
+            step.epilogue.results,
+            self.indexed.axis,
+        )
         count, adds = indices.shape[axis], isinstance(self.indexed, Scatter)
         indexed_shape = (*y.shape[:axis], count, *y.shape[axis + 1 :])
         spread = broadcast_strides(indices.shape, indices.strides, indexed_shape)
-        indices = Operand(indices.buffer, indices.offset, y.shape, indices.dtype, spread)
+        indices = MemRef(indices.buffer, indices.offset, y.shape, indices.dtype, spread)
         order = order_of(y.shape, y.strides)
         outer = merge_axes(y.shape, (a for a in order if a != axis), [x.strides, spread, y.strides])
         inner = outer.pop() if outer and order.index(outer[-1][-1]) > order.index(axis) else ()
         outer = outer or [()]
 
-        def view(array: Operand) -> Tensor:
+        def view(array: MemRef) -> Tensor:
             along = array.strides[axis]
             strides = *(stride_along(array, run) for run in outer), Fixed(1) if along == 1 else along
             return tensor(array, (*strides, stride_along(array, inner)))
@@ -54,7 +59,7 @@ class Indexing(CpuAlgorithm):
         inner_ranges = max(1, min(width // _LEAST_INNER, pieces // index_ranges))
         grid = [*(extent(y.shape, run) for run in outer), index_ranges, inner_ranges]
         tensors = view(x), view(indices), view(y)
-        cuts = Cut.of(count, index_ranges), Cut.of(width, inner_ranges)
+        cuts = Partition.of(count, index_ranges), Partition.of(width, inner_ranges)
         pitch = ceil_div(width, inner_ranges)
         arguments = IndexArguments(*tensors, FAULT, Grid.of(grid), *cuts, self.indexed.length, pitch)
         kind = self.indexed.kind if isinstance(self.indexed, Scatter) else "sum"
@@ -70,4 +75,4 @@ def lower(node: Node, indexed: Indexed) -> Node:
     if isinstance(indexed, Scatter) and (wide := compute_dtype(x.dtype)) != x.dtype:
         return cast(lower(apply(indexed, cast(x, wide), indices), indexed), x.dtype)
     compensates = isinstance(indexed, Scatter) and needs_compensation(indexed, x)
-    return apply(Indexing(*identity_of(node), indexed, compensates), x, indices)
+    return apply(Indexing(*standing_for(node), indexed, compensates), x, indices)

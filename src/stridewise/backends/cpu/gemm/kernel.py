@@ -25,16 +25,16 @@ from ....primitives.geometry import Window
 from ...shared.access import Fused, Tensor
 from ...shared.summation import BlockedSums
 from ..launch import Tasks
-from ..loops import Cut, Grid, Span, Stream, sweep, unravel
+from ..loops import Grid, Partition, Prefetcher, Span, unravel, vector_loop
 
 # "rows":    each row is a run of memory.
-# "staged":  likewise, once a block of rows has been unfolded, or its load expression computed, into scratch.
-# "windows": a row is a run of channels at each tap of a window, or of zeros where the tap is on padding.
+# "packed":  likewise, once a block of rows has been unfolded, or its load expression computed, into scratch.
+# "indirect": a row is a run of channels at each tap of a window, or of zeros where the tap is on padding.
 # "offsets": a row is a window with few channels and no padding, read through a table of offsets.
-Reading = Literal["rows", "staged", "windows", "offsets"]
+Addressing = Literal["rows", "packed", "indirect", "offsets"]
 
 
-class Tile(NamedTuple):
+class RegisterTile(NamedTuple):
     rows: int
     vectors: int
     lanes: int
@@ -44,9 +44,9 @@ class Tile(NamedTuple):
         return self.vectors * self.lanes
 
 
-class ProductSchedule(NamedTuple):
-    tile: Tile
-    reading: Reading
+class GemmSchedule(NamedTuple):
+    tile: RegisterTile
+    addressing: Addressing
     has_full_panels: bool
     tail: int  # Columns in a last, narrower panel.
     unroll: int  # Steps of depth in one turn of the inner loop. It divides the depth.
@@ -66,27 +66,29 @@ class WindowAxis(NamedTuple):
         return WindowAxis(*(getattr(window, name) for name in WindowAxis._fields))
 
 
-class ProductArguments(NamedTuple):
+class GemmArguments(NamedTuple):
     x: Fused  # Axes (*outer, row, depth), or (*outer, *spatial, depth) with windows.
     w: Tensor  # (*outer, panel, packed weights)
     y: Fused  # (*outer, row, column)
     grid: Grid  # (*outer, block of tiles, block of panels)
-    tiles: Cut
-    tile_blocks: Cut
-    panel_blocks: Cut
+    tiles: Partition
+    tile_blocks: Partition
+    panel_blocks: Partition
     depth: Int
     panels: Int
     prefetch_bytes: Int  # Of the next panel, for every second step of depth.
     windows: tuple[WindowAxis, ...]
-    table: Any  # Zeros for "windows", and the offsets for "offsets".
-    streams: tuple[tuple[Tensor, Stream], ...]  # Axes (*outer, row). A block fetches what the next will need.
+    table: Any  # Zeros for "indirect", and the offsets for "offsets".
+    streams: tuple[
+        tuple[Tensor, Prefetcher], ...
+    ]  # Axes (*outer, row). A block fetches what the next will need.
     last_lanes: Int | None  # Of the tail's last vector, where the schedule has rounded them up.
     fetched_rows: Int = 0  # Where blocks are no runs of memory, each tile prefetches for its own epilogue.
     prefetch_lead: Int = 0  # Weights for each tile, where a panel's tasks share out fetching the next.
     channels: Int = 0  # At each tap of a window that is staged.
 
 
-def product(k: Builder, tasks: Tasks, schedule: ProductSchedule, a: ProductArguments) -> None:
+def gemm(k: Builder, tasks: Tasks, schedule: GemmSchedule, a: GemmArguments) -> None:
     source, epilogue = a.x, a.y.with_scalars_loaded()
     staged = k.variable(-1)
     with k.loop(tasks.first, tasks.end) as task:
@@ -94,7 +96,7 @@ def product(k: Builder, tasks: Tasks, schedule: ProductSchedule, a: ProductArgum
         first_tile, end_tile = a.tile_blocks.span(tile_block)
         w, y = a.w.at(*outer), epilogue.for_part(tile_block).at(*outer)
         x = source.at(*outer).operands[0]
-        if schedule.reading == "staged":
+        if schedule.addressing == "packed":
             top, bottom = a.tiles.start(first_tile), a.tiles.start(end_tile)
             x = Tensor(tasks.scratch.viewed_as(w.data.storage), (a.depth, 1)).moved(-top)
             block = task - panel_block * a.grid.steps[-1]
@@ -117,8 +119,8 @@ def product(k: Builder, tasks: Tasks, schedule: ProductSchedule, a: ProductArgum
 
 def multiply_block(
     k: Builder,
-    schedule: ProductSchedule,
-    a: ProductArguments,
+    schedule: GemmSchedule,
+    a: GemmArguments,
     arrays: tuple[Tensor, Tensor, Fused],
     tiles: Span,
     panels: Span,
@@ -156,14 +158,14 @@ def fetch_rows(k: Builder, y: Fused, rows: Int, columns: int) -> None:
 
 
 def _stage(
-    k: Builder, a: ProductArguments, source: Fused, x: Tensor, top: Value, bottom: Value, lanes: int
+    k: Builder, a: GemmArguments, source: Fused, x: Tensor, top: Value, bottom: Value, lanes: int
 ) -> None:
-    def copy(target: Tensor, cells: Fused | None, length: Int) -> None:
+    def copy(target: Tensor, elements: Fused | None, length: Int) -> None:
         def vector(at: Value, width: int, count: Value | None) -> None:
             zero = k.convert(0, Type(target.data.storage, width))
-            target.moved(at).store(cells.moved(at).load(k, width, count) if cells else zero, count)
+            target.moved(at).store(elements.moved(at).load(k, width, count) if elements else zero, count)
 
-        sweep(k, k.convert(0), k.convert(length), lanes, vector)
+        vector_loop(k, k.convert(0), k.convert(length), lanes, vector)
 
     with k.loop(top, bottom) as row:
         if not a.windows:
@@ -171,9 +173,11 @@ def _stage(
             return
         origins = _window_origins(row, k.convert(1), 1, a.windows)
         with _taps(k, a.windows, source.operands[0].strides, origins) as (tap, offset, (is_inside,)):
-            cells = Tensor(source.at(*origins[0]).operands[0].data + offset, source.operands[0].strides[-1:])
+            elements = Tensor(
+                source.at(*origins[0]).operands[0].data + offset, source.operands[0].strides[-1:]
+            )
             with k.when(is_inside):
-                copy(x.at(row).moved(tap * a.channels), Fused.reading(cells), a.channels)
+                copy(x.at(row).moved(tap * a.channels), Fused.reading(elements), a.channels)
             with k.otherwise():
                 copy(x.at(row).moved(tap * a.channels), None, a.channels)
 
@@ -181,8 +185,8 @@ def _stage(
 @dataclass
 class _Panel:
     k: Builder
-    schedule: ProductSchedule
-    a: ProductArguments
+    schedule: GemmSchedule
+    a: GemmArguments
     weights: Pointer
     columns: int
     ahead: Variable  # How far the next panel has been prefetched, a little by each tile of this one.
@@ -203,7 +207,7 @@ class _Panel:
                 with k.otherwise():
                     self._add_depth(sums, totals[:-1], starts, x.strides[-1], w)
 
-        if self.schedule.reading in ("rows", "staged"):
+        if self.schedule.addressing in ("rows", "packed"):
             starts = [x.at(row).data]
             for i in range(1, tile.rows):
                 starts.append(starts[-1] + select(i < rows, x.strides[0], 0))
@@ -211,7 +215,7 @@ class _Panel:
         else:
             origins = _window_origins(row, rows, tile.rows, a.windows)
             corners = [x.at(*origin).data for origin in origins]
-            if self.schedule.reading == "offsets":
+            if self.schedule.addressing == "offsets":
                 add(corners, self.weights)
             else:
                 with _taps(k, a.windows, x.strides, origins) as (tap, offset, inside):
@@ -229,12 +233,12 @@ class _Panel:
         stride: Int,
         w: Pointer,
     ) -> None:
-        a, (tile, reading, *_, unroll, _) = self.a, self.schedule
+        a, (tile, addressing, *_, unroll, _) = self.a, self.schedule
         with sums.loop(a.depth, unroll) as first:
             for step in range(unroll):
                 if tile.rows > 1 and step % 2 == 0:
                     fetch(self.ahead, a.prefetch_bytes)
-                at = (a.table + first + step).load() if reading == "offsets" else (first + step) * stride
+                at = (a.table + first + step).load() if addressing == "offsets" else (first + step) * stride
                 add_step(
                     totals, [start + at for start in starts], w + first * tile.columns + step * tile.columns
                 )
@@ -252,7 +256,7 @@ def add_step(totals: Sequence[Sequence[Variable]], values: Sequence[Pointer], w:
     lanes = totals[0][0].value.type.lanes
     weights = [(w + i * lanes).load(total.value.type.lanes) for i, total in enumerate(totals[0])]
     for line, place in zip(totals, values):
-        value = place.load().spread(lanes)
+        value = place.load().splat(lanes)
         for total, weight in zip(line, weights):
             total.add_product(front(value, weight.type.lanes), weight)
 
@@ -281,8 +285,8 @@ def _taps(
     *outer, axis = windows
     with _taps(k, outer, strides, origins) as (tap, offset, inside), k.loop(axis.size) as position:
         shift = position * axis.dilation
-        cells = [origin[len(outer)] + shift for origin in origins]
-        inside = [ok & cell.within(axis.length) for ok, cell in zip(inside, cells)]
+        elements = [origin[len(outer)] + shift for origin in origins]
+        inside = [ok & element.within(axis.length) for ok, element in zip(inside, elements)]
         yield position + axis.size * tap, shift * strides[len(outer)] + offset, inside
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from ....ir.layout import Strides, ceil_div, channels_last, merge_axes
 from ....ir.memory import CACHE_LINE
 from ....ir.node import Host, Node, apply
-from ....ir.plan import Expression, Operand, Step
+from ....ir.plan import Expression, MemRef, Step
 from ....primitives.assemble import assemble_in_place
 from ....primitives.contraction import Conv
 from ....primitives.elementwise import in_order
@@ -21,34 +21,34 @@ from ....primitives.geometry import Windows
 from ....primitives.views import broadcast, cut, reshape, transpose
 from ...shared.access import Tensor
 from ...shared.arguments import Fixed
-from ...shared.steps import Run, extent, has_even_pixels, identity_of, stride_along
+from ...shared.steps import Run, extent, has_even_pixels, standing_for, stride_along
 from ...shared.summation import MOST_TERMS
 from ..algorithm import CpuAlgorithm, bind, lanes_for, with_channels_inside
 from ..launch import Launch
-from ..loops import Cut, Grid, Stream
+from ..loops import Grid, Partition, Prefetcher
 from ..pad.schedule import padded, padded_windows
-from .kernel import ProductArguments, ProductSchedule, Reading, Tile, WindowAxis, product
-from .tiling import FAR_BYTES, PREFETCHED_BYTES, Blocks, choose_tile, cut_blocks, tail_of, unroll_for
+from .kernel import Addressing, GemmArguments, GemmSchedule, RegisterTile, WindowAxis, gemm
+from .tiling import L2_BYTES, PREFETCHED_BYTES, Blocks, choose_tile, cut_blocks, tail_of, unroll_for
 
 # With fewer channels than this, finding each tap's rows costs more than padding the input first.
 _FEW_CHANNELS = 16
 
 
-class Product(CpuAlgorithm):
+class Gemm(CpuAlgorithm):
     """Inputs: x, and weights packed as (*stack, group, panel, depth, column)."""
 
-    tile: Tile
+    tile: RegisterTile
     groups: int = 1
-    reading: Reading = "rows"
+    addressing: Addressing = "rows"
     windows: Windows = ()
     column_axis: ClassVar[int] = -1
 
     @property
     def name(self) -> str:
-        return "direct" if self.reading in ("windows", "offsets") else "matmul"
+        return "direct" if self.addressing in ("indirect", "offsets") else "matmul"
 
-    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
-        if _divides_weights(node) and node.inputs[1].nbytes > FAR_BYTES:
+    def takes_prologue(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+        if _divides_weights(node) and node.inputs[1].nbytes > L2_BYTES:
             return False  # Each task would stage the same rows again.
         along_depth = all(strides[self.column_axis] in (0, 1) for strides in operands)
         return not self.windows and along_depth and self.takes_epilogue(node, operands)
@@ -68,82 +68,82 @@ class Product(CpuAlgorithm):
         products *= self.groups
         row_bytes = (
             w.shape[-2] * x.dtype.itemsize
-            if self.reading == "staged"
+            if self.addressing == "packed"
             else max(x.nbytes // (products * rows), 1)
         )
         return cut_blocks(self.tile, products, rows, row_bytes, w.shape[-2], w.shape[-3], x.dtype.itemsize)
 
-    def launch(self, step: Step, load: Expression) -> Launch:
-        assert step.anchor
-        (w,), x, axis = step.weights, step.anchor.inputs[0], self.column_axis
+    def launch(self, step: Step, prologue: Expression) -> Launch:
+        assert step.main
+        (w,), x, axis = step.weights, step.main.inputs[0], self.column_axis
         stack = (*w.strides[:-4], *(0,) * len(step.shape))[: len(step.shape)]
-        outer, row_run = self._runs(step, [a.strides for a in load.arrays + step.epilogue.arrays], stack)
+        outer, row_run = self._runs(step, [a.strides for a in prologue.arrays + step.epilogue.arrays], stack)
         extents, rows = [extent(step.shape, run) for run in outer], extent(step.shape, row_run)
         columns, channels = step.shape[axis] // self.groups, x.shape[axis] // self.groups
 
-        def strides(array: Operand, is_input: bool) -> Strides:
+        def strides(array: MemRef, is_input: bool) -> Strides:
             along = array.strides[2:] if is_input and self.windows else (stride_along(array, row_run),)
             inner, width = array.strides[axis], channels if is_input else columns
             return *(stride_along(array, run) for run in outer), width * inner, *along, inner
 
-        tile, tiles, tile_blocks, panel_blocks = self._blocks(step.anchor, math.prod(extents), rows)
-        reading = "staged" if len(load.formula.terms) > 1 else self.reading
+        tile, tiles, tile_blocks, panel_blocks = self._blocks(step.main, math.prod(extents), rows)
+        addressing = "packed" if len(prologue.formula.terms) > 1 else self.addressing
         table, depth = None, w.shape[-2]
-        if reading == "windows":
+        if addressing == "indirect":
             table, depth = np.zeros(channels, x.dtype), channels
-        if reading == "offsets":
-            table = _offsets(self.windows, channels, load.operands[0].strides)
+        if addressing == "offsets":
+            table = _offsets(self.windows, channels, prologue.operands[0].strides)
 
         # Threads take neighbouring tasks, so they divide the first of these coordinates between them.
         grid = [*extents, self.groups, tile_blocks, panel_blocks]
         *images, group, tile_block, panel_block = range(len(grid))
         order = [*images, tile_block, group, panel_block]
-        by_panel = _divides_weights(step.anchor) and reading != "staged"
+        by_panel = _divides_weights(step.main) and addressing != "packed"
         if by_panel:
             order = [group, panel_block, *images, tile_block]
 
         is_scattered = panel_blocks * self.groups > 1
         is_far = math.prod(step.shape) * x.dtype.itemsize >= PREFETCHED_BYTES
 
-        def stream(array: Operand, is_input: bool) -> tuple[Tensor, Stream]:
+        def stream(array: MemRef, is_input: bool) -> tuple[Tensor, Prefetcher]:
             *_, row = along = strides(array, is_input)[: len(outer) + 2]
             is_run = 0 < row <= (channels if is_input else columns) and not (is_input and self.windows)
             is_fetched = is_run and array.nbytes >= PREFETCHED_BYTES and not is_scattered
             each = ceil_div(row * array.dtype.itemsize * ceil_div(rows, tiles), w.shape[-3])
             lead = row * ceil_div(rows, tile_blocks)
-            return Tensor(array, tuple(map(int, along))), Stream(lead, each * is_fetched)
+            return Tensor(array, tuple(map(int, along))), Prefetcher(lead, each * is_fetched)
 
         full = [array for array in step.epilogue.operands if stride_along(array, row_run)]
         outputs = [stream(array, False) for array in (*step.epilogue.results, *full)]
         tail, last_lanes = tail_of(tile, columns)
         unroll, is_long = unroll_for(tile, depth), w.shape[-2] > MOST_TERMS
-        schedule = ProductSchedule(tile, reading, columns >= tile.columns, tail, unroll, is_long)
+        schedule = GemmSchedule(tile, addressing, columns >= tile.columns, tail, unroll, is_long)
         fetching_tiles = tiles if by_panel else tiles // tile_blocks
-        arguments = ProductArguments(
-            bind(load, lambda array: strides(array, is_input=True)),
+        arguments = GemmArguments(
+            bind(prologue, lambda array: strides(array, is_input=True)),
             Tensor(w, (*(stack[run[-1]] if run else 0 for run in outer), *w.strides[-4:-2], Fixed(1))),
             bind(step.epilogue, lambda array: strides(array, is_input=False), tiled=True),
             Grid.of(grid, order),
-            tiles=Cut.of(rows, tiles),
-            tile_blocks=Cut.of(tiles, tile_blocks),
-            panel_blocks=Cut.of(w.shape[-3], panel_blocks),
+            tiles=Partition.of(rows, tiles),
+            tile_blocks=Partition.of(tiles, tile_blocks),
+            panel_blocks=Partition.of(w.shape[-3], panel_blocks),
             depth=depth,
             panels=w.shape[-3],
             prefetch_bytes=prefetch_rate(schedule, x.dtype.itemsize, fetching_tiles),
             prefetch_lead=w.strides[-3] // tiles if by_panel else 0,
             windows=tuple(map(WindowAxis.of, self.windows)),
             table=table,
-            streams=(stream(load.operands[0], True), *outputs),
+            streams=(stream(prologue.operands[0], True), *outputs),
             last_lanes=last_lanes,
             channels=channels,
             fetched_rows=tile.rows if is_scattered and is_far else 0,
         )
-        staged_rows = ceil_div(tiles, tile_blocks) * tile.rows if reading == "staged" else 0
+        staged_rows = ceil_div(tiles, tile_blocks) * tile.rows if addressing == "packed" else 0
         scratch = staged_rows * depth * x.dtype.itemsize
-        return Launch(product, schedule, arguments, math.prod(grid), scratch, flushes_denormals=True)
+        return Launch(gemm, schedule, arguments, math.prod(grid), scratch, flushes_denormals=True)
 
 
-class ConvProduct(Product):
+class ConvGemm(Gemm):
     """Pixels are the rows, and channels the columns."""
 
     column_axis = 1
@@ -151,7 +151,7 @@ class ConvProduct(Product):
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return has_even_pixels(node.shape, operands)
 
-    def partial_sums(self, node: Node) -> int:
+    def reduction_splits(self, node: Node) -> int:
         return self._blocks(node, node.shape[0], math.prod(node.shape[2:])).tile_blocks
 
     def _runs(self, step: Step, arrays: list[Strides], stack: Strides) -> tuple[list[Run], Run]:
@@ -163,10 +163,10 @@ class ConvProduct(Product):
 def _divides_weights(node: Node) -> bool:
     """Where x fits each thread's cache, the threads take different weights, and not different rows."""
     x, w = node.inputs
-    return x.nbytes < min(w.nbytes, 4 * FAR_BYTES)
+    return x.nbytes < min(w.nbytes, 4 * L2_BYTES)
 
 
-def prefetch_rate(schedule: ProductSchedule, itemsize: int, tiles: int) -> int:
+def prefetch_rate(schedule: GemmSchedule, itemsize: int, tiles: int) -> int:
     """So that a block of that many tiles fetches the next panel once."""
     return min(CACHE_LINE, ceil_div(min(schedule.unroll, 2) * schedule.tile.columns * itemsize, tiles))
 
@@ -178,7 +178,7 @@ def _offsets(windows: Windows, channels: int, strides: Strides) -> Host:
     return table.ravel().astype(np.int64)
 
 
-def pack(w: Node, stack: int, tile: Tile) -> Node:
+def pack(w: Node, stack: int, tile: RegisterTile) -> Node:
     """From (*stack, column, *depth) to (*stack, panel, depth, column of the panel), ending in zeros."""
     columns, depth = w.shape[stack], w.shape[stack + 1 :]
 
@@ -188,11 +188,11 @@ def pack(w: Node, stack: int, tile: Tile) -> Node:
         return transpose(w, (*range(stack + 1), *range(stack + 2, w.ndim), stack + 1))
 
     full = columns // tile.columns
-    if w.is_constant or w.nbytes <= FAR_BYTES or not full or not columns % tile.columns:
+    if w.is_constant or w.nbytes <= L2_BYTES or not full or not columns % tile.columns:
         packed = in_order(in_panels(w))
     else:  # Only the last panel is copied twice.
         split = full * tile.columns
-        parts = [in_panels(cut(w, {stack: cells})) for cells in (range(split), range(split, columns))]
+        parts = [in_panels(cut(w, {stack: elements})) for elements in (range(split), range(split, columns))]
         shape = (*w.shape[:stack], full + 1, *depth, tile.columns)
         spans = (range(full), range(full, full + 1))
         regions = [tuple(span if a == stack else range(n) for a, n in enumerate(shape)) for span in spans]
@@ -212,14 +212,14 @@ def lower_matmul(node: Node) -> Node:
     w = pack(w, len(stack) + 1, tile)
     # Rows are read value by value, so any strides do. But a value a cache line is too slow to repeat.
     a = broadcast(a if a.strides[-1] == 1 or w.shape[-3] == 1 else in_order(a), (*node.shape[:-1], depth))
-    return apply(Product(*identity_of(node), tile), a, broadcast(w, (*node.shape[:-2], *w.shape[-4:])))
+    return apply(Gemm(*standing_for(node), tile), a, broadcast(w, (*node.shape[:-2], *w.shape[-4:])))
 
 
 def lower_conv(node: Node, conv: Conv, unfolds: bool = False) -> Node:
     """With `unfolds`, each task copies its windows into scratch as the rows of a matrix."""
     x, w = node.inputs
     tile = choose_tile(w.shape[0] // conv.groups, lanes_for(node.dtype))
-    algorithm = ConvProduct(*identity_of(node, channels_last(node.ndim)), tile, conv.groups)
+    algorithm = ConvGemm(*standing_for(node, channels_last(node.ndim)), tile, conv.groups)
     if all(window.size == 1 and window.padded == window.length for window in conv.windows):
         # A stride only picks pixels. Gathered first, they fill the cache's sets evenly and need no taps.
         x = with_channels_inside(
@@ -228,10 +228,13 @@ def lower_conv(node: Node, conv: Conv, unfolds: bool = False) -> Node:
         if not has_even_pixels(x.shape, [x.strides]):
             x = in_order(x, channels_last(x.ndim))
     elif unfolds or w.shape[1] >= _FEW_CHANNELS or not _pads_cheaply(x, conv.windows):
-        reading: Reading = "staged" if unfolds else "windows"
-        x, algorithm = with_channels_inside(x), replace(algorithm, reading=reading, windows=conv.windows)
+        addressing: Addressing = "packed" if unfolds else "indirect"
+        x, algorithm = (
+            with_channels_inside(x),
+            replace(algorithm, addressing=addressing, windows=conv.windows),
+        )
     else:
         x, windows = padded_windows(x, conv.windows)
-        algorithm = replace(algorithm, reading="offsets", windows=windows)
+        algorithm = replace(algorithm, addressing="offsets", windows=windows)
     w = reshape(w, (conv.groups, w.shape[0] // conv.groups, *w.shape[1:]))
     return apply(algorithm, x, pack(transpose(w, (0, 1, *range(3, w.ndim), 2)), 1, tile))

@@ -9,21 +9,21 @@ from ....ir.memory import CACHE_LINE
 from ...shared.summation import MOST_TERMS
 from .. import isa
 from ..algorithm import MANY_TASKS
-from .kernel import Tile
+from .kernel import RegisterTile
 
 # Each row of a tile keeps a pointer in a general register, and x86-64 has only 15 of them.
 _MOST_ROWS = 8
 # Two fused multiply-add pipes with a latency of four cycles need this many independent sums.
 SUMS_IN_FLIGHT = 8
 # What a task may keep in the first and in the second cache: half of the smallest in current CPUs.
-NEAR_BYTES, FAR_BYTES = 16 << 10, 128 << 10
+L1_BYTES, L2_BYTES = 16 << 10, 128 << 10
 # An array this large comes from beyond the second cache.
 PREFETCHED_BYTES = 1 << 20
 # Vector multiply-adds in the smallest task, about 2 µs.
 LEAST_WORK = 12_000
 
 
-def tiles_for(columns: int, lanes: int) -> list[Tile]:
+def tiles_for(columns: int, lanes: int) -> list[RegisterTile]:
     """The tallest tile of each width.
 
     Beside the sums, registers hold one step's weights and one broadcast value: on AVX2 that makes 6 rows of
@@ -31,7 +31,10 @@ def tiles_for(columns: int, lanes: int) -> list[Tile]:
     """
     registers = isa.current().registers
     widths = range(1, min(ceil_div(columns, lanes), 3 if registers < 32 else 4) + 1)
-    return [Tile(min(_MOST_ROWS, (registers - vectors - 1) // vectors), vectors, lanes) for vectors in widths]
+    return [
+        RegisterTile(min(_MOST_ROWS, (registers - vectors - 1) // vectors), vectors, lanes)
+        for vectors in widths
+    ]
 
 
 def step_cost(rows: int, vectors: int) -> float:
@@ -40,10 +43,10 @@ def step_cost(rows: int, vectors: int) -> float:
     return max(rows * vectors, rows + vectors, SUMS_IN_FLIGHT) + loads
 
 
-def choose_tile(columns: int, lanes: int) -> Tile:
+def choose_tile(columns: int, lanes: int) -> RegisterTile:
     """The tile that spends the fewest cycles on a row of that many columns."""
 
-    def cost(tile: Tile) -> float:
+    def cost(tile: RegisterTile) -> float:
         full, tail = divmod(ceil_div(columns, lanes), tile.vectors)
         tail_cost = step_cost(tile.rows, tail) + 2 if tail else 0  # A tail also doubles the code.
         return (full * step_cost(tile.rows, tile.vectors) + tail_cost) / tile.rows
@@ -51,7 +54,7 @@ def choose_tile(columns: int, lanes: int) -> Tile:
     return min(tiles_for(columns, lanes), key=cost)
 
 
-def unroll_for(tile: Tile, depth: int) -> int:
+def unroll_for(tile: RegisterTile, depth: int) -> int:
     """Four steps a turn make the loop's own instructions a twentieth of the rest.
 
     A tile of 32 registers hides them anyway, and LLVM would spill its sums to hasten the next loads.
@@ -61,39 +64,39 @@ def unroll_for(tile: Tile, depth: int) -> int:
     return next(steps for steps in (4, 3, 2, 1) if depth % steps == 0)
 
 
-def odd_lines(cells: int, itemsize: int) -> int:
+def odd_lines(elements: int, itemsize: int) -> int:
     """A pitch for rows of that many cells, which spreads them evenly over the cache's sets."""
-    return (ceil_div(cells * itemsize, CACHE_LINE) | 1) * CACHE_LINE // itemsize
+    return (ceil_div(elements * itemsize, CACHE_LINE) | 1) * CACHE_LINE // itemsize
 
 
 class Blocks(NamedTuple):
-    tile: Tile
+    tile: RegisterTile
     tiles: int
     tile_blocks: int
     panel_blocks: int
 
 
 def cut_blocks(
-    tile: Tile, products: int, rows: int, row_bytes: int, depth: int, panels: int, itemsize: int
+    tile: RegisterTile, products: int, rows: int, row_bytes: int, depth: int, panels: int, itemsize: int
 ) -> Blocks:
     """Cuts each of several products into tasks. A row adds `row_bytes` to what a block of them reads."""
     tile = tile._replace(rows=1) if rows == 1 else tile
     tiles, weight_bytes = ceil_div(rows, tile.rows), panels * depth * tile.columns * itemsize
     # Small weights stay in the second cache while a few rows in the first meet them all. Large ones come
     # from memory, so as many rows as the second cache holds share the cost of fetching each panel.
-    budget = NEAR_BYTES if weight_bytes <= FAR_BYTES else FAR_BYTES
+    budget = L1_BYTES if weight_bytes <= L2_BYTES else L2_BYTES
     block_rows = min(budget // row_bytes, MOST_TERMS)  # A side sum adds up a block's rows.
     tile_blocks = ceil_div(tiles, max(1, block_rows // tile.rows))
     work = tiles * panels * depth * max(tile.rows * tile.vectors, SUMS_IN_FLIGHT)
     wanted = max(1, min(ceil_div(MANY_TASKS, products), work // LEAST_WORK))
-    if weight_bytes > min(rows * row_bytes, FAR_BYTES):
+    if weight_bytes > min(rows * row_bytes, L2_BYTES):
         panel_blocks = min(panels, ceil_div(wanted, tile_blocks))
         return Blocks(tile, tiles, min(tiles, max(tile_blocks, wanted // panel_blocks)), panel_blocks)
     tile_blocks = min(tiles, max(tile_blocks, wanted))
     return Blocks(tile, tiles, tile_blocks, min(panels, max(1, wanted // tile_blocks)))
 
 
-def tail_of(tile: Tile, columns: int) -> tuple[int, int | None]:
+def tail_of(tile: RegisterTile, columns: int) -> tuple[int, int | None]:
     """The columns of a last, narrower panel, and the lanes of its last vector if those are left to run time.
 
     Networks have multiples of 4, which are compiled in. All other counts share a few masked kernels.

@@ -15,7 +15,7 @@ import numpy as np
 
 from ....ir.layout import Shape, Strides, ceil_div, dense_strides
 from ....ir.node import Host, Node, Spec, apply
-from ....ir.plan import Expression, Operand, Step
+from ....ir.plan import Expression, MemRef, Step
 from ....primitives.contraction import ConvGradWeight
 from ....primitives.elementwise import elementwise, in_order
 from ....primitives.geometry import Windows
@@ -25,43 +25,43 @@ from ...shared.arguments import Fixed
 from ...shared.summation import MOST_TERMS
 from ..algorithm import CpuAlgorithm, bind, lanes_for
 from ..launch import Launch
-from ..loops import Cut, Grid, Stream
+from ..loops import Grid, Partition, Prefetcher
 from ..pad.schedule import padded_windows
-from ..reduce.schedule import sum_parts
-from .kernel import ProductArguments, ProductSchedule, Tile, WindowAxis, product
+from ..reduce.schedule import sum_splits
+from .kernel import GemmArguments, GemmSchedule, RegisterTile, WindowAxis, gemm
 from .schedule import pack, prefetch_rate
-from .tiling import FAR_BYTES, PREFETCHED_BYTES, choose_tile, cut_blocks, tail_of, unroll_for
+from .tiling import L2_BYTES, PREFETCHED_BYTES, choose_tile, cut_blocks, tail_of, unroll_for
 
 # Each part has a whole set of weights. Together they may take this much memory.
 _MOST_PARTIAL_BYTES = 64 << 20
 
 
-class WeightProduct(CpuAlgorithm):
+class WeightGradientGemm(CpuAlgorithm):
     """Inputs: x with its padding, and dy as (*part, group, panel, pixel, column).
 
     The result is (part, group, row, output).
     """
 
     windows: Windows
-    tile: Tile
+    tile: RegisterTile
     part: Shape  # Images, and outputs along each spatial axis.
 
     @property
     def name(self) -> str:
         return "direct"
 
-    def launch(self, step: Step, load: Expression) -> Launch:
-        (x,), (dy,), (_, groups, rows, outputs) = load.operands, step.weights, step.shape
+    def launch(self, step: Step, prologue: Expression) -> Launch:
+        (x,), (dy,), (_, groups, rows, outputs) = prologue.operands, step.weights, step.shape
         (*counts, _, panels, depth, _), itemsize = dy.shape, x.dtype.itemsize
         channels, (image, channel, *spatial) = x.shape[1] // groups, x.strides
         steps = [image, *(stride * window.stride for stride, window in zip(spatial, self.windows))]
         offsets: Host = functools.reduce(np.add.outer, [np.arange(n) * s for n, s in zip(self.part, steps)])
 
-        def x_strides(_: Operand) -> Strides:
+        def x_strides(_: MemRef) -> Strides:
             taps = (stride * window.dilation for stride, window in zip(spatial, self.windows))
             return *(n * s for n, s in zip(self.part, steps)), channels * channel, channel, *taps, 1
 
-        def y_strides(array: Operand) -> Strides:
+        def y_strides(array: MemRef) -> Strides:
             return *(step * array.strides[0] for step in dense_strides(tuple(counts))), *array.strides[1:]
 
         row_bytes = ceil_div(depth * itemsize * channels, rows)
@@ -71,20 +71,20 @@ class WeightProduct(CpuAlgorithm):
         grid, unroll = (*counts, groups, tile_blocks, panel_blocks), unroll_for(tile, depth)
         sizes = (channels, *(window.size for window in self.windows))
         # Where a part of x is one run of memory, each block of rows fetches its share of the next.
-        cells = depth * channels
+        elements = depth * channels
         is_run = groups * panel_blocks == 1 == channel and x.nbytes >= PREFETCHED_BYTES
-        share = cells // rows if is_run and all(window.is_pointwise for window in self.windows) else 0
-        stream = Stream(cells, ceil_div(share * itemsize * ceil_div(rows, tiles), panels))
+        share = elements // rows if is_run and all(window.is_pointwise for window in self.windows) else 0
+        stream = Prefetcher(elements, ceil_div(share * itemsize * ceil_div(rows, tiles), panels))
         tail, last_lanes = tail_of(tile, outputs)
-        schedule = ProductSchedule(tile, "offsets", outputs >= tile.columns, tail, unroll, depth > MOST_TERMS)
-        arguments = ProductArguments(
-            bind(load, x_strides),
+        schedule = GemmSchedule(tile, "offsets", outputs >= tile.columns, tail, unroll, depth > MOST_TERMS)
+        arguments = GemmArguments(
+            bind(prologue, x_strides),
             Tensor(dy, (*dy.strides[:-2], Fixed(1))),
             bind(step.epilogue, y_strides, tiled=True),
             Grid.of(grid, (*range(len(grid) - 2), len(grid) - 1, len(grid) - 2)),
-            tiles=Cut.of(rows, tiles),
-            tile_blocks=Cut.of(tiles, tile_blocks),
-            panel_blocks=Cut.of(panels, panel_blocks),
+            tiles=Partition.of(rows, tiles),
+            tile_blocks=Partition.of(tiles, tile_blocks),
+            panel_blocks=Partition.of(panels, panel_blocks),
             depth=depth,
             panels=panels,
             prefetch_bytes=prefetch_rate(schedule, itemsize, tiles // tile_blocks),
@@ -93,7 +93,7 @@ class WeightProduct(CpuAlgorithm):
             streams=((Tensor(x, (*x_strides(x)[: len(counts) + 1], share)), stream),),
             last_lanes=last_lanes,
         )
-        return Launch(product, schedule, arguments, math.prod(grid), flushes_denormals=True)
+        return Launch(gemm, schedule, arguments, math.prod(grid), flushes_denormals=True)
 
 
 def lower(node: Node, conv: ConvGradWeight) -> Node:
@@ -114,7 +114,7 @@ def _summed(x: Node, dy: Node, windows: Windows, groups: int, title: str) -> Nod
     """As (group, row, output)."""
     images, channels, *spatial = dy.shape
     tile, lengths = choose_tile(channels // groups, lanes_for(x.dtype)), (images, *spatial)
-    most = FAR_BYTES // (tile.columns * x.dtype.itemsize)  # Pixels in a panel that the second cache holds.
+    most = L2_BYTES // (tile.columns * x.dtype.itemsize)  # Pixels in a panel that the second cache holds.
     part = tuple(_equal_part(n, most // math.prod(lengths[i + 1 :])) for i, n in enumerate(lengths))
     counts = tuple(length // size for length, size in zip(lengths, part))
     rows = x.shape[1] // groups * math.prod(window.size for window in windows)
@@ -124,7 +124,9 @@ def _summed(x: Node, dy: Node, windows: Windows, groups: int, title: str) -> Nod
     for axis, length, size, count in zip((0, *range(2, dy.ndim)), lengths, part, counts):
         if length % size or (is_large and count > 1):
             edge = (count if length % size else count // 2) * size
-            halves = (_slices(x, dy, windows, axis, cells) for cells in (range(edge), range(edge, length)))
+            halves = (
+                _slices(x, dy, windows, axis, elements) for elements in (range(edge), range(edge, length))
+            )
             return elementwise("add", *(_summed(*half, groups, title) for half in halves))
 
     # dy's axes become (count, size) pairs, with the channels' (group, output) second.
@@ -132,7 +134,9 @@ def _summed(x: Node, dy: Node, windows: Windows, groups: int, title: str) -> Nod
     packed, pixels = reshape(dy, [n for pair in pairs for n in pair]), (0, *range(4, 2 * dy.ndim, 2))
     packed = pack(transpose(packed, (*pixels, 2, 3, *(axis + 1 for axis in pixels))), len(pixels) + 1, tile)
     result = Spec.dense((math.prod(counts), groups, rows, channels // groups), x.dtype)
-    return sum_parts(apply(WeightProduct(title, 2 * dy.size * rows, result, windows, tile, part), x, packed))
+    return sum_splits(
+        apply(WeightGradientGemm(title, 2 * dy.size * rows, result, windows, tile, part), x, packed)
+    )
 
 
 def _equal_part(count: int, most: int) -> int:
@@ -141,10 +145,10 @@ def _equal_part(count: int, most: int) -> int:
     return next((size for size in range(most, most // 2, -1) if count % size == 0), most)
 
 
-def _slices(x: Node, dy: Node, windows: Windows, axis: int, cells: range) -> tuple[Node, Node, Windows]:
+def _slices(x: Node, dy: Node, windows: Windows, axis: int, elements: range) -> tuple[Node, Node, Windows]:
     if axis == 0:
-        return cut(x, {0: cells}), cut(dy, {0: cells}), windows
+        return cut(x, {0: elements}), cut(dy, {0: elements}), windows
     window = windows[axis - 2]
-    under = range(cells.start * window.stride, cells[-1] * window.stride + window.reach)
+    under = range(elements.start * window.stride, elements[-1] * window.stride + window.reach)
     windows = (*windows[: axis - 2], replace(window, length=len(under)), *windows[axis - 1 :])
-    return cut(x, {axis: under}), cut(dy, {axis: cells}), windows
+    return cut(x, {axis: under}), cut(dy, {axis: elements}), windows

@@ -17,29 +17,29 @@ from ....lang.memory import Pointer
 from ....lang.program import Type
 from ....lang.vectors import at_most
 from ...shared.access import Fused, Tensor
-from ..gemm.kernel import Tile, add_step, fetch
+from ..gemm.kernel import RegisterTile, add_step, fetch
 from ..launch import Tasks
-from ..loops import Cut, Grid, runs, sweep, unravel
+from ..loops import Grid, Partition, runs, unravel, vector_loop
 
 
-class Side(NamedTuple):
+class OuterOperand(NamedTuple):
     """One of the two arrays."""
 
     source: Fused  # Axes (*pixel, channel).
     channels: Int
-    blocks: Cut  # Of tiles, along this side.
+    blocks: Partition  # Of tiles, along this side.
     staged_at: Int
     pitch: Int  # Between the staged pixels.
 
 
 class OuterArguments(NamedTuple):
-    narrow: Side
-    wide: Side
+    narrow: OuterOperand
+    wide: OuterOperand
     y: Tensor  # (part, row, column)
     grid: Grid  # (part, block of rows, block of columns)
     pixels: tuple[Int, ...]
-    chunks: Cut
-    parts: Cut  # Of chunks.
+    chunks: Partition
+    parts: Partition  # Of chunks.
 
 
 class _Block(NamedTuple):
@@ -51,7 +51,7 @@ class _Block(NamedTuple):
     staged: Tensor
 
     @staticmethod
-    def of(side: Side, number: Value, each: int, scratch: Pointer) -> _Block:
+    def of(side: OuterOperand, number: Value, each: int, scratch: Pointer) -> _Block:
         first, end = (tile * each for tile in side.blocks.span(number))
         source = side.source.with_scalars_loaded()
         source = source.moved(*[0] * (len(source.operands[0].strides) - 1), first)
@@ -61,16 +61,16 @@ class _Block(NamedTuple):
     def stage(self, k: Builder, pixels: Sequence[Int], top: Value, bottom: Value, lanes: int) -> None:
         row = k.variable(0)
         with runs(k, top, bottom, pixels) as (index, low, high), k.loop(low, high) as pixel:
-            cells, target = self.source.at(*index, pixel), self.staged.at(row.value)
+            elements, target = self.source.at(*index, pixel), self.staged.at(row.value)
             row.value += 1
 
             def vector(at: Value, width: int, count: Value | None) -> None:
-                target.moved(at).store(cells.moved(at).load(k, width, count))
+                target.moved(at).store(elements.moved(at).load(k, width, count))
 
-            sweep(k, k.convert(0), self.width, lanes, vector)
+            vector_loop(k, k.convert(0), self.width, lanes, vector)
 
 
-def outer_products(k: Builder, tasks: Tasks, schedule: tuple[Tile, int], a: OuterArguments) -> None:
+def outer_products(k: Builder, tasks: Tasks, schedule: tuple[RegisterTile, int], a: OuterArguments) -> None:
     """The schedule is the tile, and how many lines of each pixel in the next chunk a tile prefetches."""
     (tile, lines), element = schedule, a.y.data.storage
     scratch, vector = tasks.scratch.viewed_as(element), Type(element, tile.lanes)

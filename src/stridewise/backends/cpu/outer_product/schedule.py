@@ -17,12 +17,12 @@ from ...shared.access import Tensor
 from ...shared.arguments import Fixed
 from ...shared.steps import extent, reading, stride_along
 from ..algorithm import MANY_TASKS, CpuAlgorithm, bind, lanes_for
-from ..gemm.kernel import Tile
-from ..gemm.tiling import FAR_BYTES, LEAST_WORK, odd_lines, step_cost, tiles_for
+from ..gemm.kernel import RegisterTile
+from ..gemm.tiling import L2_BYTES, LEAST_WORK, odd_lines, step_cost, tiles_for
 from ..launch import Launch
-from ..loops import Cut, Grid
-from ..reduce.schedule import sum_parts
-from .kernel import OuterArguments, Side, outer_products
+from ..loops import Grid, Partition
+from ..reduce.schedule import sum_splits
+from .kernel import OuterArguments, OuterOperand, outer_products
 
 # Pixels that are staged at once.
 _CHUNK = 128
@@ -35,39 +35,39 @@ _NARROW_COST, _WIDE_COST, _PARTIAL_COST = 4, 10, 12
 class OuterProducts(CpuAlgorithm):
     """Inputs: the wide array and the narrow one. The result is (part, row, column), in whole tiles."""
 
-    tile: Tile
+    tile: RegisterTile
     blocks: tuple[int, int]  # Of rows and of columns.
 
     @property
     def name(self) -> str:
         return "outer products"
 
-    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+    def takes_prologue(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         return all(strides[1] in (0, 1) for strides in operands)
 
-    def launch(self, step: Step, load: Expression) -> Launch:
+    def launch(self, step: Step, prologue: Expression) -> Launch:
         (narrow,), (y,), tile = step.weights, step.epilogue.results, self.tile
         shape, itemsize, strides = (
             narrow.shape,
             y.dtype.itemsize,
-            [x.strides for x in (narrow, *load.operands)],
+            [x.strides for x in (narrow, *prologue.operands)],
         )
         runs = merge_axes(shape, (0, *range(2, len(shape))), strides) or [()]
         pixels, grid = tuple(extent(shape, run) for run in runs), (y.shape[0], *self.blocks)
 
-        def side(source: Expression, axis: int, each: int, staged_at: int) -> tuple[Side, int]:
+        def side(source: Expression, axis: int, each: int, staged_at: int) -> tuple[OuterOperand, int]:
             """Also gives where its scratch ends."""
             fused = bind(
                 source, lambda x: (*(stride_along(x, run) for run in runs), x.strides[1]), tiled=True
             )
             tiles, channels = y.shape[axis] // each, source.operands[0].shape[1]
             pitch = odd_lines(round_up(ceil_div(tiles, grid[axis]) * each, tile.lanes), itemsize)
-            return Side(
-                fused, channels, Cut.of(tiles, grid[axis]), staged_at, pitch
+            return OuterOperand(
+                fused, channels, Partition.of(tiles, grid[axis]), staged_at, pitch
             ), staged_at + _CHUNK * pitch
 
         rows, middle = side(reading(narrow), 1, tile.rows, 0)
-        columns, end = side(load, 2, tile.columns, middle)
+        columns, end = side(prologue, 2, tile.columns, middle)
         chunks = ceil_div(math.prod(pixels), _CHUNK)
         arguments = OuterArguments(
             narrow=rows,
@@ -75,8 +75,8 @@ class OuterProducts(CpuAlgorithm):
             y=Tensor(y, (*y.strides[:2], Fixed(1))),
             grid=Grid.of(grid),
             pixels=pixels,
-            chunks=Cut.of(math.prod(pixels), chunks),
-            parts=Cut.of(chunks, grid[0]),
+            chunks=Partition.of(math.prod(pixels), chunks),
+            parts=Partition.of(chunks, grid[0]),
         )
         # With fewer tiles to a panel than it has lines, each must prefetch two.
         has_few_tiles = y.shape[1] // tile.rows * CACHE_LINE < tile.columns * itemsize * self.blocks[0]
@@ -98,7 +98,7 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
     wide, narrow = (dy, x) if dy.shape[1] > x.shape[1] else (x, dy)
     rows, columns = narrow.shape[1], wide.shape[1]
 
-    def cost(tile: Tile) -> float:
+    def cost(tile: RegisterTile) -> float:
         tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
         return tiles * step_cost(tile.rows, tile.vectors)
 
@@ -107,12 +107,12 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
     parts, *blocks = _grid(tile, wide.size // columns, *padded, node.dtype.itemsize)
     result = Spec.dense((parts, *padded), node.dtype)
     algorithm = OuterProducts(conv.label(), conv.flops(node), result, tile, (blocks[0], blocks[1]))
-    dw = sum_parts(cut(apply(algorithm, wide, narrow), {1: range(rows), 2: range(columns)}))
+    dw = sum_splits(cut(apply(algorithm, wide, narrow), {1: range(rows), 2: range(columns)}))
     return reshape(transpose(dw, (1, 0)) if wide is dy else dw, node.shape)
 
 
 @functools.lru_cache(maxsize=256)
-def _grid(tile: Tile, pixels: int, rows: int, columns: int, itemsize: int) -> tuple[int, int, int]:
+def _grid(tile: RegisterTile, pixels: int, rows: int, columns: int, itemsize: int) -> tuple[int, int, int]:
     """The parts, blocks of rows and blocks of columns that make enough tasks for the least extra work."""
     chunks = ceil_div(pixels, _CHUNK)
     wanted = max(1, min(MANY_TASKS, pixels * rows * columns // (tile.lanes * LEAST_WORK)))
@@ -123,7 +123,7 @@ def _grid(tile: Tile, pixels: int, rows: int, columns: int, itemsize: int) -> tu
 
     def cost(grid: tuple[int, int, int]) -> tuple[bool, int, float]:
         depth, height, width = (whole / pieces for whole, pieces in zip((pixels, rows, columns), grid))
-        is_large = (height * width + _CHUNK * (height + width)) * itemsize > 3 * FAR_BYTES
+        is_large = (height * width + _CHUNK * (height + width)) * itemsize > 3 * L2_BYTES
         extra = _NARROW_COST / width + _WIDE_COST / height + _PARTIAL_COST / depth
         return is_large, -min(math.prod(grid), wanted), extra
 

@@ -10,9 +10,9 @@ from ....lang.builder import Builder, Int, Value
 from ....lang.vectors import at_least, at_most
 from ....primitives.pad import Mode
 from ...shared.access import Tensor
-from ...shared.borders import source_cell
+from ...shared.borders import source_element
 from ..launch import Tasks
-from ..loops import runs, sweep
+from ..loops import runs, vector_loop
 
 
 class Padder(NamedTuple):
@@ -38,28 +38,33 @@ def pad(k: Builder, tasks: Tasks, padder: Padder, a: PadArguments) -> None:
         low,
         high,
     ):
-        cells = [i - offset for i, offset in zip(index, a.before)]
-        x, y = a.x.at(*map(functools.partial(source_cell, padder.mode), cells, a.lengths)), a.y.at(*index)
+        elements = [i - offset for i, offset in zip(index, a.before)]
+        x, y = (
+            a.x.at(*map(functools.partial(source_element, padder.mode), elements, a.lengths)),
+            a.y.at(*index),
+        )
         fills = padder.mode == "constant"
-        inside = functools.reduce(operator.and_, map(Value.within, cells, a.lengths)) if fills else True
+        inside = functools.reduce(operator.and_, map(Value.within, elements, a.lengths)) if fills else True
         with k.when(inside):
             start, end = (at_most(at_least(low, edge), high) for edge in (before, before + length))
             for border in ((low, start), (end, high)):
-                with k.loop(*border) as cell:
-                    y.moved(cell).store(
-                        fill if fills else x.moved(source_cell(padder.mode, cell - before, length)).load()
+                with k.loop(*border) as element:
+                    y.moved(element).store(
+                        fill
+                        if fills
+                        else x.moved(source_element(padder.mode, element - before, length)).load()
                     )
 
             def copy(at: Value, width: int, count: Value | None) -> None:
-                y.moved(at).store(x.moved(at - before).load(width, count).spread(width), count)
+                y.moved(at).store(x.moved(at - before).load(width, count).splat(width), count)
 
-            sweep(k, start, end, padder.lanes, copy, unrolls=False)
+            vector_loop(k, start, end, padder.lanes, copy, unrolls=False)
         with k.otherwise():
-            sweep(
+            vector_loop(
                 k,
                 low,
                 high,
                 padder.lanes,
-                lambda at, width, count: y.moved(at).store(fill.spread(width), count),
+                lambda at, width, count: y.moved(at).store(fill.splat(width), count),
                 unrolls=False,
             )

@@ -11,21 +11,21 @@ from ....ir.plan import Expression, Step
 from ....primitives.geometry import Windows
 from ....primitives.pad import Pad
 from ....primitives.pad import pad as pad_node
-from ...shared.steps import Run, extent, identity_of, stride_along
+from ...shared.steps import Run, extent, standing_for, stride_along
 from ..algorithm import TASK_ELEMENTS, CpuAlgorithm, lanes_for, tensor
 from ..launch import Launch
 from .kernel import PadArguments, Padder, pad
 
 
-class Border(CpuAlgorithm):
+class Padding(CpuAlgorithm):
     padding: Pad
 
     @property
     def name(self) -> str:
         return "copy"
 
-    def launch(self, step: Step, load: Expression) -> Launch:
-        (x,), (fill,), (y,) = load.operands, step.weights, step.epilogue.results
+    def launch(self, step: Step, prologue: Expression) -> Launch:
+        (x,), (fill,), (y,) = prologue.operands, step.weights, step.epilogue.results
         widths, mode = self.padding.widths, self.padding.mode
         # An axis with no padding joins the one outside it, so that a few channels do not make short runs.
         runs: list[Run] = [()]
@@ -52,7 +52,7 @@ class Border(CpuAlgorithm):
 
 
 def lower(node: Node, padding: Pad) -> Node:
-    return apply(Border(*identity_of(node), padding), *node.inputs)
+    return apply(Padding(*standing_for(node), padding), *node.inputs)
 
 
 def padded(x: Node, widths: Mapping[int, tuple[int, int]]) -> Node:

@@ -14,7 +14,7 @@ from ....lang.vectors import at_most, first_lanes
 from ...shared.access import Fused
 from ...shared.reducer import Reducer
 from ..launch import Tasks
-from ..loops import INTERLEAVED, Cut, runs, sweep
+from ..loops import INTERLEAVED, Partition, runs, vector_loop
 
 # Across the vectors: the columns whose totals are kept at once, and the rows added between two visits.
 COLUMNS, _BAND = 1024, 8
@@ -31,7 +31,7 @@ class ReduceArguments(NamedTuple):
     ys: tuple[Fused, ...]
     kept: tuple[Int, ...]  # The first counts the parts.
     reduced: tuple[Int, ...]
-    parts: Cut
+    parts: Partition
     results: Int
     task_size: Int  # In results.
 
@@ -54,10 +54,10 @@ def reduce_inner(k: Builder, tasks: Tasks, s: ReduceSchedule, a: ReduceArguments
                         combined if count is None else select(first_lanes(count, width), combined, total)
                     )
 
-            sweep(k, low, high, lanes, gather, s.unrolls)
+            vector_loop(k, low, high, lanes, gather, s.unrolls)
         for reducer, own, y in zip(s.reducers, totals, ys):
             vectors = (reducer.halve(variable.value, lanes) for variable in own.values())
-            y.moved(*kept).store(k, 1, anchor=reducer.halve(functools.reduce(reducer.combine, vectors), 1))
+            y.moved(*kept).store(k, 1, main=reducer.halve(functools.reduce(reducer.combine, vectors), 1))
 
 
 def reduce_outer(k: Builder, tasks: Tasks, s: ReduceSchedule, a: ReduceArguments) -> None:
@@ -95,13 +95,13 @@ def reduce_outer(k: Builder, tasks: Tasks, s: ReduceSchedule, a: ReduceArguments
                 for place, total in zip(waiting, totals):
                     (place + at).store(total.value)
 
-            sweep(k, left, right, lanes, columns, s.unrolls)
+            vector_loop(k, left, right, lanes, columns, s.unrolls)
 
         def finish(at: Value, width: int, count: Value | None) -> None:
             for y, place in zip(ys, waiting):
                 y.at(*kept).moved(at).store(k, width, count, (place + at).load(width))
 
-        sweep(k, left, right, lanes, finish, unrolls=False)
+        vector_loop(k, left, right, lanes, finish, unrolls=False)
 
 
 def _results(

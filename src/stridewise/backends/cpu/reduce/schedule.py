@@ -9,7 +9,7 @@ from ....ir.backend import Algorithm
 from ....ir.dtypes import name_of
 from ....ir.layout import Strides, ceil_div, merge_axes, round_up
 from ....ir.node import Node, Spec, apply
-from ....ir.plan import Expression, Operand, Step
+from ....ir.plan import Expression, MemRef, Step
 from ....primitives.elementwise import Elementwise
 from ....primitives.reduction import Reduce
 from ....primitives.views import reshape
@@ -17,14 +17,14 @@ from ...shared.reducer import Reducer
 from ...shared.steps import extent, stride_along, writing
 from ..algorithm import TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for_formulas
 from ..launch import Launch
-from ..loops import INTERLEAVED, Cut
+from ..loops import INTERLEAVED, Partition
 from .kernel import WAITING_BYTES, ReduceArguments, ReduceSchedule, reduce_inner, reduce_outer
 
 # The most terms in one part, along the vectors and across them. Either way an accumulator adds up a few
 # hundred, which bounds the rounding error, and a long reduction becomes many tasks.
 _INNER_TERMS, _OUTER_TERMS = 8192, 256
 # A sum over the batch is worth making on the side if each partial sum stands for this many values.
-_LEAST_SIDE_TERMS = 24
+_LEAST_FUSED_TERMS = 24
 
 
 class Reduction(CpuAlgorithm):
@@ -36,22 +36,22 @@ class Reduction(CpuAlgorithm):
     def name(self) -> str:
         return "reduce"
 
-    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+    def takes_prologue(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         return True
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return True
 
-    def sweep(self, node: Node) -> object:
+    def iteration_space(self, node: Node) -> object:
         axes = self.reduce.axes
         return axes, node.shape, _reduces_inner_axis(node.inputs[0], axes)
 
-    def launch(self, step: Step, load: Expression) -> Launch:
-        assert step.anchor
-        return _launch([step.anchor], load, [step.epilogue])
+    def launch(self, step: Step, prologue: Expression) -> Launch:
+        assert step.main
+        return _launch([step.main], prologue, [step.epilogue])
 
 
-def launch_side_sums(step: Step) -> Launch:
+def launch_with_reductions(step: Step) -> Launch:
     """For elementwise work with reductions beside it."""
     ys = [writing(y) for y in step.epilogue.sums]
     return _launch(step.reductions, step.epilogue._replace(sums=()), ys)
@@ -68,7 +68,7 @@ def _launch(nodes: Sequence[Node], source: Expression, ys: Sequence[Expression])
     inner, lanes = _reduces_inner_axis(x, axes), lanes_for_formulas(source, *ys)
     walked = [*kept, *reduced] if inner else [*kept[:-1], *reduced, kept[-1]]
 
-    def result_strides(array: Operand) -> Strides:
+    def result_strides(array: MemRef) -> Strides:
         return array.strides[axes[0]], *(stride_along(array, run) for run in kept)
 
     parts, terms, results = shape[axes[0]], extent(x.shape, axes), math.prod(shape)
@@ -84,7 +84,7 @@ def _launch(nodes: Sequence[Node], source: Expression, ys: Sequence[Expression])
         tuple(bind(y, result_strides) for y in ys),
         kept=(parts, *(extent(x.shape, run) for run in kept)),
         reduced=tuple(extent(x.shape, run) for run in reduced),
-        parts=Cut.of(terms, parts),
+        parts=Partition.of(terms, parts),
         results=results,
         task_size=task_size,
     )
@@ -101,7 +101,7 @@ def lower(node: Node, reduce: Reduce) -> Node:
     return _stage(x, reduce)
 
 
-def sum_parts(x: Node) -> Node:
+def sum_splits(x: Node) -> Node:
     """The sum over a first axis of partial results, without that axis."""
     reduce = Reduce("sum", (0,))
     return reshape(lower(apply(reduce, x), reduce) if x.shape[0] > 1 else x, x.shape[1:])
@@ -139,7 +139,7 @@ def _fused_stage(x: Node, reduce: Reduce) -> Node | None:
         source = max(source.inputs, key=lambda node: (node.size, node.depth))
     if not (isinstance(main := source.primitive, CpuAlgorithm) and source.shape == x.shape):
         return None
-    parts = main.partial_sums(source)
-    if not parts or (has_batch and math.prod(x.shape[2:]) < _LEAST_SIDE_TERMS * parts):
+    parts = main.reduction_splits(source)
+    if not parts or (has_batch and math.prod(x.shape[2:]) < _LEAST_FUSED_TERMS * parts):
         return None
     return _stage(x, pixels, parts, main)

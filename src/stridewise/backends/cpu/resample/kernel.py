@@ -19,7 +19,7 @@ from ...shared.access import Fused, Tensor
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
 from ..launch import Tasks
-from ..loops import Stream, runs, sweep, table_row
+from ..loops import Prefetcher, runs, table_row, vector_loop
 
 
 class TapAxis(NamedTuple):
@@ -45,15 +45,15 @@ class ResampleArguments(NamedTuple):
     x: Fused  # Axes (*outer, line)
     y: Fused
     indices: Tensor | None
-    winners: Tensor | None  # Like x. With them, a tap counts only for the output whose place it names.
+    argmax: Tensor | None  # Like x. With them, a tap counts only for the output whose place it names.
     extents: tuple[Int, ...]  # The outer axes, and the pieces of a line.
     axes: tuple[TapAxis | None, ...]
     place_steps: tuple[Int, ...]  # How far along a plane each outer axis moves.
-    cells: Int  # In a plane.
+    elements: Int  # In a plane.
     piece: Int  # Elements in a piece of a line that is not resampled.
     length: Int
     terms: Terms | None
-    stream: Stream  # Of x, while a line is permuted.
+    stream: Prefetcher  # Of x, while a line is permuted.
     size: Int
     task_size: Int
 
@@ -62,7 +62,7 @@ class _Tap(NamedTuple):
     x: Fused
     weight: Value | None
     place: Value
-    winners: Tensor | None
+    argmax: Tensor | None
 
 
 # Takes a tap's value, its weight, and a function that gives its place.
@@ -86,7 +86,7 @@ class _Line:
         self.k, self.reducer, self.a = k, reducer, a
         self.y, self.indices = y.at(*index), a.indices and a.indices.at(*index)
         kept = [0 if axis else position for axis, position in zip(a.axes, index)]
-        self.corner = _Tap(a.x.moved(*kept), None, self._place(kept), a.winners and a.winners.moved(*kept))
+        self.corner = _Tap(a.x.moved(*kept), None, self._place(kept), a.argmax and a.argmax.moved(*kept))
         self.place = self._place(index)
         self.tapped: list[tuple[int, TapAxis, Value, Value]] = [
             (n, axis, (axis.starts + index[n]).load(), (axis.starts + index[n] + 1).load())
@@ -114,7 +114,7 @@ class _Line:
             self._store(at, width, count, *self._across_axes(at, width, count))
 
         unrolls = a.y.formula.is_light and not a.indices
-        sweep(
+        vector_loop(
             k, piece * a.piece, at_most((piece + 1) * a.piece, a.length), self.reducer.lanes, vector, unrolls
         )
 
@@ -132,7 +132,7 @@ class _Line:
             if place is not None:
                 (places + at).store(at_most(place + (terms.places + at).load(width), self._nowhere()))
 
-        sweep(k, low, high, lanes, stage, unrolls=not self.indices)
+        vector_loop(k, low, high, lanes, stage, unrolls=not self.indices)
         fetched = k.variable((self._last_line().data + (low + self.a.stream.lead)).address)
         with k.loop(first, end) as vector:
             self.a.stream.advance(fetched)
@@ -175,8 +175,8 @@ class _Line:
         def each_tap(visit: _Visit, tap: _Tap = self.corner, depth: int = 0) -> None:
             if depth == len(self.tapped):
                 value = tap.x.moved(*[0] * len(self.a.axes), at).load(self.k, width, count)
-                if tap.winners:
-                    named = tap.winners.moved(*[0] * len(self.a.axes), at).load(width, count)
+                if tap.argmax:
+                    named = tap.argmax.moved(*[0] * len(self.a.axes), at).load(width, count)
                     value = select(named == self.place.cast(named.type.element), value, 0.0)
                 visit(value, tap.weight, lambda: tap.place.cast(self._nowhere().type.element))
                 return
@@ -184,10 +184,10 @@ class _Line:
 
             def descend(source: Value, weight: Value) -> None:
                 x, place = tap.x.moved(*[0] * number, source), tap.place + source * self.a.place_steps[number]
-                winners = tap.winners and tap.winners.moved(*[0] * number, source)
+                argmax = tap.argmax and tap.argmax.moved(*[0] * number, source)
                 each_tap(
                     visit,
-                    _Tap(x, weight if tap.weight is None else weight * tap.weight, place, winners),
+                    _Tap(x, weight if tap.weight is None else weight * tap.weight, place, argmax),
                     depth + 1,
                 )
 
@@ -214,7 +214,7 @@ class _Line:
         each(add)
         if not self.indices:
             return total.value, None
-        best, first = total.value, self.k.variable(self._nowhere().spread(width))
+        best, first = total.value, self.k.variable(self._nowhere().splat(width))
 
         def find(value: Value, _: object, place: Callable[[], Value]) -> None:
             first.value = select(
@@ -231,4 +231,4 @@ class _Line:
 
     def _nowhere(self) -> Value:
         assert self.indices
-        return self.k.convert(self.a.cells).cast(self.indices.data.storage)
+        return self.k.convert(self.a.elements).cast(self.indices.data.storage)

@@ -13,18 +13,18 @@ from ....ir.dtypes import DType, name_of
 from ....ir.layout import Strides, ceil_div, channels_last, dense_strides, merge_axes, round_up
 from ....ir.memory import CACHE_LINE, aligned_zeros
 from ....ir.node import Host, Node, Spec, apply
-from ....ir.plan import Expression, Formula, Operand, Step, Term
+from ....ir.plan import Expression, Formula, MemRef, Step, Term
 from ....primitives.elementwise import in_order
-from ....primitives.resample import AxisTaps, Resample, Unpool, Winner
+from ....primitives.resample import Argmax, AxisTaps, Resample, Unpool
 from ....primitives.taps import Taps
 from ....primitives.views import reshape
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
-from ...shared.steps import Run, extent, identity_of, reading, stride_along, without_sums
+from ...shared.steps import Run, extent, reading, standing_for, stride_along, without_sums
 from ..algorithm import TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for, tensor, with_channels_inside
 from ..gemm.tiling import PREFETCHED_BYTES
 from ..launch import Launch
-from ..loops import Stream
+from ..loops import Prefetcher
 from .kernel import ResampleArguments, TapAxis, Terms, resample
 
 # Elements in a piece of a line, which leaves room in the first cache for the lines that it is made of.
@@ -40,9 +40,9 @@ class Resampling(CpuAlgorithm):
 
     @property
     def name(self) -> str:
-        return "taps"
+        return "resample"
 
-    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+    def takes_prologue(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         return list(operations) == ["cast"] and self._walks_line(node.inputs[0], operands)
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
@@ -51,24 +51,24 @@ class Resampling(CpuAlgorithm):
     def _walks_line(self, node: Node, arrays: Sequence[Strides]) -> bool:
         return len(merge_axes(node.shape, self.line, arrays)) <= 1
 
-    def launch(self, step: Step, load: Expression) -> Launch:
-        assert step.anchor
-        return self._launch(step.anchor, load, without_sums(step.epilogue), *step.epilogue.sums)
+    def launch(self, step: Step, prologue: Expression) -> Launch:
+        assert step.main
+        return self._launch(step.main, prologue, without_sums(step.epilogue), *step.epilogue.sums)
 
     def _launch(
         self,
         node: Node,
         x: Expression,
         y: Expression,
-        indices: Operand | None = None,
-        winners: Operand | None = None,
+        indices: MemRef | None = None,
+        argmax: MemRef | None = None,
     ) -> Launch:
         source = node.inputs[-1 if isinstance(self, Indices) else 0]
         shape, taps, dtype = node.shape, self.resample.taps, source.dtype
         places: Strides = (0,) * node.ndim
-        if indices or winners:
+        if indices or argmax:
             places = (0, 0, *dense_strides((source.shape if indices else shape)[2:]))
-        arrays = [*x.operands, *y.arrays, *filter(None, (indices, winners))]
+        arrays = [*x.operands, *y.arrays, *filter(None, (indices, argmax))]
         outer = _runs(node, taps, self.line, [places, *(array.strides for array in arrays)])
         line = self.line or outer.pop()
         assert self.line or not taps[line[0]], "a line with taps must be staged"
@@ -81,25 +81,25 @@ class Resampling(CpuAlgorithm):
             terms = _terms(along, length // along.outputs, lanes, dtype, index, places[line[0]])
             pieces = len(terms.pieces)
 
-        def strides(array: Operand) -> Strides:
+        def strides(array: MemRef) -> Strides:
             return tuple(stride_along(array, run) for run in (*outer, line))
 
         extents = *(extent(shape, run) for run in outer), pieces if pieces > 1 or terms else Fixed(1)
         size = math.prod(extents)
         task_size = ceil_div(TASK_ELEMENTS * size, max(source.size, node.size))
-        stream, vectors = Stream(0, 0), node.size // length * ceil_div(length, lanes)
+        stream, vectors = Prefetcher(0, 0), node.size // length * ceil_div(length, lanes)
         if terms and len(outer) > 1 and source.nbytes >= 8 * PREFETCHED_BYTES:  # Two lines of outputs ahead.
             lines = 1 + ceil_div(source.size // extent(source.shape, line), node.size // length)
-            stream = Stream(lines * strides(x.operands[0])[-2], ceil_div(x.operands[0].nbytes, vectors))
+            stream = Prefetcher(lines * strides(x.operands[0])[-2], ceil_div(x.operands[0].nbytes, vectors))
         arguments = ResampleArguments(
             bind(x, strides, streams=not stream.lead),
             bind(y, strides, streams=True),
             tensor(indices, (*strides(indices)[:-1], strides(indices)[-1] or 1)) if indices else None,
-            tensor(winners, strides(winners)) if winners else None,
+            tensor(argmax, strides(argmax)) if argmax else None,
             extents,
             axes=tuple(_axis(along, dtype) if run and (along := taps[run[0]]) else None for run in outer),
             place_steps=tuple(places[run[-1]] if run and any(places) else Fixed(0) for run in outer),
-            cells=math.prod(source.shape[2:]),
+            elements=math.prod(source.shape[2:]),
             piece=_PIECE,
             length=length,
             terms=terms,
@@ -115,25 +115,25 @@ class Resampling(CpuAlgorithm):
 class Indices(Resampling):
     """Inputs: the maxima, whose step it joins if it can, and x."""
 
-    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+    def takes_prologue(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         return False
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return False
 
-    def launch(self, step: Step, load: Expression) -> Launch:
-        assert step.anchor
+    def launch(self, step: Step, prologue: Expression) -> Launch:
+        assert step.main
         (x,) = step.weights
-        nothing = Expression(Formula((Term("anchor", name_of(x.dtype)),), ()), ())
-        return self._launch(step.anchor, reading(x), nothing, *step.epilogue.results)
+        nothing = Expression(Formula((Term("main", name_of(x.dtype)),), ()), ())
+        return self._launch(step.main, reading(x), nothing, *step.epilogue.results)
 
 
 class Unpooling(Resampling):
     """Inputs: dy and the winners. Each cell asks the windows that hold it, so it is written once."""
 
-    def launch(self, step: Step, load: Expression) -> Launch:
-        assert step.anchor
-        return self._launch(step.anchor, load, step.epilogue, winners=step.weights[0])
+    def launch(self, step: Step, prologue: Expression) -> Launch:
+        assert step.main
+        return self._launch(step.main, prologue, step.epilogue, argmax=step.weights[0])
 
 
 def lower_unpool(node: Node, unpool: Unpool) -> Node | None:
@@ -142,13 +142,13 @@ def lower_unpool(node: Node, unpool: Unpool) -> Node | None:
         return None
     if node.shape[1] < max(2, lanes_for(node.dtype) // 2):
         return None
-    adjoint, (dy, winners) = gather[0], (reshape(source, gather[1]) for source in node.inputs)
+    adjoint, (dy, argmax) = gather[0], (reshape(source, gather[1]) for source in node.inputs)
     spec = Spec.dense(unpool.shape, node.dtype, channels_last(dy.ndim))
     algorithm = Unpooling(unpool.label(), unpool.flops(node), spec, adjoint, ())
-    return reshape(apply(algorithm, with_channels_inside(dy), winners), node.shape)
+    return reshape(apply(algorithm, with_channels_inside(dy), argmax), node.shape)
 
 
-def lower(node: Node, primitive: Resample | Winner) -> Node:
+def lower(node: Node, primitive: Resample | Argmax) -> Node:
     *y, x = node.inputs
     resampling = primitive if isinstance(primitive, Resample) else Resample("max", primitive.taps)
     taps, tapped = primitive.taps, _tapped(primitive.taps)
@@ -167,14 +167,14 @@ def lower(node: Node, primitive: Resample | Winner) -> Node:
     elif len(merge_axes(x.shape, line, [x.strides])) > 1:
         x = in_order(x, x.order)
     if not y:
-        return apply(Resampling(*identity_of(node, x.order), resampling, line), x)
+        return apply(Resampling(*standing_for(node, x.order), resampling, line), x)
     maxima = y[0].primitive
     main = (
         maxima
         if isinstance(maxima, Resampling) and (maxima.resample.taps, maxima.line) == (taps, line)
         else None
     )
-    return apply(Indices(*identity_of(node, x.order), resampling, line, fuses_into=main), *y, x)
+    return apply(Indices(*standing_for(node, x.order), resampling, line, fuses_into=main), *y, x)
 
 
 def _tapped(taps: AxisTaps) -> list[int]:
@@ -203,7 +203,7 @@ def _axis(taps: Taps, dtype: DType) -> TapAxis:
 def _terms(taps: Taps, inner: int, lanes: int, dtype: DType, index: DType | None, place_step: int) -> Terms:
     """The nth taps of a vector's outputs make one term, or several if they lie more than a vector apart."""
     table, outputs = taps.table, taps.outputs * inner
-    targets, sources = ((cells[:, None] * inner + np.arange(inner)).ravel() for cells in table[:2])
+    targets, sources = ((elements[:, None] * inner + np.arange(inner)).ravel() for elements in table[:2])
     ranks = np.repeat(np.arange(len(table.sources)) - table.starts[table.targets], inner)
     vectors, count = targets // lanes, ceil_div(outputs, lanes)
     _, alike = np.unique(vectors * (ranks.max(initial=0) + 1) + ranks, return_inverse=True)

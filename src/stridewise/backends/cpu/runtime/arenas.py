@@ -22,22 +22,22 @@ _large: dict[int, tuple[float, list[Host]]] = {}  # With when each was last aske
 
 def borrow(size: int) -> tuple[Host, list[Host]]:
     """At least so many bytes, and the shelf to put them back on."""
-    shelf = _shelf(size) if _large or size > _SMALL_BYTES else _small
+    free_list = _free_list(size) if _large or size > _SMALL_BYTES else _small
     try:
-        if len(arena := shelf.pop()) >= size:
-            return arena, shelf
+        if len(arena := free_list.pop()) >= size:
+            return arena, free_list
         del arena  # Freed before its successor is made.
     except IndexError:
         pass
-    return aligned_bytes(size, 128), shelf
+    return aligned_bytes(size, 128), free_list
 
 
-def _shelf(size: int) -> list[Host]:
-    now, shelf = time.monotonic(), _small
+def _free_list(size: int) -> list[Host]:
+    now, free_list = time.monotonic(), _small
     if size > _SMALL_BYTES:
-        _, shelf = _large.get(size.bit_length(), (now, []))
-        _large[size.bit_length()] = now, shelf
+        _, free_list = _large.get(size.bit_length(), (now, []))
+        _large[size.bit_length()] = now, free_list
     for bits, (asked, _) in _large.copy().items():
         if now - asked > _KEPT_SECONDS:
             _large.pop(bits, None)
-    return shelf
+    return free_list

@@ -16,7 +16,7 @@ import numpy as np
 from ....ir.layout import round_up
 from ....ir.memory import CACHE_LINE, address_of
 from ....ir.node import Host
-from ....ir.plan import Operand, Plan, Step, is_light
+from ....ir.plan import MemRef, Plan, Step, is_light
 from .. import isa
 from ..launch import FAULT, Launch, LibraryCall
 from . import arenas, jit, pool, scheduler
@@ -108,7 +108,7 @@ class CpuExecutable:
 
     def run(self, arrays: tuple[Any, ...], segments: Iterable[_Segment] | None = None) -> None:
         threads = pool.current()
-        arena, shelf = arenas.borrow(self._scratch_at + threads.size * self._scratch_bytes)
+        arena, free_list = arenas.borrow(self._scratch_at + threads.size * self._scratch_bytes)
         try:
             arrays = (arena, *arrays)
             if self._can_fault:
@@ -118,7 +118,7 @@ class CpuExecutable:
                 if then:
                     then(arrays, threads)
         finally:
-            shelf.append(arena)
+            free_list.append(arena)
 
     def run_timed(self, arrays: tuple[Any, ...], record: Callable[[int, float, float], None]) -> None:
         times: list[float] = []
@@ -167,11 +167,11 @@ class CpuExecutable:
         self._tables.append(table)
         return address_of(table)
 
-    def _words(self, leaf: int | Operand | Host) -> tuple[int, ...]:
+    def _words(self, leaf: int | MemRef | Host) -> tuple[int, ...]:
         """A location is (entry in the table of base addresses, offset). Entry 0 is null."""
         if isinstance(leaf, int):
             return (leaf,)
-        if not isinstance(leaf, Operand):
+        if not isinstance(leaf, MemRef):
             return 0, self._keep(leaf)
         kind, number = leaf.buffer
         if kind == "constant":
@@ -189,12 +189,12 @@ def _seconds(step: Step) -> float:
     """About how long one core takes."""
     operations, itemsize = step.flops, 4
     for expression in filter(
-        None, (step.load, step.epilogue, *(before.epilogue for before in step.producers))
+        None, (step.prologue, step.epilogue, *(before.epilogue for before in step.producers))
     ):
         terms, arrays = expression.formula.terms, expression.arrays
         heavy = sum(not is_light([term.operation]) for term in terms if term.arguments)
-        cells = max((math.prod(array.shape) for array in arrays), default=0)
-        operations += _HEAVY_OPERATIONS * heavy * cells
+        elements = max((math.prod(array.shape) for array in arrays), default=0)
+        operations += _HEAVY_OPERATIONS * heavy * elements
         itemsize = max([itemsize, *(array.dtype.itemsize for array in arrays)])
     return operations / isa.current().lanes(itemsize) / _VECTOR_OPERATIONS + step.nbytes / _BYTES
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import llvmlite
 
 from ....lang.llvm import print_llvm
-from ....lang.program import Program
+from ....lang.program import Function
 from ... import cache, forks
 from .. import isa
 from . import compile_threads, loader, threads
@@ -21,7 +21,7 @@ class Request(NamedTuple):
 
     name: str
     parameters: object
-    trace: Callable[[], Program]
+    trace: Callable[[], Function]
 
 
 class _Object(NamedTuple):
@@ -29,7 +29,7 @@ class _Object(NamedTuple):
     code: bytes
 
 
-def function(name: str, parameters: object, trace: Callable[[], Program]) -> int:
+def function(name: str, parameters: object, trace: Callable[[], Function]) -> int:
     return _addresses.get((name, parameters)) or functions([Request(name, parameters, trace)])[0]
 
 

@@ -15,7 +15,7 @@ from enum import IntEnum
 
 from ....lang.builder import Builder, Int, Value, select
 from ....lang.memory import Pointer
-from ....lang.program import INDEX, Program, Type
+from ....lang.program import INDEX, Function, Type
 from ....lang.threads import Atomic, call, float_mode, pause, set_float_mode
 from ....lang.vectors import at_least
 
@@ -135,7 +135,7 @@ def _execute(
         call(stages + at, arguments, bases, task, task + step, scratch, goes_on.cast("int64"))
 
 
-def run() -> Program:
+def run() -> Function:
     """run(plan, first launch, end, pool, a tuple of NumPy arrays that starts with the arena)
 
     The table of base addresses is written at the arena's start: null, and then each array's data.
@@ -180,14 +180,14 @@ def run() -> Program:
     return k.program
 
 
-def wake() -> Program:
+def wake() -> Function:
     """wake(pool)"""
     k = Builder()
     _Pool(k, Pointer(k.parameter(), "int64")).wake()
     return k.program
 
 
-def serve() -> Program:
+def serve() -> Function:
     """serve(the thread's record)"""
     k = Builder()
     record = Pointer(k.parameter(), "int64")

@@ -9,13 +9,13 @@ from ....lang.program import Type
 from ....lang.vectors import at_most, first_lanes
 from ...shared.access import Fused, Tensor, is_fixed
 from ..launch import Tasks
-from ..loops import runs, sweep
+from ..loops import runs, vector_loop
 
 
-class BlendArguments(NamedTuple):
+class SampleArguments(NamedTuple):
     x: Tensor  # Axes (image, channel, cell), or with vectors along the channels (image, cell, channel).
     y: Fused  # Likewise.
-    cells: Tensor  # (image, tap, point)
+    elements: Tensor  # (image, tap, point)
     weights: Tensor
     extents: tuple[Int, Int]  # Images and points.
     channels: Int
@@ -25,23 +25,23 @@ class BlendArguments(NamedTuple):
     task_size: Int
 
 
-def blend_channels(k: Builder, tasks: Tasks, lanes: int, a: BlendArguments) -> None:
+def sample_channels(k: Builder, tasks: Tasks, lanes: int, a: SampleArguments) -> None:
     target, end = a.y.with_scalars_loaded(), at_most(tasks.end * a.task_size, a.size)
     with runs(k, tasks.first * a.task_size, end, a.extents) as ((image,), *span), k.loop(*span) as point:
 
         def vector(at: Value, width: int, count: Value | None) -> None:
             total = k.variable(0.0, Type(a.weights.data.storage, width))
             with k.loop(a.taps) as tap:
-                cell = a.cells.moved(image, tap, point).load().cast("int64")
-                with k.when(cell.within(a.length)):
+                element = a.elements.moved(image, tap, point).load().cast("int64")
+                with k.when(element.within(a.length)):
                     weight = a.weights.moved(image, tap, point).load()
-                    total.add_product(a.x.moved(image, cell, at).load(width, count), weight)
+                    total.add_product(a.x.moved(image, element, at).load(width, count), weight)
             target.moved(image, point, at).store(k, width, count, total.value)
 
-        sweep(k, k.convert(0), k.convert(a.channels), lanes, vector, target.formula.is_light)
+        vector_loop(k, k.convert(0), k.convert(a.channels), lanes, vector, target.formula.is_light)
 
 
-def blend_points(k: Builder, tasks: Tasks, lanes: int, a: BlendArguments) -> None:
+def sample_points(k: Builder, tasks: Tasks, lanes: int, a: SampleArguments) -> None:
     target, end = a.y.with_scalars_loaded(), at_most(tasks.end * a.task_size, a.size)
     with (
         runs(k, tasks.first * a.task_size, end, a.extents) as ((image,), *span),
@@ -51,16 +51,16 @@ def blend_points(k: Builder, tasks: Tasks, lanes: int, a: BlendArguments) -> Non
         def vector(at: Value, width: int, count: Value | None) -> None:
             total = k.variable(0.0, Type(a.weights.data.storage, width))
             with k.loop(a.taps) as tap:
-                cells, weights = (
-                    t.moved(image, tap, at).load(width, count).spread(width) for t in (a.cells, a.weights)
+                elements, weights = (
+                    t.moved(image, tap, at).load(width, count).splat(width) for t in (a.elements, a.weights)
                 )
-                inside = (cells >= 0) & (cells < k.convert(a.length).cast(cells.type.element))
+                inside = (elements >= 0) & (elements < k.convert(a.length).cast(elements.type.element))
                 inside = inside if count is None else inside & first_lanes(count, width)
                 step = a.x.strides[-1]
                 seen = a.x.moved(image, channel).data.gather(
-                    cells if is_fixed(step, 1) else cells.cast("int64") * step, inside
+                    elements if is_fixed(step, 1) else elements.cast("int64") * step, inside
                 )
                 total.add_product(seen, select(inside, weights, 0.0))
             target.moved(image, channel, at).store(k, width, count, total.value)
 
-        sweep(k, span[0], span[1], lanes, vector, unrolls=False)
+        vector_loop(k, span[0], span[1], lanes, vector, unrolls=False)

@@ -27,9 +27,9 @@ from ....lang.program import Type
 from ....lang.vectors import all_lanes, at_most, first_lanes, split
 from ...shared.access import Fused, Tensor
 from ...shared.summation import BlockedSums
-from ..gemm.kernel import Tile, WindowAxis, add_step, fetch
+from ..gemm.kernel import RegisterTile, WindowAxis, add_step, fetch
 from ..launch import Tasks
-from ..loops import INTERLEAVED, Cut, Grid, unravel
+from ..loops import INTERLEAVED, Grid, Partition, unravel
 
 _NEAR, _FAR = math.sqrt(1 / 2), math.sqrt(2)
 # By the side of a square's outputs. The smaller interpolates at 0, ±1 and infinity. The larger has ±_NEAR and
@@ -76,7 +76,7 @@ def _transform_outputs(m: Sequence[Value]) -> list[Value]:
 
 class WinogradSchedule(NamedTuple):
     outputs: int  # Along a side of a square.
-    tile: Tile
+    register_tile: RegisterTile
     element: str
     input_tail: int  # Channels in a last vector that has fewer.
     output_tail: int
@@ -94,8 +94,8 @@ class WinogradSchedule(NamedTuple):
 
 class Image(NamedTuple):
     x: Tensor  # Axes (group, image, depth, row, column, channel)
-    squares: tuple[Int, ...]  # (image, depth, row, column)
-    square_count: Int
+    tiles: tuple[Int, ...]  # (image, depth, row, column)
+    tile_count: Int
     windows: tuple[WindowAxis, ...]
     channels: Int
     zeros: Any
@@ -108,9 +108,9 @@ def transform(k: Builder, tasks: Tasks, s: WinogradSchedule, arguments: tuple[Im
     """
     a, result = arguments
     with k.loop(tasks.first, tasks.end) as task:
-        group, number = unravel(task, (0, a.square_count))
+        group, number = unravel(task, (0, a.tile_count))
         target = result.at(group).moved(0, number)
-        _transform_square(k, s, a, a.x.at(group), unravel(number, a.squares), target)
+        _transform_tile(k, s, a, a.x.at(group), unravel(number, a.tiles), target)
 
 
 class WinogradArguments(NamedTuple):
@@ -121,8 +121,8 @@ class WinogradArguments(NamedTuple):
     plain: Tensor  # (group, channel, depth tap, tap, output)
     gains: Tensor  # (group, output): how much a filter magnifies the error of its inputs.
     grid: Grid  # (group, block of squares, block of panels)
-    square_blocks: Cut  # In tiles.
-    panel_blocks: Cut
+    tile_blocks: Partition  # In tiles.
+    panel_blocks: Partition
     outputs: Int
     product_pitch: Int  # Scratch starts with the products, as (position, square, column).
     staged_at: Int  # Scratch ends with room for a panel of plain weights.
@@ -130,37 +130,40 @@ class WinogradArguments(NamedTuple):
 
 
 def winograd(k: Builder, tasks: Tasks, s: WinogradSchedule, a: WinogradArguments) -> None:
-    image, tile, epilogue = a.image, s.tile, a.y.with_scalars_loaded()
-    products = Tensor(tasks.scratch.viewed_as(s.element), (a.product_pitch, tile.columns, 1))
+    image, register_tile, epilogue = a.image, s.register_tile, a.y.with_scalars_loaded()
+    products = Tensor(tasks.scratch.viewed_as(s.element), (a.product_pitch, register_tile.columns, 1))
     with k.loop(tasks.first, tasks.end) as task:
-        group, square_block, panel_block = a.grid.coordinates(task)
-        first, end = (at_most(n * tile.rows, image.square_count) for n in a.square_blocks.span(square_block))
+        group, tile_block, panel_block = a.grid.coordinates(task)
+        first, end = (
+            at_most(n * register_tile.rows, image.tile_count) for n in a.tile_blocks.span(tile_block)
+        )
         count, x, y = end - first, image.x.at(group), epilogue.at(group)
         if a.inputs.data is None:
             inputs = Tensor(products.moved(s.positions).data, a.inputs.strides[1:])
             with k.loop(count) as number:
-                _transform_square(
-                    k, s, image, x, unravel(first + number, image.squares), inputs.moved(0, number)
-                )
+                _transform_tile(k, s, image, x, unravel(first + number, image.tiles), inputs.moved(0, number))
         else:
             inputs = a.inputs.at(group).moved(0, first)
         with k.loop(*a.panel_blocks.span(panel_block)) as panel:
             with k.loop(s.positions) as position:
                 w = a.transformed.at(group, panel).moved(position)
                 _multiply(k, s, a, inputs.at(position), count, w, products.at(position))
-            left = panel * tile.columns
+            left = panel * register_tile.columns
             weights = a.transformed.at(group, panel), a.plain.at(group).moved(0, 0, 0, left)
-            width = at_most(a.outputs - left, tile.columns)
+            width = at_most(a.outputs - left, register_tile.columns)
             checker = _Checker(k, s, a, x, *weights, width, products.data + a.staged_at)
             with k.loop(count) as number:
                 peak = inputs.moved(s.positions, number).load()
-                square = unravel(first + number, image.squares)
-                with k.loop(0, width, tile.lanes) as column:
+                tile = unravel(first + number, image.tiles)
+                with k.loop(0, width, register_tile.lanes) as column:
                     outputs = _outputs_of(k, s, products.moved(0, number, column))
                     checker.check(
-                        square, column, outputs, peak * a.gains.moved(group, left + column).load(tile.lanes)
+                        tile,
+                        column,
+                        outputs,
+                        peak * a.gains.moved(group, left + column).load(register_tile.lanes),
                     )
-                    _store(k, s, a, y, square, left + column, outputs)
+                    _store(k, s, a, y, tile, left + column, outputs)
 
 
 def _multiply(
@@ -173,13 +176,13 @@ def _multiply(
     products: Tensor,
 ) -> None:
     """One position of a block, by one panel."""
-    tile, ahead = s.tile, k.variable(w.moved(1).data.address)
-    with k.loop(0, count, tile.rows) as top:
+    register_tile, ahead = s.register_tile, k.variable(w.moved(1).data.address)
+    with k.loop(0, count, register_tile.rows) as top:
         totals = [
-            [k.variable(0.0, Type(s.element, tile.lanes)) for _ in range(tile.vectors)]
-            for _ in range(tile.rows)
+            [k.variable(0.0, Type(s.element, register_tile.lanes)) for _ in range(register_tile.vectors)]
+            for _ in range(register_tile.rows)
         ]
-        starts = [inputs.at(at_most(top + i, count - 1)).data for i in range(tile.rows)]
+        starts = [inputs.at(at_most(top + i, count - 1)).data for i in range(register_tile.rows)]
         sums = BlockedSums(k, [total for line in totals for total in line], s.is_long)
         with sums.loop(a.image.channels * a.image.windows[0].size, s.unroll) as step:
             for i in range(s.unroll):
@@ -187,16 +190,16 @@ def _multiply(
                 add_step(
                     totals,
                     [start + step + i for start in starts],
-                    w.data + step * tile.columns + i * tile.columns,
+                    w.data + step * register_tile.columns + i * register_tile.columns,
                 )
         sums.finish()
         for i, line in enumerate(totals):
             for j, total in enumerate(line):
-                products.moved(top + i, j * tile.lanes).store(total.value)
+                products.moved(top + i, j * register_tile.lanes).store(total.value)
 
 
-def _corner(s: WinogradSchedule, a: Image, square: Sequence[Value]) -> list[Value]:
-    _, depth, row, column = square
+def _corner(s: WinogradSchedule, a: Image, tile: Sequence[Value]) -> list[Value]:
+    _, depth, row, column = tile
     deep, down, across = a.windows
     return [
         depth * deep.stride - deep.before,
@@ -205,11 +208,11 @@ def _corner(s: WinogradSchedule, a: Image, square: Sequence[Value]) -> list[Valu
     ]
 
 
-def _transform_square(
-    k: Builder, s: WinogradSchedule, a: Image, x: Tensor, square: Sequence[Value], target: Tensor
+def _transform_tile(
+    k: Builder, s: WinogradSchedule, a: Image, x: Tensor, tile: Sequence[Value], target: Tensor
 ) -> None:
-    (deep, down, across), (front, top, left), lanes = a.windows, _corner(s, a, square), s.tile.lanes
-    cells = Tensor(local_array(k, "pointer", s.positions), (s.inputs, 1))
+    (deep, down, across), (front, top, left), lanes = a.windows, _corner(s, a, tile), s.register_tile.lanes
+    elements = Tensor(local_array(k, "pointer", s.positions), (s.inputs, 1))
     halfway = Tensor(local_array(k, s.element, s.positions * lanes), (s.inputs * lanes, lanes, 1))
     peaks = k.variable(0.0, Type(s.element, lanes))
     with k.loop(deep.size) as tap:
@@ -217,15 +220,15 @@ def _transform_square(
         with k.loop(s.inputs) as row:
             is_inside = depth.within(deep.length) & (top + row).within(down.length)
             for column in range(s.inputs):
-                cell = x.at(square[0], depth, top + row).moved(left + column).data.address
-                cells.moved(row, column).store(
-                    select(is_inside & (left + column).within(across.length), cell, a.zeros.address)
+                element = x.at(tile[0], depth, top + row).moved(left + column).data.address
+                elements.moved(row, column).store(
+                    select(is_inside & (left + column).within(across.length), element, a.zeros.address)
                 )
 
         def transform(channel: Value, count: int) -> None:
             with k.loop(s.inputs) as column:
                 loaded = [
-                    (cells.moved(i, column).data.follow(s.element) + channel).load(lanes, count)
+                    (elements.moved(i, column).data.follow(s.element) + channel).load(lanes, count)
                     for i in range(s.inputs)
                 ]
                 peak = functools.reduce(_larger, map(abs, loaded))
@@ -258,7 +261,7 @@ def _larger(a: Value, b: Value) -> Value:
 
 def _outputs_of(k: Builder, s: WinogradSchedule, products: Tensor) -> Tensor:
     """One vector of a square's outputs, as (row, column, lane)."""
-    lanes = s.tile.lanes
+    lanes = s.register_tile.lanes
     halfway = Tensor(local_array(k, s.element, s.outputs * s.inputs * lanes), (s.inputs * lanes, lanes, 1))
     outputs = Tensor(local_array(k, s.element, s.outputs * s.outputs * lanes), (s.outputs * lanes, lanes, 1))
     with k.loop(s.inputs) as column:
@@ -289,13 +292,13 @@ class _Checker:
     def __post_init__(self) -> None:
         self.is_staged = self.k.variable(False, Type("bool"))
 
-    def check(self, square: Sequence[Value], column: Value, outputs: Tensor, scale: Value) -> None:
+    def check(self, tile: Sequence[Value], column: Value, outputs: Tensor, scale: Value) -> None:
         """`scale` is what the square's largest input would give with each lane's whole filter.
 
         The error is a few epsilons of that, or of the largest output. An output that is not small beside
         those passes, since the sum of its terms' sizes is no smaller than it.
         """
-        k, s, lanes = self.k, self.s, self.s.tile.lanes
+        k, s, lanes = self.k, self.s, self.s.register_tile.lanes
         sizes = [abs(outputs.moved(0, number).load(lanes)) for number in range(s.outputs**2)]
         scale = functools.reduce(_larger, sizes, scale)
         limit = fma(scale, _LEAST_SHARE, scale - scale)  # NaN if anything is not finite, so that none passes.
@@ -306,17 +309,17 @@ class _Checker:
         passes = k.variable(True, Type("bool"))
         with k.loop(count) as entry:
             number = (doubtful + entry).load()
-            with self._window(square, number) as corner:
+            with self._window(tile, number) as corner:
                 wanted = select(abs(outputs.moved(0, number).load(lanes)) >= limit, 0.0, limit * _MARGIN)
-                passes.value &= self._terms_reach(square[0], corner, column, wanted)
-        with k.when(~passes.value), k.loop(len(sizes)) as number, self._window(square, number) as corner:
-            outputs.moved(0, number).store(self._direct_sum(square[0], corner, column))
+                passes.value &= self._terms_reach(tile[0], corner, column, wanted)
+        with k.when(~passes.value), k.loop(len(sizes)) as number, self._window(tile, number) as corner:
+            outputs.moved(0, number).store(self._direct_sum(tile[0], corner, column))
 
     @contextmanager
-    def _window(self, square: Sequence[Value], number: Value) -> Iterator[list[Value]]:
+    def _window(self, tile: Sequence[Value], number: Value) -> Iterator[list[Value]]:
         """The first cell of that output's window, unless the square overhangs the result there."""
         s, (_, down, across) = self.s, self.a.image.windows
-        depth, top, left = _corner(s, self.a.image, square)
+        depth, top, left = _corner(s, self.a.image, tile)
         top, left = top + number // s.outputs, left + number % s.outputs
         with self.k.when((top + down.before < down.outputs) & (left + across.before < across.outputs)):
             yield [depth, top, left]
@@ -326,23 +329,26 @@ class _Checker:
 
         It is a corner tap that lies on the image: the transformed weights hold those as they are.
         """
-        k, s, lanes, (deep, *windows) = self.k, self.s, self.s.tile.lanes, self.a.image.windows
+        k, s, lanes, (deep, *windows) = self.k, self.s, self.s.register_tile.lanes, self.a.image.windows
         layer, position = deep.size // 2, k.convert(0)
-        cell = [corner[0] + layer * deep.dilation]
+        element = [corner[0] + layer * deep.dilation]
         for start, axis in zip(corner[1:], windows):
             takes_last = start + 2 < axis.length
-            cell.append(select(takes_last, start + 2, start))
+            element.append(select(takes_last, start + 2, start))
             position = position * s.inputs + select(takes_last, s.inputs - 1, 0)
-        channels, x = self.a.image.channels, self.x.at(image, *cell)
-        w = self.transformed.at(position).data + (layer * channels * s.tile.columns + column)
-        end, first = select(self._is_inside(cell), channels - lanes, -1), k.variable(0)
+        channels, x = self.a.image.channels, self.x.at(image, *element)
+        w = self.transformed.at(position).data + (layer * channels * s.register_tile.columns + column)
+        end, first = select(self._is_inside(element), channels - lanes, -1), k.variable(0)
         total, is_reached = k.variable(0.0, Type(s.element, lanes)), k.variable(False, Type("bool"))
         with k.repeat():
             k.leave_if(is_reached.value | (first.value > end))
-            sizes, weights = x.moved(first.value), w + first.value * s.tile.columns
+            sizes, weights = x.moved(first.value), w + first.value * s.register_tile.columns
             for half in (range(0, lanes, 2), range(1, lanes, 2)):
                 terms = [
-                    abs(sizes.moved(i).load().spread(lanes) * (weights + i * s.tile.columns).load(lanes))
+                    abs(
+                        sizes.moved(i).load().splat(lanes)
+                        * (weights + i * s.register_tile.columns).load(lanes)
+                    )
                     for i in half
                 ]
                 total.value += functools.reduce(operator.add, terms)
@@ -351,7 +357,7 @@ class _Checker:
 
     def _direct_sum(self, image: Value, corner: Sequence[Value], column: Value) -> Value:
         k, s, deep, channels = self.k, self.s, self.a.image.windows[0], self.a.image.channels
-        lanes, columns = s.tile.lanes, s.tile.columns
+        lanes, columns = s.register_tile.lanes, s.register_tile.columns
         w = Tensor(self.staged, (deep.size * channels * columns, channels * columns, columns, 1))
         with k.when(~self.is_staged.value):
             self.is_staged.value = True
@@ -366,13 +372,15 @@ class _Checker:
         totals = [k.variable(0.0, Type(s.element, lanes)) for _ in range(INTERLEAVED)]
         sums, whole = BlockedSums(k, totals, is_long=True), channels - channels % INTERLEAVED
         with k.loop(9) as tap, k.loop(deep.size) as layer:
-            cell = [start + shift for start, shift in zip(corner, (layer * deep.dilation, tap // 3, tap % 3))]
+            element = [
+                start + shift for start, shift in zip(corner, (layer * deep.dilation, tap // 3, tap % 3))
+            ]
 
             def add(total: Variable, channel: Value) -> None:
                 weights = w.moved(tap, layer, channel, column).load(lanes)
-                total.add_product(self.x.moved(image, *cell, channel).load(), weights)
+                total.add_product(self.x.moved(image, *element, channel).load(), weights)
 
-            with k.when(self._is_inside(cell)):
+            with k.when(self._is_inside(element)):
                 with sums.loop(whole, INTERLEAVED) as channel:
                     for i, total in enumerate(totals):
                         add(total, channel + i)
@@ -381,9 +389,9 @@ class _Checker:
         sums.finish()
         return functools.reduce(operator.add, (total.value for total in totals))
 
-    def _is_inside(self, cell: Sequence[Value]) -> Value:
+    def _is_inside(self, element: Sequence[Value]) -> Value:
         return functools.reduce(
-            operator.and_, (at.within(axis.length) for at, axis in zip(cell, self.a.image.windows))
+            operator.and_, (at.within(axis.length) for at, axis in zip(element, self.a.image.windows))
         )
 
 
@@ -392,12 +400,12 @@ def _store(
     s: WinogradSchedule,
     a: WinogradArguments,
     y: Fused,
-    square: Sequence[Value],
+    tile: Sequence[Value],
     channel: Value,
     outputs: Tensor,
 ) -> None:
-    image, depth, row, column = square
-    lanes, top, left = s.tile.lanes, row * s.outputs, column * s.outputs
+    image, depth, row, column = tile
+    lanes, top, left = s.register_tile.lanes, row * s.outputs, column * s.outputs
     y = y.at(image, depth).moved(top, left, channel)
 
     def store(count: int) -> None:

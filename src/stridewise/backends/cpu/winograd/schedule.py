@@ -12,7 +12,7 @@ from ....ir.dtypes import DType, name_of
 from ....ir.layout import Strides, ceil_div, channels_last, round_up
 from ....ir.memory import CACHE_LINE
 from ....ir.node import Constant, Node, Spec, apply, scalar
-from ....ir.plan import Expression, Operand, Step
+from ....ir.plan import Expression, MemRef, Step
 from ....primitives.contraction import Conv, Matmul
 from ....primitives.elementwise import elementwise, in_order
 from ....primitives.geometry import Windows
@@ -20,14 +20,14 @@ from ....primitives.reduction import Reduce
 from ....primitives.views import reshape, transpose
 from ...shared.access import Tensor
 from ...shared.arguments import Fixed
-from ...shared.steps import identity_of
+from ...shared.steps import standing_for
 from ...shared.summation import MOST_TERMS
 from ..algorithm import MANY_TASKS, CpuAlgorithm, bind, in_three_axes, lanes_for, with_channels_inside
-from ..gemm.kernel import Tile, WindowAxis
+from ..gemm.kernel import RegisterTile, WindowAxis
 from ..gemm.schedule import lower_matmul, pack
-from ..gemm.tiling import FAR_BYTES, choose_tile, odd_lines, unroll_for
+from ..gemm.tiling import L2_BYTES, choose_tile, odd_lines, unroll_for
 from ..launch import Launch
-from ..loops import Cut, Grid
+from ..loops import Grid, Partition
 from ..pad.schedule import padded
 from ..reduce import schedule as reduce
 from .kernel import WEIGHT_TRANSFORMS, Image, WinogradArguments, WinogradSchedule, transform, winograd
@@ -37,12 +37,12 @@ _FEW_BLOCKS = 8
 # In vector multiply-adds, measured on AMD EPYCs: a vector's transform either way, by the side of a square.
 _TRANSFORM_COSTS = {2: 130, 4: 500}
 # Finding a square's cells, once for each group.
-_SQUARE_COST = 300
+_TILE_COST = 300
 # Fetching 64 bytes of weights from memory, and transforming a vector of them on each call.
 _FETCH_COST, _WEIGHT_COST = 18, 30
 
 
-class Squares(CpuAlgorithm):
+class WinogradStep(CpuAlgorithm):
     """What the two steps share."""
 
     windows: Windows
@@ -53,51 +53,57 @@ class Squares(CpuAlgorithm):
     def name(self) -> str:
         return "winograd"
 
-    def image(self, x: Operand) -> Image:
+    def image(self, x: MemRef) -> Image:
         channels = x.shape[1] // self.groups
-        squares = _squares(x.shape[0], self.windows, self.schedule.outputs)
+        tiles = _tiles(x.shape[0], self.windows, self.schedule.outputs)
         view = Tensor(x, (*_strides(x, channels)[:-1], Fixed(1)))
         windows = tuple(map(WindowAxis.of, self.windows))
-        return Image(view, squares, math.prod(squares), windows, channels, np.zeros(channels, x.dtype))
+        return Image(view, tiles, math.prod(tiles), windows, channels, np.zeros(channels, x.dtype))
 
-    def square_count(self, x: Node | Operand) -> int:
-        return math.prod(_squares(x.shape[0], self.windows, self.schedule.outputs))
+    def tile_count(self, x: Node | MemRef) -> int:
+        return math.prod(_tiles(x.shape[0], self.windows, self.schedule.outputs))
 
-    def depth(self, x: Node | Operand) -> int:
+    def depth(self, x: Node | MemRef) -> int:
         return x.shape[1] // self.groups * self.windows[0].size
 
-    def blocks(self, x: Node | Operand, is_shared: bool = False) -> int:
+    def blocks(self, x: Node | MemRef, is_shared: bool = False) -> int:
         """Each is small enough for the second cache, and large enough to repay fetching the weights."""
         s, depth = self.schedule, self.depth(x)
-        tiles = ceil_div(self.square_count(x), s.tile.rows)
-        fitting = 2 * FAR_BYTES // (s.positions * depth * x.dtype.itemsize * s.tile.rows)
-        most = 8 if is_shared else min(max(min(fitting, tiles // MANY_TASKS), 2 if depth < 128 else 3), 8)
-        return ceil_div(tiles, most)
+        register_tiles = ceil_div(self.tile_count(x), s.register_tile.rows)
+        fitting = 2 * L2_BYTES // (s.positions * depth * x.dtype.itemsize * s.register_tile.rows)
+        most = (
+            8
+            if is_shared
+            else min(max(min(fitting, register_tiles // MANY_TASKS), 2 if depth < 128 else 3), 8)
+        )
+        return ceil_div(register_tiles, most)
 
 
-class Transform(Squares):
+class Transform(WinogradStep):
     """The result has axes (group, position, square and channel)."""
 
-    def launch(self, step: Step, load: Expression) -> Launch:
-        (x,), (y,) = load.operands, step.epilogue.results
+    def launch(self, step: Step, prologue: Expression) -> Launch:
+        (x,), (y,) = prologue.operands, step.epilogue.results
         image, result = self.image(x), Tensor(y, (*y.strides[:2], self.depth(x), Fixed(1)))
-        tasks = self.groups * self.square_count(x)
+        tasks = self.groups * self.tile_count(x)
         return Launch(transform, self.schedule, (image, result), tasks, flushes_denormals=True)
 
 
-class Winograd(Squares):
+class Winograd(WinogradStep):
     """Inputs: x, weights as (group, panel, position, packed), plain ones, gains, and maybe x transformed."""
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return True
 
-    def launch(self, step: Step, load: Expression) -> Launch:
-        (x,), (transformed, plain, gains, *shared), s = load.operands, step.weights, self.schedule
+    def launch(self, step: Step, prologue: Expression) -> Launch:
+        (x,), (transformed, plain, gains, *shared), s = prologue.operands, step.weights, self.schedule
         outputs, panels, depth = step.shape[1] // self.groups, transformed.shape[1], self.depth(x)
-        tiles = ceil_div(self.square_count(x), s.tile.rows)
+        register_tiles = ceil_div(self.tile_count(x), s.register_tile.rows)
         grid = (self.groups, self.blocks(x, bool(shared)), panels if shared else 1)
-        block, itemsize = ceil_div(tiles, grid[1]) * s.tile.rows, x.dtype.itemsize
-        input_pitch, product_pitch = (odd_lines(block * width, itemsize) for width in (depth, s.tile.columns))
+        block, itemsize = ceil_div(register_tiles, grid[1]) * s.register_tile.rows, x.dtype.itemsize
+        input_pitch, product_pitch = (
+            odd_lines(block * width, itemsize) for width in (depth, s.register_tile.columns)
+        )
         inputs = Tensor(None, (0, input_pitch, depth, Fixed(1)))
         if shared:
             inputs, input_pitch = Tensor(shared[0], (*shared[0].strides[:2], depth, Fixed(1))), 0
@@ -110,23 +116,25 @@ class Winograd(Squares):
             Tensor(plain, (plain.strides[0], *plain.strides[2:], plain.strides[1])),
             Tensor(gains, (gains.strides[0], Fixed(1))),
             Grid.of(grid, (0, 2, 1)),
-            square_blocks=Cut.of(tiles, grid[1]),
-            panel_blocks=Cut.of(panels, grid[2]),
+            tile_blocks=Partition.of(register_tiles, grid[1]),
+            panel_blocks=Partition.of(panels, grid[2]),
             outputs=outputs,
             product_pitch=product_pitch,
             staged_at=staged_at,
-            prefetch_bytes=min(CACHE_LINE, ceil_div(s.tile.columns * itemsize, tiles // grid[1])),
+            prefetch_bytes=min(
+                CACHE_LINE, ceil_div(s.register_tile.columns * itemsize, register_tiles // grid[1])
+            ),
         )
-        scratch = (staged_at + 9 * depth * s.tile.columns) * itemsize
+        scratch = (staged_at + 9 * depth * s.register_tile.columns) * itemsize
         return Launch(winograd, s, arguments, math.prod(grid), scratch, flushes_denormals=True)
 
 
-def _strides(array: Operand, channels: int) -> Strides:
+def _strides(array: MemRef, channels: int) -> Strides:
     image, channel, *spatial = array.strides
     return channel * channels, image, *(0,) * (3 - len(spatial)), *spatial, channel
 
 
-def _squares(images: int, windows: Windows, side: int) -> tuple[int, ...]:
+def _tiles(images: int, windows: Windows, side: int) -> tuple[int, ...]:
     return images, windows[0].outputs, *(ceil_div(window.outputs, side) for window in windows[1:])
 
 
@@ -142,22 +150,22 @@ def cost(node: Node, conv: Conv) -> float:
 def _cost(node: Node, conv: Conv, side: int) -> float:
     w, windows, lanes = node.inputs[1], in_three_axes(conv.windows), lanes_for(node.dtype)
     vectors = ceil_div(w.shape[0] // conv.groups, lanes)
-    squares = math.prod(_squares(node.shape[0], windows, side))
+    tiles = math.prod(_tiles(node.shape[0], windows, side))
     weights = (side + 2) ** 2 * w.shape[1] * windows[0].size * vectors
-    products = round_up(squares, _tile(node, conv, squares).rows)
+    products = round_up(tiles, _register_tile(node, conv, tiles).rows)
     fetch = _FETCH_COST * lanes * w.dtype.itemsize / CACHE_LINE
     overlapped = max(products, fetch) + min(products, fetch) / 4
     each = overlapped + _WEIGHT_COST * (not w.is_constant)
     transforms = _TRANSFORM_COSTS[side] * (ceil_div(w.shape[1], lanes) * windows[0].size + vectors)
-    return conv.groups * (weights * each + squares * (transforms + _SQUARE_COST))
+    return conv.groups * (weights * each + tiles * (transforms + _TILE_COST))
 
 
-def _tile(node: Node, conv: Conv, squares: int) -> Tile:
+def _register_tile(node: Node, conv: Conv, tiles: int) -> RegisterTile:
     """Narrow panels make many tasks of a deep layer. A row less may divide its few squares."""
     lanes = lanes_for(node.dtype)
-    tile = choose_tile(min(node.shape[1] // conv.groups, 2 * lanes), lanes)
-    is_exact = squares % (tile.rows - 1) == 0 and round_up(squares, tile.rows) > 1.1 * squares
-    return tile._replace(rows=tile.rows - is_exact)
+    register_tile = choose_tile(min(node.shape[1] // conv.groups, 2 * lanes), lanes)
+    is_exact = tiles % (register_tile.rows - 1) == 0 and round_up(tiles, register_tile.rows) > 1.1 * tiles
+    return register_tile._replace(rows=register_tile.rows - is_exact)
 
 
 @functools.cache
@@ -181,8 +189,8 @@ def _gains(plain: Node, lanes: int) -> Node:
     def by(operation: str, x: Node, number: float) -> Node:
         return elementwise(operation, x, scalar(number, x.dtype))
 
-    sizes, squares = total(elementwise("absolute", w)), total(elementwise("multiply", w, w))
-    typical = elementwise("divide", squares, by("maximum", sizes, float(np.finfo(w.dtype).tiny)))
+    sizes, tiles = total(elementwise("absolute", w)), total(elementwise("multiply", w, w))
+    typical = elementwise("divide", tiles, by("maximum", sizes, float(np.finfo(w.dtype).tiny)))
     typical = elementwise("maximum", typical, by("divide", sizes, w.shape[2]))  # Where the squares underflow.
     gains = by("multiply", typical, math.sqrt(w.shape[2]))
     return in_order(padded(reshape(gains, (groups, outputs)), {1: (0, -outputs % lanes)}))
@@ -191,29 +199,33 @@ def _gains(plain: Node, lanes: int) -> Node:
 def lower(node: Node, conv: Conv) -> Node:
     (x, w), groups, windows = node.inputs, conv.groups, in_three_axes(conv.windows)
     side = min(WEIGHT_TRANSFORMS, key=functools.partial(_cost, node, conv))
-    squares = math.prod(_squares(x.shape[0], windows, side))
+    tiles = math.prod(_tiles(x.shape[0], windows, side))
     outputs, inputs = w.shape[0] // groups, w.shape[1]
-    tile, depth, x = _tile(node, conv, squares), inputs * windows[0].size, with_channels_inside(x)
+    register_tile, depth, x = (
+        _register_tile(node, conv, tiles),
+        inputs * windows[0].size,
+        with_channels_inside(x),
+    )
     s = WinogradSchedule(
         side,
-        tile,
+        register_tile,
         name_of(x.dtype),
-        inputs % tile.lanes,
-        outputs % tile.lanes,
-        unroll_for(tile, depth),
+        inputs % register_tile.lanes,
+        outputs % register_tile.lanes,
+        unroll_for(register_tile, depth),
         depth > MOST_TERMS,
     )
     plain = reshape(in_order(w), (groups, outputs, inputs, windows[0].size, 9))
-    packed = pack(transpose(plain, (0, 1, 4, 3, 2)), 1, tile)
-    packed = reshape(packed, (*packed.shape[:2], 9, depth * tile.columns))
+    packed = pack(transpose(plain, (0, 1, 4, 3, 2)), 1, register_tile)
+    packed = reshape(packed, (*packed.shape[:2], 9, depth * register_tile.columns))
     transformed = apply(Matmul(), _weight_transform(side, node.dtype), packed)
     weights = [
         transformed if transformed.is_constant else lower_matmul(transformed),
         plain,
-        _gains(plain, tile.lanes),
+        _gains(plain, register_tile.lanes),
     ]
-    algorithm = Winograd(*identity_of(node, channels_last(node.ndim)), windows, groups, s)
-    if groups * algorithm.blocks(x) < _FEW_BLOCKS and outputs > tile.columns:
-        spec = Spec.dense((groups, s.positions + 1, odd_lines(squares * depth, x.dtype.itemsize)), x.dtype)
+    algorithm = Winograd(*standing_for(node, channels_last(node.ndim)), windows, groups, s)
+    if groups * algorithm.blocks(x) < _FEW_BLOCKS and outputs > register_tile.columns:
+        spec = Spec.dense((groups, s.positions + 1, odd_lines(tiles * depth, x.dtype.itemsize)), x.dtype)
         weights.append(apply(Transform("transform for winograd", 0, spec, windows, groups, s), x))
     return apply(algorithm, x, *weights)

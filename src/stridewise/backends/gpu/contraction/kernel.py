@@ -21,10 +21,10 @@ from ....lang.program import Type
 from ....lang.vectors import at_most
 from ...shared.access import Fused, Tensor
 from ...shared.summation import BlockedSums
-from ..index_space import Item, Space
+from ..index_space import IndexSpace, Item
 
 
-class Slide(NamedTuple):
+class SlidingWindow(NamedTuple):
     output: int  # Axes of the nest, compiled in.
     tap: int
     stride: Int
@@ -32,12 +32,14 @@ class Slide(NamedTuple):
     before: Int
     length: Int
 
-    def cell(self, index: Sequence[Int]) -> Int:
+    def element(self, index: Sequence[Int]) -> Int:
         return index[self.output] * self.stride - self.before + index[self.tap] * self.dilation
 
 
-def _inside(k: Builder, slides: Sequence[Slide], index: Sequence[Int], *others: Value) -> Value | bool:
-    tests = [*others, *(k.convert(slide.cell(index)).within(slide.length) for slide in slides)]
+def _inside(
+    k: Builder, slides: Sequence[SlidingWindow], index: Sequence[Int], *others: Value
+) -> Value | bool:
+    tests = [*others, *(k.convert(slide.element(index)).within(slide.length) for slide in slides)]
     return functools.reduce(operator.and_, tests) if tests else True
 
 
@@ -65,10 +67,10 @@ class DirectArguments(NamedTuple):
     a: Fused
     b: Tensor
     y: Fused
-    space: Space
+    space: IndexSpace
     extents: tuple[Int, ...]
     parts: tuple[Int, ...]  # An item takes every so many steps of each axis of depth.
-    slides: tuple[Slide, ...]
+    slides: tuple[SlidingWindow, ...]
 
 
 def direct(k: Builder, item: Item, s: DirectSchedule, a: DirectArguments) -> None:
@@ -89,9 +91,9 @@ def direct(k: Builder, item: Item, s: DirectSchedule, a: DirectArguments) -> Non
             return (_with(index, {s.across: index[s.across] + j * s.lanes}) for j in range(s.vectors))
 
         # Each cell of a that the strip needs, and the (row, tap) pairs that meet it.
-        cells: dict[object, list[tuple[int, int]]] = defaultdict(list)
+        elements: dict[object, list[tuple[int, int]]] = defaultdict(list)
         for row, tap in itertools.product(range(s.rows), range(s.taps or 1)):
-            cells[row * own.stride + tap * own.dilation if own and s.taps else row].append((row, tap))
+            elements[row * own.stride + tap * own.dilation if own and s.taps else row].append((row, tap))
 
         with _depth(k, s.depth, a, corner, others) as index:
 
@@ -106,11 +108,11 @@ def direct(k: Builder, item: Item, s: DirectSchedule, a: DirectArguments) -> Non
                 [a.b.moved(*at).load(s.lanes) for at in columns(shifted(0, tap))]
                 for tap in range(s.taps or 1)
             ]
-            for meetings in cells.values():
-                at = shifted(*meetings[0])
+            for uses in elements.values():
+                at = shifted(*uses[0])
                 with k.when(_inside(k, [own] if own else [], at)):
                     value = a.a.at(1).moved(*at).load(k, s.lanes)
-                    for row, tap in meetings:
+                    for row, tap in uses:
                         for total, weight in zip(totals[row], weights[tap]):
                             total.add_product(value, weight)
             sums.count(s.taps or 1)
@@ -120,12 +122,12 @@ def direct(k: Builder, item: Item, s: DirectSchedule, a: DirectArguments) -> Non
             position = corner[s.strip] + row
             with k.when(position < a.extents[s.strip] if row else True):
                 for at, total in zip(columns(_with(corner, {s.strip: position})), line):
-                    a.y.moved(*at).store(k, s.lanes, anchor=total.value)
+                    a.y.moved(*at).store(k, s.lanes, main=total.value)
 
 
 @contextmanager
 def _depth(
-    k: Builder, axes: Sequence[int], a: DirectArguments, index: list[Int], slides: Sequence[Slide]
+    k: Builder, axes: Sequence[int], a: DirectArguments, index: list[Int], slides: Sequence[SlidingWindow]
 ) -> Iterator[list[Int]]:
     """Loops over those axes. Each slide skips its padding as soon as both its positions are known."""
     known = [slide for slide in slides if slide.output not in axes and slide.tap not in axes]
@@ -144,7 +146,7 @@ def _depth(
 DEPTH_STEP = 16  # Of a tile: 64 bytes of float32 from each row.
 
 
-class Side(NamedTuple):
+class TileDimension(NamedTuple):
     """The rows or the columns of a group's tile."""
 
     axes: tuple[int, ...]
@@ -162,8 +164,8 @@ class Side(NamedTuple):
 class TileSchedule(NamedTuple):
     element: str
     batch: tuple[int, ...]
-    rows: Side
-    columns: Side
+    rows: TileDimension
+    columns: TileDimension
     depth: tuple[int, ...]
     stores_along_rows: bool
     is_long: bool = False
@@ -173,12 +175,12 @@ class TileArguments(NamedTuple):
     a: Fused
     b: Tensor
     y: Fused  # After an axis over the parts of the depth.
-    groups: Space  # (part, *batch, tile of rows, tile of columns)
-    rows: Space
-    columns: Space
-    depth: Space
+    groups: IndexSpace  # (part, *batch, tile of rows, tile of columns)
+    rows: IndexSpace
+    columns: IndexSpace
+    depth: IndexSpace
     part: Int  # Steps of depth in each.
-    slides: tuple[Slide, ...]
+    slides: tuple[SlidingWindow, ...]
 
 
 def tiled(k: Builder, item: Item, s: TileSchedule, a: TileArguments) -> None:
@@ -208,7 +210,7 @@ def tiled(k: Builder, item: Item, s: TileSchedule, a: TileArguments) -> None:
     for line, (has_row, row) in zip(totals, rows.places()):
         for total, (has_column, column) in zip(line, places):
             with k.when(has_row & has_column):
-                a.y.at(part).moved(*_with(origin, row | column)).store(k, 1, anchor=total.value)
+                a.y.at(part).moved(*_with(origin, row | column)).store(k, 1, main=total.value)
 
 
 def _divided(number: Value, power_of_two: int) -> tuple[Value, Value]:
@@ -225,12 +227,12 @@ class _Stage:
         k: Builder,
         item: Item,
         s: TileSchedule,
-        side: Side,
-        space: Space,
+        side: TileDimension,
+        space: IndexSpace,
         tile: Value,
         origin: Sequence[Int],
         source: Fused,
-        slides: Sequence[Slide],
+        slides: Sequence[SlidingWindow],
     ) -> None:
         self.k, self.s, self.side, self.space, self.slides = k, s, side, space, slides
         self.first = tile * side.length
@@ -240,16 +242,16 @@ class _Stage:
         far, near = _divided(item.local, width)
         for done in range(0, DEPTH_STEP * side.length, item.group_size):
             more_far, more_near = divmod(done, width)
-            step, cell = (near + more_near, far + more_far)[:: 1 if side.along_depth else -1]
-            exists, changes = self._place(cell)
+            step, element = (near + more_near, far + more_far)[:: 1 if side.along_depth else -1]
+            exists, changes = self._place(element)
             index = _with(origin, changes)
-            self.loads.append((step, cell, exists, index, source.moved(*index)))
+            self.loads.append((step, element, exists, index, source.moved(*index)))
 
-    def _place(self, cell: Value) -> tuple[Value, dict[int, Int]]:
-        number = self.first + cell
+    def _place(self, element: Value) -> tuple[Value, dict[int, Int]]:
+        number = self.first + element
         return number < self.space.size, dict(zip(self.side.axes, self.space.coordinates(number)))
 
-    def fill(self, depth: Space, start: Value, end: Value) -> None:
+    def fill(self, depth: IndexSpace, start: Value, end: Value) -> None:
         k, values = self.k, list[Variable]()
         # All loads are under way before the first is needed.
         for step, _, exists, index, source in self.loads:
@@ -257,8 +259,8 @@ class _Stage:
             values.append(k.variable(0.0, Type(self.s.element)))
             with k.when(_inside(k, self.slides, _with(index, changes), exists, start + step < end)):
                 values[-1].value = source.moved(*_with([0] * len(index), changes)).load(k)
-        for (step, cell, *_), value in zip(self.loads, values):
-            self.copy.moved(step, cell).store(value.value)
+        for (step, element, *_), value in zip(self.loads, values):
+            self.copy.moved(step, element).store(value.value)
 
     def read(self, step: Value) -> list[Value]:
         line = self.copy.moved(step, self.mine)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from ....ir.layout import Strides, merge_axes
 from ....ir.node import Node
-from ....ir.plan import Operand
+from ....ir.plan import MemRef
 from ....primitives.contraction import Convolution
 from ....primitives.geometry import Window
 from ...shared.steps import Run, extent, has_even_pixels, stride_along
@@ -15,7 +15,7 @@ Role = Literal["batch", "row", "column", "depth"]
 Move = tuple[Run, int] | None  # The axes of an array that one step moves along, and by how many cells.
 
 
-class Axis(NamedTuple):
+class LoopAxis(NamedTuple):
     role: Role
     extent: int
     a: Move
@@ -23,8 +23,8 @@ class Axis(NamedTuple):
     y: Move
 
 
-class Nest(NamedTuple):
-    axes: tuple[Axis, ...]
+class LoopNest(NamedTuple):
+    axes: tuple[LoopAxis, ...]
     # Each is an axis of outputs, its axis of taps, and their window.
     slides: tuple[tuple[int, int, Window], ...] = ()
 
@@ -34,7 +34,7 @@ class Nest(NamedTuple):
     def extents(self, numbers: tuple[int, ...]) -> list[int]:
         return [self.axes[number].extent for number in numbers]
 
-    def strides(self, side: str, array: Operand | Node) -> Strides:
+    def strides(self, side: str, array: MemRef | Node) -> Strides:
         moves: list[Move] = [getattr(axis, side) for axis in self.axes]
         return tuple(stride_along(array, move[0]) * move[1] if move else 0 for move in moves)
 
@@ -43,7 +43,7 @@ class Nest(NamedTuple):
         strides = self.strides(side, array)
         return tuple(sorted(numbers, key=lambda n: (self.axes[n].extent > 1, -abs(strides[n]))))
 
-    def padding(self, array: Operand) -> int:
+    def padding(self, array: MemRef) -> int:
         """The offset in a of the first cell of padding."""
         strides = self.strides("a", array)
         return -sum(strides[output] // window.stride * window.before for output, _, window in self.slides)
@@ -57,28 +57,28 @@ class Nest(NamedTuple):
 GROUP, OUTPUT, IMAGE, CHANNEL = range(4)  # The first axes of a convolution's nest. Pixels and taps follow.
 
 
-def of_convolution(conv: Convolution, x: Node, w: tuple[int, ...], y: Node) -> Nest:
+def of_convolution(conv: Convolution, x: Node, w: tuple[int, ...], y: Node) -> LoopNest:
     """With x as a, the weights as b, and pixels as rows."""
     outputs, inputs, spatial = w[0] // conv.groups, w[1], tuple(range(2, x.ndim))
     axes = [
-        Axis("batch", conv.groups, ((1,), inputs), ((0,), outputs), ((1,), outputs)),
-        Axis("column", outputs, None, ((0,), 1), ((1,), 1)),
-        Axis("row", x.shape[0], ((0,), 1), None, ((0,), 1)),
-        Axis("depth", inputs, ((1,), 1), ((1,), 1), None),
+        LoopAxis("batch", conv.groups, ((1,), inputs), ((0,), outputs), ((1,), outputs)),
+        LoopAxis("column", outputs, None, ((0,), 1), ((1,), 1)),
+        LoopAxis("row", x.shape[0], ((0,), 1), None, ((0,), 1)),
+        LoopAxis("depth", inputs, ((1,), 1), ((1,), 1), None),
     ]
     if all(window.is_pointwise for window in conv.windows) and has_even_pixels(
         x.shape, [x.strides, y.strides]
     ):
-        return Nest((*axes, Axis("row", extent(x.shape, spatial), (spatial, 1), None, (spatial, 1))))
+        return LoopNest((*axes, LoopAxis("row", extent(x.shape, spatial), (spatial, 1), None, (spatial, 1))))
     slides = []
     for axis, window in zip(spatial, conv.windows):
         slides.append((len(axes), len(axes) + 1, window))
-        axes.append(Axis("row", window.outputs, ((axis,), window.stride), None, ((axis,), 1)))
-        axes.append(Axis("depth", window.size, ((axis,), window.dilation), ((axis,), 1), None))
-    return Nest(tuple(axes), tuple(slides))
+        axes.append(LoopAxis("row", window.outputs, ((axis,), window.stride), None, ((axis,), 1)))
+        axes.append(LoopAxis("depth", window.size, ((axis,), window.dilation), ((axis,), 1), None))
+    return LoopNest(tuple(axes), tuple(slides))
 
 
-def of_weight_gradient(conv: Convolution, x: Node, w: tuple[int, ...], dy: Node) -> Nest:
+def of_weight_gradient(conv: Convolution, x: Node, w: tuple[int, ...], dy: Node) -> LoopNest:
     """The same nest, with dy as b and the pixels as the depth.
 
     The result has a first axis more, over parts.
@@ -86,19 +86,19 @@ def of_weight_gradient(conv: Convolution, x: Node, w: tuple[int, ...], dy: Node)
     axes, slides = of_convolution(conv, x, w, dy)
     roles: dict[Role, Role] = {"row": "depth", "depth": "row"}
 
-    def exchanged(axis: Axis) -> Axis:
+    def exchanged(axis: LoopAxis) -> LoopAxis:
         result = axis.b and (tuple(number + 1 for number in axis.b[0]), axis.b[1])
-        return Axis(roles.get(axis.role, axis.role), axis.extent, axis.a, axis.y, result)
+        return LoopAxis(roles.get(axis.role, axis.role), axis.extent, axis.a, axis.y, result)
 
-    return Nest(tuple(map(exchanged, axes)), slides)
+    return LoopNest(tuple(map(exchanged, axes)), slides)
 
 
-def of_matmul(a: Node, b: Node) -> Nest:
+def of_matmul(a: Node, b: Node) -> LoopNest:
     """For stacks of one shape."""
     *stack, row, column = (((axis,), 1) for axis in range(a.ndim))
-    return Nest((
-        *(Axis("batch", length, move, move, move) for length, move in zip(a.shape, stack)),
-        Axis("column", b.shape[-1], None, column, column),
-        Axis("row", a.shape[-2], row, None, row),
-        Axis("depth", a.shape[-1], column, row, None),
+    return LoopNest((
+        *(LoopAxis("batch", length, move, move, move) for length, move in zip(a.shape, stack)),
+        LoopAxis("column", b.shape[-1], None, column, column),
+        LoopAxis("row", a.shape[-2], row, None, row),
+        LoopAxis("depth", a.shape[-1], column, row, None),
     ))  # fmt: skip

@@ -8,33 +8,33 @@ from collections.abc import Sequence
 from ....ir.dtypes import name_of
 from ....ir.layout import Strides, ceil_div, dense_strides, round_up
 from ....ir.node import Node
-from ....ir.plan import Expression, Operand, Step, is_light
+from ....ir.plan import Expression, MemRef, Step, is_light
 from ...shared.arguments import Fixed
 from ...shared.summation import MOST_TERMS
 from ..algorithm import GpuAlgorithm, bind, over_items, tensor
 from ..driver import Properties
-from ..index_space import Space
+from ..index_space import IndexSpace
 from ..launch import Launch
 from .kernel import (
     DEPTH_STEP,
     DirectArguments,
     DirectSchedule,
-    Side,
-    Slide,
+    SlidingWindow,
     TileArguments,
+    TileDimension,
     TileSchedule,
     direct,
     tiled,
 )
-from .loop_nest import Nest
+from .loop_nest import LoopNest
 
 
 class Contraction(GpuAlgorithm):
     """Inputs: a and b."""
 
-    nest: Nest
+    nest: LoopNest
 
-    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+    def takes_prologue(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         return is_light(operations) and self.nest.fits("a", node.inputs[0].shape, list(operands))
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
@@ -43,11 +43,11 @@ class Contraction(GpuAlgorithm):
     def _is_long(self, parts: int) -> bool:
         return math.prod(self.nest.extents(self.nest.having("depth"))) > MOST_TERMS * parts
 
-    def _slides(self, unrolled_tap: int | None = None) -> tuple[Slide, ...]:
-        def slide(output: int, tap: int, *numbers: int) -> Slide:
+    def _slides(self, unrolled_tap: int | None = None) -> tuple[SlidingWindow, ...]:
+        def slide(output: int, tap: int, *numbers: int) -> SlidingWindow:
             stride, dilation, before, length = numbers
             steps = (Fixed(n) if tap == unrolled_tap or n == 1 else n for n in (stride, dilation))
-            return Slide(Fixed(output), Fixed(tap), next(steps), next(steps), before, length)
+            return SlidingWindow(Fixed(output), Fixed(tap), next(steps), next(steps), before, length)
 
         return tuple(slide(*axes, w.stride, w.dilation, w.before, w.length) for *axes, w in self.nest.slides)
 
@@ -61,13 +61,13 @@ class Direct(Contraction):
     def name(self) -> str:
         return "direct"
 
-    def launch(self, step: Step, load: Expression, number: int) -> Launch:
+    def launch(self, step: Step, prologue: Expression, number: int) -> Launch:
         (b,), s, nest = step.weights, self.schedule, self.nest
         spans = {s.strip: s.rows, s.across: s.vectors * s.lanes}
         cut = [axis for axis in s.threads if nest.axes[axis].role == "depth"]
         part_steps = dict(zip(cut, dense_strides(tuple(self.parts[axis] for axis in cut))))
 
-        def strides(side: str, array: Operand) -> Strides:
+        def strides(side: str, array: MemRef) -> Strides:
             steps = nest.strides(side, array)
             if side == "y":
                 steps = tuple(
@@ -79,10 +79,10 @@ class Direct(Contraction):
             self.parts[n] if n in cut else ceil_div(nest.axes[n].extent, spans.get(n, 1)) for n in s.threads
         ]
         arguments = DirectArguments(
-            bind(load, lambda array: (nest.padding(array), *strides("a", array))),
+            bind(prologue, lambda array: (nest.padding(array), *strides("a", array))),
             tensor(b, strides("b", b)),
             bind(step.epilogue, lambda array: strides("y", array)),
-            Space.of(extents),
+            IndexSpace.of(extents),
             extents=tuple(axis.extent for axis in nest.axes),
             parts=tuple(parts if n in cut else Fixed(1) for n, parts in enumerate(self.parts)),
             slides=self._slides(s.strip + 1 if s.taps else None),
@@ -99,19 +99,19 @@ class Tiled(Contraction):
     def name(self) -> str:
         return "matmul"
 
-    def launch(self, step: Step, load: Expression, number: int) -> Launch:
+    def launch(self, step: Step, prologue: Expression, number: int) -> Launch:
         (b,), s, nest = step.weights, self.schedule, self.nest
         rows, columns, depth = (nest.extents(axes) for axes in (s.rows.axes, s.columns.axes, s.depth))
         tiles = ceil_div(math.prod(rows), s.rows.length), ceil_div(math.prod(columns), s.columns.length)
         groups = [self.parts, *nest.extents(s.batch), *tiles]
         arguments = TileArguments(
-            bind(load, lambda array: (nest.padding(array), *nest.strides("a", array), 0)),
+            bind(prologue, lambda array: (nest.padding(array), *nest.strides("a", array), 0)),
             tensor(b, (*nest.strides("b", b), 0)),
             bind(step.epilogue, lambda y: (y.strides[0] if self.parts > 1 else 0, *nest.strides("y", y), 0)),
-            Space.of(groups),
-            Space.of(rows),
-            Space.of(columns),
-            Space.of(depth),
+            IndexSpace.of(groups),
+            IndexSpace.of(rows),
+            IndexSpace.of(columns),
+            IndexSpace.of(depth),
             part=round_up(ceil_div(math.prod(depth), self.parts), DEPTH_STEP),
             slides=self._slides(),
         )
@@ -119,7 +119,9 @@ class Tiled(Contraction):
         return Launch(tiled, s, arguments, math.prod(groups), s.rows.items * s.columns.items)
 
 
-def tile_schedule(device: Properties, nest: Nest, a: Node, b: Node, y: Node, parts: int = 1) -> TileSchedule:
+def tile_schedule(
+    device: Properties, nest: LoopNest, a: Node, b: Node, y: Node, parts: int = 1
+) -> TileSchedule:
     """The largest tile that wastes little and fills the device, if the depth is cut into up to `parts`."""
     rows, depth = nest.by_stride(nest.having("row"), "a", a), nest.by_stride(nest.having("depth"), "a", a)
     columns, batch = nest.having("column"), nest.having("batch")
@@ -154,13 +156,13 @@ def tile_schedule(device: Properties, nest: Nest, a: Node, b: Node, y: Node, par
     return TileSchedule(
         name_of(a.dtype),
         batch,
-        Side(rows, size // across, tall, along_depth(rows, "a", a)),
-        Side(columns, across, wide, along_depth(columns, "b", b)),
+        TileDimension(rows, size // across, tall, along_depth(rows, "a", a)),
+        TileDimension(columns, across, wide, along_depth(columns, "b", b)),
         depth,
         stores_along_rows=nearest(rows, "y", y) < nearest(columns, "y", y),
     )
 
 
-def tile_count(nest: Nest, s: TileSchedule) -> int:
+def tile_count(nest: LoopNest, s: TileSchedule) -> int:
     sides = (ceil_div(math.prod(nest.extents(side.axes)), side.length) for side in (s.rows, s.columns))
     return math.prod(nest.extents(s.batch)) * math.prod(sides)

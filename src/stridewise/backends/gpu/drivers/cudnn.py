@@ -23,7 +23,7 @@ from ....primitives.elementwise import in_order
 from ....primitives.geometry import Window, Windows
 from ... import forks
 from ...shared.arguments import LibraryCall
-from ...shared.steps import identity_of
+from ...shared.steps import standing_for
 from ..algorithm import GpuAlgorithm
 from .streams import StreamDriver, StreamQueue
 
@@ -39,7 +39,7 @@ REFUSED_NOTES = (
     "WINOGRAD",
 )
 _ALIGNMENT = 16  # Bytes, which the frontend promises cuDNN of every array.
-_MOST_CELLS = 2**31 - 1  # Its convolutions count in 32 bits.
+_MOST_ELEMENTS = 2**31 - 1  # Its convolutions count in 32 bits.
 _MOST_GRAPHS = 1024
 
 # The frontend's names for each operation, and for its inputs in our order.
@@ -79,14 +79,14 @@ class Cudnn:
     def lower(self, node: Node) -> Node | None:
         conv, arrays = node.primitive, (*node.inputs, node)
         assert isinstance(conv, Convolution)
-        if node.dtype != FLOAT32 or not all(0 < array.size <= _MOST_CELLS for array in arrays):
+        if node.dtype != FLOAT32 or not all(0 < array.size <= _MOST_ELEMENTS for array in arrays):
             return None
         first = node.inputs[0]
         order = channels_last(node.ndim) if first.strides[1] == 1 < first.shape[1] else (*range(node.ndim),)
         graph = self._graph(_Problem(type(conv), conv.windows, tuple(x.shape for x in arrays), order))
         if graph is None:
             return None
-        algorithm = _Call(*identity_of(node, order), self.driver.properties, graph)
+        algorithm = _Call(*standing_for(node, order), self.driver.properties, graph)
         return apply(algorithm, *(in_order(x, order) for x in node.inputs))
 
     @functools.cached_property
@@ -186,5 +186,5 @@ class _Call(GpuAlgorithm):
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return False
 
-    def launch(self, step: Step, load: Expression, number: int) -> LibraryCall:
-        return LibraryCall(self.graph.run, (*load.operands, *step.weights, *step.epilogue.results))
+    def launch(self, step: Step, prologue: Expression, number: int) -> LibraryCall:
+        return LibraryCall(self.graph.run, (*prologue.operands, *step.weights, *step.epilogue.results))

@@ -8,26 +8,26 @@ from ....lang.builder import Builder, Int
 from ....lang.groups import barrier, shared_array
 from ....lang.memory import compute_element
 from ...shared.access import Fused, Tensor, is_fixed
-from ..index_space import Item, Space
+from ..index_space import IndexSpace, Item
 
 SIDE = 32  # Of a square that is transposed: a whole request to memory each way.
 # Squares of float64 in the 32 KB of shared memory that every device has.
 MOST_SQUARES = 3
 
 
-class MapArguments(NamedTuple):
+class ElementwiseArguments(NamedTuple):
     y: Fused
-    space: Space
+    space: IndexSpace
 
 
-def elementwise(k: Builder, item: Item, lanes: int, a: MapArguments) -> None:
+def elementwise(k: Builder, item: Item, lanes: int, a: ElementwiseArguments) -> None:
     with a.space.place_of(item, lanes) as index:
         a.y.moved(*index).store(k, lanes)
 
 
 class TransposeArguments(NamedTuple):
     y: Fused
-    space: Space  # Of the groups: the outer axes, and squares along the rows and the columns.
+    space: IndexSpace  # Of the groups: the outer axes, and squares along the rows and the columns.
     rows: Int
     columns: Int
 

@@ -9,15 +9,15 @@ from ....ir.plan import Step
 from ...shared.steps import crossing_run, extent
 from ..algorithm import Walk, over_items
 from ..driver import Properties
-from ..index_space import Space
+from ..index_space import IndexSpace
 from ..launch import Launch
-from .kernel import SIDE, MapArguments, TransposeArguments, elementwise, transposing
+from .kernel import SIDE, ElementwiseArguments, TransposeArguments, elementwise, transposing
 
 # With a shorter side most of a square would be empty, and neighbouring items share cache lines anyway.
 _LEAST_SIDE = 8
 
 
-def launch_map(device: Properties, step: Step) -> Launch:
+def launch_elementwise(device: Properties, step: Step) -> Launch:
     shape, y = step.shape, step.epilogue
     walk = Walk.over(shape, order_of(shape, y.results[0].strides), (array.strides for array in y.arrays))
     can_transpose = device.has_shared_memory and device.group_size >= SIDE and walk.extents[-1] >= _LEAST_SIDE
@@ -26,8 +26,8 @@ def launch_map(device: Properties, step: Step) -> Launch:
         rows, columns = extent(shape, across), walk.extents[-1]
         walk = Walk(shape, [*outer, across, walk.runs[-1]])
         groups = [*walk.extents[:-2], ceil_div(rows, SIDE), ceil_div(columns, SIDE)]
-        squares = TransposeArguments(walk.bind(y), Space.of(groups), rows, columns)
+        squares = TransposeArguments(walk.bind(y), IndexSpace.of(groups), rows, columns)
         return Launch(transposing, None, squares, math.prod(groups), device.group_size)
     walk = walk.in_vectors(device, y)
-    arguments = MapArguments(walk.bind(y), walk.space)
+    arguments = ElementwiseArguments(walk.bind(y), walk.space)
     return over_items(device, elementwise, walk.lanes, arguments, walk.space.size)

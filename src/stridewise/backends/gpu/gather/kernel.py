@@ -11,7 +11,7 @@ from ....lang.vectors import at_most
 from ...shared.access import Fused, Tensor
 from ...shared.reducer import Reducer
 from ...shared.summation import compensated_add
-from ..index_space import Fault, Item, Space
+from ..index_space import Fault, IndexSpace, Item
 
 
 class IndexSchedule(NamedTuple):
@@ -24,7 +24,7 @@ class IndexArguments(NamedTuple):
     x: Tensor
     indices: Tensor
     y: Fused
-    space: Space
+    space: IndexSpace
     length: Int
     fault: Fault
     terms: Int = 0  # For a scatter: the indices,
@@ -37,9 +37,9 @@ def gather(k: Builder, item: Item, s: IndexSchedule, a: IndexArguments) -> None:
     lanes = s.reducer.lanes
     with a.space.place_of(item, lanes) as index:
         value = s.reducer.start(k, lanes)
-        with _checked(k, s, a, index) as cell:
-            value.value = a.x.moved(*_with(index, s.axis, cell)).load(lanes)
-        a.y.moved(*index).store(k, lanes, anchor=value.value)
+        with _checked(k, s, a, index) as element:
+            value.value = a.x.moved(*_with(index, s.axis, element)).load(lanes)
+        a.y.moved(*index).store(k, lanes, main=value.value)
 
 
 def scatter(k: Builder, item: Item, s: IndexSchedule, a: IndexArguments) -> None:
@@ -50,21 +50,21 @@ def scatter(k: Builder, item: Item, s: IndexSchedule, a: IndexArguments) -> None
     lanes, (y,) = s.reducer.lanes, a.y.results
     with a.space.place_of(item, lanes) as index:
 
-        def places(cell: Value) -> list[Tensor]:
+        def places(element: Value) -> list[Tensor]:
             """Of a total, and of its remainder if it has one."""
-            total = y.moved(*_with(index, s.axis, cell))
+            total = y.moved(*_with(index, s.axis, element))
             return (
                 [total] if a.remainders is None else [total, total._replace(data=total.data + a.remainders)]
             )
 
         owner, first = index[s.axis], index[0] * a.part
-        with k.loop(owner, a.length, a.owners) as cell:
-            for target in places(cell):
+        with k.loop(owner, a.length, a.owners) as element:
+            for target in places(element):
                 target.store(s.reducer.start(k, lanes).value)
         with k.loop(first, at_most(first + a.part, a.terms)) as position:
             source = _with(index, s.axis, position)
-            with _checked(k, s, a, source) as cell, k.when(cell & (a.owners - 1) == owner):
-                targets, term = places(cell), a.x.moved(*source).load(lanes)
+            with _checked(k, s, a, source) as element, k.when(element & (a.owners - 1) == owner):
+                targets, term = places(element), a.x.moved(*source).load(lanes)
                 total, *remainder = (target.load(lanes) for target in targets)
                 values = (
                     compensated_add(total, remainder[0], term)
@@ -82,8 +82,8 @@ def _with(index: Sequence[Value], axis: int, position: Value) -> list[Value]:
 @contextmanager
 def _checked(k: Builder, s: IndexSchedule, a: IndexArguments, index: Sequence[Value]) -> Iterator[Value]:
     given, length = a.indices.moved(*index).load().cast("int64"), k.convert(a.length).cast("int64")
-    cell = select(given < 0, given + length, given) if s.wraps else given
-    with k.when(cell.within(length)):
-        yield cell.cast(k.index.element)
+    element = select(given < 0, given + length, given) if s.wraps else given
+    with k.when(element.within(length)):
+        yield element.cast(k.index.element)
     with k.otherwise():
         a.fault.report(given)

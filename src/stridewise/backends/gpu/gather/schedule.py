@@ -16,12 +16,12 @@ from ....primitives.gather import Indexed, Scatter
 from ....primitives.reduction import Reduce
 from ....primitives.views import broadcast, reshape
 from ...shared.reducer import Reducer
-from ...shared.steps import identity_of
+from ...shared.steps import standing_for
 from ...shared.summation import needs_compensation
 from ..algorithm import GpuAlgorithm, Walk, over_items, power_of_two_above
 from ..driver import Properties
 from ..launch import Launch, fault
-from ..reduce.schedule import joined_parts
+from ..reduce.schedule import reduce_splits
 from .kernel import IndexArguments, IndexSchedule, gather, scatter
 
 # A part of a scatter's indices has at least this many, or a few for each cell that the part must clear.
@@ -41,14 +41,14 @@ class Indexing(GpuAlgorithm):
 
     @property
     def name(self) -> str:
-        return "index"
+        return "scatter" if isinstance(self.indexed, Scatter) else "gather"
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return not isinstance(self.indexed, Scatter)
 
-    def launch(self, step: Step, load: Expression, number: int) -> Launch:
-        assert step.anchor
-        (x,), (indices,), y, indexed = load.operands, step.weights, step.epilogue, self.indexed
+    def launch(self, step: Step, prologue: Expression, number: int) -> Launch:
+        assert step.main
+        (x,), (indices,), y, indexed = prologue.operands, step.weights, step.epilogue, self.indexed
         scatters, shape = isinstance(indexed, Scatter), list(step.shape)
         axis, sizes = indexed.axis + scatters, list[int]()
         spread = x.shape if scatters else step.shape
@@ -62,9 +62,9 @@ class Indexing(GpuAlgorithm):
             sizes = [count, ceil_div(count, shape[0]), shape[axis]]
             sizes += [shape[0] * y.results[0].strides[0]] * self.compensates
         apart, arrays = {0, axis} if scatters else {axis}, (x, indices, *y.arrays)
-        walk = Walk.over(tuple(shape), step.anchor.order, (array.strides for array in arrays), apart)
+        walk = Walk.over(tuple(shape), step.main.order, (array.strides for array in arrays), apart)
         varying = {a for a, stride in enumerate(indices.strides) if stride}
-        walk = walk.in_vectors(self.device, load, y, unless=apart | varying)
+        walk = walk.in_vectors(self.device, prologue, y, unless=apart | varying)
         reducer = Reducer(getattr(indexed, "kind", "sum"), compute_element(name_of(x.dtype)), walk.lanes)
         schedule = IndexSchedule(reducer, walk.runs.index((axis,)), indexed.wraps)
         tensors = walk.tensor(x), walk.tensor(indices), walk.bind(y)
@@ -77,7 +77,7 @@ class Indexing(GpuAlgorithm):
 def lower(device: Properties, node: Node, indexed: Indexed) -> Node:
     x, indices = node.inputs
     if not isinstance(indexed, Scatter):
-        return apply(Indexing(*identity_of(node), device, indexed), x, indices)
+        return apply(Indexing(*standing_for(node), device, indexed), x, indices)
     count, others = x.shape[indexed.axis], node.size // indexed.length
     most = count // max(_LEAST_PART, indexed.length // 4)
     parts = max(1, min(most, ceil_div(device.items_to_fill, others)))
@@ -92,4 +92,4 @@ def lower(device: Properties, node: Node, indexed: Indexed) -> Node:
     partial = apply(
         Indexing(indexed.label(), indexed.flops(node), spec, device, indexed, compensates), *inputs
     )
-    return cast(joined_parts(device, partial, Reduce(indexed.kind, (0,))), node.dtype)
+    return cast(reduce_splits(device, partial, Reduce(indexed.kind, (0,))), node.dtype)

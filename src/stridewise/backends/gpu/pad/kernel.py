@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ....lang.builder import Builder, Int, select
 from ....primitives.pad import Mode
 from ...shared.access import Fused, Tensor
-from ...shared.borders import source_cell
-from ..index_space import Item, Space
+from ...shared.borders import source_element
+from ..index_space import IndexSpace, Item
 
 SIDE = 32  # Of a square that is transposed: a whole request to memory each way.
 # Squares of float64 in the 32 KB of shared memory that every device has.
@@ -21,19 +21,19 @@ class PadArguments(NamedTuple):
     x: Tensor
     fill: Tensor
     y: Fused
-    space: Space
+    space: IndexSpace
     borders: tuple[tuple[Int, Int] | None, ...]  # For a padded axis: the cells before x, and x's own.
 
 
 def pad(k: Builder, item: Item, schedule: tuple[Mode, int], a: PadArguments) -> None:
     mode, lanes = schedule
     with a.space.place_of(item, lanes) as index:
-        cells = [
-            source_cell(mode, i - border[0], border[1]) if border else i
+        elements = [
+            source_element(mode, i - border[0], border[1]) if border else i
             for i, border in zip(index, a.borders)
         ]
-        value = a.x.moved(*cells).load(lanes)
+        value = a.x.moved(*elements).load(lanes)
         if mode == "constant" and any(a.borders):
             inside = ((i - border[0]).within(border[1]) for i, border in zip(index, a.borders) if border)
             value = select(functools.reduce(operator.and_, inside), value, a.fill.load())
-        a.y.moved(*index).store(k, lanes, anchor=value)
+        a.y.moved(*index).store(k, lanes, main=value)

@@ -9,19 +9,19 @@ from ..launch import Launch
 from .kernel import PadArguments, pad
 
 
-class Border(GpuAlgorithm):
+class Padding(GpuAlgorithm):
     padding: Pad
 
     @property
     def name(self) -> str:
         return "copy"
 
-    def launch(self, step: Step, load: Expression, number: int) -> Launch:
-        assert step.anchor
-        (x,), (fill,), y, widths = load.operands, step.weights, step.epilogue, self.padding.widths
+    def launch(self, step: Step, prologue: Expression, number: int) -> Launch:
+        assert step.main
+        (x,), (fill,), y, widths = prologue.operands, step.weights, step.epilogue, self.padding.widths
         padded = {axis for axis, width in enumerate(widths) if any(width)}
-        walk = Walk.over(step.shape, step.anchor.order, (array.strides for array in (x, *y.arrays)), padded)
-        walk = walk.in_vectors(self.device, load, y, unless=padded)
+        walk = Walk.over(step.shape, step.main.order, (array.strides for array in (x, *y.arrays)), padded)
+        walk = walk.in_vectors(self.device, prologue, y, unless=padded)
         borders = tuple((widths[r[0]][0], x.shape[r[0]]) if r and r[0] in padded else None for r in walk.runs)
         arguments = PadArguments(walk.tensor(x), tensor(fill, (0,)), walk.bind(y), walk.space, borders)
         return over_items(self.device, pad, (self.padding.mode, walk.lanes), arguments, walk.space.size)

@@ -9,7 +9,7 @@ from ....lang.groups import barrier, shared_array
 from ....lang.vectors import at_most
 from ...shared.access import Fused
 from ...shared.reducer import Reducer
-from ..index_space import Item, Space
+from ..index_space import IndexSpace, Item
 
 
 class ReduceSchedule(NamedTuple):
@@ -21,8 +21,8 @@ class ReduceSchedule(NamedTuple):
 class ReduceArguments(NamedTuple):
     x: Fused  # Axes (*kept, *reduced, lane). It may store results. Its other values are one for each reducer.
     ys: tuple[Fused, ...]  # (*kept, lane)
-    kept: Space  # The first axis counts the parts.
-    reduced: Space
+    kept: IndexSpace  # The first axis counts the parts.
+    reduced: IndexSpace
     part: Int  # Terms in each.
 
 
@@ -45,7 +45,7 @@ def reduce(k: Builder, item: Item, s: ReduceSchedule, a: ReduceArguments) -> Non
         values = _joined(k, item, s, values)
     with k.when(is_needed & (member == 0)):
         for y, value in zip(a.ys, values):
-            y.moved(*kept).store(k, value.type.lanes, anchor=value)
+            y.moved(*kept).store(k, value.type.lanes, main=value)
 
 
 def _joined(k: Builder, item: Item, s: ReduceSchedule, values: list[Value]) -> list[Value]:

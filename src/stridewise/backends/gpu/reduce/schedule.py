@@ -11,14 +11,14 @@ from collections.abc import Sequence
 from ....ir.dtypes import name_of
 from ....ir.layout import Strides, ceil_div, merge_axes
 from ....ir.node import Node, Spec, apply
-from ....ir.plan import Expression, Operand, Step
+from ....ir.plan import Expression, MemRef, Step
 from ....primitives.reduction import Reduce
 from ....primitives.views import reshape
 from ...shared.reducer import Reducer
 from ...shared.steps import extent, stride_along, writing
 from ..algorithm import GpuAlgorithm, bind, lanes_along, over_items, power_of_two_above
 from ..driver import Properties
-from ..index_space import Space
+from ..index_space import IndexSpace
 from ..launch import Launch
 from .kernel import ReduceArguments, ReduceSchedule, reduce
 
@@ -41,18 +41,18 @@ class Reduction(GpuAlgorithm):
     def name(self) -> str:
         return "reduce"
 
-    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+    def takes_prologue(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         return True
 
-    def sweep(self, node: Node) -> object:
+    def iteration_space(self, node: Node) -> object:
         return self.reduce.axes, node.shape, self.team
 
-    def launch(self, step: Step, load: Expression, number: int) -> Launch:
-        assert step.anchor
-        return _launch(self.device, [step.anchor], load, [step.epilogue])
+    def launch(self, step: Step, prologue: Expression, number: int) -> Launch:
+        assert step.main
+        return _launch(self.device, [step.main], prologue, [step.epilogue])
 
 
-def launch_side_sums(device: Properties, step: Step) -> Launch:
+def launch_with_reductions(device: Properties, step: Step) -> Launch:
     """For elementwise work with reductions beside it."""
     ys = [writing(y) for y in step.epilogue.sums]
     return _launch(device, step.reductions, step.epilogue._replace(sums=()), ys)
@@ -76,14 +76,14 @@ def _launch(
         [extent(x.shape, run) // (lanes if run == along else 1) for run in runs] for runs in (kept, reduced)
     )
 
-    def source_strides(array: Operand) -> Strides:
+    def source_strides(array: MemRef) -> Strides:
         return 0, *(stride_along(array, run) for run in (*kept, *reduced, along))
 
-    def result_strides(array: Operand) -> Strides:
+    def result_strides(array: MemRef) -> Strides:
         return array.strides[axes[0]], *(stride_along(array, run) for run in (*kept, kept[-1]))
 
     parts = shape[axes[0]]
-    spaces = Space.of([parts, *results]), Space.of(terms)
+    spaces = IndexSpace.of([parts, *results]), IndexSpace.of(terms)
     finishes = tuple(bind(y, result_strides) for y in ys)
     part = ceil_div(math.prod(terms), parts)
     arguments = ReduceArguments(bind(source, source_strides), finishes, *spaces, part)
@@ -112,7 +112,7 @@ def lower(device: Properties, node: Node, primitive: Reduce) -> Node:
     return x
 
 
-def joined_parts(device: Properties, x: Node, primitive: Reduce) -> Node:
+def reduce_splits(device: Properties, x: Node, primitive: Reduce) -> Node:
     """The reduction of a first axis of partial results, without that axis."""
     return reshape(lower(device, apply(primitive, x), primitive) if x.shape[0] > 1 else x, x.shape[1:])
 

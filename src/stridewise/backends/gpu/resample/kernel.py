@@ -10,7 +10,7 @@ from ....lang.builder import Builder, Int, Value, select
 from ....lang.vectors import at_most
 from ...shared.access import Fused, Tensor
 from ...shared.reducer import Reducer
-from ..index_space import Item, Space
+from ..index_space import IndexSpace, Item
 
 
 class TapAxis(NamedTuple):
@@ -23,11 +23,11 @@ class ResampleArguments(NamedTuple):
     x: Fused
     y: Fused
     indices: Tensor | None  # Takes the place of each maximum.
-    winners: Tensor | None  # Like x. With them, a tap counts only for the output whose place it names.
-    space: Space
+    argmax: Tensor | None  # Like x. With them, a tap counts only for the output whose place it names.
+    space: IndexSpace
     axes: tuple[TapAxis | None, ...]
     place_steps: tuple[Int, ...]  # How far along a plane each axis moves.
-    cells: Int  # In a plane.
+    elements: Int  # In a plane.
 
 
 def resample(k: Builder, item: Item, reducer: Reducer, a: ResampleArguments) -> None:
@@ -38,21 +38,23 @@ def resample(k: Builder, item: Item, reducer: Reducer, a: ResampleArguments) -> 
 
     with a.space.place_of(item, lanes) as index:
         total = reducer.start(k, lanes)
-        with _taps(k, a.axes, index) as (cell, weight):
-            value = a.x.moved(*cell).load(k, lanes)
-            if a.winners:
-                value = select(a.winners.moved(*cell).load(lanes) == place_of(index, a.winners), value, 0.0)
+        with _taps(k, a.axes, index) as (element, weight):
+            value = a.x.moved(*element).load(k, lanes)
+            if a.argmax:
+                value = select(a.argmax.moved(*element).load(lanes) == place_of(index, a.argmax), value, 0.0)
             if reducer.kind == "sum" and weight is not None:
                 total.add_product(value, weight)
             else:
                 total.value = reducer.combine(total.value, value)
-        a.y.moved(*index).store(k, lanes, anchor=total.value)
+        a.y.moved(*index).store(k, lanes, main=total.value)
         if a.indices:
-            first = k.variable(k.convert(a.cells).cast(a.indices.data.storage).spread(lanes))
-            with _taps(k, a.axes, index) as (cell, _):
-                value = a.x.moved(*cell).load(k, lanes)
+            first = k.variable(k.convert(a.elements).cast(a.indices.data.storage).splat(lanes))
+            with _taps(k, a.axes, index) as (element, _):
+                value = a.x.moved(*element).load(k, lanes)
                 is_found = (value == total.value) | (value != value)
-                first.value = select(is_found, at_most(first.value, place_of(cell, a.indices)), first.value)
+                first.value = select(
+                    is_found, at_most(first.value, place_of(element, a.indices)), first.value
+                )
             a.indices.moved(*index).store(first.value)
 
 
@@ -64,15 +66,15 @@ def _taps(
     if not axes:
         yield [], None
         return
-    with _taps(k, axes[:-1], index[:-1]) as (cell, weight):
+    with _taps(k, axes[:-1], index[:-1]) as (element, weight):
         if (axis := axes[-1]) is None:
-            yield [*cell, index[-1]], weight
+            yield [*element, index[-1]], weight
             return
         with k.loop(
             *((axis.starts + index[-1] + side).load().cast(k.index.element) for side in (0, 1))
         ) as tap:
             own = (axis.weights + tap).load()
             yield (
-                [*cell, (axis.sources + tap).load().cast(k.index.element)],
+                [*element, (axis.sources + tap).load().cast(k.index.element)],
                 own if weight is None else weight * own,
             )

@@ -11,13 +11,13 @@ import numpy as np
 from ....ir.dtypes import DType, name_of
 from ....ir.layout import Strides, dense_strides
 from ....ir.node import Node, Spec, apply
-from ....ir.plan import Expression, Formula, Operand, Step, Term, is_light
-from ....primitives.resample import Resample, Unpool, Winner
+from ....ir.plan import Expression, Formula, MemRef, Step, Term, is_light
+from ....primitives.resample import Argmax, Resample, Unpool
 from ....primitives.taps import Taps
 from ....primitives.views import reshape
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
-from ...shared.steps import identity_of, reading, without_sums
+from ...shared.steps import reading, standing_for, without_sums
 from ..algorithm import GpuAlgorithm, Walk, over_items
 from ..driver import Properties
 from ..launch import Launch
@@ -31,26 +31,26 @@ class Resampling(GpuAlgorithm):
 
     @property
     def name(self) -> str:
-        return "taps"
+        return "resample"
 
-    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+    def takes_prologue(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         return is_light(operations)
 
-    def launch(self, step: Step, load: Expression, number: int) -> Launch:
-        indices, winners = (next(iter(arrays), None) for arrays in (step.epilogue.sums, step.weights))
-        return self._launch(step, load, without_sums(step.epilogue), indices, winners)
+    def launch(self, step: Step, prologue: Expression, number: int) -> Launch:
+        indices, argmax = (next(iter(arrays), None) for arrays in (step.epilogue.sums, step.weights))
+        return self._launch(step, prologue, without_sums(step.epilogue), indices, argmax)
 
     def _launch(
-        self, step: Step, x: Expression, y: Expression, indices: Operand | None, winners: Operand | None
+        self, step: Step, x: Expression, y: Expression, indices: MemRef | None, argmax: MemRef | None
     ) -> Launch:
-        assert step.anchor
-        taps, source, extra = self.resample.taps, step.anchor.inputs[-1 if indices else 0], indices or winners
+        assert step.main
+        taps, source, extra = self.resample.taps, step.main.inputs[-1 if indices else 0], indices or argmax
         plane = (source.shape if indices else step.shape)[2:]
         tapped = {axis for axis, along in enumerate(taps) if along}
         places = (0, 0, *dense_strides(plane)) if extra else (0,) * len(taps)
         expressions = [x, y, *([reading(extra)] if extra else [])]
         arrays = [places, *(array.strides for expression in expressions for array in expression.arrays)]
-        walk = Walk.over(step.shape, step.anchor.order, arrays, tapped)
+        walk = Walk.over(step.shape, step.main.order, arrays, tapped)
         placed = {axis for axis, stride in enumerate(places) if stride}
         walk = walk.in_vectors(self.device, *expressions, unless=tapped | placed)
         run_taps = [taps[run[0]] if run else None for run in walk.runs]
@@ -58,11 +58,11 @@ class Resampling(GpuAlgorithm):
             walk.bind(x),
             walk.bind(y),
             walk.tensor(indices) if indices else None,
-            walk.tensor(winners) if winners else None,
+            walk.tensor(argmax) if argmax else None,
             walk.space,
             axes=tuple(_axis(along, source.dtype) if along else None for along in run_taps),
             place_steps=tuple((run and places[run[-1]]) or Fixed(0) for run in walk.runs),
-            cells=math.prod(plane),
+            elements=math.prod(plane),
         )
         reducer = Reducer(self.resample.kind, name_of(source.dtype), walk.lanes)
         return over_items(self.device, resample, reducer, arguments, walk.space.size)
@@ -71,36 +71,36 @@ class Resampling(GpuAlgorithm):
 class Indices(Resampling):
     """Inputs: the maxima, whose step it joins if it can, and x."""
 
-    def takes_load(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
+    def takes_prologue(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         return False
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return False
 
-    def launch(self, step: Step, load: Expression, number: int) -> Launch:
+    def launch(self, step: Step, prologue: Expression, number: int) -> Launch:
         (x,), (indices,) = step.weights, step.epilogue.results
-        nothing = Expression(Formula((Term("anchor", name_of(x.dtype)),), ()), ())
+        nothing = Expression(Formula((Term("main", name_of(x.dtype)),), ()), ())
         return self._launch(step, reading(x), nothing, indices, None)
 
 
-def lower(device: Properties, node: Node, primitive: Resample | Winner) -> Node:
-    if isinstance(primitive, Winner):
+def lower(device: Properties, node: Node, primitive: Resample | Argmax) -> Node:
+    if isinstance(primitive, Argmax):
         maxima = node.inputs[0].primitive
         main = maxima if isinstance(maxima, Resampling) and maxima.resample.taps == primitive.taps else None
         return apply(
-            Indices(*identity_of(node), device, Resample("max", primitive.taps), fuses_into=main),
+            Indices(*standing_for(node), device, Resample("max", primitive.taps), fuses_into=main),
             *node.inputs,
         )
-    return apply(Resampling(*identity_of(node), device, primitive), *node.inputs)
+    return apply(Resampling(*standing_for(node), device, primitive), *node.inputs)
 
 
 def lower_unpool(device: Properties, node: Node, unpool: Unpool) -> Node | None:
     if not (gather := unpool.as_gather()):
         return None
-    adjoint, (dy, winners) = gather[0], (reshape(source, gather[1]) for source in node.inputs)
-    spec = Spec.dense(unpool.shape, node.dtype, winners.order)
+    adjoint, (dy, argmax) = gather[0], (reshape(source, gather[1]) for source in node.inputs)
+    spec = Spec.dense(unpool.shape, node.dtype, argmax.order)
     algorithm = Resampling(unpool.label(), unpool.flops(node), spec, device, adjoint)
-    return reshape(apply(algorithm, dy, winners), node.shape)
+    return reshape(apply(algorithm, dy, argmax), node.shape)
 
 
 @functools.lru_cache(maxsize=32)

@@ -7,26 +7,26 @@ from typing import NamedTuple
 from ....lang.builder import Builder, Int
 from ...shared.access import Fused, Tensor
 from ...shared.reducer import Reducer
-from ..index_space import Item, Space
+from ..index_space import IndexSpace, Item
 
 
-class BlendArguments(NamedTuple):
+class SampleArguments(NamedTuple):
     x: Tensor  # The walk's axes, after one along its cells.
-    cells: Tensor  # The walk's axes, after one along the taps.
+    elements: Tensor  # The walk's axes, after one along the taps.
     weights: Tensor
     y: Fused
-    space: Space
+    space: IndexSpace
     length: Int
     taps: Int
 
 
-def blend(k: Builder, item: Item, reducer: Reducer, a: BlendArguments) -> None:
+def sample(k: Builder, item: Item, reducer: Reducer, a: SampleArguments) -> None:
     with a.space.place_of(item, reducer.lanes) as index:
         total = reducer.start(k, reducer.lanes)
         with k.loop(a.taps) as tap:
-            cell = a.cells.moved(tap, *index).load().cast(k.index.element)
-            with k.when(cell.within(a.length)):
+            element = a.elements.moved(tap, *index).load().cast(k.index.element)
+            with k.when(element.within(a.length)):
                 total.add_product(
-                    a.x.moved(cell, *index).load(reducer.lanes), a.weights.moved(tap, *index).load()
+                    a.x.moved(element, *index).load(reducer.lanes), a.weights.moved(tap, *index).load()
                 )
-        a.y.moved(*index).store(k, reducer.lanes, anchor=total.value)
+        a.y.moved(*index).store(k, reducer.lanes, main=total.value)

@@ -1,0 +1,113 @@
+"""Models and the commands on OpenCL."""
+
+import pickle
+import re
+from collections import Counter
+from functools import partial
+
+import devices
+import numpy as np
+import pytest
+from common import ROOT, normal, run_python
+from onnx_support import model
+
+import stridewise as sw
+from stridewise import models
+from stridewise.cli import main
+from stridewise.graph.devices import find, place_of, why_not
+from stridewise.models import _efficientnet
+
+devices.require(why_not("opencl"))
+
+pytestmark = pytest.mark.cpu
+
+CAT = ROOT / "examples" / "cat.jpg"
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    return models.load("resnet18", "random", num_classes=3, device="opencl")
+
+
+def places(*trees):
+    found = set()
+    sw.tree_map(lambda array: found.add(place_of(array)), trees)
+    return found
+
+
+def test_the_manuals_example_runs(capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/devices.md").read_text("utf-8"), re.DOTALL)
+    exec(example, {})
+    assert capsys.readouterr().out == "(8, 1, 3, 3)\n"
+
+
+def test_a_models_arrays_are_on_its_device(resnet):
+    assert places(resnet.preprocess(CAT), resnet.params, resnet.state) == {"opencl"}
+    with pytest.raises(sw.DeviceError, match="images are on cpu and the model on opencl"):
+        resnet(np.zeros((1, 3, 8, 8), np.float32))
+
+
+def test_a_model_pickles_and_saves_with_its_edits(resnet, tmp_path):
+    resnet.params["fc.bias"].fill(7)
+    twin = pickle.loads(pickle.dumps(resnet))
+    assert (twin.device, places(twin.params, twin.state)) == ("opencl", {"opencl"})
+    models.save(tmp_path / "model.safetensors", twin.params | twin.state)
+    assert models.load("resnet18", tmp_path / "model.safetensors").params["fc.bias"].tolist() == [7, 7, 7]
+
+
+def test_classify_agrees_with_the_cpu():
+    """In a new process, so with PoCL as users have it."""
+    code = "from stridewise.cli import main; main(['classify', {!r}, '--device', {!r}])"
+    ours, cpus = (run_python(code.format(str(CAT), device)).stdout for device in ("opencl", "cpu"))
+    assert "cat" in ours
+    for line, expected in zip(ours.splitlines()[1:], cpus.splitlines()[1:], strict=True):
+        (share, label), (expected_share, expected_label) = line.split("%"), expected.split("%")
+        assert (float(share), label) == (pytest.approx(float(expected_share), abs=0.11), expected_label)
+
+
+def test_efficientnet_has_no_step_for_padding_reshaping_a_norm_or_an_activation():
+    """Its 81 convolutions and its head are a step each. The only others are the stages of its means."""
+    network = models.load("efficientnet_b0", "random", device="opencl")
+    rows = network.explain(network.preprocess(CAT)).splitlines()[1:-1]
+    anchors = Counter(next(iter(re.findall(r"\b(conv|matmul|sum)\b", row)), row) for row in rows)
+    assert anchors == {"conv": 81, "matmul": 1, "sum": anchors["sum"]}
+
+
+def assert_trains_as_on_the_cpu(network, images):
+    """In float64: statistics of a dozen values magnify float32's rounding, and rectifiers flip on it."""
+
+    def loss(params, state, images, labels):
+        logits, state = network.apply(params, state, images, train=True)
+        return sw.cross_entropy(logits, labels), state
+
+    step = sw.compile(sw.value_and_grad(loss, has_aux=True))
+    floats = sw.tree_map(lambda array: array.astype(np.float64), (network.params, network.state, images))
+    arguments = *floats, np.arange(len(images))
+    results = step(*sw.to_device(arguments, "opencl"))
+    assert places(results) == {"opencl"}
+    # A bias that a later batch norm cancels has a gradient of mere rounding, hence the absolute bound.
+    compare = partial(np.testing.assert_allclose, rtol=1e-7, atol=1e-9)
+    sw.tree_map(compare, sw.to_numpy(results), step(*arguments))
+
+
+def test_a_short_mobilenet_trains_as_on_the_cpu(rng, monkeypatch):
+    monkeypatch.setattr(_efficientnet, "MOBILENETV2", [_efficientnet.Stage(1, 32, 3, 1, expansion=1)])
+    network = models.load("mobilenetv2_100", "random", num_classes=3)
+    assert_trains_as_on_the_cpu(network, normal(rng, (3, 3, 8, 10)))
+
+
+@pytest.mark.slow
+def test_mobilenetv2_trains_as_on_the_cpu(rng):
+    network = models.load("mobilenetv2_100", "random", num_classes=3)
+    assert_trains_as_on_the_cpu(network, normal(rng, (3, 3, 40, 56)))
+
+
+def test_profile_and_info_name_the_device(tmp_path, capsys):
+    path, name = tmp_path / "model.onnx", find("opencl").properties.name
+    path.write_bytes(model("(float[4,4] x) => (float[4,4] y) {y = MatMul(x, x)}").SerializeToString())
+    assert main(["profile", str(path), "--device", "opencl", "--calls", "2"]) == main(["info"]) == 0
+    out = capsys.readouterr().out
+    assert f"2 calls on opencl ({name})" in out
+    assert re.search(r"matmul +4×4 +direct +2 ", out)
+    assert re.search(f"^Device opencl +{re.escape(name)}$", out, re.MULTILINE)
+    assert re.search(r"^Device cuda +.+\. CUDA and cuDNN have not run on hardware$", out, re.MULTILINE)

@@ -1,0 +1,65 @@
+"""Runs the whole suite on another device: `pytest --device opencl`.
+
+Tests pass NumPy arrays, so a back end stands in for the CPU's that copies each array to the device at its own
+strides, runs the plan there, and copies the results back. tests/gpu/test_devices.py passes real device arrays.
+"""
+
+import os
+
+import numpy as np
+import pytest
+
+from stridewise.backends.gpu.backend import GpuBackend
+from stridewise.backends.gpu.driver import gpu_properties
+from stridewise.backends.gpu.drivers import vendors
+from stridewise.runtime import program
+
+H100 = gpu_properties("H100", units=132, memory_bytes=80 << 30)
+
+
+class Copying(GpuBackend):
+    def __init__(self, driver):
+        super().__init__(driver)
+        self.driver = driver
+
+    def link(self, plan):
+        return _Executable(super().link(plan), self.driver, plan.arguments)
+
+    def trial(self, plan, arrays):
+        return GpuBackend(self.driver).trial(plan, arrays)
+
+
+class _Executable:
+    def __init__(self, executable, driver, arguments):
+        self.executable, self.driver, self.arguments = executable, driver, arguments
+
+    def run(self, arrays, record=None):
+        given, results = arrays[: self.arguments], arrays[self.arguments :]
+        copies = [array if not array.shape else self.driver.upload(array) for array in given]
+        copies += map(self.driver.upload, results)
+        self.executable.run(tuple(copies), record)
+        for result, copy in zip(results, copies[self.arguments :]):
+            result[...] = self.driver.download(copy)
+
+    run_timed = run
+
+
+def install(name, like_h100):
+    """Memory is poisoned, and has its exact size so that a checker sees each stray access."""
+    driver = vendors.default(name)
+    if like_h100:
+        driver.properties = H100._replace(memory_bytes=driver.properties.memory_bytes)
+    allocate = driver.allocate
+    driver.allocate = lambda nbytes: (
+        driver.write(np.full(nbytes, 0xFF, np.uint8)) if nbytes < 1 << 28 else allocate(nbytes)
+    )
+    backend = Copying(driver)
+    program.cpu_backend = lambda: backend
+
+
+def require(missing):
+    """Skips a module for the reason given, if there is one. Where CI runs, nothing may be missing."""
+    if missing and os.environ.get("CI"):
+        pytest.fail(missing, pytrace=False)
+    if missing:
+        pytest.skip(missing, allow_module_level=True)

@@ -1,0 +1,100 @@
+"""Imports point down only and form no circle, and importing the package stays light."""
+
+import ast
+import graphlib
+import importlib.util
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import stridewise
+
+# From the bottom up. Packages on one level do not import each other.
+LEVELS = [
+    {"errors", "_version", "_pickles"},
+    {"ir"},
+    {"lang", "primitives"},
+    {"backends"},
+    {"interop"},
+    {"trace"},
+    {"passes"},
+    {"runtime"},
+    {"autodiff"},
+    {"graph"},
+    {"ops"},
+    {""},
+    {"frontend"},
+    {"models", "onnx", "torch", "jax"},
+    {"cli"},
+    {"__main__"},
+]
+LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
+
+PACKAGE = Path(stridewise.__file__).parent
+SOURCES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path.read_text("utf-8")
+    for path in PACKAGE.rglob("*.py")
+}
+
+
+def layer(module):
+    name = module.split(".")[1]
+    return "" if name == "__init__" else name
+
+
+def imports(module, source):
+    """The package's modules that it imports anywhere, inside functions and for types too."""
+    for node in ast.walk(ast.parse(source)):
+        names = [alias.name for alias in node.names] if isinstance(node, (ast.Import, ast.ImportFrom)) else []
+        if isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name(
+                "." * node.level + (node.module or ""), module.rpartition(".")[0]
+            )
+            names = [f"{base}.{name}" for name in names]
+        for name in names:
+            parent = name.rpartition(".")[0]
+            candidates = name, f"{name}.__init__", parent, f"{parent}.__init__"
+            yield from [candidate for candidate in candidates if candidate in SOURCES][:1]
+
+
+def upward_imports(module, source):
+    crossing = (target for target in imports(module, source) if layer(target) != layer(module))
+    return [f"{module} imports {x}" for x in crossing if LEVEL[layer(x)] >= LEVEL[layer(module)]]
+
+
+def check_no_circle(sources):
+    graphlib.TopologicalSorter({name: set(imports(name, text)) for name, text in sources.items()}).prepare()
+
+
+def test_layers_import_downward_only():
+    assert {layer(module) for module in SOURCES} <= set(LEVEL)
+    assert [fault for name, source in SOURCES.items() for fault in upward_imports(name, source)] == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["from ..passes import fuse", "from .. import lang", "import stridewise", "def f(): from .. import conv"],
+)
+def test_the_check_sees_each_way_to_import_upward(line):
+    assert upward_imports("stridewise.primitives.pad", line)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    check_no_circle(SOURCES)
+    with pytest.raises(graphlib.CycleError):
+        check_no_circle(SOURCES | {"stridewise.lang.program": "def f(): from .builder import Builder"})
+
+
+def test_importing_loads_little_and_changes_nothing_of_the_interpreter():
+    code = """
+    import sys, os, numpy
+    before = list(sys.meta_path), dict(os.environ), set(sys.modules)
+    import stridewise
+    assert (sys.meta_path, os.environ) == before[:2]
+    print(*{name.split(".")[0] for name in set(sys.modules) - before[2]} - sys.stdlib_module_names)
+    """
+    loaded = subprocess.check_output([sys.executable, "-c", textwrap.dedent(code)], text=True)
+    assert set(loaded.split()) - {"threadpoolctl"} == {"stridewise"}
