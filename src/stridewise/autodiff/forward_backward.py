@@ -4,8 +4,9 @@ The forward plan gives the outputs and the *residuals*: those of its intermediat
 keeping, in whatever layout suits. The backward plan reads them, the *saved* arguments and the outputs'
 gradients, called *cotangents*. It is made when the cotangents' layouts are known.
 
-On the host the residuals lie in one block, in the order in which they are made. So the forward plan has room
-for its other arrays where the later ones will be, and so has the last backward pass where they have been.
+On the host the residuals lie in one block, in the order in which they are made. That block is also both
+plans' workspace. While layer 1 runs forward, its temporary arrays lie where layer 2's residual will be. While
+it runs backward, they lie where that residual was.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from ..runtime import checksum
 from ..runtime.program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
 from .backward import Nodes, backward, stand_ins, worth_keeping
 
-# Takes the outputs, their specs (None for any layout), the number of arguments and any room.
+# Takes the outputs, their specs (None for any layout), the number of arguments and any workspace.
 Planner = Callable[[Sequence[Node], Sequence[Spec | None], int, Workspace | None], Program]
 
 _PAGE = 4096
@@ -42,9 +43,8 @@ def planner(tune: bool = False, reference: bool = False, device: Device | None =
         outputs: Sequence[Node], specs: Sequence[Spec | None], arguments: int, workspace: Workspace | None
     ) -> Program:
         if reference:
-            return ReferenceProgram(
-                outputs, [spec or result_spec(x) for spec, x in zip(specs, outputs)], device
-            )
+            settled = [spec or result_spec(x) for spec, x in zip(specs, outputs)]
+            return ReferenceProgram(outputs, settled, device)
         return NativeProgram(outputs, specs, arguments, time.perf_counter(), tune, device, workspace)
 
     return plan
@@ -84,9 +84,8 @@ class ForwardBackward:
             workspace = Workspace(self._workspace_bytes, results=dict(enumerate(self._offsets, len(outputs))))
         self._has_workspace = workspace is not None
         layouts = [*(specs or map(result_spec, outputs)), *(None for _ in self._residuals)]
-        self._forward = self._plan(
-            (*outputs, *self._residuals), layouts, len(arrays) + self._has_workspace, workspace
-        )
+        count = len(arrays) + self._has_workspace
+        self._forward = self._plan((*outputs, *self._residuals), layouts, count, workspace)
         self._backward = PlanCache[tuple[list[int], Program]]()
         self._derivatives = PlanCache[tuple[list[int], ForwardBackward]]()
 
@@ -119,9 +118,7 @@ class ForwardBackward:
                 workspace, blocks = Workspace(self._workspace_bytes, arguments=offsets), [_aligned(spent)]
         if (entry := self._backward.get((key, workspace is None))) is None:
             positions, gradients = self._over(arrays, cotangents, self._residuals)
-            program = self._plan(
-                gradients, self._gradient_specs(positions), len(arrays) + len(blocks), workspace
-            )
+            program = self._plan(gradients, self._gradient_specs(positions), len(arrays + blocks), workspace)
             entry = self._backward.keep((key, workspace is None), (positions, program))
         positions, program = entry
         results = program.allocate_for(kind)
@@ -138,8 +135,8 @@ class ForwardBackward:
         arrays, key = _joined(saved, cotangents)
         if (entry := self._derivatives.get((key, wanted))) is None:
             positions, gradients = self._over(arrays, cotangents, ())
-            split = ForwardBackward(gradients, arrays, wanted, self._plan, self._gradient_specs(positions))
-            entry = self._derivatives.keep((key, wanted), (positions, split))
+            plans = ForwardBackward(gradients, arrays, wanted, self._plan, self._gradient_specs(positions))
+            entry = self._derivatives.keep((key, wanted), (positions, plans))
         return entry
 
     def explain(self) -> str:
@@ -203,9 +200,8 @@ def _read_outside_contractions(gradients: Nodes, residuals: set[Node]) -> set[No
     """A convolution's padded input counts too: that padding may have been a step of the user's."""
     read: set[Node] = set()
     for node in walk(gradients, residuals.__contains__):
-        if isinstance(conv := node.primitive, ConvGradWeight) and any(
-            w.padded > w.length for w in conv.windows
-        ):
+        windows = node.primitive.windows if isinstance(node.primitive, ConvGradWeight) else ()
+        if any(window.padded > window.length for window in windows):
             read.add(base_of(node.inputs[1]))
         elif node not in residuals and not isinstance(node.primitive, (Convolution, Matmul, View)):
             read.update(map(base_of, node.inputs))

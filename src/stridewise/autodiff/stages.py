@@ -1,4 +1,4 @@
-"""A compiled function on tracked tensors, as a chain of nodes of PyTorch's autograd.
+"""A compiled function on tracked tensors, as a chain of nodes of another library's autograd.
 
 In `h = x * x; return h, h * 3`, a hook on `h` must see the gradient that comes through the second result. One
 node cannot show that, so `h` is the result of a first *stage* and an argument of the second. Most functions
@@ -19,12 +19,12 @@ from .forward_backward import ForwardBackward, Planner, depending_on, rebuild
 
 
 class Stages:
-    """Takes what `Split` takes."""
+    """Takes what `ForwardBackward` takes."""
 
     def __init__(
         self, outputs: Sequence[Node], arrays: Sequence[Host], wanted: Sequence[int], plan: Planner
     ) -> None:
-        self._splits: list[ForwardBackward] = []
+        self._stages: list[ForwardBackward] = []
         self._places = [0] * len(outputs)  # Each output's position among the results of all stages.
         arguments: list[Host | Spec] = list(arrays)
         variables = [apply(Argument(position, Spec.of(arrays[position]))) for position in wanted]
@@ -39,24 +39,24 @@ class Stages:
             nodes += [node for node in carried[stage] if node not in nodes]
             specs = list(map(result_spec, nodes))
             rebuilt = substitute(nodes, known, rebuild) if known else nodes
-            self._splits.append(ForwardBackward(rebuilt, arguments, tuple(wanted), plan, specs))
-            for node, spec, has_gradient in zip(nodes, specs, self._splits[-1].has_gradient):
+            self._stages.append(ForwardBackward(rebuilt, arguments, tuple(wanted), plan, specs))
+            for node, spec, has_gradient in zip(nodes, specs, self._stages[-1].has_gradient):
                 if node in carried[stage]:
                     known.setdefault(node, apply(Argument(len(arguments), spec)))
                     wanted += [len(arguments)] if has_gradient else []
                 arguments.append(spec)
 
     def run(self, tensors: Tensors, arrays: Sequence[Host]) -> list[Any]:
-        arrays, results = list(arrays), tensors.run(self._splits[0], arrays)
+        arrays, results = list(arrays), tensors.run(self._stages[0], arrays)
         count = len(arrays)
-        for split in self._splits[1:]:
+        for plans in self._stages[1:]:
             for result in results[len(arrays) - count :]:
                 arrays.append(tensors.add(len(arrays), result))
-            results += tensors.run(split, arrays)
+            results += tensors.run(plans, arrays)
         return [results[place] for place in self._places]
 
     def explain(self) -> str:
-        return "\n\n".join(split.explain() for split in self._splits)
+        return "\n\n".join(plans.explain() for plans in self._stages)
 
 
 def _schedule(

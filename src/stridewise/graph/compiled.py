@@ -237,9 +237,8 @@ class Compiled:
         return _Entry(program, structure, leaves)
 
     def _tracer(self, call: _Call) -> _Tracer:
-        names = (
-            name for name, key in zip(self._names(call.structure), call.keys) if not isinstance(key, _Static)
-        )
+        keys = zip(self._names(call.structure), call.keys)
+        names = (name for name, key in keys if not isinstance(key, _Static))
         device = device_of({f"`{name}`": array for name, array in zip(names, call.arrays)})
         return _Tracer(self._fn, call.structure, call.keys, tuple(map(Spec.of, call.arrays)), device)
 

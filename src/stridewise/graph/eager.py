@@ -70,7 +70,7 @@ class _Operation:
     arrays: tuple[str, ...]
     floats: tuple[str, ...]
     programs: PlanCache[Program] = field(default_factory=PlanCache)
-    splits: PlanCache[ForwardBackward] = field(default_factory=PlanCache)
+    tracked_plans: PlanCache[ForwardBackward] = field(default_factory=PlanCache)
 
     def __post_init__(self) -> None:
         self.positional = self.formula.__code__.co_varnames[: self.formula.__code__.co_argcount]
@@ -120,15 +120,15 @@ class _Operation:
         self, tensors: Tensors, key: object, values: dict[str, Any], arguments: dict[str, Host]
     ) -> Array:
         arrays = list(arguments.values())
-        if (split := self.splits.get(key)) is None:
+        if (plans := self.tracked_plans.get(key)) is None:
             device = self._device(arguments)
-            split = self.splits.keep(
+            plans = self.tracked_plans.keep(
                 key,
                 ForwardBackward(
                     self._trace(values, arguments, device), arrays, tensors.wanted, planner(device=device)
                 ),
             )
-        results = tensors.run(split, arrays)
+        results = tensors.run(plans, arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _run_into(
@@ -158,9 +158,8 @@ class _Operation:
         if out is not None:
             check_fit(out, nodes, self._what("out"))
         specs = [Spec.of(out)] if out is not None and direct else list(map(result_spec, nodes))
-        return self.programs.keep(
-            tuple(key), NativeProgram(nodes, specs, len(arguments), started, device=device)
-        )
+        program = NativeProgram(nodes, specs, len(arguments), started, device=device)
+        return self.programs.keep(tuple(key), program)
 
     def _device(self, arguments: dict[str, Host], out: Host | None = None) -> Device | None:
         named = arguments if out is None else arguments | {"out": out}
@@ -194,9 +193,8 @@ class _Operation:
                 )
             elif name in values and not values[name].weak and self.converted:
                 converted[name] = values[name]
-        result = self.formula(
-            **values | given | {n: x.astype(compute_dtype(dtype)) for n, x in converted.items()}
-        )
+        widened = {name: x.astype(compute_dtype(dtype)) for name, x in converted.items()}
+        result = self.formula(**values | given | widened)
         if not self.converted:
             return result.copy()  # The formula may give a view, and an operation gives a new array.
         return (result[0].astype(dtype), *result[1:]) if isinstance(result, tuple) else result.astype(dtype)

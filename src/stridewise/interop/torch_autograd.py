@@ -1,4 +1,4 @@
-"""A split graph as one node of PyTorch's autograd. It is imported only once a tensor needs a gradient.
+"""A graph's forward and backward plans as one node of PyTorch's autograd. It is imported at first need.
 
 The backward pass reads saved inputs again. PyTorch raises if one has been edited in place, but an edit
 through `.data` or NumPy escapes it. For an operand of a convolution or a matrix product, PyTorch's own
@@ -19,7 +19,7 @@ from .arrays import as_argument
 from .torch import TORCH
 
 
-class Passes(Protocol):
+class Plans(Protocol):
     """What is needed of `autodiff/forward_backward.py`, which describes each member."""
 
     saved: list[int]
@@ -28,12 +28,12 @@ class Passes(Protocol):
 
     def forward(self, arrays: Any, kind: Any, /) -> tuple[list[Host], list[Host], Host | None]: ...
     def backward(self, kept: Any, cotangents: Any, kind: Any, spent: Any, /) -> dict[int, Host]: ...
-    def derivative(self, saved: Any, cotangents: Any, wanted: Any, /) -> tuple[list[int], Passes]: ...
+    def derivative(self, saved: Any, cotangents: Any, wanted: Any, /) -> tuple[list[int], Plans]: ...
     def watch(self, array: Host, /) -> Callable[[Host], bool]: ...
 
 
 def run(
-    split: Passes,
+    plans: Plans,
     arrays: Sequence[Host],
     tensors: Mapping[int, torch.Tensor],
     private: Container[int] = (),
@@ -44,7 +44,7 @@ def run(
     Those at the positions `private` are out of the user's reach, and need no checksum. `finish` gets the
     outputs even where this does not return, as when a checkpoint stops recomputing at its last saved tensor.
     """
-    outputs = _Stridewise.apply(split, arrays, private, finish, list(tensors), *tensors.values())  # type: ignore[no-untyped-call]
+    outputs = _Stridewise.apply(plans, arrays, private, finish, list(tensors), *tensors.values())  # type: ignore[no-untyped-call]
     return list(outputs)
 
 
@@ -52,37 +52,35 @@ class _Stridewise(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any,
-        split: Passes,
+        plans: Plans,
         arrays: Sequence[Host],
         private: Container[int],
         finish: Callable[[Sequence[torch.Tensor]], None] | None,
         positions: list[int],
         *tensors: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
-        results, residuals, memory = split.forward(arrays, TORCH)
+        results, residuals, memory = plans.forward(arrays, TORCH)
         context.has_hooks = _has_hooks()
         if memory is not None and context.has_hooks:
             # Hooks may compress the large ones, and a small one must not then keep the whole block alive.
             residuals, memory = [x.copy(order="K") if x.nbytes < 1 << 20 else x for x in residuals], None
         outputs, given = tuple(map(TORCH.wrap, results)), dict(zip(positions, tensors))
         # Under autocast PyTorch saves converted copies of all operands.
-        checked = split.saved if torch.is_autocast_enabled("cpu") else split.recomputed_from
+        checked = plans.saved if torch.is_autocast_enabled("cpu") else plans.recomputed_from
         saved, context.checksums = [], {}
-        for number, position in enumerate(split.saved):
+        for number, position in enumerate(plans.saved):
             if (tensor := given.get(position)) is None:  # Nobody would notice an edit to another array.
                 tensor = TORCH.wrap(arrays[position].copy(order="K"))
             elif tensor.is_inference():  # It has no version, so PyTorch refuses to save it.
                 tensor = tensor.clone()
             elif position in checked and position not in private:
-                context.checksums[number] = (
-                    split.watch(arrays[position]),
-                    weakref.ref(tensor.untyped_storage()),
-                )
+                storage = weakref.ref(tensor.untyped_storage())
+                context.checksums[number] = plans.watch(arrays[position]), storage
             saved.append(tensor)
         context.save_for_backward(*saved, *map(TORCH.wrap, residuals))
-        context.mark_non_differentiable(*(y for y, has in zip(outputs, split.has_gradient) if not has))
+        context.mark_non_differentiable(*(y for y, has in zip(outputs, plans.has_gradient) if not has))
         context.set_materialize_grads(False)
-        context.split, context.positions, context.is_spent = split, positions, False
+        context.plans, context.positions, context.is_spent = plans, positions, False
         context.memory = None if memory is None else weakref.ref(memory)
         if finish:
             finish(outputs)
@@ -92,15 +90,15 @@ class _Stridewise(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(context: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        split: Passes = context.split
-        cotangents = [dy if has else None for dy, has in zip(given, split.has_gradient)]
+        plans: Plans = context.plans
+        cotangents = [dy if has else None for dy, has in zip(given, plans.has_gradient)]
         saved = context.saved_tensors
         kept = list(map(_read, saved))
         _check_unchanged(context, saved, kept)
         if torch.is_grad_enabled():  # As under create_graph=True.
-            gradients = _recorded(split, saved[: len(split.saved)], cotangents)
+            gradients = _recorded(plans, saved[: len(plans.saved)], cotangents)
         else:
-            arrays = split.backward(kept, _read_some(cotangents), TORCH, _spend(context))
+            arrays = plans.backward(kept, _read_some(cotangents), TORCH, _spend(context))
             gradients = {position: TORCH.wrap(array) for position, array in arrays.items()}
         return None, None, None, None, None, *map(gradients.get, context.positions)
 
@@ -136,13 +134,13 @@ def _spend(context: Any) -> Host | None:
 
 
 def _recorded(
-    split: Passes, saved: Sequence[torch.Tensor], cotangents: Sequence[torch.Tensor | None]
+    plans: Plans, saved: Sequence[torch.Tensor], cotangents: Sequence[torch.Tensor | None]
 ) -> dict[int, torch.Tensor]:
     """The gradients, as another node of the autograd graph."""
     tensors = dict(enumerate([*saved, *(dy for dy in cotangents if dy is not None)]))
     arrays = list(map(_read, tensors.values()))
     wanted = tuple(position for position, tensor in tensors.items() if tensor.requires_grad)
-    positions, derivative = split.derivative(arrays[: len(saved)], _read_some(cotangents), wanted)
+    positions, derivative = plans.derivative(arrays[: len(saved)], _read_some(cotangents), wanted)
     return dict(zip(positions, run(derivative, arrays, tensors))) if positions else {}
 
 

@@ -31,10 +31,10 @@ class Tensors(dict[int, Any]):
         self[position] = tensor
         return as_argument(tensor.detach(), "a result")
 
-    def run(self, split: Any, arrays: Sequence[Host]) -> list[Any]:
+    def run(self, plans: Any, arrays: Sequence[Host]) -> list[Any]:
         from . import torch_autograd
 
-        return torch_autograd.run(split, arrays, self)
+        return torch_autograd.run(plans, arrays, self)
 
 
 def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

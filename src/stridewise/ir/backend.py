@@ -1,4 +1,4 @@
-"""What the graph layer asks of a back end."""
+"""What the passes and the runtime ask of a back end."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from .plan import Plan
 class Algorithm(Primitive):
     """A back end's way to compute a primitive, on inputs that are laid out and packed as it likes.
 
-    It anchors a step, and says what the step may take in. Strides are given broadcast to the shape of the
-    first input for a load, and to that of the result for an epilogue.
+    It is a step's main op, and says what may be fused with it. Strides are given broadcast to the shape of
+    the first input for a prologue, and to that of the result for an epilogue.
     """
 
     foldable = False
@@ -41,7 +41,7 @@ class Algorithm(Primitive):
         return False
 
     def iteration_space(self, node: Node) -> object | None:
-        """For a reduction that can run beside elementwise work: equal for those that can share one pass."""
+        """For a reduction: a value that is equal for those that can share one loop over their input."""
         return None
 
 

@@ -90,9 +90,7 @@ class Device:
         """For a spec with no gaps."""
         shape, dtype, strides = spec
         memory = self.allocate(max(math.prod(shape), 1) * dtype.itemsize)
-        return DeviceArray(
-            self, memory, 0, shape, dtype, tuple(stride * dtype.itemsize for stride in strides)
-        )
+        return DeviceArray(self, memory, 0, shape, dtype, tuple(n * dtype.itemsize for n in strides))
 
     def upload(self, array: Host, spec: Spec | None = None) -> DeviceArray:
         """A copy with the spec's strides, or else with the same, gaps included."""
@@ -110,9 +108,8 @@ class Device:
         span = array.span
         data = self.read(array, span) if span else np.empty(array.itemsize, np.uint8)
         view: Host = np.ndarray(array.shape, array.dtype, data, array.offset - span.start, array.strides)
-        return (
-            view if len(span) == view.nbytes and min(view.strides, default=0) >= 0 else view.copy(order="K")
-        )
+        is_dense = len(span) == view.nbytes and min(view.strides, default=0) >= 0
+        return view if is_dense else view.copy(order="K")
 
 
 def on_host(array: Host | DeviceArray) -> Host:

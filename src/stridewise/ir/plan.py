@@ -67,7 +67,7 @@ class MemRef:
 class Expression(NamedTuple):
     """A formula with the arrays that it reads and writes. Operands are broadcast to the step's shape.
 
-    The formula's results go first to `results`, and the rest are added into `sums`.
+    The formula's results go first to `results`, and the rest are the terms of fused reductions, into `sums`.
     """
 
     formula: Formula
@@ -84,9 +84,9 @@ class Expression(NamedTuple):
 class Step:
     """The contract of every kernel.
 
-    The anchor's algorithm reads its first input through the `load` expression, and its other inputs from
-    `weights`. Each value that it accumulates goes through the `epilogue` on its way to memory, and into
-    the epilogue's side sums. A step with no anchor is an epilogue alone.
+    In `relu(conv(x * gate, w) + bias)`, the convolution is the `main` op. It reads its first input through
+    the `prologue`, and the others from `weights`. Each value that it accumulates goes through the `epilogue`
+    on its way to memory, and into any fused `reductions`. A step with no main op is an epilogue alone.
 
     With `producers`, the first input is "scratch": each task first runs that chain of steps, each feeding the
     next, for just the part that it needs.
@@ -100,7 +100,7 @@ class Step:
     name: str
     algorithm: str
     flops: int
-    reductions: tuple[Node, ...] = ()  # The nodes of the side sums.
+    reductions: tuple[Node, ...] = ()
     producers: tuple[Step, ...] = ()
 
     @property

@@ -22,24 +22,15 @@ class Buffers:
     """Where each node that is not held in registers lives."""
 
     def __init__(
-        self,
-        groups: Sequence[FusionGroup],
-        roots: Sequence[Node],
-        results: int,
-        workspace: Workspace,
-        arguments: int,
+        self, groups: list[FusionGroup], roots: Sequence[Node], count: int, workspace: Workspace, last: int
     ) -> None:
-        """The first few `roots` are the results, and the others are computed only for their errors."""
-        homes = roots[:results]
+        """The first `count` roots are results; the rest check indices. The workspace is argument `last`."""
+        results = roots[:count]
         self.constants: dict[Node, int] = {}
-        self._results = {node: position for position, node in enumerate(homes)}
-        self._wholes = {
-            part: node for node in walk_variables(roots) if is_assembly(node) for part in node.inputs
-        }
-        self._scratch = {
-            reader.first.inputs[0] for group in groups for reader in [*group.producers, group][1:]
-        }
-        self._workspace, self._workspace_bytes = Buffer("argument", arguments - 1), workspace.size
+        self._results = {node: position for position, node in enumerate(results)}
+        self._wholes = {part: x for x in walk_variables(roots) if is_assembly(x) for part in x.inputs}
+        self._scratch = {x.first.inputs[0] for group in groups for x in [*group.producers, group][1:]}
+        self._workspace, self._workspace_bytes = Buffer("argument", last), workspace.size
         first_writes: dict[Node, int] = {}
         last_reads: dict[Node, int] = {}
         for step, group in enumerate(groups):
@@ -48,9 +39,9 @@ class Buffers:
             last_reads.update(dict.fromkeys(set(sources).difference(nodes), step))
             for node in nodes:
                 first_writes.setdefault(self._wholes.get(node, node), step)
-        last_reads.update({node: first_writes[node] for node in roots[results:]})
+        last_reads.update({node: first_writes[node] for node in roots[count:]})
         fixed = [
-            (offset, LiveRange(homes[position].nbytes, first_writes.get(homes[position], 0), len(groups)))
+            (offset, LiveRange(results[position].nbytes, first_writes.get(results[position], 0), len(groups)))
             for position, offset in workspace.results.items()
         ]
         for node, step in last_reads.items():
@@ -108,25 +99,18 @@ def emit_step(group: FusionGroup, memory: Buffers) -> Step:
     producers = tuple(emit_step(producer, memory) for producer in group.producers)
     name = " > ".join([*(step.name for step in producers), _name(group, prologue, epilogue)])
     flops += sum(step.flops for step in producers)
-    return Step(
-        main, prologue, weights, epilogue, shape, name, algorithm, flops, tuple(group.sums), producers
-    )
+    reductions = tuple(group.sums)
+    return Step(main, prologue, weights, epilogue, shape, name, algorithm, flops, reductions, producers)
 
 
 def _operations(expression: Expression, over: Node) -> int:
-    return over.size * sum(
-        bool(term.arguments) and term.operation != "copy" for term in expression.formula.terms
-    )
+    return over.size * sum(bool(x.arguments) and x.operation != "copy" for x in expression.formula.terms)
 
 
 def _expression(
-    members: Sequence[Node],
-    results: Sequence[Node],
-    shape: Shape,
-    memory: Buffers,
-    main: Node | None = None,
+    members: Sequence[Node], results: Sequence[Node], shape: Shape, memory: Buffers, main: Node | None = None
 ) -> Expression:
-    terms: dict[Term, int] = {}  # Equal terms are one, so copies of a chain share their work.
+    terms: dict[Term, int] = {}  # Equal terms are one, so recomputed copies share their work.
     operands: dict[MemRef, int] = {}
 
     def add(term: Term) -> int:
@@ -149,10 +133,8 @@ def _expression(
     for node in members:
         count, made = len(node.inputs), list[int]()
         for operation, dtype, places in operations_of(node):
-            arguments = (
-                position(node.inputs[i], operation) if i < count else made[i - count] for i in places
-            )
-            made.append(add(Term(operation, name_of(dtype), tuple(arguments))))
+            inputs = (position(node.inputs[i], operation) if i < count else made[i - count] for i in places)
+            made.append(add(Term(operation, name_of(dtype), tuple(inputs))))
         positions[node] = made[-1]
     outcome = tuple(map(position, results))
     return Expression(Formula(tuple(terms), outcome), tuple(operands))

@@ -51,20 +51,20 @@ def _is_tame(operation: str, constant: Node) -> bool:
 
 def fold_affine(outputs: Sequence[Node]) -> list[Node]:
     uses = Counter([*outputs, *(source for node in walk_variables(outputs) for source in node.inputs)])
-    chains: dict[Node, _Affine] = {}
+    affine: dict[Node, _Affine] = {}
 
     def rule(node: Node, inputs: list[Node]) -> Node:
         if isinstance(node.primitive, Elementwise) and len(inputs) == 2:
             operation, (source, constant) = node.primitive.operation, node.inputs
             if source.is_constant and operation in ("add", "multiply"):
                 source, constant = constant, source
-            continues = source in chains and uses[source] == 1 and source.shape == node.shape
-            if continues and constant.is_constant and (chain := chains[source].then(operation, constant)):
-                chains[node] = chain
-                return chain.node()
+            continues = source in affine and uses[source] == 1 and source.shape == node.shape
+            if continues and constant.is_constant and (longer := affine[source].then(operation, constant)):
+                affine[node] = longer
+                return longer.node()
         rebuilt = reapply(node.primitive, inputs)
         if isinstance(node.primitive, (Conv, Matmul)) and inputs[1].is_constant:
-            chains[node] = _Affine(rebuilt)
+            affine[node] = _Affine(rebuilt)
         return rebuilt
 
     return rewrite(outputs, rule)

@@ -1,7 +1,8 @@
-"""Fusion: decides which nodes share a step.
+"""Prologue and epilogue fusion: decides which nodes share a step.
 
 First each elementwise node joins the step that makes one of its inputs, as part of its epilogue. Then
-each step that is elementwise alone, and that one other step reads, sinks into that reader.
+each step that is elementwise alone, and that one other step reads, sinks into that reader as its
+prologue or epilogue.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ class FusionGroup:
     main: Node | None = None
     prologue: list[Node] = field(default_factory=list)
     epilogue: list[Node] = field(default_factory=list)
-    sums: list[Node] = field(default_factory=list)
+    sums: list[Node] = field(default_factory=list)  # Fused reductions.
     producers: Sequence[FusionGroup] = ()
     is_read: bool = False
 
@@ -62,7 +63,7 @@ class FusionGroup:
         return is_meant and node.inputs[1:] in ((), self.first.inputs)
 
     def adopt_prologue(self, nodes: list[Node]) -> bool:
-        operations = [op.operation for node in nodes for op in operations_of(node)]
+        operations = [op.name for node in nodes for op in operations_of(node)]
         operands = _operand_strides(nodes, self.first.inputs[0].shape)
         if self.algorithm and self.algorithm.takes_prologue(self.first, operations, operands):
             self.prologue = nodes
@@ -74,6 +75,9 @@ class FusionGroup:
         if fits:
             self.epilogue = other.epilogue + self.epilogue
         return fits
+
+
+Owners = dict[Node, FusionGroup]
 
 
 def fuse(outputs: Sequence[Node]) -> list[FusionGroup]:
@@ -89,8 +93,8 @@ def fuse(outputs: Sequence[Node]) -> list[FusionGroup]:
     return [group for group in groups if not _sink(group, owners, readers, results)]
 
 
-def _join_producers(nodes: Sequence[Node], summed: dict[Node, set[Node]]) -> dict[Node, FusionGroup]:
-    owners: dict[Node, FusionGroup] = {}
+def _join_producers(nodes: Sequence[Node], summed: dict[Node, set[Node]]) -> Owners:
+    owners: Owners = {}
     clock = zip(itertools.count())
     for node in nodes:
         if not isinstance(node.primitive, (Elementwise, Algorithm)):
@@ -126,9 +130,7 @@ def parts_of(node: Node) -> Sequence[Node]:
     return base.inputs if is_assembly(base) else [base]
 
 
-def _hosts(
-    node: Node, owners: dict[Node, FusionGroup], producers: list[FusionGroup]
-) -> Iterator[FusionGroup]:
+def _hosts(node: Node, owners: Owners, producers: list[FusionGroup]) -> Iterator[FusionGroup]:
     """The groups that `node` could join."""
     for group in dict.fromkeys(producers):
         inside = [source for source in node.inputs if group in map(owners.get, parts_of(source))]
@@ -147,9 +149,7 @@ def _hosts(
             yield group
 
 
-def _sink(
-    group: FusionGroup, owners: dict[Node, FusionGroup], readers: dict[Node, list[Node]], results: set[Node]
-) -> bool:
+def _sink(group: FusionGroup, owners: Owners, readers: dict[Node, list[Node]], results: set[Node]) -> bool:
     """Moves an elementwise group into its only reader, if that reader can take it."""
     members = group.epilogue
     if group.main or not results.isdisjoint(members):
@@ -159,12 +159,9 @@ def _sink(
     target, *others = {owners[reader] for reader in outside}
     if others or not set(used) <= set(members):  # What is read through a view must be in memory.
         return False
-    is_load = outside == [target.main] and used == [target.first.inputs[0]]
-    moved = (
-        target.adopt_prologue(members)
-        if is_load
-        else set(outside) <= set(target.epilogue) and target.adopt(group)
-    )
+    is_prologue = outside == [target.main] and used == [target.first.inputs[0]]
+    is_epilogue = not is_prologue and set(outside) <= set(target.epilogue)
+    moved = (is_prologue and target.adopt_prologue(members)) or (is_epilogue and target.adopt(group))
     if moved:
         owners.update(dict.fromkeys(members, target))
     return moved

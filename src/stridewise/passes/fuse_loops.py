@@ -1,7 +1,7 @@
-"""Makes one pass over memory of steps that walk the same large arrays.
+"""Loop fusion: steps that loop over the same large arrays become one pass over memory.
 
 Those are elementwise steps and reductions, such as a broadcast formula, its gradient, and the sums over that
-gradient for each small operand. The reductions become side sums.
+gradient for each small operand. The reductions become fused reductions.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from ..ir.node import Node
 from ..primitives.views import base_of
 from .fuse import FusionGroup, parts_of
 
-# A smaller array is in the nearest cache when the next step reads it.
+# A smaller array is in L1 when the next step reads it.
 _LEAST_SIZE = 4096
 # Beyond these a pass runs out of registers, or of the streams that hardware prefetches.
 _MOST_TERMS, _MOST_SUMS, _MOST_ARRAYS = 64, 6, 8
@@ -23,7 +23,7 @@ _REACH = 48
 
 
 class _Loop(NamedTuple):
-    """A step as a walk over arrays of one shape."""
+    """A step as a loop over arrays of one shape."""
 
     first: Node
     terms: list[Node]
@@ -32,13 +32,13 @@ class _Loop(NamedTuple):
     arrays: set[Node]  # The large ones that it reads.
 
     @property
-    def walk(self) -> tuple[object, Order]:
+    def extent(self) -> tuple[object, Order]:
         return self.first.shape, tuple(axis for axis in self.first.order if self.first.shape[axis] > 1)
 
 
 class _Step:
-    def __init__(self, group: FusionGroup, whole: _Loop | None = None) -> None:
-        self.group, self.whole = group, whole or _as_loop(group)
+    def __init__(self, group: FusionGroup, loop: _Loop | None = None) -> None:
+        self.group, self.loop = group, loop or _as_loop(group)
         self.makes = set(group.nodes)
         self.sources = {source for node in self.makes for source in node.inputs} - self.makes
         self.needs = {part for source in self.sources for part in parts_of(source)}
@@ -48,7 +48,7 @@ def fuse_loops(groups: Sequence[FusionGroup]) -> list[FusionGroup]:
     steps: list[_Step] = []
     for group in groups:
         step = _Step(group)
-        nearest = range(len(steps) - 1, max(len(steps) - _REACH, 0) - 1, -1) if step.whole else ()
+        nearest = range(len(steps) - 1, max(len(steps) - _REACH, 0) - 1, -1) if step.loop else ()
         for position in nearest:
             if _can_share(steps[position], step) and (merged := _merged(steps[position:], step)):
                 steps[position:] = merged
@@ -75,13 +75,8 @@ def _as_loop(group: FusionGroup) -> _Loop | None:
 
 
 def _can_share(earlier: _Step, later: _Step) -> bool:
-    a, b = earlier.whole, later.whole
-    if not (
-        a
-        and b
-        and a.walk == b.walk
-        and (a.iteration_space == b.iteration_space or None in (a.iteration_space, b.iteration_space))
-    ):
+    a, b = earlier.loop, later.loop
+    if not (a and b and a.extent == b.extent) or len({a.iteration_space, b.iteration_space} - {None}) > 1:
         return False
     if b.arrays.isdisjoint(a.terms) and b.arrays.isdisjoint(a.arrays):
         return False
@@ -107,7 +102,7 @@ def _merged(steps: Sequence[_Step], later: _Step) -> list[_Step] | None:
             waiting |= step.makes
     if not later.needs.isdisjoint(waiting):
         return None
-    a, b = earlier.whole, later.whole
+    a, b = earlier.loop, later.loop
     assert a
     assert b
     arrays = (a.arrays | b.arrays).difference(a.terms)
@@ -117,7 +112,7 @@ def _merged(steps: Sequence[_Step], later: _Step) -> list[_Step] | None:
 
 
 def _afterwards(group: FusionGroup) -> list[_Step]:
-    """A side sum has no epilogue, so that of a reduction becomes a step."""
+    """A fused reduction has no epilogue, so the one that it had becomes a step of its own."""
     if not (group.main and group.epilogue):
         return []
     return [_Step(FusionGroup(group.epilogue[-1], group.position, epilogue=group.epilogue))]

@@ -1,6 +1,7 @@
-"""Moves a step into the tasks of its only reader, so that the array between them never leaves a core's cache.
+"""Producer fusion: moves a chain of steps into the tasks of the step that reads them.
 
-The usual pair is the convolution that widens a block's channels and the depthwise one after it.
+For example, a depthwise convolution takes in the 1×1 convolution that expands its channels. The array between
+them then never leaves a core's cache.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Layout: the back end picks an algorithm for each primitive, and the rest follows the orders it leaves."""
+"""Lowering: the back end picks an algorithm for each primitive, and the rest follows the orders it leaves."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from ..primitives.views import Reshape, Transpose, View, base_of, broadcast, rea
 Chooser = Callable[[Node, bool], str]
 
 
-class _Deliver(Copy):
+class _ResultCopy(Copy):
     """A copy into one of the call's results, which must happen on every call even if it is constant."""
 
     position: int
@@ -86,12 +86,10 @@ def _resample(resample: Resample, backend: Backend, x: Node) -> Node:
     if resample.kind != "sum" or math.prod(counts) <= MOST_TERMS:
         return backend.lower(apply(resample, x), False)
     for axis, taps in enumerate(resample.taps):
-        for stage in (
-            () if not taps else in_stages(taps, MOST_TERMS // 4) if counts[axis] > MOST_TERMS else [taps]
-        ):
-            x = _resample(
-                replace(resample, taps=tuple(stage if a == axis else None for a in range(x.ndim))), backend, x
-            )
+        if taps:
+            for stage in in_stages(taps, MOST_TERMS // 4) if counts[axis] > MOST_TERMS else [taps]:
+                alone = tuple(stage if a == axis else None for a in range(x.ndim))
+                x = _resample(replace(resample, taps=alone), backend, x)
     return x
 
 
@@ -113,9 +111,8 @@ def _moment(moment: Moment, backend: Backend, x: Node, origin: Node, centre: Nod
     origin = centre if dtype == x.dtype else origin
     shifted = minus(x, origin)
     if not moment.is_variance:
-        return cast(
-            mean(shifted) if centre is origin else minus(mean(shifted), minus(centre, origin)), x.dtype
-        )
+        offset = mean(shifted) if centre is origin else minus(mean(shifted), minus(centre, origin))
+        return cast(offset, x.dtype)
     variance = minus(mean(square(shifted)), square(mean(shifted)))
     return cast(elementwise("maximum", variance, scalar(0, dtype)), x.dtype)
 
@@ -144,24 +141,23 @@ def _before_reshape(node: Node, inputs: Sequence[Node]) -> Node | None:
     (made,) = latest.inputs
     if made.is_constant or isinstance(made.primitive, (Argument, View)):
         return None
-    spread = [broadcast(source, node.shape) if source.shape else source for source in inputs]
-    if any(x.shape and reshape_strides(x.shape, x.strides, made.shape) is None for x in spread):
+    expanded = [broadcast(source, node.shape) if source.shape else source for source in inputs]
+    if any(x.shape and reshape_strides(x.shape, x.strides, made.shape) is None for x in expanded):
         return None
-    return reshape(
-        apply(node.primitive, *(reshape(x, made.shape) if x.shape else x for x in spread)), node.shape
-    )
+    operands = (reshape(x, made.shape) if x.shape else x for x in expanded)
+    return reshape(apply(node.primitive, *operands), node.shape)
 
 
-def deliver(outputs: Sequence[Node], specs: Sequence[Spec]) -> list[Node]:
+def into_results(outputs: Sequence[Node], specs: Sequence[Spec]) -> list[Node]:
     """For each output, a node whose memory can be the array with that spec: its own base, or a copy."""
-    homes: list[Node] = []
+    results: list[Node] = []
     for position, (node, spec) in enumerate(zip(outputs, specs)):
         base = base_of(node)
         is_computed = not (base.is_constant or isinstance(base.primitive, Argument))
         fits = _shows_whole_base(node) and same_addresses(node.shape, node.strides, spec.strides)
-        direct = is_computed and fits and base not in homes
-        homes.append(base if direct else apply(_Deliver(spec.strides, position), node))
-    return homes
+        direct = is_computed and fits and base not in results
+        results.append(base if direct else apply(_ResultCopy(spec.strides, position), node))
+    return results
 
 
 def _shows_whole_base(node: Node) -> bool:

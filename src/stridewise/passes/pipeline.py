@@ -15,7 +15,7 @@ from .fold_constants import fold
 from .fuse import fuse
 from .fuse_loops import fuse_loops
 from .fuse_producers import fuse_producers
-from .lower import Chooser, deliver, index_checks, lower
+from .lower import Chooser, index_checks, into_results, lower
 from .patterns import rewrite_patterns
 from .rematerialize import by_depth, rematerialize
 
@@ -33,14 +33,15 @@ def make_plan(
 ) -> tuple[Plan, list[Node]]:
     """The plan that computes `outputs` into arrays with these specs, and the constant nodes that it uses."""
     _check_sizes(outputs, backend.memory_bytes)
-    lowered = lower(fold_affine(rewrite_patterns([*outputs, *index_checks(outputs)])), backend, choose)
-    results = tuple(
-        spec or Spec.dense(node.shape, node.dtype, node.order) for spec, node in zip(specs, lowered)
-    )
-    roots = rematerialize([*deliver(lowered, results), *lowered[len(results) :]])
-    groups = [group for group in fuse_loops(fuse(sorted(roots, key=by_depth))) if group.first.size]
+    nodes = rewrite_patterns([*outputs, *index_checks(outputs)])
+    nodes = fold_affine(nodes)
+    nodes = lower(nodes, backend, choose)
+    results = tuple(spec or Spec.dense(x.shape, x.dtype, x.order) for spec, x in zip(specs, nodes))
+    roots = rematerialize([*into_results(nodes, results), *nodes[len(results) :]])
+    groups = fuse(sorted(roots, key=by_depth))
+    groups = [group for group in fuse_loops(groups) if group.first.size]
     groups = fuse_producers(groups, roots)
-    memory = Buffers(groups, roots, len(results), workspace or Workspace(0), arguments)
+    memory = Buffers(groups, roots, len(results), workspace or Workspace(0), arguments - 1)
     steps = tuple(emit_step(group, memory) for group in groups)
     constants = tuple(fold(list(memory.constants)))
     return Plan(steps, arguments, results, constants, memory.arena_bytes), list(memory.constants)

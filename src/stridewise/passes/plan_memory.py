@@ -28,24 +28,24 @@ def footprint(size: int) -> int:
 
 
 def place(
-    live_ranges: Sequence[LiveRange], fixed: Sequence[tuple[int, LiveRange]] = (), workspace: int = 0
+    ranges: Sequence[LiveRange], fixed: Sequence[tuple[int, LiveRange]] = (), edge: int = 0
 ) -> list[int]:
-    """An offset for each stay, beside those whose offsets are `fixed`. None lies across `room`.
+    """An offset for each array, beside the `fixed` ones. None crosses `edge`, where the workspace ends.
 
     What a step writes never overlaps what it reads, and kernels rely on that. The largest arrays go first.
     Each is centred on a larger one if it can be: threads share out arrays from front to back, so the memory
     then stays with the same cores, and taking a line from a distant one costs more than computing it.
     """
-    order = sorted(range(len(live_ranges)), key=lambda number: -live_ranges[number].size)
-    table = np.zeros((4, len(fixed) + len(live_ranges)), np.int64)
-    for column, (offset, live_range) in enumerate(fixed):
-        table[:, column] = offset, offset + footprint(live_range.size), live_range.first, live_range.last
-    offsets, centres = [0] * len(live_ranges), list[int]()
+    order = sorted(range(len(ranges)), key=lambda number: -ranges[number].size)
+    table = np.zeros((4, len(fixed) + len(ranges)), np.int64)
+    for column, (offset, live) in enumerate(fixed):
+        table[:, column] = offset, offset + footprint(live.size), live.first, live.last
+    offsets, centres = [0] * len(ranges), list[int]()
     for column, number in enumerate(order, len(fixed)):
-        (size, first, last), (starts, ends, firsts, lasts) = live_ranges[number], table[:, :column]
+        (size, first, last), (starts, ends, firsts, lasts) = ranges[number], table[:, :column]
         size, is_live = footprint(size), (firsts <= last) & (lasts >= first)
         # Live arrays may overlap each other, at other times. Gap i is from lows[i] to highs[i].
-        starts, ends = (np.sort(np.append(edges[is_live], workspace)) for edges in (starts, ends))
+        starts, ends = (np.sort(np.append(edges[is_live], edge)) for edges in (starts, ends))
         lows, highs = np.append(0, ends), np.append(starts, np.iinfo(np.int64).max)
         centred = np.array(centres, np.int64) - size // (2 * CACHE_LINE) * CACHE_LINE
         fits = centred + size <= highs[np.searchsorted(lows, centred, "right") - 1]

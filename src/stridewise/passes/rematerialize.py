@@ -1,8 +1,8 @@
-"""Computes cheap values again for each reader, in place of storing them.
+"""Rematerialisation: computes cheap values again for each reader, in place of storing them.
 
-A *root* is an array that is in memory anyway. A *chain* is elementwise work on one root and small operands,
-such as a norm with its activation. Each reader gets a copy of the chain, which fusion then puts inside that
-reader or just before it. So a backward pass keeps only the roots, and never reads two arrays for one.
+Take `a = relu(norm(y))`, where `y` is a convolution's result and so in memory anyway. The next layer reads
+`a`, and so do two gradients. Each gets its own copy of that elementwise work, which fusion then puts inside
+the reader or just before it. So a training step keeps only `y`, which is called the *source* of `a`.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ from typing import Literal, NamedTuple
 from ..ir.backend import Algorithm
 from ..ir.dtypes import DType
 from ..ir.node import Argument, Host, Node, Spec, apply, walk, walk_variables
-from ..primitives.elementwise import Copy, Elementwise, operation_of
+from ..primitives.elementwise import Elementwise, operation_of
 from ..primitives.views import View
 
-# A smaller array is read from the nearest cache, sooner than it is computed.
+# A smaller array is read from L1 sooner than it is computed.
 _LEAST_SIZE = 1024
 # In vector instructions, where a vector takes 20 cycles or more to come from memory.
 _MOST_COST = 24
@@ -27,19 +27,19 @@ _COSTS |= dict.fromkeys(("expm1", "log", "log1p", "tanh", "erf", "power", "unifo
 _NEAR = 2
 
 
-# What reads a chain: a formula or a sum, or else an algorithm. That may come so soon after the root that
-# the root's own step can as well store the chain.
+# Where a copy is computed: "inline" in the formula or reduction that reads it; "prompt" in its source's own
+# step, if an algorithm reads it soon after that; or "late", just before the algorithm that reads it.
 Use = Literal["inline", "prompt", "late"]
 
 
 class Operation(NamedTuple):
-    operation: str
+    name: str
     dtype: DType
-    arguments: tuple[int, ...]  # Positions among the chain's inputs, and after those its links.
+    arguments: tuple[int, ...]  # Positions among the node's inputs, and after those its earlier operations.
 
 
 class Recomputed(Elementwise):
-    """Its first input is the root."""
+    """One reader's copy of several elementwise operations. Its first input is their source."""
 
     operations: tuple[Operation, ...]
     spec: Spec
@@ -50,14 +50,18 @@ class Recomputed(Elementwise):
         return self.spec
 
     def reference(self, *arrays: Host) -> Host:
-        raise NotImplementedError("chains exist only in plans")
+        raise NotImplementedError("it exists only in plans")
 
 
 def operations_of(node: Node) -> tuple[Operation, ...]:
-    """An elementwise node's operations: one, unless it is a chain."""
+    """An elementwise node's operations: one, unless it is recomputed."""
     if isinstance(node.primitive, Recomputed):
         return node.primitive.operations
     return (Operation(operation_of(node), node.dtype, tuple(range(len(node.inputs)))),)
+
+
+def _is_reduction(node: Node) -> bool:
+    return isinstance(node.primitive, Algorithm) and node.primitive.iteration_space(node) is not None
 
 
 def only_summed(nodes: Sequence[Node], outputs: Iterable[Node]) -> dict[Node, set[Node]]:
@@ -65,97 +69,88 @@ def only_summed(nodes: Sequence[Node], outputs: Iterable[Node]) -> dict[Node, se
     summed: dict[Node, set[Node]] = defaultdict(set)
     others = set(outputs)
     for node in reversed(nodes):
-        is_reduction = (
-            isinstance(node.primitive, Algorithm) and node.primitive.iteration_space(node) is not None
-        )
+        is_reduction = _is_reduction(node)
         if node in others or not isinstance(node.primitive, Elementwise):
             summed.pop(node, None)
         reductions = {node} if is_reduction else summed.get(node)
-        for source in node.inputs:
-            if reductions and (is_reduction or source.size == node.size):
-                summed[source] |= reductions
+        for x in node.inputs:
+            if reductions and (is_reduction or x.size == node.size):
+                summed[x] |= reductions
             else:
-                others.add(source)
+                others.add(x)
     return dict(summed)
 
 
 def by_depth(output: Node) -> int:
-    """Work runs as the outputs need it. In this order a weight's gradient follows its own layer's step."""
+    """In this order of the outputs, a weight's gradient runs right after its own layer's backward step."""
     return output.depth
 
 
 def rematerialize(outputs: Sequence[Node]) -> list[Node]:
     nodes = walk_variables(sorted(outputs, key=by_depth))
-    roots = _roots(nodes, outputs)
+    sources = _sources(nodes, outputs)
     replaced: dict[Node, Node] = {}
     times: dict[Node, int] = {}
     stored: dict[Node, tuple[int, Node]] = {}  # The last copy that a reader needed in memory, and when.
     clock = 0
 
     def copy(node: Node, reader: int, use: Use = "inline") -> Node:
-        members = walk([node], lambda member: roots.get(member) is not roots[node])
-        leaves = list(dict.fromkeys([roots[node], *(x for x in members if roots.get(x) is not roots[node])]))
+        members = walk([node], lambda member: sources.get(member) is not sources[node])
+        leaves = list(
+            dict.fromkeys([sources[node], *(x for x in members if sources.get(x) is not sources[node])])
+        )
         members = [member for member in members if member not in leaves]
         places = {member: place for place, member in enumerate(leaves + members)}
         operations = tuple(
             Operation(operation_of(x), x.dtype, tuple(map(places.__getitem__, x.inputs))) for x in members
         )
-        return apply(
-            Recomputed("chain", operations, node.spec, reader, use), *(read(leaf, reader) for leaf in leaves)
-        )
+        inputs = [read(leaf, reader) for leaf in leaves]
+        return apply(Recomputed("recomputed", operations, node.spec, reader, use), *inputs)
 
     def read(node: Node, reader: int) -> Node:
-        return copy(node, reader) if node in roots else replaced.get(node, node)
+        return copy(node, reader) if node in sources else replaced.get(node, node)
 
     def in_memory(node: Node, reader: int) -> Node:
-        if node in roots and clock - stored.get(node, (-_NEAR - 1,))[0] > _NEAR:
-            stored[node] = (
-                clock,
-                copy(node, reader, "prompt" if clock - times[roots[node]] <= _NEAR else "late"),
-            )
-        return stored[node][1] if node in roots else replaced.get(node, node)
+        if node in sources and clock - stored.get(node, (-_NEAR - 1,))[0] > _NEAR:
+            use: Use = "prompt" if clock - times[sources[node]] <= _NEAR else "late"
+            stored[node] = clock, copy(node, reader, use)
+        return stored[node][1] if node in sources else replaced.get(node, node)
 
     for position, node in enumerate(nodes):
         times[node] = clock
-        if node not in roots:
-            is_reduction = (
-                isinstance(node.primitive, Algorithm) and node.primitive.iteration_space(node) is not None
-            )
+        if node not in sources:
+            is_reduction = _is_reduction(node)
             get = read if is_reduction or isinstance(node.primitive, Elementwise) else in_memory
-            inputs = tuple(get(source, position) for source in node.inputs)
+            inputs = tuple(get(x, position) for x in node.inputs)
             replaced[node] = node if inputs == node.inputs else _rebuilt(node, inputs, position)
             clock += isinstance(node.primitive, Algorithm) and not is_reduction and node.size >= _LEAST_SIZE
-    return [copy(node, ~i, "prompt") if node in roots else read(node, ~i) for i, node in enumerate(outputs)]
+    return [copy(node, ~i, "prompt") if node in sources else read(node, ~i) for i, node in enumerate(outputs)]
 
 
 def _rebuilt(node: Node, inputs: Sequence[Node], reader: int) -> Node:
-    """Layouts are settled, but a formula follows its deepest input, and a chain is shallower than it was."""
+    """Keeps the settled layout: a formula follows its deepest input, and a copy is shallower."""
     if (new := apply(node.primitive, *inputs)).spec == node.spec:
         return new
-    return apply(Recomputed("chain", operations_of(node), node.spec, reader, "prompt"), *inputs)
+    return apply(Recomputed("recomputed", operations_of(node), node.spec, reader, "prompt"), *inputs)
 
 
-def _roots(nodes: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, Node]:
-    """The root of each node that is part of a chain."""
+def _sources(nodes: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, Node]:
+    """The source of each node that is worth recomputing."""
     summed, stored = only_summed(nodes, outputs), set(outputs)
     for node in nodes:
         if isinstance(node.primitive, (Argument, View)):
             stored.add(node)
         if node in summed or not isinstance(node.primitive, Elementwise):
-            stored.update(source for source in node.inputs if source not in summed)
-    roots: dict[Node, Node] = {}
+            stored.update(x for x in node.inputs if x not in summed)
+    sources: dict[Node, Node] = {}
     members: dict[Node, set[Node]] = {}
     for node in nodes:
-        if (
-            not isinstance(node.primitive, Elementwise)
-            or isinstance(node.primitive, Copy)
-            or node.size < _LEAST_SIZE
-        ):
+        if operation_of(node) in ("", "copy") or node.size < _LEAST_SIZE:
             continue
-        large = [source for source in node.inputs if source.size == node.size]
-        root, *others = {roots.get(source, source) for source in large} or [node]
-        own = {node}.union(*(members.get(source, ()) for source in large))
+        large = [x for x in node.inputs if x.size == node.size]
+        source, *others = {sources.get(x, x) for x in large} or [node]
+        own = {node}.union(*(members.get(x, ()) for x in large))
         is_cheap = sum(_COSTS.get(operation_of(member), 1) for member in own) <= _MOST_COST
-        if root in stored and root is not node and not (others or root.is_constant) and is_cheap:
-            roots[node], members[node] = root, own
-    return roots
+        if source in stored and source is not node and not (others or source.is_constant) and is_cheap:
+            sources[node], members[node] = source, own
+    return sources

@@ -42,6 +42,5 @@ def checksum(array: Host) -> int:
 
 
 def _weighted_sums(words: Node, factors: Node) -> Node:
-    return apply(
-        Reduce("sum", (1,)), elementwise("multiply", *(cast(x, np.dtype(np.int64)) for x in (words, factors)))
-    )
+    products = elementwise("multiply", *(cast(x, np.dtype(np.int64)) for x in (words, factors)))
+    return apply(Reduce("sum", (1,)), products)

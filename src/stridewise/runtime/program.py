@@ -56,9 +56,8 @@ class Program:
             (shape, dtype, None, 0, tuple(stride * dtype.itemsize for stride in strides))
             for shape, dtype, strides in specs
         ]
-        self._is_small = not device and sum(math.prod(shape) for shape, _, _ in specs) < _ALIGNED_SIZE * len(
-            specs
-        )
+        size = sum(math.prod(shape) for shape, _, _ in specs)
+        self._is_small = not device and size < _ALIGNED_SIZE * len(specs)
 
     def allocate(self, count: int | None = None) -> list[Host]:
         """New arrays for the results, or for the first few."""
@@ -116,11 +115,9 @@ class NativeProgram(Program):
         from ..passes.pipeline import make_plan
         from .tuning import choose
 
-        before = backend.kernel_counts()
+        before, chooser = backend.kernel_counts(), functools.partial(choose, backend, tune)
         # Holding the constant nodes is what lets the next shape find them already folded and packed.
-        self.plan, self._constants = make_plan(
-            outputs, specs, arguments, backend, functools.partial(choose, backend, tune), workspace
-        )
+        self.plan, self._constants = make_plan(outputs, specs, arguments, backend, chooser, workspace)
         super().__init__(self.plan.results, device)
         self._executable = backend.link(self.plan)
         compiled, loaded = (now - then for now, then in zip(backend.kernel_counts(), before))
@@ -189,9 +186,7 @@ def copy_into(target: Any, source: Any) -> None:
         return
     key = specs = Spec.of(source), Spec.of(target), target.device  # type: ignore[arg-type]
     if (program := _copies.get(key)) is None:
-        argument = apply(Argument(0, specs[0]))
-        program = _copies.keep(
-            key, NativeProgram([argument], [specs[1]], 1, time.perf_counter(), device=target.device)
-        )
+        argument, started = apply(Argument(0, specs[0])), time.perf_counter()
+        program = _copies.keep(key, NativeProgram([argument], [specs[1]], 1, started, device=target.device))
     results: list[Any] = [target]
     program.run([source], results)

@@ -85,11 +85,10 @@ def _trials(
     wanted = Spec.dense(node.shape, node.dtype, node.order) if keep_order else None
     result_for = functools.cache(functools.partial(_filled, values=0))
     trials: dict[str, Callable[[], None]] = {}
+    untuned = functools.partial(choose, backend, False)
     for name in candidates:
         output = apply(replace(conv, algorithm=name), *inputs)
-        plan, _ = make_plan(
-            [output], [wanted], len(arguments), backend, functools.partial(choose, backend, False)
-        )
+        plan, _ = make_plan([output], [wanted], len(arguments), backend, untuned)
         trials[name] = backend.trial(plan, (*arguments, *map(result_for, plan.results)))
     return trials
 
