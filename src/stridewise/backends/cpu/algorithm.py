@@ -21,7 +21,7 @@ from .launch import Launch, LibraryCall
 MANY_TASKS = 64
 # Elements in a task that is bound by memory: a few microseconds, against about 0.1 µs to claim it.
 TASK_ELEMENTS = 8192
-# An array this large has left the last cache by the time that it is read.
+# An array this large has left the last-level cache by the time that it is read.
 _STREAMED_BYTES = 24 << 20
 
 
@@ -30,7 +30,7 @@ class CpuAlgorithm(Lowered):
         raise NotImplementedError
 
     def reduction_splits(self, node: Node) -> int | None:
-        """Into how many parts its tasks cut a side sum over the spatial axes, if it can make one."""
+        """How many partial sums its tasks make of a fused reduction over the spatial axes, if it can."""
         return None
 
 
@@ -88,7 +88,7 @@ def bind(
 
     def result(array: MemRef, along: Strides) -> Tensor:
         *outer, last = along
-        step = Fixed(1) if last in (0, 1) else last  # Only a single cell has a 0.
+        step = Fixed(1) if last in (0, 1) else last  # Only a single element has a 0.
         return Tensor(walked(array) if array.dtype.itemsize >= 4 else array, (*outer, step))
 
     def partial(array: MemRef) -> Tensor:

@@ -27,9 +27,9 @@ from .winograd import schedule as winograd
 
 # A larger channels-last input with few outputs is read where it lies, since a copy would be as large.
 _MOST_COPIED = 32 << 20
-# From this many channels on, a pointwise convolution repays packing its pixels for a matrix product.
+# From this many channels on, a pointwise convolution repays packing its pixels for a GEMM.
 _DEEP = 64
-# The longest stride whose phases one strip covers.
+# The longest stride whose phases one depthwise tile covers.
 _MOST_INPUT_DILATION = 4
 
 
@@ -59,7 +59,7 @@ def lower(node: Node, keep_order: bool) -> Node:
         case _ if long_sums.is_too_long(node):
             return long_sums.lower(node, conv, functools.partial(lower, keep_order=keep_order))
         case "matmul":
-            return gemm.lower_conv(node, conv, unfolds=True)
+            return gemm.lower_conv(node, conv, im2col=True)
     return _direct(node, conv, keep_order)
 
 
@@ -80,9 +80,8 @@ def _direct(node: Node, conv: Conv, keep_order: bool) -> Node:
     if _needs_nchw(x, conv, outputs) and (y := direct_nchw.lower_conv(node, conv, keep_order, _for_nchw(x))):
         return y
     if depthwise.suits(conv.groups, inputs, outputs, lanes):
-        return depthwise.lower_conv(
-            node, x, w, list(map(DepthwiseAxis.of, conv.windows)), conv.groups, keep_order
-        )
+        axes = list(map(DepthwiseAxis.of, conv.windows))
+        return depthwise.lower_conv(node, x, w, axes, conv.groups, keep_order)
     if keep_order and is_channels_first(x) and (y := _channels_first(node, conv)):
         return y
     return gemm.lower_conv(node, conv)
@@ -95,9 +94,9 @@ def _channels_first(node: Node, conv: Conv) -> Node | None:
     row = math.prod(node.shape[2:]) if is_pointwise else node.shape[-1]
     if row < 0.8 * round_up(row, lanes):
         return None
-    # A tile reads about two cache lines of each staged row, and wants them all in the first cache.
-    staged_rows = w.shape[1] * conv.taps // last.size * min(last.stride, last.size)
-    if staged_rows * 2 * CACHE_LINE <= 3 * L1_BYTES // 2 and not (is_pointwise and w.shape[1] >= _DEEP):
+    # A tile reads about two cache lines of each packed row, and wants them all in L1.
+    packed_rows = w.shape[1] * conv.taps // last.size * min(last.stride, last.size)
+    if packed_rows * 2 * CACHE_LINE <= 3 * L1_BYTES // 2 and not (is_pointwise and w.shape[1] >= _DEEP):
         return direct_nchw.lower_conv(node, conv, True, x)
     if not is_pointwise:
         return None
@@ -114,7 +113,7 @@ def _needs_nchw(x: Node, conv: Convolution, outputs: int) -> bool:
 
 
 def _for_nchw(x: Node) -> Node:
-    """Staging gathers a few channels well, and a transposing step many."""
+    """The kernel's own packing gathers a few channels well, and a transposing step many."""
     return x if is_channels_first(x) or x.shape[1] <= 4 or x.nbytes > _MOST_COPIED else in_order(x)
 
 
@@ -123,15 +122,13 @@ def _grad_input(node: Node, conv: ConvGradInput, name: str, keep_order: bool) ->
     inputs, outputs = w.shape[0] // conv.groups, w.shape[1]
     if any(window.stride > 1 for window in conv.windows):
         is_narrow = depthwise.suits(conv.groups, inputs, outputs, lanes_for(node.dtype))
-        strip_covers_phases = last.stride == 1 or (last.dilation == 1 and last.stride <= _MOST_INPUT_DILATION)
+        tile_covers_phases = last.stride == 1 or (last.dilation == 1 and last.stride <= _MOST_INPUT_DILATION)
         if _needs_nchw(dy, conv, outputs):
             dy = _for_nchw(dy)  # Once, for all the phases.
-        elif is_narrow and strip_covers_phases and name in ("auto", "direct"):
+        elif is_narrow and tile_covers_phases and name in ("auto", "direct"):
             flips = {axis: range(w.shape[axis])[::-1] for axis in range(2, w.ndim)}
-            w, axes = (
-                cut(transposed.swapped(w, conv.groups), flips),
-                list(map(DepthwiseAxis.transposed, conv.windows)),
-            )
+            w = cut(transposed.swapped(w, conv.groups), flips)
+            axes = list(map(DepthwiseAxis.transposed, conv.windows))
             return depthwise.lower_conv(node, dy, w, axes, conv.groups, keep_order)
         else:  # Channels-last, each phase writes whole runs of memory.
             dy, keep_order = with_channels_inside(dy), False
@@ -144,8 +141,6 @@ def _grad_weight(node: Node, conv: ConvGradWeight) -> Node:
         return dw
     if depthwise.suits(conv.groups, inputs, outputs, lanes_for(node.dtype)):
         return depthwise_gradient.lower(node, conv)
-    return (
-        outer_product.lower(node, conv)
-        if outer_product.suits(node, conv)
-        else gemm_gradient.lower(node, conv)
-    )
+    if outer_product.suits(node, conv):
+        return outer_product.lower(node, conv)
+    return gemm_gradient.lower(node, conv)

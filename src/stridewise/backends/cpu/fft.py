@@ -1,6 +1,6 @@
 """Convolution by long windows, as products of Fourier transforms.
 
-The outputs are cut into *blocks*, each of which takes one transform of the cells that it reads. The weights
+This is overlap-save. The outputs are cut into *blocks*, each with one transform of its inputs. The weights
 are cut into *pieces* whose transforms fit in bounded scratch: some groups, outputs and inputs, and some of
 the taps of a very long window. Each piece adds its share to every block, a few images at a time.
 
@@ -29,23 +29,23 @@ from ..shared.steps import standing_for
 from .algorithm import lanes_for
 from .library import LibraryAlgorithm
 
-# Cells in the largest array of scratch, which is 4 MB. About a dozen are alive when NaNs are being traced.
+# Elements in the largest array of scratch, which is 4 MB. About a dozen are alive when NaNs are being traced.
 _MOST_ELEMENTS = 1 << 19
-# Small transforms are batched up to this many cells: 256 kB, so that a few such arrays stay in the caches.
+# Small transforms are batched up to this many elements: 256 kB, so that a few such arrays stay in the caches.
 _BATCH_ELEMENTS = 1 << 15
 # A dilation that puts more zeros than this into one window leaves the transforms with little else to do.
 _MOST_ZEROS = 1 << 22
-# Two factors within 2^±400, times the cells of three transforms, are well within float64's 2^±1022.
+# Two factors within 2^±400, times the elements of three transforms, are well within float64's 2^±1022.
 _SAFE_EXPONENT = 400
-# An output's error may be this many times the result type's epsilon, times the sum of its terms' sizes.
+# An output's error may be this many times the result type's epsilon, times the sum of its terms' magnitudes.
 _ROUNDINGS = 256
 # For each output of a block, summing this many terms directly takes about as long as another transform.
 _DIRECT_TERMS = 8
 
 # Costs in vector multiply-adds of the direct kernel, of which two AVX2 cores do 8 a nanosecond.
 # They fit timings of NumPy 2.4 on such a core, in 1 to 3 axes, to within a factor of about 2.
-_BUTTERFLY_COST = 4  # For each cell of a transform and doubling of its size, with the copies in and out.
-_PRODUCT_COST = 10  # For each cell of each product of two spectra.
+_BUTTERFLY_COST = 4  # For each element of a transform and doubling of its size, with the copies in and out.
+_PRODUCT_COST = 10  # For each element of each product of two spectra.
 _BATCH_COST = 6e5  # For the Python around one batch.
 # NumPy transforms on one thread and fuses nothing, so it must win by this factor on two cores to be chosen.
 _MARGIN = 2
@@ -60,7 +60,7 @@ def cost(node: Node, conv: Conv) -> float:
     """In vector multiply-adds of the direct kernel, with the margin by which it must win."""
     if conv.taps / lanes_for(node.dtype) < _MARGIN * _PRODUCT_COST:
         return math.inf  # The products alone would lose, so a usual window is spared the search.
-    checks = 2 if node.dtype == np.float64 else 1  # With no digits to spare, it transforms the sizes too.
+    checks = 2 if node.dtype == np.float64 else 1  # With no digits to spare, it also transforms |x| and |w|.
     return _MARGIN * checks * _schedule(node, conv).cost
 
 
@@ -104,34 +104,34 @@ class Fft(LibraryAlgorithm):
             for groups, outputs, channels, *taps in _slices(w.shape, (*batch[1:], *piece)):
                 weights = _Weights(w[groups, outputs, channels, *taps].astype(np.float64), lengths, dilations)
                 is_first = not any(part.start for part in (channels, *taps))
-                for images, *elements in _slices((len(y), *y.shape[3:]), (batch.images, *block)):
-                    seen = _Factor(self._seen(x[images, groups, channels], elements, taps), lengths)
-                    target = y[images, groups, outputs, *elements]
+                for images, *box in _slices((len(y), *y.shape[3:]), (batch.images, *block)):
+                    x_block = _Factor(self._input_block(x[images, groups, channels], box, taps), lengths)
+                    target = y[images, groups, outputs, *box]
                     kept = (slice(0, n * a.stride, a.stride) for n, a in zip(target.shape[3:], self.windows))
-                    share = _correlate(seen, weights, (..., *kept), y.dtype)
+                    share = _correlate(x_block, weights, (..., *kept), y.dtype)
                     target[...] = share if is_first else target + share
 
-    def _seen(self, x: Host, elements: Sequence[slice], taps: Sequence[slice]) -> Host:
+    def _input_block(self, x: Host, box: Sequence[slice], taps: Sequence[slice]) -> Host:
         """What those taps read for those outputs, padding included, and zeros up to a transform's lengths."""
-        seen = np.zeros((*x.shape[:3], *self.schedule.lengths))
+        x_block = np.zeros((*x.shape[:3], *self.schedule.lengths))
         sources, targets, skipped = [], [], []
-        for window, block, piece in zip(self.windows, elements, taps):
+        for window, block, piece in zip(self.windows, box, taps):
             counts = block.stop - block.start, piece.stop - piece.start
             origin = block.start * window.stride + piece.start * window.dilation - window.before
             first, end = max(origin, 0), min(origin + _span(window, *counts), window.length)
             if first >= end:
-                return seen
+                return x_block
             sources.append(slice(first, end))
             targets.append(slice(first - origin, end - origin))
             skipped.append(_skipped(window, *counts))
-        seen[:, :, :, *targets] = x[:, :, :, *sources]
+        x_block[:, :, :, *targets] = x[:, :, :, *sources]
         for axis, unread in enumerate(skipped, 3):  # A huge value that no output holds must not drown them.
-            seen.swapaxes(0, axis)[unread] = 0
-        return seen
+            x_block.swapaxes(0, axis)[unread] = 0
+        return x_block
 
 
 class _Factor:
-    """One side of the products, as (image, group, input, *cells) or (group, output, input, *taps).
+    """One side of the products, as (image, group, input, *spatial) or (group, output, input, *taps).
 
     `spectrum` is the transform of its finite values, over two to the power of `exponents`.
     """
@@ -152,7 +152,7 @@ class _Factor:
         self.norms = np.sqrt(np.einsum("abc,abc->ab", flat, flat)).reshape(peaks.shape)
 
     @functools.cached_property
-    def sizes(self) -> Host:
+    def magnitudes(self) -> Host:
         return self.transform(abs(self.scaled))
 
     @functools.cached_property
@@ -183,28 +183,28 @@ class _Weights(_Factor):
         np.conjugate(spectrum, out=spectrum)
         return spectrum
 
-    def direct_sums(self, x: Host, kept: tuple[Any, ...], places: tuple[Host, ...]) -> Host:
-        """The plain formula, at those places among the kept cells, a bounded number of terms at a time."""
+    def direct_sums(self, x: Host, kept: tuple[Any, ...], indices: tuple[Host, ...]) -> Host:
+        """The plain formula, at those indices of the kept outputs, a bounded number of terms at a time."""
         windows: Any = sliding_window_view(x, self._reaches, tuple(range(3, x.ndim)))  # type: ignore[call-overload,unused-ignore]
         windows = windows[:, :, :, *kept[1:], *self._taps]
-        sums, step = np.empty(len(places[0])), ceil_div(_BATCH_ELEMENTS, self.finite[0, 0].size)
+        sums, step = np.empty(len(indices[0])), ceil_div(_BATCH_ELEMENTS, self.finite[0, 0].size)
         for first in range(0, len(sums), step):
-            image, group, output, *element = (index[first : first + step] for index in places)
-            terms = windows[image, group, :, *element] * self.finite[group, output]
+            image, group, output, *pixel = (index[first : first + step] for index in indices)
+            terms = windows[image, group, :, *pixel] * self.finite[group, output]
             sums[first : first + step] = terms.reshape(len(terms), -1).sum(axis=1)
         return sums
 
 
 def _correlate(x: _Factor, w: _Weights, kept: tuple[Any, ...], dtype: DType) -> Host:
-    """The `kept` cells of the cross-correlation, as (image, group, output, *cells), for a result's type."""
+    """The `kept` part of the cross-correlation, as (image, group, output, *spatial), for a result's type."""
     y: Host = _summed(x.spectrum, w.spectrum, x.lengths)[kept]
-    # The error is about float64's epsilon times the two norms, and the terms' sizes add up to at least |y|.
+    # The error is about float64's epsilon times the two norms. The terms' magnitudes sum to at least |y|.
     limit = x.norms * w.norms[:, :, 0] * (np.finfo(np.float64).eps / np.finfo(dtype).eps / _ROUNDINGS)
     doubtful = abs(y) < limit
     if x.exponents.any() or w.exponents.any():
         y = np.ldexp(y, x.exponents + w.exponents[:, :, 0])
     if np.count_nonzero(doubtful) * w.values[0, 0].size > _DIRECT_TERMS * y.size:
-        doubtful &= _summed(x.sizes, w.sizes, x.lengths)[kept] < limit
+        doubtful &= _summed(x.magnitudes, w.magnitudes, x.lengths)[kept] < limit
     if np.count_nonzero(doubtful) * w.values[0, 0].size > _DIRECT_TERMS * y.size:
         has_terms = _summed(x.nonzeros, w.nonzeros, x.lengths)[kept] > 0.5
         y[~has_terms], doubtful = 0, doubtful & has_terms
@@ -239,19 +239,18 @@ def _peaks(values: Host) -> Host:
 
 
 def _slices(shape: Shape, steps: Shape) -> Iterator[tuple[slice, ...]]:
-    """Cuts an array of that shape into boxes of at most `steps` cells a side."""
-    return itertools.product(
-        *([slice(i, min(i + step, n)) for i in range(0, n, step)] for n, step in zip(shape, steps))
-    )
+    """Cuts an array of that shape into boxes of at most `steps` elements a side."""
+    cuts = ([slice(i, min(i + step, n)) for i in range(0, n, step)] for n, step in zip(shape, steps))
+    return itertools.product(*cuts)
 
 
 def _span(window: Window, outputs: int, taps: int) -> int:
-    """The cells from the first to the last that so many taps read for so many outputs."""
+    """The elements from the first to the last that so many taps read for so many outputs."""
     return (outputs - 1) * window.stride + (taps - 1) * window.dilation + 1
 
 
 def _skipped(window: Window, outputs: int, taps: int) -> Host:
-    """The cells of that span which no tap lands on."""
+    """The elements of that span which no tap lands on."""
     if window.dilation == 1 and window.stride <= taps:
         return np.empty(0, np.intp)
     is_skipped = np.ones(_span(window, outputs, taps), bool)

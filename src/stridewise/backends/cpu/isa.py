@@ -61,7 +61,7 @@ class Isa:
     vector_bytes: int
     registers: int  # Vector registers that a tile may fill.
     cpu: str  # LLVM's name for the least CPU that has it.
-    host: str = ""  # For code that is tuned to this host and uses all that it has: what tells it from others.
+    host: str = ""  # The host's CPU and features, if the code is tuned for them as by -march=native.
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
@@ -101,9 +101,8 @@ def current() -> Isa:
         if isa.name == wanted:
             return isa
     cause = "is not supported by this CPU" if any(isa.name == wanted for isa in ISAS) else "is unknown"
-    raise ValueError(
-        f"STRIDEWISE_ISA={wanted} {cause}: use {' or '.join(isa.name for isa in usable)}, or unset it"
-    )
+    choices = " or ".join(isa.name for isa in usable)
+    raise ValueError(f"STRIDEWISE_ISA={wanted} {cause}: use {choices}, or unset it")
 
 
 def assume(name: str) -> None:

@@ -14,9 +14,10 @@ import numpy as np
 
 from ...ir.dtypes import name_of
 from ...ir.plan import Buffer, MemRef
-from ...lang.builder import Builder, Value
+from ...lang.builder import Builder, Int, Value
 from ...lang.memory import Pointer
 from ...lang.program import INDEX, Function
+from ...lang.vectors import at_most
 from ..shared.arguments import Leaf, LibraryCall, Streamed, outline, received
 from . import isa
 
@@ -34,6 +35,10 @@ class Tasks(NamedTuple):
     scratch: Pointer
     resumes: Value  # Whether the scratch is as the task before the first left it.
 
+    def span(self, task_size: Int, size: Int) -> tuple[Value, Value]:
+        """The first and the end of these tasks' elements, where each task takes `task_size` of `size`."""
+        return self.first * task_size, at_most(self.end * task_size, size)
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -46,9 +51,7 @@ class Launch:
     scratch_bytes: int = 0
     flushes_denormals: bool = False
     error: Callable[[int], Exception] | None = None  # For the index that its kernel reports.
-    producers: tuple[
-        Launch, ...
-    ] = ()  # Kernels that run each task just before this one, in the same scratch.
+    producers: tuple[Launch, ...] = ()  # Fused kernels. They run each task first, in the same scratch.
 
     @property
     def stages(self) -> list[Launch]:
@@ -63,9 +66,8 @@ class Launch:
         """kernel(argument words, base addresses, *tasks). A location takes two words."""
         k = Builder(converts_halves=isa.current().name != "generic")
         words, bases = Pointer(k.parameter(), "int64"), Pointer(k.parameter(), "pointer")
-        tasks = Tasks(
-            k.parameter(INDEX), k.parameter(INDEX), Pointer(k.parameter(), "uint8"), k.parameter(INDEX) != 0
-        )
+        first, end = k.parameter(INDEX), k.parameter(INDEX)
+        tasks = Tasks(first, end, Pointer(k.parameter(), "uint8"), k.parameter(INDEX) != 0)
         loads = ((words + position).load() for position in itertools.count())
 
         def read(leaf: Leaf) -> Value | Pointer:

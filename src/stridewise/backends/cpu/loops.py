@@ -12,7 +12,7 @@ from ...lang.builder import Builder, Int, Value, Variable
 from ...lang.memory import Pointer
 from ...lang.vectors import at_least, at_most
 
-# A sweep takes this many vectors at once, so that a sum has independent chains to keep two pipes busy.
+# `vector_loop` takes this many vectors at once, so that a sum has independent chains to keep two pipes busy.
 INTERLEAVED = 4
 
 Span = tuple[Value, Value]  # A first, and an end.
@@ -33,9 +33,8 @@ class Grid(NamedTuple):
 
     def coordinates(self, task: Value) -> list[Value]:
         narrow = task.cast("uint32")  # Dividing 64 bits is slower, and takes LLVM a branch.
-        steps, extents = (
-            [task.k.convert(n).cast("uint32") for n in part] for part in (self.steps, self.extents)
-        )
+        steps = [task.k.convert(n).cast("uint32") for n in self.steps]
+        extents = [task.k.convert(n).cast("uint32") for n in self.extents]
         return [(narrow // step % extent).cast("int64") for step, extent in zip(steps, extents)]
 
 
@@ -105,7 +104,7 @@ def vector_loop(
     body: Callable[[Value, int, Value | None], object],
     unrolls: bool = True,
 ) -> None:
-    """Covers a range with `body(position, lanes, count)`: by several vectors, by one, and by a part."""
+    """Covers a range by `body(position, lanes, count)`: several vectors at once, one, then a masked tail."""
     position = start
     for width in (INTERLEAVED * lanes, lanes) if unrolls else (lanes,):
         stop = end - ((end - position) & (width - 1))
@@ -117,10 +116,10 @@ def vector_loop(
 
 
 class Prefetcher(NamedTuple):
-    """Prefetches an array front to back, ahead of a kernel whose own order hardware follows poorly."""
+    """Prefetches an array front to back, for a kernel whose order of access the hardware predicts poorly."""
 
     lead: Int  # In elements, from where the kernel is.
-    bytes_each: Int  # For each tile or strip. None at all for an array that the cache holds.
+    bytes_each: Int  # For each tile. None at all for an array that the cache holds.
 
     def advance(self, position: Variable) -> None:
         start = Pointer(position.value, "uint8")

@@ -31,11 +31,7 @@ class Tensor(NamedTuple):
 
     def moved(self, *index: Int) -> Tensor:
         """The same axes, starting at that index of the first few."""
-        steps = [
-            i * stride
-            for i, stride in zip(index, self.strides)
-            if not (is_fixed(i, 0) or is_fixed(stride, 0))
-        ]
+        steps = [i * s for i, s in zip(index, self.strides) if not (is_fixed(i, 0) or is_fixed(s, 0))]
         return Tensor(functools.reduce(operator.add, steps, self.data), self.strides)
 
     def at(self, *index: Int) -> Tensor:
@@ -43,7 +39,7 @@ class Tensor(NamedTuple):
         return Tensor(self.moved(*index).data, self.strides[len(index) :])
 
     def every(self, step: Int) -> Tensor:
-        """Each `step`th cell of the first axis."""
+        """Each `step`th element of the first axis."""
         first, *others = self.strides
         return self if is_fixed(first, 0) else Tensor(self.data, (first * step, *others))
 
@@ -59,12 +55,12 @@ class Tensor(NamedTuple):
             vector: Value = self.data.load(lanes, count)
             return vector
         if isinstance(stride, int) and (count is None or is_fixed(count, lanes)):
-            # Whole vectors, of which the last slides back.
+            # Whole vectors, of which the last overlaps the one before.
             last = (lanes - 1) * stride + 1 - lanes
             starts = [*range(0, last, lanes), last]
-            elements = [start + lane for start in starts for lane in range(lanes)]
+            offsets = [start + lane for start in starts for lane in range(lanes)]
             whole = join([(self.data + start).load(lanes) for start in starts])
-            return whole.shuffle([elements.index(lane * stride) for lane in range(lanes)])
+            return whole.shuffle([offsets.index(lane * stride) for lane in range(lanes)])
         return join([(self.data + _clamp(lane, count) * stride).load() for lane in range(lanes)])
 
     def store(self, value: Value, count: Int | None = None) -> None:
@@ -82,7 +78,7 @@ def _clamp(index: int, count: Int | None) -> Int:
 
 
 class Fused(NamedTuple):
-    """An expression of a step. Each of its sums has a first axis more, over partial sums."""
+    """A step's prologue or epilogue. Each fused reduction in `sums` has an extra first axis, of splits."""
 
     formula: Formula
     operands: tuple[Tensor, ...]
@@ -98,9 +94,8 @@ class Fused(NamedTuple):
         return Fused(Formula((Term("main", tensor.data.storage),), (0,)), (), (tensor,), ())
 
     def _each(self, change: Callable[[Tensor], Tensor]) -> Fused:
-        return Fused(
-            self.formula, *(tuple(map(change, part)) for part in (self.operands, self.results, self.sums))
-        )
+        groups = self.operands, self.results, self.sums
+        return Fused(self.formula, *(tuple(map(change, group)) for group in groups))
 
     def moved(self, *index: Int) -> Fused:
         return self._each(lambda tensor: tensor.moved(*index))
@@ -122,8 +117,8 @@ class Fused(NamedTuple):
         """The operands that change from one row of a tile to the next."""
         return [tensor for tensor in self.operands if not is_fixed(tensor.strides[-2], 0)]
 
-    def for_part(self, part: Int) -> Fused:
-        return self._replace(sums=tuple(tensor.at(part) for tensor in self.sums))
+    def for_split(self, split: Int) -> Fused:
+        return self._replace(sums=tuple(tensor.at(split) for tensor in self.sums))
 
     def with_scalars_loaded(self) -> Fused:
         """Call it outside the loops: the compiler cannot know that stores leave a scalar alone."""
@@ -151,14 +146,14 @@ class Fused(NamedTuple):
         return [values[position] for position in self.formula.results]
 
     def load(self, k: Builder, lanes: int = 1, count: Int | None = None) -> Value:
-        """The value of a load expression."""
+        """The value of a prologue."""
         (value,) = self.evaluate(k, [tensor.load(lanes, count) for tensor in self.operands])
         return value.splat(lanes)
 
     def store(
         self, k: Builder, lanes: int, count: Int | None = None, main: Value | None = None
     ) -> list[Value]:
-        """Runs an epilogue on one vector. Returns the values that are left for side sums."""
+        """Runs an epilogue on one vector. Returns the values that are left for fused reductions."""
         values = self.evaluate(k, [tensor.load(lanes, count) for tensor in self.operands], main)
         for tensor, value in zip(self.results, values):
             tensor.store(value.splat(lanes), count)
@@ -183,10 +178,8 @@ class Fused(NamedTuple):
         if last is not None:
             counts[max(counts)] = last
         totals = {
-            start: [
-                k.variable(select(is_first, 0.0, t.moved(0, start).load(lanes, count))) for t in self.sums
-            ]
-            for start, count in counts.items()
+            at: [k.variable(select(is_first, 0.0, t.moved(0, at).load(lanes, count))) for t in self.sums]
+            for at, count in counts.items()
         }
 
         def finish(row: Fused, vectors: Sequence[Value]) -> None:

@@ -22,20 +22,18 @@ def is_too_long(node: Node) -> bool:
 
 
 def lower_matmul(node: Node, lower_one: Callable[[Node], Node]) -> Node:
-    """Split-K: a stack of products over equal parts of the depth, their sum, and a product for the rest."""
+    """Split-K: a batch of GEMMs over equal splits of the depth, their sum, and one more for the rest."""
     a, b = node.inputs
-    parts, rest = divmod(a.shape[-1], _MOST_TERMS)
-    whole, tail = range(parts * _MOST_TERMS), range(parts * _MOST_TERMS, a.shape[-1])
-    rows = reshape(cut(a, {-1: whole}), (*a.shape[:-1], parts, _MOST_TERMS))
+    splits, rest = divmod(a.shape[-1], _MOST_TERMS)
+    whole, tail = range(splits * _MOST_TERMS), range(splits * _MOST_TERMS, a.shape[-1])
+    rows = reshape(cut(a, {-1: whole}), (*a.shape[:-1], splits, _MOST_TERMS))
     rows = transpose(rows, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2, a.ndim))
-    columns = reshape(cut(b, {-2: whole}), (*b.shape[:-2], parts, _MOST_TERMS, b.shape[-1]))
+    columns = reshape(cut(b, {-2: whole}), (*b.shape[:-2], splits, _MOST_TERMS, b.shape[-1]))
     y = lower_one(apply(Matmul(), rows, columns))
-    y = reshape(lower_one(apply(Reduce("sum", (y.ndim - 3,)), y)) if parts > 1 else y, node.shape)
-    return (
-        elementwise("add", y, lower_one(apply(Matmul(), cut(a, {-1: tail}), cut(b, {-2: tail}))))
-        if rest
-        else y
-    )
+    y = reshape(lower_one(apply(Reduce("sum", (y.ndim - 3,)), y)) if splits > 1 else y, node.shape)
+    if not rest:
+        return y
+    return elementwise("add", y, lower_one(apply(Matmul(), cut(a, {-1: tail}), cut(b, {-2: tail}))))
 
 
 def lower(node: Node, conv: Conv, lower_conv: Callable[[Node], Node]) -> Node:
@@ -43,21 +41,19 @@ def lower(node: Node, conv: Conv, lower_conv: Callable[[Node], Node]) -> Node:
     x, w = node.inputs
     axis = max(range(1, w.ndim), key=w.shape.__getitem__)
     halves = []
-    for elements in (range(w.shape[axis] // 2), range(w.shape[axis] // 2, w.shape[axis])):
+    for span in (range(w.shape[axis] // 2), range(w.shape[axis] // 2, w.shape[axis])):
         if axis == 1:
             by_group = reshape(x, (x.shape[0], conv.groups, w.shape[1], *x.shape[2:]))
-            seen = reshape(
-                cut(by_group, {2: elements}), (x.shape[0], conv.groups * len(elements), *x.shape[2:])
-            )
+            x_half = reshape(cut(by_group, {2: span}), (x.shape[0], conv.groups * len(span), *x.shape[2:]))
             half = conv
         else:
             a = conv.windows[axis - 2]
-            start = elements.start * a.dilation - a.before
-            sources, window = window_over(a.length, start, a.outputs, len(elements), a.stride, a.dilation)
+            start = span.start * a.dilation - a.before
+            sources, window = window_over(a.length, start, a.outputs, len(span), a.stride, a.dilation)
             if window is None:
                 halves.append(broadcast(scalar(0, node.dtype), node.shape))
                 continue
             windows = (*conv.windows[: axis - 2], window, *conv.windows[axis - 1 :])
-            seen, half = cut(x, {axis: sources}), replace(conv, windows=windows)
-        halves.append(lower_conv(apply(half, seen, cut(w, {axis: elements}))))
+            x_half, half = cut(x, {axis: sources}), replace(conv, windows=windows)
+        halves.append(lower_conv(apply(half, x_half, cut(w, {axis: span}))))
     return elementwise("add", *halves)

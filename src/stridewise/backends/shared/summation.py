@@ -64,9 +64,9 @@ class BlockedSums:
             accumulator.value += total.value
 
 
-def needs_compensation(scatter: Scatter, values: Node, parts: int = 1) -> bool:
+def needs_compensation(scatter: Scatter, values: Node, splits: int = 1) -> bool:
     """A scatter's terms come in any order, so it has no blocks. A sum of a few hundred needs none."""
-    terms = min(scatter.most_terms(values), ceil_div(values.shape[scatter.axis], parts))
+    terms = min(scatter.most_terms(values), ceil_div(values.shape[scatter.axis], splits))
     return scatter.kind == "sum" and is_float(values.dtype) and terms > _BLOCK
 
 

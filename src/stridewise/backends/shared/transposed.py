@@ -1,7 +1,7 @@
 """The input gradient, which is the transposed convolution, as forward convolutions with no inserted zeros.
 
 Outputs a stride apart form a *phase*. Each phase is a convolution of dy, with no stride, by those taps that
-reach it, and is written to its own cells of the result.
+reach it, and is written to its own pixels of the result.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from ...primitives.views import broadcast, cut, reshape, transpose
 
 
 class _Phase(NamedTuple):
-    elements: range
+    outputs: range
     taps: range  # Last first, since the weights are flipped.
     sources: range
     window: Window | None  # None if nothing reaches it.
@@ -28,13 +28,11 @@ class _Phase(NamedTuple):
 def _phases(w: Window) -> list[_Phase]:
     common, phases = math.gcd(w.stride, w.dilation), []
     for first in range(min(w.stride, w.length)):
-        elements, gap = range(first, w.length, w.stride), w.dilation // common
+        outputs, gap = range(first, w.length, w.stride), w.dilation // common
         reaching = (t for t in reversed(range(w.size)) if (first + w.before - t * w.dilation) % w.stride == 0)
         taps = range(next(reaching, -1), -1, -(w.stride // common))
         start = (first + w.before - taps.start * w.dilation) // w.stride
-        phases.append(
-            _Phase(elements, taps, *window_over(w.outputs, start, len(elements), len(taps), 1, gap))
-        )
+        phases.append(_Phase(outputs, taps, *window_over(w.outputs, start, len(outputs), len(taps), 1, gap)))
     return phases
 
 
@@ -46,14 +44,14 @@ def swapped(w: Node, groups: int) -> Node:
 
 
 def lower(node: Node, conv: ConvGradInput, dy: Node, lower_conv: Callable[[Node], Node]) -> Node:
-    w, elements, parts = swapped(node.inputs[1], conv.groups), [], []
+    w, regions, parts = swapped(node.inputs[1], conv.groups), [], []
     for phases in itertools.product(*map(_phases, conv.windows)):
-        elements.append((*map(range, node.shape[:2]), *(phase.elements for phase in phases)))
+        regions.append((*map(range, node.shape[:2]), *(phase.outputs for phase in phases)))
         windows = tuple(phase.window for phase in phases if phase.window)
         if len(windows) < len(phases):
-            parts.append(broadcast(scalar(0, node.dtype), tuple(map(len, elements[-1]))))
+            parts.append(broadcast(scalar(0, node.dtype), tuple(map(len, regions[-1]))))
             continue
         sources = cut(dy, {axis: phase.sources for axis, phase in enumerate(phases, 2)})
         taps = cut(w, {axis: phase.taps for axis, phase in enumerate(phases, 2)})
         parts.append(lower_conv(apply(Conv(windows, conv.groups, conv.algorithm), sources, taps)))
-    return assemble_in_place(node.shape, elements, parts) if len(parts) > 1 else parts[0]
+    return assemble_in_place(node.shape, regions, parts) if len(parts) > 1 else parts[0]

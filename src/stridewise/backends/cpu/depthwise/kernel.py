@@ -1,15 +1,15 @@
-"""Windows in which a channel meets few others: depthwise and narrow-group convolution.
+"""Depthwise and narrow-group convolution, with vectors along the channels.
 
-Vectors run along the channels. A *strip* is a few outputs along the last spatial axis, for one vector of
-channels, held in registers. Neighbouring outputs see the same input *columns*, so each column is loaded
-once and meets every output whose window holds it. Columns on padding are skipped by a branch, which is why
-one kernel serves every width and border. A *line* is all the strips of one position on the other spatial
-axes, and a *block* is some lines, or some strips of one.
+A register *tile* is a few outputs along the last spatial axis, for one vector of channels. Neighbouring
+outputs read the same input *columns*: 8 outputs of 3 taps read only 10. So each column is loaded once, and
+added to every output whose window holds it. Columns on padding are skipped by a branch, which is why one
+kernel serves every width and border. An output *row* is all the tiles at one position of the other spatial
+axes, and a *block* is some rows, or some tiles of one.
 
-- With dilation, a strip takes outputs that lie a dilation apart: those share their columns again.
-- A transposed convolution sees its input *spread*: only every so many columns exist, and no others are made.
-- The weight gradient swaps the roles: the strip holds dy, and each meeting adds to a weight.
-- Channels-first arrays are *turned*: one vector's channels of a block are transposed into scratch and back,
+- With dilation, a tile takes outputs that lie a dilation apart: those share their columns again.
+- A transposed convolution has *input dilation*: only every nth column exists, and no zeros are inserted.
+- The weight gradient swaps the roles: the tile holds dy, and each product adds to a weight.
+- Channels-first arrays are *packed*: one vector's channels of a block are transposed into scratch and back,
   which stays in cache and wastes no lane on any width. A wide window is worth such a copy in either layout.
 """
 
@@ -36,9 +36,9 @@ from .packing import PackedBlock
 
 class DepthwiseSchedule(NamedTuple):
     reducer: Reducer
-    outputs: int  # In a full strip.
+    outputs: int  # In a full tile.
     stride: int  # In columns.
-    size: int  # Taps along the strip.
+    size: int  # Taps along the tile.
     chunk: int  # Taps whose weights are in registers at once.
     input_dilation: int
     phase: int  # The first column that exists.
@@ -47,7 +47,7 @@ class DepthwiseSchedule(NamedTuple):
     channels: int  # Output channels in a vector: whole groups, or part of one.
     tail: int  # Output channels in a last vector that has fewer.
     is_packed: bool
-    is_long: bool = False  # Whether an output's sum needs blocks.
+    is_long: bool = False  # Whether an output's sum needs blocked summation.
 
     def inputs(self, channels: int) -> int:
         """The input channels of a vector with that many outputs."""
@@ -57,22 +57,24 @@ class DepthwiseSchedule(NamedTuple):
         return vector * self.channels // self.group_outputs * self.group_inputs
 
     def lanes_of(self, channels: int, member: int) -> list[int]:
-        """For each lane of a vector of outputs, which of its input channels is that member of its group."""
+        """The input channel for each output lane. In groups of 3, member 1 gives 1 1 1 4 4 4 and so on."""
         last = self.inputs(channels) - self.group_inputs
         groups = (lane // self.group_outputs for lane in range(self.reducer.lanes))
         return [min(group * self.group_inputs, last) + member for group in groups]
 
     @property
     def deinterleaves_groups(self) -> bool:
-        """Whether turning also deals each member of the groups to a vector of its own, to shuffle only once.
+        """Whether packing also sorts the channels by their place in the group.
 
-        That is for groups whose shuffle crosses vectors, or their 128-bit halves in an irregular way.
+        With groups of 3, channels a0 a1 a2 b0 b1 b2 become the vectors a0 a0 a0 b0 b0 b0, a1 a1 a1 b1 b1 b1
+        and a2 a2 a2 b2 b2 b2, so the inner loop needs no shuffle. That pays where the shuffle would cross
+        vectors, or their 128-bit halves in an irregular way.
         """
         is_awkward = self.group_inputs > self.group_outputs or self.group_outputs.bit_count() > 1
         return is_awkward and self.channels > self.group_outputs and self.group_inputs > 1
 
     def packed_lanes(self, channels: int) -> list[int]:
-        """Which of a vector's input channels each lane of a turned cell holds."""
+        """Which of a vector's input channels each lane of a packed pixel holds."""
         if self.deinterleaves_groups:
             return [lane for member in range(self.group_inputs) for lane in self.lanes_of(channels, member)]
         inputs, lanes = self.inputs(self.channels), self.reducer.lanes
@@ -85,30 +87,30 @@ class DepthwiseSchedule(NamedTuple):
 
 
 class OtherAxis(NamedTuple):
-    taps: Any  # For each output, a row of (first cell, its tap, taps that land on cells).
+    taps: Any  # For each output, (first input, its tap, how many taps land on inputs).
     outputs: Int
     size: Int
-    element_step: Int
+    input_step: Int
     tap_step: Int
-    input_pitch: Int  # Cells of a plane from one position to the next, for turning.
+    input_pitch: Int  # Pixels from one position on this axis to the next, for packing.
     output_pitch: Int
 
 
 class DepthwiseArguments(NamedTuple):
-    x: Fused  # Axes (image, *spatial, channel), or when turned (image, channel, cell of the plane).
+    x: Fused  # Axes (image, *spatial, channel), or when packed (image, channel, pixel of the plane).
     y: Fused  # Likewise. For the weight gradient it loads dy.
-    w: Tensor  # (part, vector), to weights packed as (*other taps, input of a group, tap, lane).
-    grid: Grid  # (part, block of vectors)
-    parts: Partition  # Of (image, block). Each is a part of its own, but in the weight gradient.
+    w: Tensor  # (split, vector), to weights packed as (*other taps, input of a group, tap, lane).
+    grid: Grid  # (split, block of vectors)
+    splits: Partition  # Of (image, block). Only the weight gradient puts several in one split.
     vector_blocks: Partition
-    blocks: Any  # Rows of first and end for: lines, strips, cells of x's plane, cells of y's.
+    blocks: Any  # For each, the first and end of its rows, its tiles, its pixels of x and its pixels of y.
     block_count: Int
     others: tuple[OtherAxis, ...]
-    tiles: Any  # Rows of (first output, a count, first cell, first column inside x, end).
-    spacing: Int  # Between the outputs of a strip.
+    tiles: Any  # For each, (first output, a count, first input pixel, first column inside x, end).
+    spacing: Int  # Between the outputs of a tile.
     dilation: Int
     vectors: Int
-    streams: tuple[Prefetcher, ...]  # Of x, and of y's results and its operands that change along a strip.
+    prefetchers: tuple[Prefetcher, ...]  # Of x, and of y's results and its operands that vary in a tile.
 
 
 def depthwise(k: Builder, tasks: Tasks, s: DepthwiseSchedule, a: DepthwiseArguments) -> None:
@@ -125,13 +127,13 @@ def convolve_block(
     number: Value,
     vectors: Span,
 ) -> None:
-    """One block, in place. x is that image alone."""
+    """One block, without packing. x is that image alone."""
     bounds = table_row(a.blocks, number, 8)
-    _Block(k, s, a, x, y.for_part(number).at(image), a.w.at(0), bounds, vectors).run_in_place(_convolve)
+    _Block(k, s, a, x, y.for_split(number).at(image), a.w.at(0), bounds, vectors).run_in_place(_convolve)
 
 
 def _convolve(tile: _Tile, y: Fused, count: Value, is_first: Value) -> None:
-    """A strip's count is that of its outputs."""
+    """`count` is the tile's outputs."""
     k, s = tile.k, tile.s
     totals = [s.reducer.start(k, s.reducer.lanes) for _ in range(s.outputs)]
     sums = BlockedSums(k, totals, s.is_long)
@@ -149,14 +151,14 @@ def _convolve(tile: _Tile, y: Fused, count: Value, is_first: Value) -> None:
 
 
 def depthwise_weight_gradient(k: Builder, tasks: Tasks, s: DepthwiseSchedule, a: DepthwiseArguments) -> None:
-    """Each part sums into weights of its own.
+    """Each split sums into weights of its own.
 
-    Strips are full here. One that slides back over the one before counts the outputs to leave out.
+    Tiles are full here, so the last of a row overlaps the one before. Its count is the outputs to leave out.
     """
     lanes = s.reducer.lanes
     with k.loop(tasks.first, tasks.end) as task:
-        part, vector_block = a.grid.coordinates(task)
-        first, end = (a.w.moved(part, vector).data for vector in a.vector_blocks.span(vector_block))
+        split, vector_block = a.grid.coordinates(task)
+        first, end = (a.w.moved(split, vector).data for vector in a.vector_blocks.span(vector_block))
         with k.loop(0, a.vector_blocks.length(vector_block) * a.w.strides[1], lanes) as at:
             (first + at).store(k.convert(0, Type(end.storage, lanes)))
 
@@ -181,37 +183,36 @@ def depthwise_weight_gradient(k: Builder, tasks: Tasks, s: DepthwiseSchedule, a:
 
 
 _Compute = Callable[["_Tile", Fused, Value, Value], None]
-_Column = tuple[Value, list[tuple[int, int]]]  # A column's value, and each (output, tap) that it meets.
+_Column = tuple[Value, list[tuple[int, int]]]  # A column's value, and each (output, tap) that reads it.
 
 
 def _walk(
     k: Builder, tasks: Tasks, s: DepthwiseSchedule, a: DepthwiseArguments, compute: _Compute, reads_y: bool
 ) -> None:
-    """Calls `compute(strip, y at the strip, its count, whether it is its block's first)` for each strip."""
+    """Calls `compute(tile, y at the tile, its count, whether it is its block's first)` for each tile."""
     source, target = a.x, a.y if reads_y else a.y.with_scalars_loaded()
     with k.loop(tasks.first, tasks.end) as task:
-        part, vector_block = a.grid.coordinates(task)
-        with k.loop(*a.parts.span(part)) as unit:
+        split, vector_block = a.grid.coordinates(task)
+        with k.loop(*a.splits.span(split)) as unit:
             image, number = unravel(unit, (0, a.block_count))
-            arrays = source.at(image), target.for_part(number).at(image), a.w.at(part)
-            block = _Block(
-                k, s, a, *arrays, table_row(a.blocks, number, 8), a.vector_blocks.span(vector_block)
-            )
+            arrays = source.at(image), target.for_split(number).at(image), a.w.at(split)
+            bounds = table_row(a.blocks, number, 8)
+            block = _Block(k, s, a, *arrays, bounds, a.vector_blocks.span(vector_block))
             if s.is_packed:
                 block.each_vector(functools.partial(block.run_packed, compute, tasks.scratch, reads_y))
             else:
                 block.run_in_place(compute)
 
 
-class _Place(NamedTuple):
-    """A strip, for all its vectors."""
+class _TilePosition(NamedTuple):
+    """Where a tile lies. All the vectors of channels share it."""
 
     x: Fused
     y: Fused
     taps: list[list[Value]]
     inside: list[Value]
     outputs: Value
-    starts_line: Value
+    starts_row: Value
     starts_block: Value
 
 
@@ -237,19 +238,19 @@ class _Block:
 
     def run_in_place(self, compute: _Compute) -> None:
         k, s, a = self.k, self.s, self.a
-        fetched = [k.variable(self.x.operands[0].data.address) for _ in a.streams]
-        with self._places(self.x, self.y) as place:
-            arrays = place.x.operands[0], *place.y.results, *place.y.along_rows
-            with k.when(place.starts_line):
-                for position, array, stream in zip(fetched, arrays, a.streams):
-                    position.value = (array.data + stream.lead).address
+        fetched = [k.variable(self.x.operands[0].data.address) for _ in a.prefetchers]
+        with self._tile_positions(self.x, self.y) as where:
+            arrays = where.x.operands[0], *where.y.results, *where.y.along_rows
+            with k.when(where.starts_row):
+                for position, array, prefetcher in zip(fetched, arrays, a.prefetchers):
+                    position.value = (array.data + prefetcher.lead).address
 
             def run(vector: Value, channels: int) -> None:
-                for position, stream in zip(fetched, a.streams):
-                    stream.advance(position)
-                x = place.x.moved(*[0] * len(a.others), 0, s.first_input(vector))
-                tile = _Tile(k, s, a, x, place.taps, place.inside, self.w.at(vector).data, channels)
-                compute(tile, place.y.moved(0, vector * s.channels), place.outputs, place.starts_block)
+                for position, prefetcher in zip(fetched, a.prefetchers):
+                    prefetcher.advance(position)
+                x = where.x.moved(*[0] * len(a.others), 0, s.first_input(vector))
+                tile = _Tile(k, s, a, x, where.taps, where.inside, self.w.at(vector).data, channels)
+                compute(tile, where.y.moved(0, vector * s.channels), where.outputs, where.starts_block)
 
             self.each_vector(run)
 
@@ -261,31 +262,31 @@ class _Block:
         x_copy = PackedBlock(scratch.viewed_as(s.reducer.element), x_first, x_end, s.packed_width, lanes)
         y_copy = PackedBlock(x_copy.data + (x_end - x_first) * s.packed_width, y_first, y_end, lanes, lanes)
         planes = self.y.moved(vector * s.channels)
-        x_copy.fill(k, self.x.moved(s.first_input(vector)), s.packed_lanes(channels))
+        x_copy.pack(k, self.x.moved(s.first_input(vector)), s.packed_lanes(channels))
         if reads_y:
-            y_copy.fill(k, planes, [min(lane, channels - 1) for lane in range(lanes)])
+            y_copy.pack(k, planes, [min(lane, channels - 1) for lane in range(lanes)])
         x = x_copy.image([other.input_pitch for other in a.others])
         y = y_copy.image([other.output_pitch for other in a.others])
-        with self._places(Fused.reading(x), Fused.reading(y) if reads_y else Fused.writing(y)) as place:
-            tile = _Tile(k, s, a, place.x, place.taps, place.inside, self.w.at(vector).data, s.channels)
-            compute(tile, place.y, place.outputs, place.starts_block)
+        arrays = Fused.reading(x), Fused.reading(y) if reads_y else Fused.writing(y)
+        with self._tile_positions(*arrays) as where:
+            tile = _Tile(k, s, a, where.x, where.taps, where.inside, self.w.at(vector).data, s.channels)
+            compute(tile, where.y, where.outputs, where.starts_block)
         if not reads_y:
-            y_copy.empty(k, planes, channels)
+            y_copy.unpack(k, planes, channels)
 
     @contextmanager
-    def _places(self, x: Fused, y: Fused) -> Iterator[_Place]:
-        k, a, (first_line, end_line, first_tile, end_tile, *_) = self.k, self.a, self.bounds
-        with k.loop(first_line, end_line) as line:
-            positions = unravel(line, [axis.outputs for axis in a.others])
+    def _tile_positions(self, x: Fused, y: Fused) -> Iterator[_TilePosition]:
+        k, a, (first_row, end_row, first_tile, end_tile, *_) = self.k, self.a, self.bounds
+        with k.loop(first_row, end_row) as row:
+            positions = unravel(row, [axis.outputs for axis in a.others])
             taps = [table_row(axis.taps, position, 3) for axis, position in zip(a.others, positions)]
             with k.loop(first_tile, end_tile) as tile:
-                output, count, element, *inside = table_row(a.tiles, tile, 5)
-                arrays = (
-                    x.moved(*(row[0] for row in taps), element),
-                    y.at(*positions).moved(output).every(a.spacing),
-                )
-                starts_line = tile == first_tile
-                yield _Place(*arrays, taps, inside, count, starts_line, starts_line & (line == first_line))
+                output, count, pixel, *inside = table_row(a.tiles, tile, 5)
+                x_tile = x.moved(*(entry[0] for entry in taps), pixel)
+                y_tile = y.at(*positions).moved(output).every(a.spacing)
+                starts_row = tile == first_tile
+                starts_block = starts_row & (row == first_row)
+                yield _TilePosition(x_tile, y_tile, taps, inside, count, starts_row, starts_block)
 
 
 @dataclass
@@ -317,17 +318,13 @@ class _Tile:
             if s.size > whole:
                 chunk(whole, s.size - whole)
 
-        deinterleaves_groups = s.is_packed and s.deinterleaves_groups
+        is_deinterleaved = s.is_packed and s.deinterleaves_groups
+        needs_no_shuffle = is_deinterleaved or (self.channels <= s.group_outputs and s.group_inputs > 1)
         with self._other_taps(self.x, 0, 0) as (x, tap):
-            if deinterleaves_groups or (
-                self.channels <= s.group_outputs and s.group_inputs > 1
-            ):  # Nothing to shuffle.
+            if needs_no_shuffle:
                 with k.loop(s.group_inputs) as member:
-                    window_row(
-                        x.moved(0, member * (lanes if deinterleaves_groups else 1)),
-                        member + tap * s.group_inputs,
-                        0,
-                    )
+                    own = x.moved(0, member * (lanes if is_deinterleaved else 1))
+                    window_row(own, member + tap * s.group_inputs, 0)
             else:
                 for fixed in range(s.group_inputs):
                     window_row(x, tap * s.group_inputs + fixed, fixed)
@@ -340,11 +337,11 @@ class _Tile:
         other, (_, first, count) = self.a.others[axis], self.taps[axis]
         with self.k.loop(count) as step:
             number = first + other.size * tap + step * other.tap_step
-            with self._other_taps(x.every(other.element_step).at(step), number, axis + 1) as innermost:
+            with self._other_taps(x.every(other.input_step).at(step), number, axis + 1) as innermost:
                 yield innermost
 
     def _columns(self, x: Fused, start: Int, size: int, member: int) -> Iterator[_Column]:
-        """What is done with a column is traced inside the branch that skips it on padding."""
+        """Yields each column inside a branch that skips padding, so the caller's code lands there too."""
         k, s = self.k, self.s
         count = (s.outputs - 1) * s.stride + size
         low, high = (at_most(at_least(edge - start, 0), count) for edge in self.inside)
@@ -365,8 +362,5 @@ class _Tile:
         if inputs == s.group_inputs:
             return x.load(self.k)
         vector = x.load(self.k, max(lanes, inputs), inputs)
-        return (
-            vector
-            if s.group_inputs == s.group_outputs == 1
-            else vector.shuffle(s.lanes_of(self.channels, member))
-        )
+        is_depthwise = s.group_inputs == s.group_outputs == 1
+        return vector if is_depthwise else vector.shuffle(s.lanes_of(self.channels, member))

@@ -33,14 +33,14 @@ from .tables import DepthwiseAxis, Tables, cut_into_blocks, other_axes
 _MOST_COLUMNS = 62
 # Vector operations in the smallest task, about 2 µs.
 LEAST_WORK = 8_000
-# Where even the smallest block takes more scratch than this, nothing is turned.
+# Where even the smallest block takes more scratch than this, nothing is packed.
 _MOST_SCRATCH = 4 << 20
 # A block of this many outputs is worth a partial sum of its own.
 _SUMMED_TERMS = 48
-# A pair's scratch holds a few windows of whole rows. Where that is more than this, it is in no cache.
-_MOST_PAIRED_BYTES = 16 * L2_BYTES
-# Turning is unrolled over a vector's inputs, for at most this many squares.
-_MOST_SQUARES = 16
+# A fused producer's scratch holds a few windows of whole rows. Beyond this size it is in no cache.
+_MOST_PRODUCER_BYTES = 16 * L2_BYTES
+# Packing is unrolled over a vector's inputs, for at most this many transposes of lanes × lanes.
+_MOST_TRANSPOSES = 16
 # Arrays this large come from beyond the caches.
 _PREFETCHED_BYTES = 4 << 20
 # With this many taps a copy that fills the cache's sets evenly repays itself, even from channels-last.
@@ -72,50 +72,53 @@ class DepthwiseAlgorithm(CpuAlgorithm):
         return ceil_div(self.channels, self.schedule.channels)
 
     @property
-    def elements(self) -> int:
+    def pixels(self) -> int:
         """The outputs of one plane."""
         return math.prod(axis.outputs for axis in self.axes)
 
     @property
-    def element_work(self) -> int:
+    def pixel_work(self) -> int:
         """Vector operations for one vector of outputs."""
         return self.schedule.group_inputs * math.prod(axis.size for axis in self.axes)
 
-    def tables(self, slides: bool = False) -> Tables:
-        """A turned block is as large as the cache allows. Any other is a line, or what is worth a task."""
+    def tables(self, overlaps: bool = False) -> Tables:
+        """Cuts the outputs into blocks and tiles, and gives the kernel's tables of both.
+
+        A packed block is as large as fits L2, unless that leaves too few tasks. Any other is one output row,
+        or several if a row is too little work for a task or for a partial sum.
+        """
         s, lanes = self.schedule, self.schedule.reducer.lanes
         if s.is_packed:
-            inputs_each = math.prod(axis.length for axis in self.axes) / self.elements
+            inputs_each = math.prod(axis.length for axis in self.axes) / self.pixels
             fitting = int(L2_BYTES / ((inputs_each * s.packed_width + lanes) * self.result.dtype.itemsize))
-            shared = self.elements // ceil_div(MANY_TASKS, self.images * self.vectors)
-            size = max(min(fitting, MOST_TERMS, max(shared, LEAST_WORK // self.element_work)), lanes)
+            shared = self.pixels // ceil_div(MANY_TASKS, self.images * self.vectors)
+            size = max(min(fitting, MOST_TERMS, max(shared, LEAST_WORK // self.pixel_work)), lanes)
         else:
-            line = self.axes[-1].outputs if self.axes[1:] else self.elements * self.images // MANY_TASKS
-            summed = min(_SUMMED_TERMS, 2 * self.elements * self.images // MANY_TASKS)
-            size = min(MOST_TERMS, max(line, summed, LEAST_WORK // (self.element_work * self.vectors), 1))
-        return cut_into_blocks(self.axes, s.outputs, size, lanes if s.is_packed else 0, slides)
+            row = self.axes[-1].outputs if self.axes[1:] else self.pixels * self.images // MANY_TASKS
+            summed = min(_SUMMED_TERMS, 2 * self.pixels * self.images // MANY_TASKS)
+            size = min(MOST_TERMS, max(row, summed, LEAST_WORK // (self.pixel_work * self.vectors), 1))
+        return cut_into_blocks(self.axes, s.outputs, size, lanes if s.is_packed else 0, overlaps)
 
     def scratch_bytes(self, tables: Tables) -> int:
         spans = tables.blocks[:, 5::2] - tables.blocks[:, 4::2]
         widths = self.schedule.packed_width, self.schedule.reducer.lanes
         return int((spans @ widths).max()) * self.result.dtype.itemsize
 
-    def packed(self, keep_order: bool, *arrays: Node) -> Self | None:
-        """The algorithm that works on copies, if it pays and the planes are neither tiny nor vast."""
+    def with_packing(self, keep_order: bool, *arrays: Node) -> Self | None:
+        """The variant that packs its blocks into scratch, or None if that does not pay or cannot be done.
+
+        It pays for a wide window, or for channels-first arrays that are to stay so. A plane must have at
+        least a vector of pixels, and a block must fit the scratch.
+        """
         s = self.schedule
-        taps = math.prod(axis.size for axis in self.axes) / math.prod(
-            axis.input_dilation for axis in self.axes
-        )
-        pays = taps >= _WIDE_WINDOW or (keep_order and any(map(is_channels_first, arrays)))
-        is_regular = all(
-            1 in (x.strides[1], x.strides[-1]) and has_even_pixels(x.shape, [x.strides]) for x in arrays
-        )
-        if (
-            not (pays and is_regular)
-            or min(self.elements, math.prod(a.length for a in self.axes)) < s.reducer.lanes
-        ):
+        taps = math.prod(a.size for a in self.axes) / math.prod(a.input_dilation for a in self.axes)
+        if taps < _WIDE_WINDOW and not (keep_order and any(map(is_channels_first, arrays))):
             return None
-        if s.packed_width > _MOST_SQUARES * s.reducer.lanes:
+        for x in arrays:
+            if 1 not in (x.strides[1], x.strides[-1]) or not has_even_pixels(x.shape, [x.strides]):
+                return None
+        pixels = min(self.pixels, math.prod(a.length for a in self.axes))
+        if pixels < s.reducer.lanes or s.packed_width > _MOST_TRANSPOSES * s.reducer.lanes:
             return None
         packed = replace(self, schedule=s._replace(is_packed=True))
         return packed if packed.scratch_bytes(packed.tables()) <= _MOST_SCRATCH else None
@@ -123,27 +126,27 @@ class DepthwiseAlgorithm(CpuAlgorithm):
     def arguments(
         self, tables: Tables, x: Expression, y: Expression, w: Tensor, grid: tuple[int, int]
     ) -> DepthwiseArguments:
-        """`grid` is the parts, and the blocks of vectors."""
+        """`grid` is the splits, and the blocks of vectors."""
         is_packed, last, blocks = self.schedule.is_packed, self.axes[-1], len(tables.blocks)
 
         def strides(array: MemRef) -> Strides:
             image, channel, *spatial = array.strides
             if not is_packed:
                 return image, *spatial, channel
-            element = stride_along(array, tuple(range(2, len(array.shape))))
-            return image, Fixed(1) if channel == 1 else channel, element
+            pixel = stride_along(array, tuple(range(2, len(array.shape))))
+            return image, Fixed(1) if channel == 1 else channel, pixel
 
         arrays = [x.operands[0], *y.results, *(array for array in y.operands if array.strides[-1])]
-        streams = [Prefetcher(0, 0)] * len(arrays)
+        prefetchers = [Prefetcher(0, 0)] * len(arrays)
         if not is_packed and grid[1] == 1 and sum(array.nbytes for array in arrays) >= _PREFETCHED_BYTES:
-            streams = self._streams(*arrays)
+            prefetchers = self._prefetchers(*arrays)
         return DepthwiseArguments(
             bind(x, strides),
             bind(y, strides, tiled=not is_packed),
             w,
-            # Turned, neighbouring tasks go on through the same planes. Otherwise they share lines of x.
+            # Packed, neighbouring tasks go on through the same planes. Otherwise they share cache lines of x.
             Grid.of(grid, (1, 0) if is_packed and blocks > 1 else (0, 1)),
-            parts=Partition.of(self.images * blocks, grid[0]),
+            splits=Partition.of(self.images * blocks, grid[0]),
             vector_blocks=Partition.of(self.vectors, grid[1]),
             blocks=tables.blocks,
             block_count=blocks,
@@ -152,25 +155,22 @@ class DepthwiseAlgorithm(CpuAlgorithm):
             spacing=Fixed(1) if last.dilation == 1 else last.spacing,
             dilation=Fixed(1) if last.dilation == 1 else last.dilation,
             vectors=self.vectors,
-            streams=tuple(streams),
+            prefetchers=tuple(prefetchers),
         )
 
-    def _streams(self, x: MemRef, *ys: MemRef) -> list[Prefetcher]:
-        """They lead to the first row that a line does not need, or in one dimension by two strips."""
+    def _prefetchers(self, x: MemRef, *ys: MemRef) -> list[Prefetcher]:
+        """They fetch the first input row that an output row does not need, or in 1-D two tiles ahead."""
         *others, last = self.axes
         if others:
-            below = sum(
-                (a.size - 1) * a.dilation // a.input_dilation * step for a, step in zip(others, x.strides[2:])
-            )
+            halos = ((a.size - 1) * a.dilation // a.input_dilation for a in others)
+            below = sum(halo * step for halo, step in zip(halos, x.strides[2:]))
             leads = [below + x.strides[-2], *(y.strides[-2] for y in ys)]
         else:
             ahead = 2 * self.schedule.outputs * last.spacing
-            leads = [
-                (ahead * last.stride + last.size * last.dilation) * x.strides[-1],
-                *(ahead * y.strides[-1] for y in ys),
-            ]
-        lines = self.images * self.elements // last.outputs
-        visits = lines * ceil_div(last.outputs, self.schedule.outputs) * self.vectors
+            x_ahead = ahead * last.stride + last.size * last.dilation
+            leads = [x_ahead * x.strides[-1], *(ahead * y.strides[-1] for y in ys)]
+        rows = self.images * self.pixels // last.outputs
+        visits = rows * ceil_div(last.outputs, self.schedule.outputs) * self.vectors
         return [Prefetcher(lead, ceil_div(array.nbytes, visits)) for lead, array in zip(leads, (x, *ys))]
 
 
@@ -181,7 +181,7 @@ class Depthwise(DepthwiseAlgorithm):
         return not self.schedule.is_packed or has_even_pixels(node.shape, operands)
 
     def takes_producers(self, node: Node, chain: Sequence[Node]) -> bool:
-        """One product that widens its input, where a vector of outputs needs only the same channels."""
+        """One GEMM that expands the channels, if each vector of outputs reads only its own channels."""
         s, x, (producer, *others) = self.schedule, node.inputs[0], chain
         gemm = producer.primitive
         if others or not isinstance(gemm, ConvGemm) or gemm.groups > 1 or gemm.addressing == "packed":
@@ -189,7 +189,7 @@ class Depthwise(DepthwiseAlgorithm):
         is_aligned = s.group_inputs == s.group_outputs and s.channels == s.reducer.lanes >= s.group_inputs
         is_plain = len(self.axes) == 2 and not s.is_packed and x.spec == producer.spec
         rows = 4 * ((self.axes[0].size - 1) * self.axes[0].dilation + 1)
-        fits = rows * x.shape[-1] * gemm.tile.columns * x.dtype.itemsize <= _MOST_PAIRED_BYTES
+        fits = rows * x.shape[-1] * gemm.tile.columns * x.dtype.itemsize <= _MOST_PRODUCER_BYTES
         return is_aligned and is_plain and fits and producer.inputs[1].shape[-2] < x.shape[1]
 
     def reduction_splits(self, node: Node) -> int | None:
@@ -197,15 +197,14 @@ class Depthwise(DepthwiseAlgorithm):
 
     def launch(self, step: Step, prologue: Expression) -> Launch:
         tables, (w,) = self.tables(), step.weights
-        parts, vector_blocks = self.images * len(tables.blocks), self.vectors
+        splits, vector_blocks = self.images * len(tables.blocks), self.vectors
         if not self.schedule.is_packed:
-            worthwhile = (
-                self.images * self.elements * self.element_work * self.vectors // (parts * LEAST_WORK)
-            )
-            vector_blocks = max(1, min(ceil_div(MANY_TASKS, parts), worthwhile, self.vectors // 4))
+            work = self.images * self.pixels * self.pixel_work * self.vectors
+            worthwhile = work // (splits * LEAST_WORK)
+            vector_blocks = max(1, min(ceil_div(MANY_TASKS, splits), worthwhile, self.vectors // 4))
         weights = Tensor(w, (Fixed(0), w.strides[0]))
-        arguments = self.arguments(tables, prologue, step.epilogue, weights, (parts, vector_blocks))
-        tasks, scratch = parts * vector_blocks, self.scratch_bytes(tables)
+        arguments = self.arguments(tables, prologue, step.epilogue, weights, (splits, vector_blocks))
+        tasks, scratch = splits * vector_blocks, self.scratch_bytes(tables)
         alone = Launch(depthwise, self.schedule, arguments, tasks, scratch, flushes_denormals=True)
         return fused_depthwise.launch(step, alone, self.axes, tables.blocks) if step.producers else alone
 
@@ -213,19 +212,18 @@ class Depthwise(DepthwiseAlgorithm):
 def schedule_for(
     y: Node, axis: DepthwiseAxis, group: tuple[int, int], most: int = SUMS_IN_FLIGHT
 ) -> DepthwiseSchedule:
-    """`group` is a group's inputs and outputs, and `most` bounds the outputs of a strip."""
+    """`group` is a group's inputs and outputs, and `most` bounds the outputs of a tile."""
     lanes, (inputs, outputs), input_dilation = lanes_for(y.dtype), group, axis.input_dilation
-    # Beside the strip, registers hold a chunk's weights, the column, and the column permuted.
-    room = min(isa.current().registers - SUMS_IN_FLIGHT - 1 - (inputs * outputs > 1), 16)
-    chunk = ceil_div(axis.size, ceil_div(axis.size, room))
+    # Beside the tile, registers hold a chunk's weights, the column, and the column permuted.
+    spare = min(isa.current().registers - SUMS_IN_FLIGHT - 1 - (inputs * outputs > 1), 16)
+    chunk = ceil_div(axis.size, ceil_div(axis.size, spare))
     if chunk < axis.size and input_dilation > 1:  # Each chunk must start at the same phase.
-        chunk = room // input_dilation * input_dilation
+        chunk = spare // input_dilation * input_dilation
     channels = lanes // outputs * outputs or lanes
+    most = min(most // input_dilation * input_dilation, (_MOST_COLUMNS - chunk) // axis.column_stride + 1)
     return DepthwiseSchedule(
         Reducer("sum", name_of(y.dtype), lanes),
-        outputs=min(
-            most // input_dilation * input_dilation, (_MOST_COLUMNS - chunk) // axis.column_stride + 1
-        ),
+        outputs=most,
         stride=axis.column_stride,
         size=axis.size,
         chunk=chunk,
@@ -240,7 +238,7 @@ def schedule_for(
 
 
 def suits(groups: int, inputs: int, outputs: int, lanes: int) -> bool:
-    """Whether such groups are too narrow for a product's tile, which spreads one input over all lanes."""
+    """Whether such groups are too narrow for the GEMM, whose microkernel splats one input to all lanes."""
     if groups == 1:
         return False
     if outputs > lanes:
@@ -260,7 +258,7 @@ def lower_conv(
     w = padded(w, {1: (0, s.reducer.lanes - s.channels)})
     w = in_order(transpose(w, (0, *range(3, w.ndim - 1), 2, w.ndim - 1, 1)))
     algorithm = Depthwise(*standing_for(node, channels_last(node.ndim)), tuple(axes), s, *node.shape[:2])
-    if not (packed := algorithm.packed(keep_order, x)):
+    if not (packed := algorithm.with_packing(keep_order, x)):
         return apply(algorithm, with_channels_inside(x), w)
     if keep_order and is_channels_first(x):
         packed = replace(packed, result=Spec.dense(node.shape, node.dtype))

@@ -22,50 +22,39 @@ from .kernel import depthwise_weight_gradient
 from .schedule import LEAST_WORK, DepthwiseAlgorithm, schedule_for
 from .tables import DepthwiseAxis
 
-# A part's weights are cleared, and later summed. With this many outputs to a part that cost is small.
+# A split's weights are cleared, and later summed. With this many outputs to a split that cost is small.
 _LEAST_TERMS = 128
 
 
 class DepthwiseWeightGradient(DepthwiseAlgorithm):
-    """Inputs: x and dy. The result is packed weights for each part."""
+    """Inputs: x and dy. The result is packed weights for each split."""
 
     def grid(self) -> tuple[int, int]:
-        """Parts, and blocks of vectors. A block's weights stay in the second cache."""
-        units, elements = self.images * len(self.tables(slides=True).blocks), self.images * self.elements
-        fitting = max(2, L2_BYTES // (self.element_work * isa.current().vector_bytes))
+        """Splits, and blocks of vectors. A block's weights stay in L2."""
+        units, pixels = self.images * len(self.tables(overlaps=True).blocks), self.images * self.pixels
+        fitting = max(2, L2_BYTES // (self.pixel_work * isa.current().vector_bytes))
         blocks = self.vectors if self.schedule.is_packed else ceil_div(self.vectors, fitting)
-        tasks = max(1, min(MANY_TASKS, elements * self.element_work * self.vectors // LEAST_WORK))
-        wanted = min(ceil_div(tasks, blocks), elements // _LEAST_TERMS)
-        most = MOST_TERMS * ceil_div(self.schedule.outputs, 2)  # A strip's outputs are summed first.
-        parts = min(units, max(wanted, ceil_div(elements, most)))
-        return parts, max(blocks, min(tasks // (2 * parts), self.vectors // 4))
+        tasks = max(1, min(MANY_TASKS, pixels * self.pixel_work * self.vectors // LEAST_WORK))
+        wanted = min(ceil_div(tasks, blocks), pixels // _LEAST_TERMS)
+        most = MOST_TERMS * ceil_div(self.schedule.outputs, 2)  # A tile's outputs are summed first.
+        splits = min(units, max(wanted, ceil_div(pixels, most)))
+        return splits, max(blocks, min(tasks // (2 * splits), self.vectors // 4))
 
     def launch(self, step: Step, prologue: Expression) -> Launch:
-        tables, (dw,), grid = self.tables(slides=True), step.epilogue.results, self.grid()
-        arguments = self.arguments(
-            tables, prologue, reading(step.weights[0]), Tensor(dw, dw.strides[:2]), grid
-        )
-        scratch = self.scratch_bytes(tables)
-        return Launch(
-            depthwise_weight_gradient,
-            self.schedule,
-            arguments,
-            math.prod(grid),
-            scratch,
-            flushes_denormals=True,
-        )
+        tables, (dw,), grid = self.tables(overlaps=True), step.epilogue.results, self.grid()
+        dy, w = reading(step.weights[0]), Tensor(dw, dw.strides[:2])
+        arguments, scratch = self.arguments(tables, prologue, dy, w, grid), self.scratch_bytes(tables)
+        kernel = depthwise_weight_gradient
+        return Launch(kernel, self.schedule, arguments, math.prod(grid), scratch, flushes_denormals=True)
 
 
 def lower(node: Node, conv: ConvGradWeight) -> Node:
-    (dy, x), (outputs, inputs, *window), axes = (
-        node.inputs,
-        node.shape,
-        tuple(map(DepthwiseAxis.of, conv.windows)),
-    )
-    shortest = max(1, axes[-1].outputs // axes[-1].spacing)  # Every strip must be full.
+    (dy, x), (outputs, inputs, *window) = node.inputs, node.shape
+    axes = tuple(map(DepthwiseAxis.of, conv.windows))
+    shortest = max(1, axes[-1].outputs // axes[-1].spacing)  # Every tile must be full.
     s = schedule_for(dy, axes[-1], (inputs, outputs // conv.groups), min(SUMS_IN_FLIGHT, shortest))
     algorithm = DepthwiseWeightGradient(*standing_for(node), axes, s, *dy.shape[:2])
-    if packed := algorithm.packed(True, x, dy):
+    if packed := algorithm.with_packing(True, x, dy):
         algorithm = packed
     else:
         x, dy = with_channels_inside(x), with_channels_inside(dy)

@@ -1,9 +1,9 @@
-"""Windows with vectors along the width: channels-first convolution, and any with only a few channels.
+"""Direct convolution with vectors along the width: for NCHW arrays, and for any with only a few channels.
 
-A task takes a *patch* of one output plane: a band of rows, and a range of their columns. It first *stages*
-the input under that patch in scratch, with its padding written out and a strided row split into its phases.
-Then every tap of every channel is one unit-stride load at an offset from a table. A *slot* is one vector of
-the patch, and a tile is a few slots by a few output channels. Every array has three spatial axes here.
+A task takes a *patch* of one output plane: a band of rows, and a range of their columns. It first *packs*
+the input under that patch into scratch, with its padding written out and a strided row de-interleaved into
+phases. Then every tap of every channel is one unit-stride load at an offset from a table. A *slot* is one
+vector of the patch, and a register tile is a few slots by a few output channels. Arrays have 3 spatial axes.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from ....lang.builder import Builder, Int, Value, select
+from ....lang.builder import Builder, Int, Value, Variable, select
 from ....lang.memory import Pointer, local_array
 from ....lang.program import Type
 from ....lang.vectors import at_least, at_most, first_lanes
@@ -29,29 +29,29 @@ class DirectNchwSchedule(NamedTuple):
     reducer: Reducer
     outputs: int  # Channels in a tile.
     width: int  # Slots in a tile. In the weight gradient, taps.
-    is_staged: bool
+    is_packed: bool
     is_narrow: bool  # Whether rows are shorter than a vector.
-    is_long: bool = False  # Whether the sums need blocks.
+    is_long: bool = False  # Whether the sums need blocked summation.
 
 
 class DirectNchwArguments(NamedTuple):
     x: Tensor  # Axes (image, group, channel, depth, row, column)
     y: Fused  # Likewise. For the weight gradient it loads dy.
-    w: Tensor  # (part, group, output, tap of a channel)
-    grid: Grid  # (part, group, block of outputs)
-    parts: Partition  # Of the patches. Each is a part of its own, but in the weight gradient.
+    w: Tensor  # (split, group, output, tap of a channel)
+    grid: Grid  # (split, group, block of outputs)
+    splits: Partition  # Of the patches. Only the weight gradient puts several in one split.
     patches: tuple[Int, ...]  # (image, depth, band, range of columns)
     bands: Partition
     ranges: Partition
     output_blocks: Partition  # In tiles.
     windows: tuple[WindowAxis, ...]
-    column_step: Int  # Between the input cells of one phase.
+    column_step: Int  # Between the input elements of one phase.
     inputs: Int
     outputs: Int
     offsets: Any
     taps: Int
-    staged_rows: Int
-    pitch: Int  # Of one phase of a staged row.
+    packed_rows: Int
+    pitch: Int  # Of one phase of a packed row.
 
 
 class _Patch(NamedTuple):
@@ -68,32 +68,25 @@ class _Patch(NamedTuple):
 def _patches(k: Builder, tasks: Tasks, s: DirectNchwSchedule, a: DirectNchwArguments) -> Iterator[_Patch]:
     target = a.y.with_scalars_loaded()
     with k.loop(tasks.first, tasks.end) as task:
-        part, group, output_block = a.grid.coordinates(task)
+        split, group, output_block = a.grid.coordinates(task)
         first, end = (tile * s.outputs for tile in a.output_blocks.span(output_block))
-        with k.loop(*a.parts.span(part)) as patch:
+        with k.loop(*a.splits.span(split)) as patch:
             image, depth, band, columns = unravel(patch, a.patches)
             corner, rows = (depth, a.bands.start(band), a.ranges.start(columns)), a.bands.length(band)
             origin = [at * axis.stride - axis.before for at, axis in zip(corner, a.windows)]
             x = a.x.at(image, group)
-            if s.is_staged:
+            if s.is_packed:
                 start = tasks.scratch.viewed_as(s.reducer.element)
                 row_step = a.pitch * a.windows[2].stride * a.windows[1].stride
-                _stage(k, s, a, x, origin, rows, start)
+                _pack(k, s, a, x, origin, rows, start)
             else:
                 start, row_step = x.moved(0, *origin).data, x.strides[2] * a.windows[1].stride
             y = target.at(image, group).moved(0, *corner).without_axis(1)
-            yield _Patch(
-                start,
-                row_step,
-                y,
-                a.w.at(part, group),
-                rows,
-                a.ranges.length(columns),
-                (first, at_most(end, a.outputs)),
-            )
+            w, width = a.w.at(split, group), a.ranges.length(columns)
+            yield _Patch(start, row_step, y, w, rows, width, (first, at_most(end, a.outputs)))
 
 
-def _stage(
+def _pack(
     k: Builder,
     s: DirectNchwSchedule,
     a: DirectNchwArguments,
@@ -102,7 +95,7 @@ def _stage(
     rows: Value,
     copy: Pointer,
 ) -> None:
-    """Lays the copy out as (channel, depth tap, row, phase, cell). A fill may run into what follows."""
+    """The copy is (channel, depth tap, row, phase, column). Zeros may overrun into what follows."""
     (deep, down, across), (front, top, left), lanes = a.windows, origin, s.reducer.lanes
     fill = k.convert(0, Type(s.reducer.element, lanes))
     needed = (rows - 1) * down.stride + (down.size - 1) * down.dilation + 1
@@ -110,20 +103,19 @@ def _stage(
         depth = front + tap * deep.dilation
         is_inside = depth.within(deep.length) & (top + row).within(down.length)
         with k.loop(across.stride) as phase:
-            staged_row = (channel * deep.size + tap) * a.staged_rows + row
-            line = copy + (staged_row * across.stride + phase) * a.pitch
-            elements = Tensor(x.moved(channel, depth, top + row, left + phase).data, (a.column_step,))
-            low, high = (
-                at_most(_steps_to(edge - left - phase, across.stride), a.pitch) for edge in (0, across.length)
-            )
+            packed_row = (channel * deep.size + tap) * a.packed_rows + row
+            line = copy + (packed_row * across.stride + phase) * a.pitch
+            source = Tensor(x.moved(channel, depth, top + row, left + phase).data, (a.column_step,))
+            steps = (_steps_to(edge - left - phase, across.stride) for edge in (0, across.length))
+            low, high = (at_most(step, a.pitch) for step in steps)
             high = select(is_inside, high, low)
             with k.loop(0, low, lanes) as at:
                 (line + at).store(fill)
-            with k.when(high - low >= lanes), k.loop(low, high, lanes) as element:
-                at = at_most(element, high - lanes)
-                (line + at).store(elements.moved(at).load(lanes).splat(lanes))
+            with k.when(high - low >= lanes), k.loop(low, high, lanes) as column:
+                at = at_most(column, high - lanes)
+                (line + at).store(source.moved(at).load(lanes).splat(lanes))
             with k.when(high - low < lanes), k.loop(low, high) as at:
-                (line + at).store(elements.moved(at).load())
+                (line + at).store(source.moved(at).load())
             with k.loop(high, a.pitch, lanes) as at:
                 (line + at).store(fill)
 
@@ -132,8 +124,18 @@ def _steps_to(distance: Value, stride: Int) -> Value:
     return (at_least(distance, 0) + stride - 1) // stride
 
 
+def _spilled(k: Builder, s: DirectNchwSchedule, totals: list[list[Variable]]) -> Tensor:
+    """A tile's accumulators on the stack, where a run-time loop can index them."""
+    element, lanes = s.reducer.element, s.reducer.lanes
+    tile = Tensor(local_array(k, element, s.outputs * s.width * lanes), (s.width * lanes, lanes, 1))
+    for i, line in enumerate(totals):
+        for j, total in enumerate(line):
+            tile.moved(i, j).store(total.value)
+    return tile
+
+
 def direct_nchw(k: Builder, tasks: Tasks, s: DirectNchwSchedule, a: DirectNchwArguments) -> None:
-    """The last slot of a row slides back over the one before, and slots past the patch repeat its last."""
+    """The last slot of a row overlaps the one before, and slots past the patch repeat its last."""
     lanes = s.reducer.lanes
     with _patches(k, tasks, s, a) as patch:
         last_column = at_least(patch.columns - lanes, 0)
@@ -165,34 +167,24 @@ def direct_nchw(k: Builder, tasks: Tasks, s: DirectNchwSchedule, a: DirectNchwAr
                             total.add_product(weight, vector)
                 sums.finish()
 
-                tile = Tensor(
-                    local_array(k, s.reducer.element, s.outputs * s.width * lanes),
-                    (s.width * lanes, lanes, 1),
-                )
-                for i, line in enumerate(totals):
-                    for j, total in enumerate(line):
-                        tile.moved(i, j).store(total.value)
+                tile = _spilled(k, s, totals)
                 with k.loop(count) as output:
                     for j, slot in enumerate(slots):
                         place = patch.y.at(first + output).moved(*slot)
-                        place.store(
-                            k,
-                            lanes,
-                            patch.columns if s.is_narrow else None,
-                            tile.moved(output, j).load(lanes),
-                        )
+                        value = tile.moved(output, j).load(lanes)
+                        place.store(k, lanes, patch.columns if s.is_narrow else None, value)
 
 
 def direct_nchw_weight_gradient(
     k: Builder, tasks: Tasks, s: DirectNchwSchedule, a: DirectNchwArguments
 ) -> None:
-    """A tile is a few outputs by a few taps, each a dot product. Each part has weights of its own."""
+    """A tile is a few outputs by a few taps, each a dot product. Each split has weights of its own."""
     lanes = s.reducer.lanes
     with k.loop(tasks.first, tasks.end) as task:
-        part, group, output_block = a.grid.coordinates(task)
+        split, group, output_block = a.grid.coordinates(task)
         first, end = (at_most(tile * s.outputs, a.outputs) for tile in a.output_blocks.span(output_block))
         with k.loop((end - first) * a.taps) as at:
-            a.w.moved(part, group, first, at).store(k.convert(0, Type(s.reducer.element)))
+            a.w.moved(split, group, first, at).store(k.convert(0, Type(s.reducer.element)))
 
     with (
         _patches(k, tasks, s, a) as patch,
@@ -224,12 +216,7 @@ def direct_nchw_weight_gradient(
             sums.count(whole // lanes + 1)
         sums.finish()
 
-        tile = Tensor(
-            local_array(k, s.reducer.element, s.outputs * s.width * lanes), (s.width * lanes, lanes, 1)
-        )
-        for i, line in enumerate(totals):
-            for j, total in enumerate(line):
-                tile.moved(i, j).store(total.value)
+        tile = _spilled(k, s, totals)
         with k.loop(outputs) as output, k.loop(taps) as number:
             weight = patch.w.moved(first + output, tap + number)
             weight.store(weight.load() + s.reducer.halve(tile.moved(output, number).load(lanes), 1))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -33,7 +33,7 @@ from .kernel import DirectNchwArguments, DirectNchwSchedule, direct_nchw, direct
 
 # Wider rows are cut, so that a patch has a few rows even when it must fit the cache.
 _MOST_COLUMNS = 1024
-# Beyond this a patch is not worth staging, as with a vast dilation.
+# Beyond this a patch is not worth packing, as with a huge dilation.
 _MOST_SCRATCH = 4 << 20
 
 
@@ -69,7 +69,7 @@ class DirectNchw(CpuAlgorithm):
         """Bands, and ranges of columns."""
         (deep, down, across), lanes = self.windows, self.schedule.reducer.lanes
         column_bytes = self.inputs * deep.size * across.stride * self.result.dtype.itemsize
-        # As large as the second cache allows, but never so small that its edges are most of a patch.
+        # As large as L2 allows, but never so small that its edges are most of a patch.
         widest = max(min(L2_BYTES // (column_bytes * down.reach), _MOST_COLUMNS), 6 * lanes, across.reach)
         ranges = ceil_div(across.outputs, widest)
         fitting = L2_BYTES // (column_bytes * (ceil_div(across.outputs, ranges) + across.reach))
@@ -85,8 +85,8 @@ class DirectNchw(CpuAlgorithm):
         return self.images, self.windows[0].outputs, *self._cuts
 
     @property
-    def _staged(self) -> tuple[int, int]:
-        """The rows of a channel's copy, and the cells of one phase of a row."""
+    def _packed_shape(self) -> tuple[int, int]:
+        """The rows of a channel's copy, and the elements of one phase of a row."""
         (_, down, across), (bands, ranges), lanes = self.windows, self._cuts, self.schedule.reducer.lanes
         columns = max(ceil_div(across.outputs, ranges), lanes) + (across.reach - 1) // across.stride
         pitch = round_up(columns, lanes)
@@ -96,22 +96,18 @@ class DirectNchw(CpuAlgorithm):
 
     @property
     def scratch_bytes(self) -> int:
-        elements = self.inputs * self.windows[0].size * self.windows[2].stride * math.prod(self._staged)
-        return (elements + self.schedule.reducer.lanes) * self.result.dtype.itemsize * self.schedule.is_staged
+        elements = self.inputs * self.windows[0].size * self.windows[2].stride * math.prod(self._packed_shape)
+        return (elements + self.schedule.reducer.lanes) * self.result.dtype.itemsize * self.schedule.is_packed
 
     def _offsets(self, x: Strides) -> Host:
-        (deep, _, across), (rows, pitch) = self.windows, self._staged
+        (deep, _, across), (rows, pitch) = self.windows, self._packed_shape
         depths, lines, columns = (np.arange(window.size) * window.dilation for window in self.windows)
         steps = [np.arange(self.inputs) * x[2], depths * x[3], lines * x[4], columns]
-        if self.schedule.is_staged:
+        if self.schedule.is_packed:
             row = across.stride * pitch
             phases = columns % across.stride * pitch + columns // across.stride
-            steps = [
-                np.arange(self.inputs) * deep.size * rows * row,
-                np.arange(deep.size) * rows * row,
-                lines * row,
-                phases,
-            ]
+            channels = np.arange(self.inputs) * deep.size * rows * row
+            steps = [channels, np.arange(deep.size) * rows * row, lines * row, phases]
         table: Host = functools.reduce(np.add.outer, steps)
         return table.ravel().astype(np.int64)
 
@@ -121,15 +117,15 @@ class DirectNchw(CpuAlgorithm):
             spatial = [stride_along(array, tuple(range(2, len(array.shape))))]
         return image, channel * channels, channel, *(0,) * (3 - len(spatial)), *spatial
 
-    def _launch_arguments(
-        self, x: MemRef, y: Expression, w: Tensor, parts: int
-    ) -> tuple[DirectNchwArguments, int]:
+    def _launch(
+        self, kernel: Callable[..., None], x: MemRef, y: Expression, w: Tensor, splits: int
+    ) -> Launch:
         (_, down, across), (bands, ranges), strides = self.windows, self._cuts, self._strides(x, self.inputs)
         tiles = ceil_div(self.outputs, self.schedule.outputs)
-        # Each block of outputs stages its patch again, so it takes enough of them to hide that.
+        # Each block of outputs packs its patch again, so it takes enough of them to hide that.
         worthwhile = self.taps * tiles // (16 * self.inputs)
-        output_blocks = max(1, min(ceil_div(MANY_TASKS, parts * self.groups), worthwhile, tiles))
-        grid = (parts, self.groups, output_blocks)
+        output_blocks = max(1, min(ceil_div(MANY_TASKS, splits * self.groups), worthwhile, tiles))
+        grid = (splits, self.groups, output_blocks)
         axes = list(map(WindowAxis.of, self.windows))
         axes[2] = axes[2]._replace(stride=small_stride(across.stride))
         arguments = DirectNchwArguments(
@@ -137,7 +133,7 @@ class DirectNchw(CpuAlgorithm):
             bind(y, lambda array: self._strides(array, self.outputs)),
             w,
             Grid.of(grid, (1, 0, 2) if self.groups > 1 and self.images == 1 else None),
-            parts=Partition.of(math.prod(self.patches), parts),
+            splits=Partition.of(math.prod(self.patches), splits),
             patches=self.patches,
             bands=Partition.of(down.outputs, bands),
             ranges=Partition.of(across.outputs, ranges),
@@ -148,23 +144,19 @@ class DirectNchw(CpuAlgorithm):
             outputs=self.outputs,
             offsets=self._offsets(strides),
             taps=self.taps,
-            staged_rows=self._staged[0],
-            pitch=self._staged[1],
+            packed_rows=self._packed_shape[0],
+            pitch=self._packed_shape[1],
         )
-        return arguments, math.prod(grid)
+        tasks = math.prod(grid)
+        return Launch(kernel, self.schedule, arguments, tasks, self.scratch_bytes, flushes_denormals=True)
 
     def launch(self, step: Step, prologue: Expression) -> Launch:
         w = Tensor(step.weights[0], (Fixed(0), self.outputs * self.taps, self.taps, Fixed(1)))
-        arguments, tasks = self._launch_arguments(
-            prologue.operands[0], step.epilogue, w, math.prod(self.patches)
-        )
-        return Launch(
-            direct_nchw, self.schedule, arguments, tasks, self.scratch_bytes, flushes_denormals=True
-        )
+        return self._launch(direct_nchw, prologue.operands[0], step.epilogue, w, math.prod(self.patches))
 
 
 class DirectNchwWeightGradient(DirectNchw):
-    """Inputs: x and dy. The result is weights for each part."""
+    """Inputs: x and dy. The result is weights for each split."""
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return False
@@ -177,17 +169,8 @@ class DirectNchwWeightGradient(DirectNchw):
     def launch(self, step: Step, prologue: Expression) -> Launch:
         (dw,), group = step.epilogue.results, self.outputs * self.taps
         w = Tensor(dw, (self.groups * group, group, self.taps, Fixed(1)))
-        arguments, tasks = self._launch_arguments(
-            prologue.operands[0], reading(step.weights[0]), w, dw.shape[0]
-        )
-        return Launch(
-            direct_nchw_weight_gradient,
-            self.schedule,
-            arguments,
-            tasks,
-            self.scratch_bytes,
-            flushes_denormals=True,
-        )
+        dy = reading(step.weights[0])
+        return self._launch(direct_nchw_weight_gradient, prologue.operands[0], dy, w, dw.shape[0])
 
 
 def _plan(
@@ -210,12 +193,11 @@ def _plan(
     is_narrow = windows[2].outputs < lanes
     step = stride_along(x, tuple(range(2, x.ndim))) if is_flat else x.strides[-1]
     in_place = step == 1 == windows[2].stride and all(w.padded == w.length for w in windows)
-    is_staged = not in_place or outputs > 2 * tile or (is_narrow and kind is DirectNchw)
+    is_packed = not in_place or outputs > 2 * tile or (is_narrow and kind is DirectNchw)
     reducer = Reducer("sum", name_of(x.dtype), lanes)
-    schedule = DirectNchwSchedule(reducer, tile, min(width, 6), is_staged, is_narrow)
-    algorithm = kind(
-        *standing_for(node), windows, schedule, x.shape[0], groups, x.shape[1] // groups, outputs, is_flat
-    )
+    schedule = DirectNchwSchedule(reducer, tile, min(width, 6), is_packed, is_narrow)
+    images, inputs = x.shape[0], x.shape[1] // groups
+    algorithm = kind(*standing_for(node), windows, schedule, images, groups, inputs, outputs, is_flat)
     algorithm = replace(algorithm, schedule=schedule._replace(is_long=algorithm.terms > MOST_TERMS))
     return algorithm if algorithm.scratch_bytes <= _MOST_SCRATCH else None
 
@@ -232,6 +214,6 @@ def lower_grad_weight(node: Node, conv: Convolution, x: Node) -> Node | None:
     if not (algorithm := _plan(DirectNchwWeightGradient, node, x, dy, conv.windows, conv.groups)):
         return None
     patches = math.prod(algorithm.patches)
-    parts = min(patches, max(MANY_TASKS, ceil_div(patches, MOST_TERMS)))
-    algorithm = replace(algorithm, result=Spec.dense((parts, node.size), node.dtype))
+    splits = min(patches, max(MANY_TASKS, ceil_div(patches, MOST_TERMS)))
+    algorithm = replace(algorithm, result=Spec.dense((splits, node.size), node.dtype))
     return reshape(sum_splits(apply(algorithm, x, dy)), node.shape)

@@ -21,37 +21,23 @@ class ElementwiseArguments(NamedTuple):
 def elementwise(k: Builder, tasks: Tasks, lanes: int, a: ElementwiseArguments) -> None:
     """A task is a range of elements, in the order in which they lie in the result."""
     y = a.y.with_scalars_loaded()
-    with runs(k, tasks.first * a.task_size, at_most(tasks.end * a.task_size, a.size), a.extents) as (
-        index,
-        low,
-        high,
-    ):
+    with runs(k, *tasks.span(a.task_size, a.size), a.extents) as (index, low, high):
         line = y.at(*index)
-        vector_loop(
-            k, low, high, lanes, lambda at, width, count: line.moved(at).store(k, width, count), unrolls=False
-        )
+        vector_loop(k, low, high, lanes, lambda i, n, count: line.moved(i).store(k, n, count), unrolls=False)
 
 
 def interleaving(k: Builder, tasks: Tasks, schedule: tuple[int, int], a: ElementwiseArguments) -> None:
-    """For results whose innermost axis has a few `strands`.
-
-    That axis comes first here, and not in `extents`.
-    """
+    """For results with a short innermost axis, such as RGB. That axis is y's first, and not in `extents`."""
     (lanes, members), y = schedule, a.y.with_scalars_loaded()
     interleaved = [member * lanes + lane for lane in range(lanes) for member in range(members)]
-    with runs(k, tasks.first * a.task_size, at_most(tasks.end * a.task_size, a.size), a.extents) as (
-        index,
-        low,
-        high,
-    ):
+    with runs(k, *tasks.span(a.task_size, a.size), a.extents) as (index, low, high):
         lines = [y.at(member, *index) for member in range(members)]
         with k.when(high - low >= lanes), k.loop(low, high, lanes) as element:
-            at = at_most(element, high - lanes)  # The last vector slides back over the one before.
+            at = at_most(element, high - lanes)  # The last vector overlaps the one before.
             values = [line.evaluate(k, [t.moved(at).load(lanes) for t in line.operands]) for line in lines]
             for tensor, vectors in zip(lines[0].results, zip(*values)):
-                tensor.moved(at).data.store(
-                    join([vector.splat(lanes) for vector in vectors]).shuffle(interleaved)
-                )
+                target = tensor.moved(at).data
+                target.store(join([vector.splat(lanes) for vector in vectors]).shuffle(interleaved))
         with k.otherwise(), k.loop(low, high) as at, k.loop(members) as member:
             y.at(member, *index).moved(at).store(k, 1)
 
@@ -61,19 +47,19 @@ class TransposeArguments(NamedTuple):
     grid: Grid  # The outer axes, blocks of rows and blocks of columns.
     rows: Int
     columns: Int
-    row_blocks: Partition  # Of the whole squares. The last block also takes what is left.
+    row_blocks: Partition  # Of the whole tiles. The last block also takes what is left.
     column_blocks: Partition
 
 
 def transposing(k: Builder, tasks: Tasks, side: int, a: TransposeArguments) -> None:
-    """For operands that run along the rows, where the result runs along the columns: by squares."""
+    """For operands whose contiguous axis is not the result's. It transposes tiles of `side` × `side`."""
     y = a.y.with_scalars_loaded()
 
     def span(block: Value, cut: Partition, blocks: Int, length: Int) -> tuple[Value, Value]:
         low, high = cut.span(block)
         return low * side, select(block + 1 == blocks, length, high * side)
 
-    def square(tensor: Tensor) -> list[Value]:
+    def tile(tensor: Tensor) -> list[Value]:
         rows, columns = tensor.strides
         if is_fixed(rows, 1) and not (is_fixed(columns, 0) or is_fixed(columns, 1)):
             transposed = Tensor(tensor.data, (columns, rows))
@@ -86,9 +72,9 @@ def transposing(k: Builder, tasks: Tasks, side: int, a: TransposeArguments) -> N
         left, right = span(column_block, a.column_blocks, a.grid.extents[-1], a.columns)
         plane = y.at(*outer)
         with k.loop(top, bottom, side) as row, k.loop(left, right, side) as column:
-            # The last square slides back over the one before, which the same task has just written.
+            # The last tile overlaps the one before, which the same task has just written.
             here = plane.moved(at_most(row, bottom - side), at_most(column, right - side))
-            squares = [square(tensor) for tensor in here.operands]
+            tiles = [tile(tensor) for tensor in here.operands]
             for i in range(side):
-                for tensor, value in zip(here.results, here.evaluate(k, [rows[i] for rows in squares])):
+                for tensor, value in zip(here.results, here.evaluate(k, [rows[i] for rows in tiles])):
                     tensor.at(i).store(value.splat(side))

@@ -16,7 +16,7 @@ from .kernel import ElementwiseArguments, TransposeArguments, elementwise, inter
 
 # A transposing task covers this many rows and columns: 32 KB of float32 each way, in whole cache lines.
 _BLOCK = 64, 128
-# Weaving unrolls the formula once for each cell of the innermost axis.
+# Interleaving unrolls the formula once for each element of the innermost axis.
 _MOST_INTERLEAVED = 4
 
 

@@ -1,8 +1,8 @@
-"""A product whose result only strips read. It is made in scratch, just before they need it.
+"""Producer fusion: a GEMM writes its result into scratch, just before a depthwise convolution reads it.
 
-Each of the two kernels is called for one task at a time. A task is a *band* of the strips' blocks, for a
-block of the product's panels. Neighbouring bands need some of the same pixels. A thread that goes on from
-one band to the next keeps those, and any other computes them again, with the same result.
+Each of the two kernels is called for one task at a time. A task is a *band* of depthwise blocks, for a block
+of the GEMM's panels. Neighbouring bands share a halo of pixels. A thread that goes on from one band to the
+next keeps the halo, and any other computes it again, with the same result.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from ....lang.builder import Builder, Int, Value, select
 from ....lang.vectors import at_most
 from ...shared.access import Fused, Tensor
 from ..depthwise.kernel import DepthwiseArguments, DepthwiseSchedule, convolve_block
-from ..gemm.kernel import GemmArguments, GemmSchedule, fetch_rows, multiply_block
+from ..gemm.kernel import GemmArguments, GemmSchedule, multiply_block, prefetch_rows
 from ..launch import Tasks
 from ..loops import Grid, Partition, Span, table_row
 
@@ -41,27 +41,21 @@ class Bands(NamedTuple):
     def find(self, task: Value) -> tuple[Value, Span, Band]:
         """The image, the panels and the band."""
         image, panel_block, number = self.grid.coordinates(task)
-        return (
-            image,
-            self.panel_blocks.span(panel_block),
-            Band(*table_row(self.table, number, len(Band._fields))),
-        )
+        panels = self.panel_blocks.span(panel_block)
+        return image, panels, Band(*table_row(self.table, number, len(Band._fields)))
 
 
-class Outputs(NamedTuple):
-    """Where the strips will write.
-
-    They would wait for those lines, and the product has time to fetch them.
-    """
+class OutputPrefetch(NamedTuple):
+    """The depthwise result, which the GEMM prefetches as it computes, so that the stores do not stall."""
 
     y: Tensor  # (image, pixel, channel)
-    each: Int  # Pixels for each tile to fetch.
+    each: Int  # Pixels for each GEMM tile to prefetch.
 
 
 def band_gemm(
-    k: Builder, tasks: Tasks, s: GemmSchedule, arguments: tuple[Bands, GemmArguments, Outputs]
+    k: Builder, tasks: Tasks, s: GemmSchedule, arguments: tuple[Bands, GemmArguments, OutputPrefetch]
 ) -> None:
-    """Its y has no results."""
+    """The producer. Its `y` has no results: they go to scratch."""
     (bands, a, outputs), lanes = arguments, s.tile.lanes
     image, panels, band = bands.find(tasks.first)
     scratch = Tensor(tasks.scratch.viewed_as(a.w.data.storage), (bands.pitch, 1))
@@ -74,7 +68,7 @@ def band_gemm(
     def prefetch(tile: Value, column: Value, columns: int) -> None:
         first = band.first_output + (tile - first_tile) * outputs.each
         y = Fused.writing(outputs.y.at(image).moved(first, column))
-        fetch_rows(k, y, at_most(band.end_output - first, outputs.each), columns)
+        prefetch_rows(k, y, at_most(band.end_output - first, outputs.each), columns)
 
     result = scratch.moved(-band.origin, -panels[0] * s.tile.columns)
     y = a.y.with_scalars_loaded().at(image, 0)._replace(results=(result,))
@@ -85,7 +79,7 @@ def band_gemm(
 def band_depthwise(
     k: Builder, tasks: Tasks, s: DepthwiseSchedule, arguments: tuple[Bands, DepthwiseArguments]
 ) -> None:
-    """Its x is None."""
+    """The consumer. Its `x` is None: it reads the scratch."""
     bands, a = arguments
     image, panels, band = bands.find(tasks.first)
     first, end = (panel * bands.panel_vectors for panel in panels)

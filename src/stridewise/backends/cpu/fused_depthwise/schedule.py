@@ -1,4 +1,4 @@
-"""A step of strips with its producer: how their work is cut into bands."""
+"""A depthwise convolution with its fused GEMM: how their work is cut into bands."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ from ..gemm.schedule import ConvGemm, prefetch_rate
 from ..gemm.tiling import L2_BYTES, LEAST_WORK
 from ..launch import Launch
 from ..loops import Grid, Partition
-from .kernel import Band, Bands, Outputs, band_depthwise, band_gemm
+from .kernel import Band, Bands, OutputPrefetch, band_depthwise, band_gemm
 
 # Where a thread starts, it computes some rows again. An input this many times as tall can spare them.
 _TALL = 24
 
-_Tiles = tuple[int, int]  # A `Cut` of the pixels, on the host.
+_Tiles = tuple[int, int]  # A `Partition` of the pixels, on the host.
 
 
 def launch(step: Step, after: Launch, axes: Sequence[DepthwiseAxis], blocks: Host) -> Launch:
-    """`after` is the launch that the strips would have alone, with their `axes` and table of `blocks`."""
+    """`after` is the depthwise kernel's launch without fusion, with its `axes` and table of `blocks`."""
     (producer,), (down, across) = step.producers, axes
     assert producer.main
     assert producer.prologue
@@ -42,18 +42,15 @@ def launch(step: Step, after: Launch, axes: Sequence[DepthwiseAxis], blocks: Hos
     bands = list(_bands(axes, blocks.tolist(), gemm.tiles, count, 2 * fitting))
 
     grid, panels = (step.shape[0], panel_blocks, count), Partition.of(gemm.panels, panel_blocks)
-    where = Bands(
-        Grid.of(grid), np.array(bands, np.int64), panels, tile.vectors, across.length * pitch, pitch
-    )
+    table = np.array(bands, np.int64)
+    where = Bands(Grid.of(grid), table, panels, tile.vectors, across.length * pitch, pitch)
     y = (*step.epilogue.results, *step.epilogue.sums)[0]
-    outputs = Outputs(
-        Tensor(y, (y.strides[0], y.strides[-1], Fixed(1))),
-        tile.rows // (down.stride * across.stride) if step.epilogue.results and y.strides[1] == 1 else 0,
-    )
+    each = tile.rows // (down.stride * across.stride) if step.epilogue.results and y.strides[1] == 1 else 0
+    outputs = OutputPrefetch(Tensor(y, (y.strides[0], y.strides[-1], Fixed(1))), each)
     rate = prefetch_rate(before.schedule, itemsize, max(1, bands[0].end_tile))
     in_scratch = gemm.y._replace(results=())
-    gemm = gemm._replace(y=in_scratch, prefetch_bytes=rate, prefetch_lead=0, streams=())
-    second = where, after.arguments._replace(x=None, streams=())
+    gemm = gemm._replace(y=in_scratch, prefetch_bytes=rate, prefetch_lead=0, prefetchers=())
+    second = where, after.arguments._replace(x=None, prefetchers=())
     pixels = max(_start(gemm.tiles, band.end_tile) - band.origin for band in bands)
     first = Launch(band_gemm, before.schedule, (where, gemm, outputs), math.prod(grid))
     work = math.prod(grid), pixels * pitch * itemsize
@@ -61,7 +58,7 @@ def launch(step: Step, after: Launch, axes: Sequence[DepthwiseAxis], blocks: Hos
 
 
 def _cuts(step: Step, axes: Sequence[DepthwiseAxis], blocks: int, tile: RegisterTile) -> tuple[int, int, int]:
-    """The blocks of panels, the bands, and the pixels that the second cache holds.
+    """The blocks of panels, the bands, and the pixels that L2 holds.
 
     A tall input is cut into bands of many channels, as the steps around it are. Any other is cut into panels.
     """
@@ -93,15 +90,15 @@ def _bands(
     down, across = axes
     origin = made = 0
     for first, end in itertools.pairwise(len(blocks) * i // count for i in range(count + 1)):
-        lines = blocks[first][0], blocks[end - 1][1]
-        low, high = (row * across.length for row in down.elements_under(*lines))
-        first_tile = end_tile = 0  # For a band that meets no input, and so leaves nothing to the next.
+        rows = blocks[first][0], blocks[end - 1][1]
+        low, high = (row * across.length for row in down.inputs_under(*rows))
+        first_tile = end_tile = 0  # For a band that reads no input, and so leaves nothing to the next.
         if low < high:
             first_tile, end_tile = _tile_of(tiles, low), _tile_of(tiles, high - 1) + 1
         old = origin
         if _start(tiles, end_tile) - origin > capacity:
             origin = _start(tiles, first_tile)
-        outputs = (line * across.outputs for line in lines)
+        outputs = (row * across.outputs for row in rows)
         fresh_tile = min(max(made, first_tile), end_tile)
         yield Band(first, end, first_tile, end_tile, fresh_tile, origin, old, *outputs)
         made = end_tile

@@ -1,7 +1,7 @@
 """Reading and adding at indices along one axis.
 
 Arrays have axes (*outer, the indexed axis, inner). A task is one outer position and a range of the inner
-axis, so no two tasks add to the same cell. An index that is out of range is reported and skipped.
+axis, so no two tasks add to the same element. An index that is out of range is reported and skipped.
 """
 
 from __future__ import annotations

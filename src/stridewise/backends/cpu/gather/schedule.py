@@ -33,18 +33,14 @@ class Indexing(CpuAlgorithm):
         return "scatter" if isinstance(self.indexed, Scatter) else "gather"
 
     def launch(self, step: Step, prologue: Expression) -> Launch:
-        (x,), (indices,), (y,), axis = (
-            prologue.operands,
-            step.weights,
-            step.epilogue.results,
-            self.indexed.axis,
-        )
+        (x,), (indices,), (y,) = prologue.operands, step.weights, step.epilogue.results
+        axis = self.indexed.axis
         count, adds = indices.shape[axis], isinstance(self.indexed, Scatter)
         indexed_shape = (*y.shape[:axis], count, *y.shape[axis + 1 :])
-        spread = broadcast_strides(indices.shape, indices.strides, indexed_shape)
-        indices = MemRef(indices.buffer, indices.offset, y.shape, indices.dtype, spread)
+        index_strides = broadcast_strides(indices.shape, indices.strides, indexed_shape)
+        indices = MemRef(indices.buffer, indices.offset, y.shape, indices.dtype, index_strides)
         order = order_of(y.shape, y.strides)
-        outer = merge_axes(y.shape, (a for a in order if a != axis), [x.strides, spread, y.strides])
+        outer = merge_axes(y.shape, (a for a in order if a != axis), [x.strides, index_strides, y.strides])
         inner = outer.pop() if outer and order.index(outer[-1][-1]) > order.index(axis) else ()
         outer = outer or [()]
 

@@ -1,12 +1,12 @@
 """y[row, column] = sum over depth of x[row, depth] * w[depth, column].
 
-This is the matrix product, and convolution with pixels as rows and output channels as columns. The weights
-are packed in *panels* of a few vectors' width. A *tile* is some rows of one panel, summed in registers: for
-each step of depth it loads the panel's vectors, and multiplies them by one broadcast value of each row.
-A task is a block of tiles by a block of panels.
+This is GEMM, and convolution with pixels as rows and output channels as columns. The weights are packed in
+*panels* of a few vectors' width. The *microkernel*, `_Panel.microkernel`, sums one register *tile*: a few
+rows of one panel. For each step of depth (K) it loads the panel's vectors, and multiplies them by one
+broadcast value of each row. A task is a block of tiles by a block of panels.
 
 Rows are cut into tiles of full height and of one row less, so that 49 rows waste no work on a 50th.
-Only the way to a row's values differs from one use to the next.
+The uses differ only in how they address a row's values.
 """
 
 from __future__ import annotations
@@ -27,10 +27,10 @@ from ...shared.summation import BlockedSums
 from ..launch import Tasks
 from ..loops import Grid, Partition, Prefetcher, Span, unravel, vector_loop
 
-# "rows":    each row is a run of memory.
-# "packed":  likewise, once a block of rows has been unfolded, or its load expression computed, into scratch.
-# "indirect": a row is a run of channels at each tap of a window, or of zeros where the tap is on padding.
-# "offsets": a row is a window with few channels and no padding, read through a table of offsets.
+# "rows":     each row is contiguous.
+# "packed":   likewise, once a block of rows has been packed into scratch, by im2col or through the prologue.
+# "indirect": indirect convolution. A row is the channels at each tap of a window, or zeros on padding.
+# "offsets":  a row is a window with few channels and no padding, read through a table of offsets.
 Addressing = Literal["rows", "packed", "indirect", "offsets"]
 
 
@@ -49,8 +49,8 @@ class GemmSchedule(NamedTuple):
     addressing: Addressing
     has_full_panels: bool
     tail: int  # Columns in a last, narrower panel.
-    unroll: int  # Steps of depth in one turn of the inner loop. It divides the depth.
-    is_long: bool  # Whether the sums need blocks.
+    unroll: int  # Steps of depth in one iteration of the inner loop. It divides the depth.
+    is_long: bool  # Whether the sums need blocked summation.
 
 
 class WindowAxis(NamedTuple):
@@ -79,42 +79,39 @@ class GemmArguments(NamedTuple):
     prefetch_bytes: Int  # Of the next panel, for every second step of depth.
     windows: tuple[WindowAxis, ...]
     table: Any  # Zeros for "indirect", and the offsets for "offsets".
-    streams: tuple[
-        tuple[Tensor, Prefetcher], ...
-    ]  # Axes (*outer, row). A block fetches what the next will need.
+    prefetchers: tuple[tuple[Tensor, Prefetcher], ...]  # Axes (*outer, row). They fetch for the next block.
     last_lanes: Int | None  # Of the tail's last vector, where the schedule has rounded them up.
-    fetched_rows: Int = 0  # Where blocks are no runs of memory, each tile prefetches for its own epilogue.
+    fetched_rows: Int = 0  # Where a block is not contiguous, each tile prefetches for its own epilogue.
     prefetch_lead: Int = 0  # Weights for each tile, where a panel's tasks share out fetching the next.
-    channels: Int = 0  # At each tap of a window that is staged.
+    channels: Int = 0  # At each tap of a window in im2col.
 
 
 def gemm(k: Builder, tasks: Tasks, schedule: GemmSchedule, a: GemmArguments) -> None:
     source, epilogue = a.x, a.y.with_scalars_loaded()
-    staged = k.variable(-1)
+    packed_block = k.variable(-1)
     with k.loop(tasks.first, tasks.end) as task:
         *outer, tile_block, panel_block = a.grid.coordinates(task)
         first_tile, end_tile = a.tile_blocks.span(tile_block)
-        w, y = a.w.at(*outer), epilogue.for_part(tile_block).at(*outer)
+        w, y = a.w.at(*outer), epilogue.for_split(tile_block).at(*outer)
         x = source.at(*outer).operands[0]
         if schedule.addressing == "packed":
             top, bottom = a.tiles.start(first_tile), a.tiles.start(end_tile)
             x = Tensor(tasks.scratch.viewed_as(w.data.storage), (a.depth, 1)).moved(-top)
             block = task - panel_block * a.grid.steps[-1]
-            with k.when(block != staged.value):  # The tasks of one claim often share their rows.
-                staged.value = block
-                _stage(k, a, source.at(*outer), x, top, bottom, schedule.tile.lanes)
+            with k.when(block != packed_block.value):  # Consecutive tasks often share their rows.
+                packed_block.value = block
+                _pack_rows(k, a, source.at(*outer), x, top, bottom, schedule.tile.lanes)
 
         row = a.tiles.start(first_tile)
-        fetched = [k.variable((t.at(*outer, row).data + stream.lead).address) for t, stream in a.streams]
+        fetched = [k.variable((t.at(*outer, row).data + p.lead).address) for t, p in a.prefetchers]
 
         def prefetch(tile: Value, column: Value, columns: int) -> None:
-            for position, (_, stream) in zip(fetched, a.streams):
-                stream.advance(position)
-            fetch_rows(k, y.moved(a.tiles.start(tile), column), a.fetched_rows, columns)
+            for position, (_, prefetcher) in zip(fetched, a.prefetchers):
+                prefetcher.advance(position)
+            prefetch_rows(k, y.moved(a.tiles.start(tile), column), a.fetched_rows, columns)
 
-        multiply_block(
-            k, schedule, a, (x, w, y), (first_tile, end_tile), a.panel_blocks.span(panel_block), prefetch
-        )
+        panels = a.panel_blocks.span(panel_block)
+        multiply_block(k, schedule, a, (x, w, y), (first_tile, end_tile), panels, prefetch)
 
 
 def multiply_block(
@@ -126,10 +123,7 @@ def multiply_block(
     panels: Span,
     prefetch: Callable[[Value, Value, int], None],
 ) -> None:
-    """`arrays` are x, w and y without their outer axes.
-
-    Each tile first calls `prefetch(tile, column, columns)`.
-    """
+    """`arrays` are x, w and y less their outer axes. Each tile calls `prefetch(tile, column, columns)`."""
     (x, w, y), (first_panel, end_panel) = arrays, panels
 
     def run_panel(number: Value, columns: int, last: Int | None = None) -> None:
@@ -139,7 +133,7 @@ def multiply_block(
             row, rows = a.tiles.start(tile), a.tiles.length(tile)
             prefetch(tile, number * schedule.tile.columns, columns)
             here = y.moved(row, number * schedule.tile.columns)
-            here.store_tile(k, panel.times(x, row, rows), rows, columns, tile == tiles[0], last)
+            here.store_tile(k, panel.microkernel(x, row, rows), rows, columns, tile == tiles[0], last)
 
     if schedule.has_full_panels:
         with k.loop(first_panel, at_most(end_panel, a.panels - bool(schedule.tail))) as number:
@@ -149,7 +143,7 @@ def multiply_block(
             run_panel(end_panel - 1, schedule.tail, a.last_lanes)
 
 
-def fetch_rows(k: Builder, y: Fused, rows: Int, columns: int) -> None:
+def prefetch_rows(k: Builder, y: Fused, rows: Int, columns: int) -> None:
     """Prefetches what an epilogue will write and read."""
     with k.loop(rows) as row:
         for number, tensor in enumerate((*y.results, *y.along_rows)):
@@ -157,13 +151,15 @@ def fetch_rows(k: Builder, y: Fused, rows: Int, columns: int) -> None:
                 tensor.moved(row, column).data.prefetch(to_write=number < len(y.results))
 
 
-def _stage(
+def _pack_rows(
     k: Builder, a: GemmArguments, source: Fused, x: Tensor, top: Value, bottom: Value, lanes: int
 ) -> None:
-    def copy(target: Tensor, elements: Fused | None, length: Int) -> None:
+    """Copies rows into `x`. With windows this is im2col."""
+
+    def copy(target: Tensor, values: Fused | None, length: Int) -> None:
         def vector(at: Value, width: int, count: Value | None) -> None:
             zero = k.convert(0, Type(target.data.storage, width))
-            target.moved(at).store(elements.moved(at).load(k, width, count) if elements else zero, count)
+            target.moved(at).store(values.moved(at).load(k, width, count) if values else zero, count)
 
         vector_loop(k, k.convert(0), k.convert(length), lanes, vector)
 
@@ -173,11 +169,10 @@ def _stage(
             return
         origins = _window_origins(row, k.convert(1), 1, a.windows)
         with _taps(k, a.windows, source.operands[0].strides, origins) as (tap, offset, (is_inside,)):
-            elements = Tensor(
-                source.at(*origins[0]).operands[0].data + offset, source.operands[0].strides[-1:]
-            )
+            data = source.at(*origins[0]).operands[0].data + offset
+            pixel = Tensor(data, source.operands[0].strides[-1:])
             with k.when(is_inside):
-                copy(x.at(row).moved(tap * a.channels), Fused.reading(elements), a.channels)
+                copy(x.at(row).moved(tap * a.channels), Fused.reading(pixel), a.channels)
             with k.otherwise():
                 copy(x.at(row).moved(tap * a.channels), None, a.channels)
 
@@ -191,8 +186,8 @@ class _Panel:
     columns: int
     ahead: Variable  # How far the next panel has been prefetched, a little by each tile of this one.
 
-    def times(self, x: Tensor, row: Value, rows: Value) -> list[list[Value]]:
-        """One tile. Rows that it lacks read the last one that it has."""
+    def microkernel(self, x: Tensor, row: Value, rows: Value) -> list[list[Value]]:
+        """Sums one tile in registers. In a short tile, the missing rows point at the last real one."""
         k, a, tile = self.k, self.a, self.schedule.tile
         # Half a vector takes half the time on cores that split the widest in two.
         left = range(self.columns, 0, -tile.lanes)
@@ -237,22 +232,21 @@ class _Panel:
         with sums.loop(a.depth, unroll) as first:
             for step in range(unroll):
                 if tile.rows > 1 and step % 2 == 0:
-                    fetch(self.ahead, a.prefetch_bytes)
+                    prefetch_line(self.ahead, a.prefetch_bytes)
                 at = (a.table + first + step).load() if addressing == "offsets" else (first + step) * stride
-                add_step(
-                    totals, [start + at for start in starts], w + first * tile.columns + step * tile.columns
-                )
+                values = [start + at for start in starts]
+                microkernel_step(totals, values, w + first * tile.columns + step * tile.columns)
 
 
-def fetch(position: Variable, step: Int) -> None:
-    """Prefetches the line at an address, and moves that on by so many bytes."""
+def prefetch_line(position: Variable, step: Int) -> None:
+    """Prefetches the cache line at an address, and moves that on by so many bytes."""
     ahead = Pointer(position.value, "uint8")
     ahead.prefetch()
     position.value = (ahead + step).address
 
 
-def add_step(totals: Sequence[Sequence[Variable]], values: Sequence[Pointer], w: Pointer) -> None:
-    """One step of depth: a value of each row, times the panel's vectors."""
+def microkernel_step(totals: Sequence[Sequence[Variable]], values: Sequence[Pointer], w: Pointer) -> None:
+    """One step of depth, a rank-1 update: a value of each row times the panel's vectors."""
     lanes = totals[0][0].value.type.lanes
     weights = [(w + i * lanes).load(total.value.type.lanes) for i, total in enumerate(totals[0])]
     for line, place in zip(totals, values):
@@ -262,7 +256,7 @@ def add_step(totals: Sequence[Sequence[Variable]], values: Sequence[Pointer], w:
 
 
 def _window_origins(row: Value, rows: Value, height: int, windows: Sequence[WindowAxis]) -> list[list[Value]]:
-    """For each row of a tile, the input cell under its window's first tap. It divides once, then counts."""
+    """For each row of a tile, the input pixel under its window's first tap. It divides once, then counts."""
     pixel, origins = unravel(row, [axis.outputs for axis in windows]), []
     for i in range(height):
         origins.append([p * axis.stride - axis.before for p, axis in zip(pixel, windows)])
@@ -285,8 +279,8 @@ def _taps(
     *outer, axis = windows
     with _taps(k, outer, strides, origins) as (tap, offset, inside), k.loop(axis.size) as position:
         shift = position * axis.dilation
-        elements = [origin[len(outer)] + shift for origin in origins]
-        inside = [ok & element.within(axis.length) for ok, element in zip(inside, elements)]
+        indices = [origin[len(outer)] + shift for origin in origins]
+        inside = [ok & index.within(axis.length) for ok, index in zip(inside, indices)]
         yield position + axis.size * tap, shift * strides[len(outer)] + offset, inside
 
 

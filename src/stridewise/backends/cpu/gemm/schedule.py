@@ -1,4 +1,4 @@
-"""Matrix products, and convolutions whose groups are at least a vector wide."""
+"""GEMM for matrix products, and for convolutions whose groups are at least a vector wide."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Gemm(CpuAlgorithm):
 
     def takes_prologue(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         if _divides_weights(node) and node.inputs[1].nbytes > L2_BYTES:
-            return False  # Each task would stage the same rows again.
+            return False  # Each task would pack the same rows again.
         along_depth = all(strides[self.column_axis] in (0, 1) for strides in operands)
         return not self.windows and along_depth and self.takes_epilogue(node, operands)
 
@@ -57,21 +57,18 @@ class Gemm(CpuAlgorithm):
         return True
 
     def _runs(self, step: Step, arrays: list[Strides], stack: Strides) -> tuple[list[Run], Run]:
-        """The axes that tasks run over, and those that are rows: as many as meet the same weights."""
+        """The axes that tasks run over, and those that are rows: as many as share the same weights."""
         axes = [axis for axis in range(len(step.shape)) if axis != self.column_axis % len(step.shape)]
         outer = merge_axes(step.shape, axes, [stack, *arrays])
         rows = outer.pop() if outer and not stack[outer[-1][-1]] else ()
         return outer or [()], rows
 
-    def _blocks(self, node: Node, products: int, rows: int) -> Blocks:
+    def _blocks(self, node: Node, batch: int, rows: int) -> Blocks:
         x, w = node.inputs
-        products *= self.groups
-        row_bytes = (
-            w.shape[-2] * x.dtype.itemsize
-            if self.addressing == "packed"
-            else max(x.nbytes // (products * rows), 1)
-        )
-        return cut_blocks(self.tile, products, rows, row_bytes, w.shape[-2], w.shape[-3], x.dtype.itemsize)
+        batch *= self.groups
+        is_packed = self.addressing == "packed"
+        row_bytes = w.shape[-2] * x.dtype.itemsize if is_packed else max(x.nbytes // (batch * rows), 1)
+        return cut_blocks(self.tile, batch, rows, row_bytes, w.shape[-2], w.shape[-3], x.dtype.itemsize)
 
     def launch(self, step: Step, prologue: Expression) -> Launch:
         assert step.main
@@ -103,18 +100,18 @@ class Gemm(CpuAlgorithm):
             order = [group, panel_block, *images, tile_block]
 
         is_scattered = panel_blocks * self.groups > 1
-        is_far = math.prod(step.shape) * x.dtype.itemsize >= PREFETCHED_BYTES
+        exceeds_l2 = math.prod(step.shape) * x.dtype.itemsize >= PREFETCHED_BYTES
 
-        def stream(array: MemRef, is_input: bool) -> tuple[Tensor, Prefetcher]:
+        def prefetcher(array: MemRef, is_input: bool) -> tuple[Tensor, Prefetcher]:
             *_, row = along = strides(array, is_input)[: len(outer) + 2]
-            is_run = 0 < row <= (channels if is_input else columns) and not (is_input and self.windows)
-            is_fetched = is_run and array.nbytes >= PREFETCHED_BYTES and not is_scattered
+            is_contiguous = 0 < row <= (channels if is_input else columns) and not (is_input and self.windows)
+            is_fetched = is_contiguous and array.nbytes >= PREFETCHED_BYTES and not is_scattered
             each = ceil_div(row * array.dtype.itemsize * ceil_div(rows, tiles), w.shape[-3])
             lead = row * ceil_div(rows, tile_blocks)
             return Tensor(array, tuple(map(int, along))), Prefetcher(lead, each * is_fetched)
 
         full = [array for array in step.epilogue.operands if stride_along(array, row_run)]
-        outputs = [stream(array, False) for array in (*step.epilogue.results, *full)]
+        outputs = [prefetcher(array, False) for array in (*step.epilogue.results, *full)]
         tail, last_lanes = tail_of(tile, columns)
         unroll, is_long = unroll_for(tile, depth), w.shape[-2] > MOST_TERMS
         schedule = GemmSchedule(tile, addressing, columns >= tile.columns, tail, unroll, is_long)
@@ -133,13 +130,13 @@ class Gemm(CpuAlgorithm):
             prefetch_lead=w.strides[-3] // tiles if by_panel else 0,
             windows=tuple(map(WindowAxis.of, self.windows)),
             table=table,
-            streams=(stream(prologue.operands[0], True), *outputs),
+            prefetchers=(prefetcher(prologue.operands[0], True), *outputs),
             last_lanes=last_lanes,
             channels=channels,
-            fetched_rows=tile.rows if is_scattered and is_far else 0,
+            fetched_rows=tile.rows if is_scattered and exceeds_l2 else 0,
         )
-        staged_rows = ceil_div(tiles, tile_blocks) * tile.rows if addressing == "packed" else 0
-        scratch = staged_rows * depth * x.dtype.itemsize
+        packed_rows = ceil_div(tiles, tile_blocks) * tile.rows if addressing == "packed" else 0
+        scratch = packed_rows * depth * x.dtype.itemsize
         return Launch(gemm, schedule, arguments, math.prod(grid), scratch, flushes_denormals=True)
 
 
@@ -167,7 +164,7 @@ def _divides_weights(node: Node) -> bool:
 
 
 def prefetch_rate(schedule: GemmSchedule, itemsize: int, tiles: int) -> int:
-    """So that a block of that many tiles fetches the next panel once."""
+    """So that a block of that many tiles prefetches the next panel once."""
     return min(CACHE_LINE, ceil_div(min(schedule.unroll, 2) * schedule.tile.columns * itemsize, tiles))
 
 
@@ -192,7 +189,7 @@ def pack(w: Node, stack: int, tile: RegisterTile) -> Node:
         packed = in_order(in_panels(w))
     else:  # Only the last panel is copied twice.
         split = full * tile.columns
-        parts = [in_panels(cut(w, {stack: elements})) for elements in (range(split), range(split, columns))]
+        parts = [in_panels(cut(w, {stack: span})) for span in (range(split), range(split, columns))]
         shape = (*w.shape[:stack], full + 1, *depth, tile.columns)
         spans = (range(full), range(full, full + 1))
         regions = [tuple(span if a == stack else range(n) for a, n in enumerate(shape)) for span in spans]
@@ -210,29 +207,25 @@ def lower_matmul(node: Node) -> Node:
     tile = choose_tile(columns, lanes_for(node.dtype))
     w = reshape(transpose(b, (*range(len(stack)), b.ndim - 1, b.ndim - 2)), (*stack, 1, columns, depth))
     w = pack(w, len(stack) + 1, tile)
-    # Rows are read value by value, so any strides do. But a value a cache line is too slow to repeat.
+    # Rows are read value by value, so any strides do. But a cache line for each is too slow to repeat.
     a = broadcast(a if a.strides[-1] == 1 or w.shape[-3] == 1 else in_order(a), (*node.shape[:-1], depth))
     return apply(Gemm(*standing_for(node), tile), a, broadcast(w, (*node.shape[:-2], *w.shape[-4:])))
 
 
-def lower_conv(node: Node, conv: Conv, unfolds: bool = False) -> Node:
-    """With `unfolds`, each task copies its windows into scratch as the rows of a matrix."""
+def lower_conv(node: Node, conv: Conv, im2col: bool = False) -> Node:
+    """With `im2col`, each task packs its windows into scratch as the rows of a matrix."""
     x, w = node.inputs
     tile = choose_tile(w.shape[0] // conv.groups, lanes_for(node.dtype))
     algorithm = ConvGemm(*standing_for(node, channels_last(node.ndim)), tile, conv.groups)
     if all(window.size == 1 and window.padded == window.length for window in conv.windows):
         # A stride only picks pixels. Gathered first, they fill the cache's sets evenly and need no taps.
-        x = with_channels_inside(
-            cut(x, {i: range(0, a.length, a.stride) for i, a in enumerate(conv.windows, 2)})
-        )
+        strided = {axis: range(0, a.length, a.stride) for axis, a in enumerate(conv.windows, 2)}
+        x = with_channels_inside(cut(x, strided))
         if not has_even_pixels(x.shape, [x.strides]):
             x = in_order(x, channels_last(x.ndim))
-    elif unfolds or w.shape[1] >= _FEW_CHANNELS or not _pads_cheaply(x, conv.windows):
-        addressing: Addressing = "packed" if unfolds else "indirect"
-        x, algorithm = (
-            with_channels_inside(x),
-            replace(algorithm, addressing=addressing, windows=conv.windows),
-        )
+    elif im2col or w.shape[1] >= _FEW_CHANNELS or not _pads_cheaply(x, conv.windows):
+        x = with_channels_inside(x)
+        algorithm = replace(algorithm, addressing="packed" if im2col else "indirect", windows=conv.windows)
     else:
         x, windows = padded_windows(x, conv.windows)
         algorithm = replace(algorithm, addressing="offsets", windows=windows)

@@ -1,4 +1,4 @@
-"""The sizes of a product's tiles, which follow the registers, and of its tasks, which follow the caches."""
+"""GEMM blocking: the microkernel's tile follows the registers, and a task's block follows the caches."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from .kernel import RegisterTile
 _MOST_ROWS = 8
 # Two fused multiply-add pipes with a latency of four cycles need this many independent sums.
 SUMS_IN_FLIGHT = 8
-# What a task may keep in the first and in the second cache: half of the smallest in current CPUs.
+# What a task may keep in L1 and in L2: half of the smallest in current CPUs.
 L1_BYTES, L2_BYTES = 16 << 10, 128 << 10
-# An array this large comes from beyond the second cache.
+# An array this large comes from beyond L2.
 PREFETCHED_BYTES = 1 << 20
 # Vector multiply-adds in the smallest task, about 2 µs.
 LEAST_WORK = 12_000
@@ -31,10 +31,7 @@ def tiles_for(columns: int, lanes: int) -> list[RegisterTile]:
     """
     registers = isa.current().registers
     widths = range(1, min(ceil_div(columns, lanes), 3 if registers < 32 else 4) + 1)
-    return [
-        RegisterTile(min(_MOST_ROWS, (registers - vectors - 1) // vectors), vectors, lanes)
-        for vectors in widths
-    ]
+    return [RegisterTile(min(_MOST_ROWS, (registers - n - 1) // n), n, lanes) for n in widths]
 
 
 def step_cost(rows: int, vectors: int) -> float:
@@ -55,7 +52,7 @@ def choose_tile(columns: int, lanes: int) -> RegisterTile:
 
 
 def unroll_for(tile: RegisterTile, depth: int) -> int:
-    """Four steps a turn make the loop's own instructions a twentieth of the rest.
+    """Unrolling by four makes the loop's own instructions a twentieth of the rest.
 
     A tile of 32 registers hides them anyway, and LLVM would spill its sums to hasten the next loads.
     """
@@ -65,7 +62,7 @@ def unroll_for(tile: RegisterTile, depth: int) -> int:
 
 
 def odd_lines(elements: int, itemsize: int) -> int:
-    """A pitch for rows of that many cells, which spreads them evenly over the cache's sets."""
+    """A pitch for rows of that many elements, which spreads them evenly over the cache's sets."""
     return (ceil_div(elements * itemsize, CACHE_LINE) | 1) * CACHE_LINE // itemsize
 
 
@@ -77,18 +74,18 @@ class Blocks(NamedTuple):
 
 
 def cut_blocks(
-    tile: RegisterTile, products: int, rows: int, row_bytes: int, depth: int, panels: int, itemsize: int
+    tile: RegisterTile, batch: int, rows: int, row_bytes: int, depth: int, panels: int, itemsize: int
 ) -> Blocks:
-    """Cuts each of several products into tasks. A row adds `row_bytes` to what a block of them reads."""
+    """Cuts each GEMM of a batch into tasks. A row adds `row_bytes` to what a block of them reads."""
     tile = tile._replace(rows=1) if rows == 1 else tile
     tiles, weight_bytes = ceil_div(rows, tile.rows), panels * depth * tile.columns * itemsize
-    # Small weights stay in the second cache while a few rows in the first meet them all. Large ones come
-    # from memory, so as many rows as the second cache holds share the cost of fetching each panel.
+    # Small weights stay in L2, and a few rows in L1 are multiplied by them all. Large ones come from memory,
+    # so as many rows as L2 holds share the cost of fetching each panel.
     budget = L1_BYTES if weight_bytes <= L2_BYTES else L2_BYTES
-    block_rows = min(budget // row_bytes, MOST_TERMS)  # A side sum adds up a block's rows.
+    block_rows = min(budget // row_bytes, MOST_TERMS)  # A fused reduction adds up a block's rows.
     tile_blocks = ceil_div(tiles, max(1, block_rows // tile.rows))
     work = tiles * panels * depth * max(tile.rows * tile.vectors, SUMS_IN_FLIGHT)
-    wanted = max(1, min(ceil_div(MANY_TASKS, products), work // LEAST_WORK))
+    wanted = max(1, min(ceil_div(MANY_TASKS, batch), work // LEAST_WORK))
     if weight_bytes > min(rows * row_bytes, L2_BYTES):
         panel_blocks = min(panels, ceil_div(wanted, tile_blocks))
         return Blocks(tile, tiles, min(tiles, max(tile_blocks, wanted // panel_blocks)), panel_blocks)

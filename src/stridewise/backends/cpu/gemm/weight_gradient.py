@@ -1,8 +1,8 @@
-"""The weight gradient of wide groups, as a product.
+"""The weight gradient of wide groups, as a GEMM.
 
 dw[c, t, o] = sum over pixels p of x[c, p + t] * dy[p, o]: each (channel, tap) is a row, the pixels are the
-depth, and dy is packed as the weights would be. The pixels are cut into equal parts that fit the cache, each
-a product of its own, and a later step adds those up.
+depth, and dy is packed as the weights would be. It is split-K: the pixels are cut into equal *splits* that
+fit the cache, each a GEMM of its own, and a later step adds those up.
 """
 
 from __future__ import annotations
@@ -32,19 +32,19 @@ from .kernel import GemmArguments, GemmSchedule, RegisterTile, WindowAxis, gemm
 from .schedule import pack, prefetch_rate
 from .tiling import L2_BYTES, PREFETCHED_BYTES, choose_tile, cut_blocks, tail_of, unroll_for
 
-# Each part has a whole set of weights. Together they may take this much memory.
+# Each split has a whole set of weights. Together they may take this much memory.
 _MOST_PARTIAL_BYTES = 64 << 20
 
 
 class WeightGradientGemm(CpuAlgorithm):
-    """Inputs: x with its padding, and dy as (*part, group, panel, pixel, column).
+    """Inputs: x with its padding, and dy as (*split, group, panel, pixel, column).
 
-    The result is (part, group, row, output).
+    The result is (split, group, row, output).
     """
 
     windows: Windows
     tile: RegisterTile
-    part: Shape  # Images, and outputs along each spatial axis.
+    split: Shape  # Images, and outputs along each spatial axis.
 
     @property
     def name(self) -> str:
@@ -55,11 +55,11 @@ class WeightGradientGemm(CpuAlgorithm):
         (*counts, _, panels, depth, _), itemsize = dy.shape, x.dtype.itemsize
         channels, (image, channel, *spatial) = x.shape[1] // groups, x.strides
         steps = [image, *(stride * window.stride for stride, window in zip(spatial, self.windows))]
-        offsets: Host = functools.reduce(np.add.outer, [np.arange(n) * s for n, s in zip(self.part, steps)])
+        offsets: Host = functools.reduce(np.add.outer, [np.arange(n) * s for n, s in zip(self.split, steps)])
 
         def x_strides(_: MemRef) -> Strides:
             taps = (stride * window.dilation for stride, window in zip(spatial, self.windows))
-            return *(n * s for n, s in zip(self.part, steps)), channels * channel, channel, *taps, 1
+            return *(n * s for n, s in zip(self.split, steps)), channels * channel, channel, *taps, 1
 
         def y_strides(array: MemRef) -> Strides:
             return *(step * array.strides[0] for step in dense_strides(tuple(counts))), *array.strides[1:]
@@ -70,11 +70,11 @@ class WeightGradientGemm(CpuAlgorithm):
         )
         grid, unroll = (*counts, groups, tile_blocks, panel_blocks), unroll_for(tile, depth)
         sizes = (channels, *(window.size for window in self.windows))
-        # Where a part of x is one run of memory, each block of rows fetches its share of the next.
+        # Where a split of x is contiguous, each block of rows fetches its share of the next.
         elements = depth * channels
-        is_run = groups * panel_blocks == 1 == channel and x.nbytes >= PREFETCHED_BYTES
-        share = elements // rows if is_run and all(window.is_pointwise for window in self.windows) else 0
-        stream = Prefetcher(elements, ceil_div(share * itemsize * ceil_div(rows, tiles), panels))
+        is_contiguous = groups * panel_blocks == 1 == channel and x.nbytes >= PREFETCHED_BYTES
+        share = elements // rows if is_contiguous and all(w.is_pointwise for w in self.windows) else 0
+        prefetcher = Prefetcher(elements, ceil_div(share * itemsize * ceil_div(rows, tiles), panels))
         tail, last_lanes = tail_of(tile, outputs)
         schedule = GemmSchedule(tile, "offsets", outputs >= tile.columns, tail, unroll, depth > MOST_TERMS)
         arguments = GemmArguments(
@@ -90,7 +90,7 @@ class WeightGradientGemm(CpuAlgorithm):
             prefetch_bytes=prefetch_rate(schedule, itemsize, tiles // tile_blocks),
             windows=tuple(WindowAxis(size, size, Fixed(1), Fixed(1), Fixed(1), Fixed(0)) for size in sizes),
             table=offsets.ravel().astype(np.int64),
-            streams=((Tensor(x, (*x_strides(x)[: len(counts) + 1], share)), stream),),
+            prefetchers=((Tensor(x, (*x_strides(x)[: len(counts) + 1], share)), prefetcher),),
             last_lanes=last_lanes,
         )
         return Launch(gemm, schedule, arguments, math.prod(grid), flushes_denormals=True)
@@ -114,41 +114,38 @@ def _summed(x: Node, dy: Node, windows: Windows, groups: int, title: str) -> Nod
     """As (group, row, output)."""
     images, channels, *spatial = dy.shape
     tile, lengths = choose_tile(channels // groups, lanes_for(x.dtype)), (images, *spatial)
-    most = L2_BYTES // (tile.columns * x.dtype.itemsize)  # Pixels in a panel that the second cache holds.
-    part = tuple(_equal_part(n, most // math.prod(lengths[i + 1 :])) for i, n in enumerate(lengths))
-    counts = tuple(length // size for length, size in zip(lengths, part))
+    most = L2_BYTES // (tile.columns * x.dtype.itemsize)  # Pixels in a panel that L2 holds.
+    split = tuple(_split_size(n, most // math.prod(lengths[i + 1 :])) for i, n in enumerate(lengths))
+    counts = tuple(length // size for length, size in zip(lengths, split))
     rows = x.shape[1] // groups * math.prod(window.size for window in windows)
     is_large = math.prod(counts) * rows * channels * x.dtype.itemsize > _MOST_PARTIAL_BYTES
 
-    # What is left over from equal parts is a sum of its own. So is each half of too many parts.
-    for axis, length, size, count in zip((0, *range(2, dy.ndim)), lengths, part, counts):
+    # What is left over from equal splits is a sum of its own. So is each half of too many splits.
+    for axis, length, size, count in zip((0, *range(2, dy.ndim)), lengths, split, counts):
         if length % size or (is_large and count > 1):
             edge = (count if length % size else count // 2) * size
-            halves = (
-                _slices(x, dy, windows, axis, elements) for elements in (range(edge), range(edge, length))
-            )
+            halves = (_slices(x, dy, windows, axis, span) for span in (range(edge), range(edge, length)))
             return elementwise("add", *(_summed(*half, groups, title) for half in halves))
 
     # dy's axes become (count, size) pairs, with the channels' (group, output) second.
-    pairs = [(counts[0], part[0]), (groups, channels // groups), *zip(counts[1:], part[1:])]
+    pairs = [(counts[0], split[0]), (groups, channels // groups), *zip(counts[1:], split[1:])]
     packed, pixels = reshape(dy, [n for pair in pairs for n in pair]), (0, *range(4, 2 * dy.ndim, 2))
     packed = pack(transpose(packed, (*pixels, 2, 3, *(axis + 1 for axis in pixels))), len(pixels) + 1, tile)
     result = Spec.dense((math.prod(counts), groups, rows, channels // groups), x.dtype)
-    return sum_splits(
-        apply(WeightGradientGemm(title, 2 * dy.size * rows, result, windows, tile, part), x, packed)
-    )
+    algorithm = WeightGradientGemm(title, 2 * dy.size * rows, result, windows, tile, split)
+    return sum_splits(apply(algorithm, x, packed))
 
 
-def _equal_part(count: int, most: int) -> int:
+def _split_size(count: int, most: int) -> int:
     """A divisor of `count` that is near `most` if there is one, and otherwise `most`."""
     most = max(1, min(most, count))
     return next((size for size in range(most, most // 2, -1) if count % size == 0), most)
 
 
-def _slices(x: Node, dy: Node, windows: Windows, axis: int, elements: range) -> tuple[Node, Node, Windows]:
+def _slices(x: Node, dy: Node, windows: Windows, axis: int, outputs: range) -> tuple[Node, Node, Windows]:
     if axis == 0:
-        return cut(x, {0: elements}), cut(dy, {0: elements}), windows
+        return cut(x, {0: outputs}), cut(dy, {0: outputs}), windows
     window = windows[axis - 2]
-    under = range(elements.start * window.stride, elements[-1] * window.stride + window.reach)
+    under = range(outputs.start * window.stride, outputs[-1] * window.stride + window.reach)
     windows = (*windows[: axis - 2], replace(window, length=len(under)), *windows[axis - 1 :])
-    return cut(x, {axis: under}), cut(dy, {axis: elements}), windows
+    return cut(x, {axis: under}), cut(dy, {axis: outputs}), windows

@@ -1,8 +1,8 @@
 """y[row, column] = sum over pixels of narrow[pixel, row] * wide[pixel, column].
 
 This is the weight gradient of a pointwise convolution on channels-last arrays. Both are far larger than the
-result, so neither is packed in memory. A task *stages* a chunk of its pixels in scratch, the wide array
-through its load expression, and adds the chunk's outer products to its own block of a partial result.
+result, so neither is packed as a whole. A task *packs* a chunk of its pixels into scratch, the wide array
+through its prologue, and adds the chunk's outer products to its own block of one split's result (split-K).
 Results are padded to whole tiles, and what the padding holds means nothing.
 """
 
@@ -17,7 +17,7 @@ from ....lang.memory import Pointer
 from ....lang.program import Type
 from ....lang.vectors import at_most
 from ...shared.access import Fused, Tensor
-from ..gemm.kernel import RegisterTile, add_step, fetch
+from ..gemm.kernel import RegisterTile, microkernel_step, prefetch_line
 from ..launch import Tasks
 from ..loops import Grid, Partition, runs, unravel, vector_loop
 
@@ -27,45 +27,45 @@ class OuterOperand(NamedTuple):
 
     source: Fused  # Axes (*pixel, channel).
     channels: Int
-    blocks: Partition  # Of tiles, along this side.
-    staged_at: Int
-    pitch: Int  # Between the staged pixels.
+    blocks: Partition  # Of tiles, along this operand's channels.
+    packed_at: Int
+    pitch: Int  # Between the packed pixels.
 
 
 class OuterArguments(NamedTuple):
     narrow: OuterOperand
     wide: OuterOperand
-    y: Tensor  # (part, row, column)
-    grid: Grid  # (part, block of rows, block of columns)
+    y: Tensor  # (split, row, column)
+    grid: Grid  # (split, block of rows, block of columns)
     pixels: tuple[Int, ...]
     chunks: Partition
-    parts: Partition  # Of chunks.
+    splits: Partition  # Of chunks.
 
 
 class _Block(NamedTuple):
-    """A task's channels of one side."""
+    """A task's channels of one operand."""
 
     source: Fused
     first: Value
     width: Value
-    staged: Tensor
+    packed: Tensor
 
     @staticmethod
-    def of(side: OuterOperand, number: Value, each: int, scratch: Pointer) -> _Block:
-        first, end = (tile * each for tile in side.blocks.span(number))
-        source = side.source.with_scalars_loaded()
+    def of(operand: OuterOperand, number: Value, each: int, scratch: Pointer) -> _Block:
+        first, end = (tile * each for tile in operand.blocks.span(number))
+        source = operand.source.with_scalars_loaded()
         source = source.moved(*[0] * (len(source.operands[0].strides) - 1), first)
-        staged = Tensor(scratch + side.staged_at, (side.pitch, 1))
-        return _Block(source, first, at_most(end, side.channels) - first, staged)
+        packed = Tensor(scratch + operand.packed_at, (operand.pitch, 1))
+        return _Block(source, first, at_most(end, operand.channels) - first, packed)
 
-    def stage(self, k: Builder, pixels: Sequence[Int], top: Value, bottom: Value, lanes: int) -> None:
+    def pack(self, k: Builder, pixels: Sequence[Int], top: Value, bottom: Value, lanes: int) -> None:
         row = k.variable(0)
         with runs(k, top, bottom, pixels) as (index, low, high), k.loop(low, high) as pixel:
-            elements, target = self.source.at(*index, pixel), self.staged.at(row.value)
+            source, target = self.source.at(*index, pixel), self.packed.at(row.value)
             row.value += 1
 
             def vector(at: Value, width: int, count: Value | None) -> None:
-                target.moved(at).store(elements.moved(at).load(k, width, count))
+                target.moved(at).store(source.moved(at).load(k, width, count))
 
             vector_loop(k, k.convert(0), self.width, lanes, vector)
 
@@ -82,18 +82,18 @@ def outer_products(k: Builder, tasks: Tasks, schedule: tuple[RegisterTile, int],
         fetched = [(k.variable(t.data.address), t.strides[0] * t.data.itemsize) for t in ahead]
         with k.loop(depth) as pixel:
             for position, step in fetched:
-                fetch(position, step)
-            add_step(totals, [values.at(pixel).data + i for i in range(tile.rows)], w.at(pixel).data)
+                prefetch_line(position, step)
+            microkernel_step(totals, [values.at(pixel).data + i for i in range(tile.rows)], w.at(pixel).data)
 
     with k.loop(tasks.first, tasks.end) as task:
-        part, row_block, column_block = a.grid.coordinates(task)
+        split, row_block, column_block = a.grid.coordinates(task)
         narrow = _Block.of(a.narrow, row_block, tile.rows, scratch)
         wide = _Block.of(a.wide, column_block, tile.columns, scratch)
-        first, end = a.parts.span(part)
+        first, end = a.splits.span(split)
         with k.loop(first, end) as chunk:
             top, bottom = a.chunks.span(chunk)
             for block in (narrow, wide):
-                block.stage(k, a.pixels, top, bottom, tile.lanes)
+                block.pack(k, a.pixels, top, bottom, tile.lanes)
             *index, pixel = unravel(bottom, a.pixels)
             coming = [
                 (t.at(*index).moved(pixel), block.width)
@@ -103,19 +103,16 @@ def outer_products(k: Builder, tasks: Tasks, schedule: tuple[RegisterTile, int],
             channel = k.variable(0)
             with k.loop(0, wide.width, tile.columns) as column, k.loop(0, narrow.width, tile.rows) as row:
                 totals = [[k.variable(0.0, vector) for _ in range(tile.vectors)] for _ in range(tile.rows)]
-                arrays = totals, narrow.staged.moved(0, row), wide.staged.moved(0, column), bottom - top
+                arrays = totals, narrow.packed.moved(0, row), wide.packed.moved(0, column), bottom - top
                 with k.when((channel.value < wide.width) | (channel.value < narrow.width)):
                     starts = [channel.value + i * line for i in range(lines)]
                     add_pixels(*arrays, [t.moved(0, at_most(at, n - 1)) for at in starts for t, n in coming])
                     channel.value += lines * line
                 with k.otherwise():
                     add_pixels(*arrays, [])
-                y = a.y.at(part).moved(narrow.first + row, wide.first + column)
-                places = [
-                    (y.moved(i, j * tile.lanes), total)
-                    for i, own in enumerate(totals)
-                    for j, total in enumerate(own)
-                ]
+                y = a.y.at(split).moved(narrow.first + row, wide.first + column)
+                targets = (y.moved(i, j * tile.lanes) for i in range(tile.rows) for j in range(tile.vectors))
+                places = list(zip(targets, (total for own in totals for total in own)))
                 with k.when(chunk != first):
                     for place, total in places:
                         total.value += place.load(tile.lanes)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ....ir.layout import Strides, ceil_div, merge_axes, round_up
 from ....ir.memory import CACHE_LINE
 from ....ir.node import Node, Spec, apply
-from ....ir.plan import Expression, Step
+from ....ir.plan import Expression, MemRef, Step
 from ....primitives.contraction import ConvGradWeight
 from ....primitives.views import cut, reshape, transpose
 from ...shared.access import Tensor
@@ -24,16 +24,16 @@ from ..loops import Grid, Partition
 from ..reduce.schedule import sum_splits
 from .kernel import OuterArguments, OuterOperand, outer_products
 
-# Pixels that are staged at once.
+# Pixels that are packed at once.
 _CHUNK = 128
 # The most chunks that one partial sum adds up, which bounds its rounding error.
 _MOST_CHUNKS = 256
-# In multiply-adds: staging a vector of the narrow side and of the wide, and summing one of a partial result.
+# In multiply-adds: packing a vector of the narrow operand and of the wide, and summing one of a split.
 _NARROW_COST, _WIDE_COST, _PARTIAL_COST = 4, 10, 12
 
 
 class OuterProducts(CpuAlgorithm):
-    """Inputs: the wide array and the narrow one. The result is (part, row, column), in whole tiles."""
+    """Inputs: the wide array and the narrow one. The result is (split, row, column), in whole tiles."""
 
     tile: RegisterTile
     blocks: tuple[int, int]  # Of rows and of columns.
@@ -47,27 +47,23 @@ class OuterProducts(CpuAlgorithm):
 
     def launch(self, step: Step, prologue: Expression) -> Launch:
         (narrow,), (y,), tile = step.weights, step.epilogue.results, self.tile
-        shape, itemsize, strides = (
-            narrow.shape,
-            y.dtype.itemsize,
-            [x.strides for x in (narrow, *prologue.operands)],
-        )
+        shape, itemsize = narrow.shape, y.dtype.itemsize
+        strides = [x.strides for x in (narrow, *prologue.operands)]
         runs = merge_axes(shape, (0, *range(2, len(shape))), strides) or [()]
         pixels, grid = tuple(extent(shape, run) for run in runs), (y.shape[0], *self.blocks)
 
-        def side(source: Expression, axis: int, each: int, staged_at: int) -> tuple[OuterOperand, int]:
+        def along(x: MemRef) -> Strides:
+            return *(stride_along(x, run) for run in runs), x.strides[1]
+
+        def operand(source: Expression, axis: int, each: int, packed_at: int) -> tuple[OuterOperand, int]:
             """Also gives where its scratch ends."""
-            fused = bind(
-                source, lambda x: (*(stride_along(x, run) for run in runs), x.strides[1]), tiled=True
-            )
             tiles, channels = y.shape[axis] // each, source.operands[0].shape[1]
             pitch = odd_lines(round_up(ceil_div(tiles, grid[axis]) * each, tile.lanes), itemsize)
-            return OuterOperand(
-                fused, channels, Partition.of(tiles, grid[axis]), staged_at, pitch
-            ), staged_at + _CHUNK * pitch
+            fused, blocks = bind(source, along, tiled=True), Partition.of(tiles, grid[axis])
+            return OuterOperand(fused, channels, blocks, packed_at, pitch), packed_at + _CHUNK * pitch
 
-        rows, middle = side(reading(narrow), 1, tile.rows, 0)
-        columns, end = side(prologue, 2, tile.columns, middle)
+        rows, middle = operand(reading(narrow), 1, tile.rows, 0)
+        columns, end = operand(prologue, 2, tile.columns, middle)
         chunks = ceil_div(math.prod(pixels), _CHUNK)
         arguments = OuterArguments(
             narrow=rows,
@@ -76,14 +72,12 @@ class OuterProducts(CpuAlgorithm):
             grid=Grid.of(grid),
             pixels=pixels,
             chunks=Partition.of(math.prod(pixels), chunks),
-            parts=Partition.of(chunks, grid[0]),
+            splits=Partition.of(chunks, grid[0]),
         )
-        # With fewer tiles to a panel than it has lines, each must prefetch two.
+        # With fewer tiles to a panel than it has cache lines, each must prefetch two.
         has_few_tiles = y.shape[1] // tile.rows * CACHE_LINE < tile.columns * itemsize * self.blocks[0]
-        schedule = tile, 1 + has_few_tiles
-        return Launch(
-            outer_products, schedule, arguments, math.prod(grid), end * itemsize, flushes_denormals=True
-        )
+        schedule, scratch = (tile, 1 + has_few_tiles), end * itemsize
+        return Launch(outer_products, schedule, arguments, math.prod(grid), scratch, flushes_denormals=True)
 
 
 def suits(node: Node, conv: ConvGradWeight) -> bool:
@@ -104,8 +98,8 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
 
     tile = min(tiles_for(columns, lanes_for(node.dtype)), key=cost)
     padded = round_up(rows, tile.rows), round_up(columns, tile.columns)
-    parts, *blocks = _grid(tile, wide.size // columns, *padded, node.dtype.itemsize)
-    result = Spec.dense((parts, *padded), node.dtype)
+    splits, *blocks = _grid(tile, wide.size // columns, *padded, node.dtype.itemsize)
+    result = Spec.dense((splits, *padded), node.dtype)
     algorithm = OuterProducts(conv.label(), conv.flops(node), result, tile, (blocks[0], blocks[1]))
     dw = sum_splits(cut(apply(algorithm, wide, narrow), {1: range(rows), 2: range(columns)}))
     return reshape(transpose(dw, (1, 0)) if wide is dy else dw, node.shape)
@@ -113,13 +107,13 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
 
 @functools.lru_cache(maxsize=256)
 def _grid(tile: RegisterTile, pixels: int, rows: int, columns: int, itemsize: int) -> tuple[int, int, int]:
-    """The parts, blocks of rows and blocks of columns that make enough tasks for the least extra work."""
+    """The splits, blocks of rows and blocks of columns that make enough tasks for the least extra work."""
     chunks = ceil_div(pixels, _CHUNK)
     wanted = max(1, min(MANY_TASKS, pixels * rows * columns // (tile.lanes * LEAST_WORK)))
 
-    def with_parts(blocks: tuple[int, ...]) -> tuple[int, int, int]:
-        parts = max(ceil_div(wanted, math.prod(blocks)), ceil_div(chunks, _MOST_CHUNKS))
-        return min(parts, chunks), blocks[0], blocks[1]
+    def with_splits(blocks: tuple[int, ...]) -> tuple[int, int, int]:
+        splits = max(ceil_div(wanted, math.prod(blocks)), ceil_div(chunks, _MOST_CHUNKS))
+        return min(splits, chunks), blocks[0], blocks[1]
 
     def cost(grid: tuple[int, int, int]) -> tuple[bool, int, float]:
         depth, height, width = (whole / pieces for whole, pieces in zip((pixels, rows, columns), grid))
@@ -131,4 +125,4 @@ def _grid(tile: RegisterTile, pixels: int, rows: int, columns: int, itemsize: in
         return sorted({ceil_div(tiles, 1 << i) for i in range(tiles.bit_length() + 1)})
 
     choices = itertools.product(halvings(rows // tile.rows), halvings(columns // tile.columns))
-    return min(map(with_parts, choices), key=cost)
+    return min(map(with_splits, choices), key=cost)

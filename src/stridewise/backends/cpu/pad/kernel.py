@@ -15,7 +15,7 @@ from ..launch import Tasks
 from ..loops import runs, vector_loop
 
 
-class Padder(NamedTuple):
+class PadSchedule(NamedTuple):
     mode: Mode
     lanes: int
 
@@ -31,40 +31,28 @@ class PadArguments(NamedTuple):
     task_size: Int
 
 
-def pad(k: Builder, tasks: Tasks, padder: Padder, a: PadArguments) -> None:
-    fill, before, length = a.fill.load(), a.before[-1], a.lengths[-1]
-    with runs(k, tasks.first * a.task_size, at_most(tasks.end * a.task_size, a.size), a.extents) as (
-        index,
-        low,
-        high,
-    ):
-        elements = [i - offset for i, offset in zip(index, a.before)]
-        x, y = (
-            a.x.at(*map(functools.partial(source_element, padder.mode), elements, a.lengths)),
-            a.y.at(*index),
-        )
-        fills = padder.mode == "constant"
-        inside = functools.reduce(operator.and_, map(Value.within, elements, a.lengths)) if fills else True
+def pad(k: Builder, tasks: Tasks, schedule: PadSchedule, a: PadArguments) -> None:
+    (mode, lanes), fill, before, length = schedule, a.fill.load(), a.before[-1], a.lengths[-1]
+    with runs(k, *tasks.span(a.task_size, a.size), a.extents) as (index, low, high):
+        x_index = [i - offset for i, offset in zip(index, a.before)]
+        x = a.x.at(*map(functools.partial(source_element, mode), x_index, a.lengths))
+        y = a.y.at(*index)
+        fills = mode == "constant"
+        inside = functools.reduce(operator.and_, map(Value.within, x_index, a.lengths)) if fills else True
         with k.when(inside):
             start, end = (at_most(at_least(low, edge), high) for edge in (before, before + length))
             for border in ((low, start), (end, high)):
-                with k.loop(*border) as element:
-                    y.moved(element).store(
-                        fill
-                        if fills
-                        else x.moved(source_element(padder.mode, element - before, length)).load()
-                    )
+                with k.loop(*border) as at:
+                    target = y.moved(at)
+                    target.store(fill if fills else x.moved(source_element(mode, at - before, length)).load())
 
             def copy(at: Value, width: int, count: Value | None) -> None:
                 y.moved(at).store(x.moved(at - before).load(width, count).splat(width), count)
 
-            vector_loop(k, start, end, padder.lanes, copy, unrolls=False)
+            vector_loop(k, start, end, lanes, copy, unrolls=False)
         with k.otherwise():
-            vector_loop(
-                k,
-                low,
-                high,
-                padder.lanes,
-                lambda at, width, count: y.moved(at).store(fill.splat(width), count),
-                unrolls=False,
-            )
+
+            def fill_vector(at: Value, width: int, count: Value | None) -> None:
+                y.moved(at).store(fill.splat(width), count)
+
+            vector_loop(k, low, high, lanes, fill_vector, unrolls=False)

@@ -14,7 +14,7 @@ from ....primitives.pad import pad as pad_node
 from ...shared.steps import Run, extent, standing_for, stride_along
 from ..algorithm import TASK_ELEMENTS, CpuAlgorithm, lanes_for, tensor
 from ..launch import Launch
-from .kernel import PadArguments, Padder, pad
+from .kernel import PadArguments, PadSchedule, pad
 
 
 class Padding(CpuAlgorithm):
@@ -48,7 +48,7 @@ class Padding(CpuAlgorithm):
             size=size,
             task_size=TASK_ELEMENTS,
         )
-        return Launch(pad, Padder(mode, lanes_for(y.dtype)), arguments, ceil_div(size, TASK_ELEMENTS))
+        return Launch(pad, PadSchedule(mode, lanes_for(y.dtype)), arguments, ceil_div(size, TASK_ELEMENTS))
 
 
 def lower(node: Node, padding: Pad) -> Node:

@@ -18,17 +18,17 @@ from ...shared.steps import extent, stride_along, writing
 from ..algorithm import TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for_formulas
 from ..launch import Launch
 from ..loops import INTERLEAVED, Partition
-from .kernel import WAITING_BYTES, ReduceArguments, ReduceSchedule, reduce_inner, reduce_outer
+from .kernel import TOTALS_BYTES, ReduceArguments, ReduceSchedule, reduce_inner, reduce_outer
 
-# The most terms in one part, along the vectors and across them. Either way an accumulator adds up a few
+# The most terms in one split, along the vectors and across them. Either way an accumulator adds up a few
 # hundred, which bounds the rounding error, and a long reduction becomes many tasks.
 _INNER_TERMS, _OUTER_TERMS = 8192, 256
-# A sum over the batch is worth making on the side if each partial sum stands for this many values.
+# A sum over the batch is worth fusing if each partial sum stands for this many values.
 _LEAST_FUSED_TERMS = 24
 
 
 class Reduction(CpuAlgorithm):
-    """With several parts, the first reduced axis of the result counts them, and a later stage joins them."""
+    """With several splits, the first reduced axis of the result counts them, and a later stage joins them."""
 
     reduce: Reduce
 
@@ -52,7 +52,7 @@ class Reduction(CpuAlgorithm):
 
 
 def launch_with_reductions(step: Step) -> Launch:
-    """For elementwise work with reductions beside it."""
+    """For elementwise work with fused reductions."""
     ys = [writing(y) for y in step.epilogue.sums]
     return _launch(step.reductions, step.epilogue._replace(sums=()), ys)
 
@@ -68,29 +68,27 @@ def _launch(nodes: Sequence[Node], source: Expression, ys: Sequence[Expression])
     inner, lanes = _reduces_inner_axis(x, axes), lanes_for_formulas(source, *ys)
     walked = [*kept, *reduced] if inner else [*kept[:-1], *reduced, kept[-1]]
 
+    def source_strides(array: MemRef) -> Strides:
+        return 0, *(stride_along(array, run) for run in walked)
+
     def result_strides(array: MemRef) -> Strides:
         return array.strides[axes[0]], *(stride_along(array, run) for run in kept)
 
-    parts, terms, results = shape[axes[0]], extent(x.shape, axes), math.prod(shape)
-    task_size = ceil_div(TASK_ELEMENTS, ceil_div(terms, parts))
+    splits, terms, results = shape[axes[0]], extent(x.shape, axes), math.prod(shape)
+    task_size = ceil_div(TASK_ELEMENTS, ceil_div(terms, splits))
     task_size = task_size if inner else round_up(task_size, INTERLEAVED * lanes)
     arguments = ReduceArguments(
-        bind(
-            source,
-            lambda array: (0, *(stride_along(array, run) for run in walked)),
-            tiled=not inner,
-            streams=True,
-        ),
+        bind(source, source_strides, tiled=not inner, streams=True),
         tuple(bind(y, result_strides) for y in ys),
-        kept=(parts, *(extent(x.shape, run) for run in kept)),
+        kept=(splits, *(extent(x.shape, run) for run in kept)),
         reduced=tuple(extent(x.shape, run) for run in reduced),
-        parts=Partition.of(terms, parts),
+        splits=Partition.of(terms, splits),
         results=results,
         task_size=task_size,
     )
     reducers = tuple(Reducer(reduce.kind, name_of(node.dtype), lanes) for reduce, node in zip(reduces, nodes))
     schedule = ReduceSchedule(reducers, unrolls=len(nodes) <= 2 and source.formula.is_light)
-    kernel, scratch = (reduce_inner, 0) if inner else (reduce_outer, len(nodes) * WAITING_BYTES)
+    kernel, scratch = (reduce_inner, 0) if inner else (reduce_outer, len(nodes) * TOTALS_BYTES)
     return Launch(kernel, schedule, arguments, ceil_div(results, task_size), scratch)
 
 
@@ -107,20 +105,18 @@ def sum_splits(x: Node) -> Node:
     return reshape(lower(apply(reduce, x), reduce) if x.shape[0] > 1 else x, x.shape[1:])
 
 
-def _stage(x: Node, reduce: Reduce, parts: int = 1, main: Algorithm | None = None) -> Node:
+def _stage(x: Node, reduce: Reduce, splits: int = 1, main: Algorithm | None = None) -> Node:
     shape = [1 if axis in reduce.axes else length for axis, length in enumerate(x.shape)]
-    shape[reduce.axes[0]] = parts
+    shape[reduce.axes[0]] = splits
     spec = Spec.dense(tuple(shape), x.dtype, x.order)
     return apply(Reduction(reduce.label(), x.size, spec, reduce, fuses_into=main), x)
 
 
 def _reduces_inner_axis(x: Node, axes: Sequence[int]) -> bool:
     """Whether vectors run along a reduced axis: the innermost, unless it is short and a kept one is not."""
-    runs = [
-        merge_axes(x.shape, (a for a in x.order if (a in axes) == kind), [x.strides])
-        for kind in (True, False)
-    ]
-    reduced, kept = (extent(x.shape, part[-1]) if part else 1 for part in runs)
+    groups = ([a for a in x.order if (a in axes) == is_reduced] for is_reduced in (True, False))
+    merged = (merge_axes(x.shape, group, [x.strides]) for group in groups)
+    reduced, kept = (extent(x.shape, runs[-1]) if runs else 1 for runs in merged)
     is_inner = next((axis in axes for axis in reversed(x.order) if x.shape[axis] > 1), True)
     return is_inner and not (1 < reduced <= 4 and kept > 4)
 
@@ -139,7 +135,7 @@ def _fused_stage(x: Node, reduce: Reduce) -> Node | None:
         source = max(source.inputs, key=lambda node: (node.size, node.depth))
     if not (isinstance(main := source.primitive, CpuAlgorithm) and source.shape == x.shape):
         return None
-    parts = main.reduction_splits(source)
-    if not parts or (has_batch and math.prod(x.shape[2:]) < _LEAST_FUSED_TERMS * parts):
+    splits = main.reduction_splits(source)
+    if not splits or (has_batch and math.prod(x.shape[2:]) < _LEAST_FUSED_TERMS * splits):
         return None
-    return _stage(x, pixels, parts, main)
+    return _stage(x, pixels, splits, main)

@@ -1,8 +1,9 @@
 """Sums and maxima over tables of taps: resizing, pooling and folding, with their gradients.
 
 A *line* is the innermost run of memory. Where it is not itself resampled, as with many channels last, each of
-its vectors is combined over the taps of the outer axes. Where it is, that combination is *staged* in scratch,
-and each vector of outputs is then made of *terms*: a vector of the staged line, permuted and weighted.
+its vectors is combined over the taps of the outer axes. Where it is, that combination is *packed* in scratch,
+and each vector of outputs is then made of *terms*: a vector of the packed line, permuted and weighted.
+A *position* is an element's flat index in its plane, which is what argmax gives.
 """
 
 from __future__ import annotations
@@ -30,14 +31,14 @@ class TapAxis(NamedTuple):
 
 
 class Terms(NamedTuple):
-    pieces: Any  # Of a line. Rows of first and end for: vectors of outputs, and staged elements.
+    pieces: Any  # Of a line. Rows of first and end for: vectors of outputs, and packed elements.
     starts: Any  # For each vector of outputs, its first term.
     offsets: Any
     lanes: Any
     weights: Any  # 0 in a lane that takes nothing.
-    places: Any  # For a maximum's index: how far along a plane each staged element lies.
+    positions: Any  # For argmax: of each packed element.
     outputs: Int
-    staged_bytes: int
+    packed_bytes: int
     each: Int  # If it is not 0, every vector has this many terms, and they are unrolled.
 
 
@@ -45,15 +46,15 @@ class ResampleArguments(NamedTuple):
     x: Fused  # Axes (*outer, line)
     y: Fused
     indices: Tensor | None
-    argmax: Tensor | None  # Like x. With them, a tap counts only for the output whose place it names.
+    argmax: Tensor | None  # Like x. For unpooling: a tap counts only for the output at that position.
     extents: tuple[Int, ...]  # The outer axes, and the pieces of a line.
     axes: tuple[TapAxis | None, ...]
-    place_steps: tuple[Int, ...]  # How far along a plane each outer axis moves.
+    position_steps: tuple[Int, ...]  # How far along a plane each outer axis moves.
     elements: Int  # In a plane.
     piece: Int  # Elements in a piece of a line that is not resampled.
     length: Int
     terms: Terms | None
-    stream: Prefetcher  # Of x, while a line is permuted.
+    prefetcher: Prefetcher  # Of x, while a line is permuted.
     size: Int
     task_size: Int
 
@@ -61,16 +62,16 @@ class ResampleArguments(NamedTuple):
 class _Tap(NamedTuple):
     x: Fused
     weight: Value | None
-    place: Value
+    position: Value
     argmax: Tensor | None
 
 
-# Takes a tap's value, its weight, and a function that gives its place.
+# Takes a tap's value, its weight, and a function that gives its position.
 _Visit = Callable[[Value, Value | None, Callable[[], Value]], None]
 
 
 def resample(k: Builder, tasks: Tasks, reducer: Reducer, a: ResampleArguments) -> None:
-    y, span = a.y.with_scalars_loaded(), (tasks.first * a.task_size, at_most(tasks.end * a.task_size, a.size))
+    y, span = a.y.with_scalars_loaded(), tasks.span(a.task_size, a.size)
     if a.terms or not isinstance(a.extents[-1], Fixed):
         with runs(k, *span, a.extents) as (index, first, end), k.loop(first, end) as piece:
             _Line(k, reducer, a, y, index).run(piece, tasks.scratch)
@@ -85,9 +86,9 @@ class _Line:
     ) -> None:
         self.k, self.reducer, self.a = k, reducer, a
         self.y, self.indices = y.at(*index), a.indices and a.indices.at(*index)
-        kept = [0 if axis else position for axis, position in zip(a.axes, index)]
-        self.corner = _Tap(a.x.moved(*kept), None, self._place(kept), a.argmax and a.argmax.moved(*kept))
-        self.place = self._place(index)
+        kept = [0 if axis else i for axis, i in zip(a.axes, index)]
+        self.corner = _Tap(a.x.moved(*kept), None, self._position(kept), a.argmax and a.argmax.moved(*kept))
+        self.position = self._position(index)
         self.tapped: list[tuple[int, TapAxis, Value, Value]] = [
             (n, axis, (axis.starts + index[n]).load(), (axis.starts + index[n] + 1).load())
             for n, axis in enumerate(a.axes)
@@ -97,12 +98,10 @@ class _Line:
         if self.tapped and isinstance(most := self.tapped[-1][1].most, Fixed):
             _, axis, first, end = self.tapped[-1]  # Its table has spare entries at the end.
             taps = (first + tap for tap in range(most))
-            self.unrolled = [
-                (tap < end, (axis.sources + tap).load(), (axis.weights + tap).load()) for tap in taps
-            ]
+            self.unrolled = [(t < end, (axis.sources + t).load(), (axis.weights + t).load()) for t in taps]
 
-    def _place(self, index: Sequence[Int]) -> Value:
-        return self.k.convert(sum(position * step for position, step in zip(index, self.a.place_steps)))
+    def _position(self, index: Sequence[Int]) -> Value:
+        return self.k.convert(sum(i * step for i, step in zip(index, self.a.position_steps)))
 
     def run(self, piece: Value, scratch: Pointer) -> None:
         k, a = self.k, self.a
@@ -114,37 +113,37 @@ class _Line:
             self._store(at, width, count, *self._across_axes(at, width, count))
 
         unrolls = a.y.formula.is_light and not a.indices
-        vector_loop(
-            k, piece * a.piece, at_most((piece + 1) * a.piece, a.length), self.reducer.lanes, vector, unrolls
-        )
+        first, end = piece * a.piece, at_most((piece + 1) * a.piece, a.length)
+        vector_loop(k, first, end, self.reducer.lanes, vector, unrolls)
 
     def _resampled(self, terms: Terms, piece: Value, scratch: Pointer) -> None:
         k, lanes = self.k, self.reducer.lanes
         first, end, low, high = table_row(terms.pieces, piece, 4)
         values = scratch.viewed_as(self.reducer.element) + -low
-        places = (scratch + terms.staged_bytes).viewed_as(
-            self.indices.data.storage if self.indices else "int32"
-        ) + -low
+        index_type = self.indices.data.storage if self.indices else "int32"
+        positions = (scratch + terms.packed_bytes).viewed_as(index_type) + -low
 
-        def stage(at: Value, width: int, count: Value | None) -> None:
-            value, place = self._across_axes(at, width, count)
+        def pack(at: Value, width: int, count: Value | None) -> None:
+            value, position = self._across_axes(at, width, count)
             (values + at).store(value)
-            if place is not None:
-                (places + at).store(at_most(place + (terms.places + at).load(width), self._nowhere()))
+            if position is not None:
+                target = positions + at
+                target.store(at_most(position + (terms.positions + at).load(width), self._past_end()))
 
-        vector_loop(k, low, high, lanes, stage, unrolls=not self.indices)
-        fetched = k.variable((self._last_line().data + (low + self.a.stream.lead)).address)
+        vector_loop(k, low, high, lanes, pack, unrolls=not self.indices)
+        fetched = k.variable((self._last_line().data + (low + self.a.prefetcher.lead)).address)
         with k.loop(first, end) as vector:
-            self.a.stream.advance(fetched)
+            self.a.prefetcher.advance(fetched)
 
             def one_term(visit: _Visit, term: Value) -> None:
                 offset, chosen = (terms.offsets + term).load(), (terms.lanes + term * lanes).load(lanes)
                 weight = (terms.weights + term * lanes).load(lanes)
 
-                def taken(staged: Pointer, other: Value) -> Value:
-                    return select(weight != 0, permute((staged + offset).load(lanes), chosen), other)
+                def taken(packed: Pointer, other: Value) -> Value:
+                    return select(weight != 0, permute((packed + offset).load(lanes), chosen), other)
 
-                visit(taken(values, self._empty(lanes)), weight, lambda: taken(places, self._nowhere()))
+                value = taken(values, self._identity(lanes))
+                visit(value, weight, lambda: taken(positions, self._past_end()))
 
             def each_term(visit: _Visit) -> None:
                 assert isinstance(terms.each, Fixed)
@@ -154,11 +153,11 @@ class _Line:
                     with k.loop(*table_row(terms.starts + vector, k.convert(0), 2)) as term:
                         one_term(visit, term)
 
-            at, (value, place) = vector * lanes, self._combined(each_term, lanes)
+            at, (value, position) = vector * lanes, self._combined(each_term, lanes)
             with k.when(at + lanes <= terms.outputs):
-                self._store(at, lanes, None, value, place)
+                self._store(at, lanes, None, value, position)
             with k.otherwise():
-                self._store(at, lanes, terms.outputs - at, value, place)
+                self._store(at, lanes, terms.outputs - at, value, position)
 
     def _last_line(self) -> Tensor:
         x = self.corner.x.operands[0]
@@ -166,10 +165,12 @@ class _Line:
             x = x.moved(*[0] * number, (axis.sources + at_least(end - 1, 0)).load())
         return x
 
-    def _store(self, at: Value, width: int, count: Value | None, value: Value, place: Value | None) -> None:
+    def _store(
+        self, at: Value, width: int, count: Value | None, value: Value, position: Value | None
+    ) -> None:
         self.y.moved(at).store(self.k, width, count, value)
-        if self.indices and place is not None:
-            self.indices.moved(at).store(place, count)
+        if self.indices and position is not None:
+            self.indices.moved(at).store(position, count)
 
     def _across_axes(self, at: Value, width: int, count: Value | None) -> tuple[Value, Value | None]:
         def each_tap(visit: _Visit, tap: _Tap = self.corner, depth: int = 0) -> None:
@@ -177,19 +178,17 @@ class _Line:
                 value = tap.x.moved(*[0] * len(self.a.axes), at).load(self.k, width, count)
                 if tap.argmax:
                     named = tap.argmax.moved(*[0] * len(self.a.axes), at).load(width, count)
-                    value = select(named == self.place.cast(named.type.element), value, 0.0)
-                visit(value, tap.weight, lambda: tap.place.cast(self._nowhere().type.element))
+                    value = select(named == self.position.cast(named.type.element), value, 0.0)
+                visit(value, tap.weight, lambda: tap.position.cast(self._past_end().type.element))
                 return
             number, axis, first, end = self.tapped[depth]
 
             def descend(source: Value, weight: Value) -> None:
-                x, place = tap.x.moved(*[0] * number, source), tap.place + source * self.a.place_steps[number]
+                x = tap.x.moved(*[0] * number, source)
+                position = tap.position + source * self.a.position_steps[number]
                 argmax = tap.argmax and tap.argmax.moved(*[0] * number, source)
-                each_tap(
-                    visit,
-                    _Tap(x, weight if tap.weight is None else weight * tap.weight, place, argmax),
-                    depth + 1,
-                )
+                weight = weight if tap.weight is None else weight * tap.weight
+                each_tap(visit, _Tap(x, weight, position, argmax), depth + 1)
 
             if self.unrolled and depth + 1 == len(self.tapped):
                 for is_present, source, weight in self.unrolled:
@@ -202,8 +201,8 @@ class _Line:
         return self._combined(each_tap, width)
 
     def _combined(self, each: Callable[[_Visit], None], width: int) -> tuple[Value, Value | None]:
-        """The taps' sum or maximum. For an index they are visited again, for the first that equals it."""
-        total = self.k.variable(self._empty(width))
+        """The taps' sum or maximum. For argmax they are visited again, for the first that equals it."""
+        total = self.k.variable(self._identity(width))
 
         def add(value: Value, weight: Value | None, _: object) -> None:
             if self.reducer.kind == "sum" and weight is not None:
@@ -214,21 +213,19 @@ class _Line:
         each(add)
         if not self.indices:
             return total.value, None
-        best, first = total.value, self.k.variable(self._nowhere().splat(width))
+        best, first = total.value, self.k.variable(self._past_end().splat(width))
 
-        def find(value: Value, _: object, place: Callable[[], Value]) -> None:
-            first.value = select(
-                (value == best) | (value != value), at_most(first.value, place()), first.value
-            )
+        def find(value: Value, _: object, position: Callable[[], Value]) -> None:
+            is_best = (value == best) | (value != value)
+            first.value = select(is_best, at_most(first.value, position()), first.value)
 
         each(find)
         return best, first.value
 
-    def _empty(self, width: int) -> Value:
-        return self.k.convert(
-            0 if self.reducer.kind == "sum" else -math.inf, Type(self.reducer.element, width)
-        )
+    def _identity(self, width: int) -> Value:
+        identity = 0 if self.reducer.kind == "sum" else -math.inf
+        return self.k.convert(identity, Type(self.reducer.element, width))
 
-    def _nowhere(self) -> Value:
+    def _past_end(self) -> Value:
         assert self.indices
         return self.k.convert(self.a.elements).cast(self.indices.data.storage)

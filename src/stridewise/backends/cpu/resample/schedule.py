@@ -27,7 +27,7 @@ from ..launch import Launch
 from ..loops import Prefetcher
 from .kernel import ResampleArguments, TapAxis, Terms, resample
 
-# Elements in a piece of a line, which leaves room in the first cache for the lines that it is made of.
+# Elements in a piece of a line, which leaves room in L1 for the lines that it is made of.
 _PIECE = 2048
 _MOST_UNROLLED, _MOST_UNROLLED_TERMS = 4, 10
 # Where each input is read more often than this, the axes are worth a step each.
@@ -65,20 +65,20 @@ class Resampling(CpuAlgorithm):
     ) -> Launch:
         source = node.inputs[-1 if isinstance(self, Indices) else 0]
         shape, taps, dtype = node.shape, self.resample.taps, source.dtype
-        places: Strides = (0,) * node.ndim
+        positions: Strides = (0,) * node.ndim
         if indices or argmax:
-            places = (0, 0, *dense_strides((source.shape if indices else shape)[2:]))
+            positions = (0, 0, *dense_strides((source.shape if indices else shape)[2:]))
         arrays = [*x.operands, *y.arrays, *filter(None, (indices, argmax))]
-        outer = _runs(node, taps, self.line, [places, *(array.strides for array in arrays)])
+        outer = _runs(node, taps, self.line, [positions, *(array.strides for array in arrays)])
         line = self.line or outer.pop()
-        assert self.line or not taps[line[0]], "a line with taps must be staged"
+        assert self.line or not taps[line[0]], "a line with taps must be packed"
         if not outer or taps[outer[0][0]]:  # One kernel serves a batch of one and of many.
             outer = [(), *outer]
         length, lanes, terms = extent(shape, line), lanes_for(dtype), None
         pieces = ceil_div(length, _PIECE)
         if self.line and (along := taps[line[0]]):
             index = indices.dtype if indices else None
-            terms = _terms(along, length // along.outputs, lanes, dtype, index, places[line[0]])
+            terms = _terms(along, length // along.outputs, lanes, dtype, index, positions[line[0]])
             pieces = len(terms.pieces)
 
         def strides(array: MemRef) -> Strides:
@@ -87,27 +87,28 @@ class Resampling(CpuAlgorithm):
         extents = *(extent(shape, run) for run in outer), pieces if pieces > 1 or terms else Fixed(1)
         size = math.prod(extents)
         task_size = ceil_div(TASK_ELEMENTS * size, max(source.size, node.size))
-        stream, vectors = Prefetcher(0, 0), node.size // length * ceil_div(length, lanes)
+        prefetcher, vectors = Prefetcher(0, 0), node.size // length * ceil_div(length, lanes)
         if terms and len(outer) > 1 and source.nbytes >= 8 * PREFETCHED_BYTES:  # Two lines of outputs ahead.
             lines = 1 + ceil_div(source.size // extent(source.shape, line), node.size // length)
-            stream = Prefetcher(lines * strides(x.operands[0])[-2], ceil_div(x.operands[0].nbytes, vectors))
+            lead = lines * strides(x.operands[0])[-2]
+            prefetcher = Prefetcher(lead, ceil_div(x.operands[0].nbytes, vectors))
         arguments = ResampleArguments(
-            bind(x, strides, streams=not stream.lead),
+            bind(x, strides, streams=not prefetcher.lead),
             bind(y, strides, streams=True),
             tensor(indices, (*strides(indices)[:-1], strides(indices)[-1] or 1)) if indices else None,
             tensor(argmax, strides(argmax)) if argmax else None,
             extents,
             axes=tuple(_axis(along, dtype) if run and (along := taps[run[0]]) else None for run in outer),
-            place_steps=tuple(places[run[-1]] if run and any(places) else Fixed(0) for run in outer),
+            position_steps=tuple(positions[run[-1]] if run and any(positions) else Fixed(0) for run in outer),
             elements=math.prod(source.shape[2:]),
             piece=_PIECE,
             length=length,
             terms=terms,
-            stream=stream,
+            prefetcher=prefetcher,
             size=size,
             task_size=task_size,
         )
-        scratch = 3 * terms.staged_bytes if terms else 0
+        scratch = 3 * terms.packed_bytes if terms else 0
         reducer = Reducer(self.resample.kind, name_of(dtype), lanes)
         return Launch(resample, reducer, arguments, ceil_div(size, task_size), scratch)
 
@@ -129,7 +130,7 @@ class Indices(Resampling):
 
 
 class Unpooling(Resampling):
-    """Inputs: dy and the winners. Each cell asks the windows that hold it, so it is written once."""
+    """Inputs: dy and the argmax. Each input gathers from the windows that hold it, so it is written once."""
 
     def launch(self, step: Step, prologue: Expression) -> Launch:
         assert step.main
@@ -160,7 +161,7 @@ def lower(node: Node, primitive: Resample | Argmax) -> Node:
         return x
     order = [axis for axis in x.order if axis in tapped or x.shape[axis] > 1]
     line = tuple(order[max(map(order.index, tapped)) :])
-    if y and any(axis > 1 for axis in line[1:]):  # Places must not change along the inner axes.
+    if y and any(axis > 1 for axis in line[1:]):  # Positions must not change along the inner axes.
         return lower(apply(primitive, *y, in_order(x)), primitive)
     if extent(x.shape, line[1:]) >= lanes_for(x.dtype):
         line = ()
@@ -168,12 +169,9 @@ def lower(node: Node, primitive: Resample | Argmax) -> Node:
         x = in_order(x, x.order)
     if not y:
         return apply(Resampling(*standing_for(node, x.order), resampling, line), x)
-    maxima = y[0].primitive
-    main = (
-        maxima
-        if isinstance(maxima, Resampling) and (maxima.resample.taps, maxima.line) == (taps, line)
-        else None
-    )
+    main = y[0].primitive if isinstance(y[0].primitive, Resampling) else None
+    if main is not None and (main.resample.taps, main.line) != (taps, line):
+        main = None
     return apply(Indices(*standing_for(node, x.order), resampling, line, fuses_into=main), *y, x)
 
 
@@ -200,18 +198,17 @@ def _axis(taps: Taps, dtype: DType) -> TapAxis:
 
 
 @functools.lru_cache(maxsize=32)
-def _terms(taps: Taps, inner: int, lanes: int, dtype: DType, index: DType | None, place_step: int) -> Terms:
+def _terms(taps: Taps, inner: int, lanes: int, dtype: DType, index: DType | None, plane_step: int) -> Terms:
     """The nth taps of a vector's outputs make one term, or several if they lie more than a vector apart."""
     table, outputs = taps.table, taps.outputs * inner
-    targets, sources = ((elements[:, None] * inner + np.arange(inner)).ravel() for elements in table[:2])
+    targets, sources = ((column[:, None] * inner + np.arange(inner)).ravel() for column in table[:2])
     ranks = np.repeat(np.arange(len(table.sources)) - table.starts[table.targets], inner)
     vectors, count = targets // lanes, ceil_div(outputs, lanes)
     _, alike = np.unique(vectors * (ranks.max(initial=0) + 1) + ranks, return_inverse=True)
-    lowest = _each(np.minimum, alike, sources, len(alike), taps.length * inner)[alike]
+    lowest = _reduce_by_key(np.minimum, alike, sources, len(alike), taps.length * inner)[alike]
     offsets = sources - (sources - lowest) % lanes
-    _, firsts, terms = np.unique(
-        alike * (taps.length * inner) + offsets, return_index=True, return_inverse=True
-    )
+    keys = alike * (taps.length * inner) + offsets
+    _, firsts, terms = np.unique(keys, return_index=True, return_inverse=True)
     owners = vectors[firsts]
     starts = np.searchsorted(owners, np.arange(count + 1)).astype(np.int64)
     most = int(np.diff(starts).max())
@@ -224,25 +221,18 @@ def _terms(taps: Taps, inner: int, lanes: int, dtype: DType, index: DType | None
 
     each = max(1, _PIECE * taps.outputs // (max(taps.length, taps.outputs) * lanes))
     edges, length = np.append(np.arange(0, count, each), count), taps.length * inner
-    low = _each(np.minimum, vectors // each, sources, len(edges) - 1, length)
-    high = np.maximum(_each(np.maximum, vectors // each, sources + 1, len(edges) - 1, 0), low)
+    low = _reduce_by_key(np.minimum, vectors // each, sources, len(edges) - 1, length)
+    high = np.maximum(_reduce_by_key(np.maximum, vectors // each, sources + 1, len(edges) - 1, 0), low)
     reads = np.repeat(low, each * most)[: shape[0]] if unrolls else np.empty(shape[0], np.int64)
     reads[slots] = offsets[firsts]
-    places = None if index is None else (np.arange(length + lanes) // inner * place_step).astype(index)
-    return Terms(
-        np.stack([edges[:-1], edges[1:], low, high], axis=1),
-        starts,
-        reads,
-        chosen,
-        weights,
-        places,
-        outputs,
-        round_up((int((high - low).max()) + lanes) * dtype.itemsize, CACHE_LINE),
-        Fixed(most if unrolls else 0),
-    )
+    positions = None if index is None else (np.arange(length + lanes) // inner * plane_step).astype(index)
+    pieces = np.stack([edges[:-1], edges[1:], low, high], axis=1)
+    packed_bytes = round_up((int((high - low).max()) + lanes) * dtype.itemsize, CACHE_LINE)
+    unrolled = Fixed(most if unrolls else 0)
+    return Terms(pieces, starts, reads, chosen, weights, positions, outputs, packed_bytes, unrolled)
 
 
-def _each(combine: np.ufunc, keys: Host, values: Host, count: int, start: int) -> Host:
+def _reduce_by_key(combine: np.ufunc, keys: Host, values: Host, count: int, start: int) -> Host:
     """The values combined by key."""
     combined = np.full(count, start, np.int64)
     combine.at(combined, keys, values)

@@ -1,7 +1,7 @@
 """The memory that calls borrow for their intermediate arrays and scratch.
 
-A *shelf* holds arenas that no call is using, as many as calls have run at once. Small arenas share one shelf,
-and stay. Large ones have a shelf for each power of two, which is dropped once it has gone unused for a while.
+A free list holds the arenas that no call is using, as many as calls have run at once. Small arenas share one
+list, and stay. Large ones have a list for each power of two, which is dropped once unused for a while.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _large: dict[int, tuple[float, list[Host]]] = {}  # With when each was last aske
 
 
 def borrow(size: int) -> tuple[Host, list[Host]]:
-    """At least so many bytes, and the shelf to put them back on."""
+    """At least so many bytes, and the free list to put them back on."""
     free_list = _free_list(size) if _large or size > _SMALL_BYTES else _small
     try:
         if len(arena := free_list.pop()) >= size:

@@ -64,10 +64,7 @@ class CpuExecutable:
         self._can_fault = any(launch.error for launch in native)
 
         flattened = [launch.flatten() for launch in native]
-        requests = [
-            jit.Request(launch.kernel.__name__, key, launch.trace)
-            for launch, (key, _) in zip(native, flattened)
-        ]
+        requests = [jit.Request(x.kernel.__name__, key, x.trace) for x, (key, _) in zip(native, flattened)]
         kernels = jit.functions([*requests, _RUN, pool.SERVE, pool.WAKE])
         linked = zip(kernels, (leaves for _, leaves in flattened))
         header = [arrays, *_object_offsets(), self._scratch_at, self._scratch_bytes]
@@ -84,14 +81,8 @@ class CpuExecutable:
                 arguments = np.array([word for leaf in leaves for word in self._words(leaf)], np.int64)
                 stages += kernel, self._keep(arguments)
             mode, is_shared = _FLOAT_MODES[launch.flushes_denormals], _cost(step) >= _SHARED_COST
-            row = [
-                self._keep(np.array(stages, np.int64)),
-                len(launch.stages),
-                0,
-                launch.tasks,
-                mode,
-                is_shared,
-            ]
+            table = self._keep(np.array(stages, np.int64))
+            row = [table, len(launch.stages), 0, launch.tasks, mode, is_shared]
             if (guess := _seconds(step)) > _SEGMENT_SECONDS:
                 segments = [_Segment(at, at, functools.partial(self._run_in_slices, header + row, guess))]
             else:
@@ -188,9 +179,7 @@ def _cost(step: Step) -> int:
 def _seconds(step: Step) -> float:
     """About how long one core takes."""
     operations, itemsize = step.flops, 4
-    for expression in filter(
-        None, (step.prologue, step.epilogue, *(before.epilogue for before in step.producers))
-    ):
+    for expression in filter(None, (step.prologue, step.epilogue, *(p.epilogue for p in step.producers))):
         terms, arrays = expression.formula.terms, expression.arrays
         heavy = sum(not is_light([term.operation]) for term in terms if term.arguments)
         elements = max((math.prod(array.shape) for array in arrays), default=0)

@@ -108,8 +108,5 @@ def _engine() -> Any:
 
     from . import codegen
 
-    return immortal(
-        llvm.create_mcjit_compiler(
-            llvm.parse_assembly(""), codegen.target_machine(isa.runnable()), use_lmm=True
-        )
-    )
+    machine = codegen.target_machine(isa.runnable())
+    return immortal(llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True))

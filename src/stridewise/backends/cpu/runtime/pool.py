@@ -40,17 +40,13 @@ class Pool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        words = loader.immortal(
-            aligned_bytes(8 * (PoolWord.RECORDS + size * ThreadWord.SIZE), 128).view(np.int64)
-        )
+        count = PoolWord.RECORDS + size * ThreadWord.SIZE
+        words = loader.immortal(aligned_bytes(8 * count, 128).view(np.int64))
         words[:] = 0
         self._words, self.address = words, address_of(words)
         words[PoolWord.THREADS] = size
-        for word, function in (
-            (PoolWord.ACQUIRE, _acquire),
-            (PoolWord.RELEASE, _release),
-            (PoolWord.YIELD, _yield),
-        ):
+        functions = {PoolWord.ACQUIRE: _acquire, PoolWord.RELEASE: _release, PoolWord.YIELD: _yield}
+        for word, function in functions.items():
             words[word] = ctypes.cast(function, ctypes.c_void_p).value or 0
         self._records = words[PoolWord.RECORDS :].reshape(size, ThreadWord.SIZE)
         for number, record in enumerate(self._records[1:], 1):

@@ -1,8 +1,9 @@
 """The thread pool's native side: `run`, which callers enter, and `serve`, the life of a worker.
 
-The caller drives. For each launch it deals the tasks into one *share* for each thread, and then works like
-any other: a thread claims tasks from the front of its own share, then from the back of the others'. A launch
-ends when its tasks are done, whoever did them, so a worker that is asleep or descheduled holds nothing up.
+It is work stealing. For each launch the caller distributes the tasks into one *share* for each thread, and
+then works like any other: a thread claims tasks from the front of its own share, then steals from the back of
+the others'. A launch ends when its tasks are done, whoever did them, so a worker that is asleep or
+descheduled holds nothing up.
 
 A share is one word, (next task, end), changed only by compare-and-swap. A thread reads what the launch is
 *after* its claim succeeds, and the launch cannot end before that claim is done, so a thread that wakes late

@@ -37,10 +37,8 @@ def _default() -> int:
         if not (text.isdecimal() and 1 <= int(text) <= _MOST):
             raise ValueError(f"STRIDEWISE_NUM_THREADS={text} must be a whole number from 1 to {_MOST}")
         return int(text)
-    limits = [
-        _MOST,
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
-    ]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limits = [_MOST, cores]
     # It is other libraries' variable too, so a value that means nothing here is no error.
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if outermost.isdecimal() and int(outermost) > 0:

@@ -22,24 +22,24 @@ class Sampling(CpuAlgorithm):
         return True
 
     def launch(self, step: Step, prologue: Expression) -> Launch:
-        (x,), (elements, weights), (images, channels, points) = prologue.operands, step.weights, step.shape
+        (x,), (indices, weights), (images, channels, points) = prologue.operands, step.weights, step.shape
         along_channels = x.strides[1] == 1 and channels > 2
 
         def strides(array: MemRef) -> Strides:
-            image, channel, element = array.strides
-            return (image, element, channel) if along_channels else array.strides
+            image, channel, pixel = array.strides
+            return (image, pixel, channel) if along_channels else array.strides
 
-        # Tasks of whole vectors, and long enough that a channel's cells are met again while in cache.
+        # Tasks of whole vectors, and long enough that a channel's pixels are read again while in cache.
         size, task_size = images * points, max(256, TASK_ELEMENTS // channels)
         arguments = SampleArguments(
             tensor(x, strides(x)),
             bind(step.epilogue, strides),
-            tensor(elements, (elements.strides[0], *elements.strides[2:])),
+            tensor(indices, (indices.strides[0], *indices.strides[2:])),
             tensor(weights, (weights.strides[0], *weights.strides[2:])),
             extents=(images, points),
             channels=channels,
             length=x.shape[2],
-            taps=elements.shape[2],
+            taps=indices.shape[2],
             size=size,
             task_size=task_size,
         )

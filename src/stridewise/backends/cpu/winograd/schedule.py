@@ -32,11 +32,11 @@ from ..pad.schedule import padded
 from ..reduce import schedule as reduce
 from .kernel import WEIGHT_TRANSFORMS, Image, WinogradArguments, WinogradSchedule, transform, winograd
 
-# With fewer blocks of squares than this, tasks divide the weights too, and share one transform of the inputs.
+# With fewer blocks of tiles than this, tasks divide the weights too, and share one transform of the inputs.
 _FEW_BLOCKS = 8
-# In vector multiply-adds, measured on AMD EPYCs: a vector's transform either way, by the side of a square.
+# In vector multiply-adds, measured on AMD EPYCs: a vector's transform either way, by the side of a tile.
 _TRANSFORM_COSTS = {2: 130, 4: 500}
-# Finding a square's cells, once for each group.
+# Finding a tile's pixels, once for each group.
 _TILE_COST = 300
 # Fetching 64 bytes of weights from memory, and transforming a vector of them on each call.
 _FETCH_COST, _WEIGHT_COST = 18, 30
@@ -67,20 +67,16 @@ class WinogradStep(CpuAlgorithm):
         return x.shape[1] // self.groups * self.windows[0].size
 
     def blocks(self, x: Node | MemRef, is_shared: bool = False) -> int:
-        """Each is small enough for the second cache, and large enough to repay fetching the weights."""
+        """How many blocks of tiles. Each fits L2, and is large enough to repay fetching the weights."""
         s, depth = self.schedule, self.depth(x)
         register_tiles = ceil_div(self.tile_count(x), s.register_tile.rows)
         fitting = 2 * L2_BYTES // (s.positions * depth * x.dtype.itemsize * s.register_tile.rows)
-        most = (
-            8
-            if is_shared
-            else min(max(min(fitting, register_tiles // MANY_TASKS), 2 if depth < 128 else 3), 8)
-        )
-        return ceil_div(register_tiles, most)
+        most = min(max(min(fitting, register_tiles // MANY_TASKS), 2 if depth < 128 else 3), 8)
+        return ceil_div(register_tiles, 8 if is_shared else most)
 
 
 class Transform(WinogradStep):
-    """The result has axes (group, position, square and channel)."""
+    """The result has axes (group, position, tile and channel)."""
 
     def launch(self, step: Step, prologue: Expression) -> Launch:
         (x,), (y,) = prologue.operands, step.epilogue.results
@@ -101,13 +97,11 @@ class Winograd(WinogradStep):
         register_tiles = ceil_div(self.tile_count(x), s.register_tile.rows)
         grid = (self.groups, self.blocks(x, bool(shared)), panels if shared else 1)
         block, itemsize = ceil_div(register_tiles, grid[1]) * s.register_tile.rows, x.dtype.itemsize
-        input_pitch, product_pitch = (
-            odd_lines(block * width, itemsize) for width in (depth, s.register_tile.columns)
-        )
+        input_pitch, product_pitch = (odd_lines(block * width, itemsize) for width in (depth, s.columns))
         inputs = Tensor(None, (0, input_pitch, depth, Fixed(1)))
         if shared:
             inputs, input_pitch = Tensor(shared[0], (*shared[0].strides[:2], depth, Fixed(1))), 0
-        staged_at = s.positions * product_pitch + (s.positions + 1) * input_pitch
+        packed_at = s.positions * product_pitch + (s.positions + 1) * input_pitch
         arguments = WinogradArguments(
             self.image(x),
             bind(step.epilogue, lambda array: _strides(array, outputs)),
@@ -120,12 +114,10 @@ class Winograd(WinogradStep):
             panel_blocks=Partition.of(panels, grid[2]),
             outputs=outputs,
             product_pitch=product_pitch,
-            staged_at=staged_at,
-            prefetch_bytes=min(
-                CACHE_LINE, ceil_div(s.register_tile.columns * itemsize, register_tiles // grid[1])
-            ),
+            packed_at=packed_at,
+            prefetch_bytes=min(CACHE_LINE, ceil_div(s.columns * itemsize, register_tiles // grid[1])),
         )
-        scratch = (staged_at + 9 * depth * s.register_tile.columns) * itemsize
+        scratch = (packed_at + 9 * depth * s.columns) * itemsize
         return Launch(winograd, s, arguments, math.prod(grid), scratch, flushes_denormals=True)
 
 
@@ -161,7 +153,7 @@ def _cost(node: Node, conv: Conv, side: int) -> float:
 
 
 def _register_tile(node: Node, conv: Conv, tiles: int) -> RegisterTile:
-    """Narrow panels make many tasks of a deep layer. A row less may divide its few squares."""
+    """Narrow panels make many tasks of a deep layer. A row less may divide its few tiles."""
     lanes = lanes_for(node.dtype)
     register_tile = choose_tile(min(node.shape[1] // conv.groups, 2 * lanes), lanes)
     is_exact = tiles % (register_tile.rows - 1) == 0 and round_up(tiles, register_tile.rows) > 1.1 * tiles
@@ -189,8 +181,8 @@ def _gains(plain: Node, lanes: int) -> Node:
     def by(operation: str, x: Node, number: float) -> Node:
         return elementwise(operation, x, scalar(number, x.dtype))
 
-    sizes, tiles = total(elementwise("absolute", w)), total(elementwise("multiply", w, w))
-    typical = elementwise("divide", tiles, by("maximum", sizes, float(np.finfo(w.dtype).tiny)))
+    sizes, squares = total(elementwise("absolute", w)), total(elementwise("multiply", w, w))
+    typical = elementwise("divide", squares, by("maximum", sizes, float(np.finfo(w.dtype).tiny)))
     typical = elementwise("maximum", typical, by("divide", sizes, w.shape[2]))  # Where the squares underflow.
     gains = by("multiply", typical, math.sqrt(w.shape[2]))
     return in_order(padded(reshape(gains, (groups, outputs)), {1: (0, -outputs % lanes)}))
@@ -201,29 +193,16 @@ def lower(node: Node, conv: Conv) -> Node:
     side = min(WEIGHT_TRANSFORMS, key=functools.partial(_cost, node, conv))
     tiles = math.prod(_tiles(x.shape[0], windows, side))
     outputs, inputs = w.shape[0] // groups, w.shape[1]
-    register_tile, depth, x = (
-        _register_tile(node, conv, tiles),
-        inputs * windows[0].size,
-        with_channels_inside(x),
-    )
-    s = WinogradSchedule(
-        side,
-        register_tile,
-        name_of(x.dtype),
-        inputs % register_tile.lanes,
-        outputs % register_tile.lanes,
-        unroll_for(register_tile, depth),
-        depth > MOST_TERMS,
-    )
+    register_tile, depth = _register_tile(node, conv, tiles), inputs * windows[0].size
+    x, lanes = with_channels_inside(x), register_tile.lanes
+    tails, unroll = (inputs % lanes, outputs % lanes), unroll_for(register_tile, depth)
+    s = WinogradSchedule(side, register_tile, name_of(x.dtype), *tails, unroll, depth > MOST_TERMS)
     plain = reshape(in_order(w), (groups, outputs, inputs, windows[0].size, 9))
     packed = pack(transpose(plain, (0, 1, 4, 3, 2)), 1, register_tile)
     packed = reshape(packed, (*packed.shape[:2], 9, depth * register_tile.columns))
     transformed = apply(Matmul(), _weight_transform(side, node.dtype), packed)
-    weights = [
-        transformed if transformed.is_constant else lower_matmul(transformed),
-        plain,
-        _gains(plain, register_tile.lanes),
-    ]
+    transformed = transformed if transformed.is_constant else lower_matmul(transformed)
+    weights = [transformed, plain, _gains(plain, lanes)]
     algorithm = Winograd(*standing_for(node, channels_last(node.ndim)), windows, groups, s)
     if groups * algorithm.blocks(x) < _FEW_BLOCKS and outputs > register_tile.columns:
         spec = Spec.dense((groups, s.positions + 1, odd_lines(tiles * depth, x.dtype.itemsize)), x.dtype)
