@@ -2,7 +2,7 @@
 
 A back end makes a `key`, tries to `read` it, and on a miss compiles and calls `write`. Neither ever fails.
 An *entry* is a file that holds a SHA-256 digest of its key and its code, and then that code. It is written as
-a *draft* and renamed, so readers see all of it or none, and processes need no lock between them.
+a temporary file and renamed, so readers see all of it or none, and processes need no lock between them.
 """
 
 from __future__ import annotations
@@ -21,15 +21,15 @@ from .._version import __version__
 # A network's kernels take under 1 MB, so this holds a hundred or more. The least recently used go first.
 MOST_BYTES = 128 << 20
 # The folder is measured at a process's first write, and again whenever it has added this share of the limit.
-# Each measuring leaves room for that much.
+# Each measurement evicts enough entries to leave that much free.
 _SLACK = 1 / 16
 # A file takes whole blocks of the disk, however short it is.
 _BLOCK_BYTES = 4096
 # A hit renews an entry's date only if that is this old, so that most warm starts write nothing.
-# A draft of this age has lost its writer.
+# A temporary file of this age was left by a process that died.
 _STALE_SECONDS = 3600
 
-_ENTRY, _DRAFT = ".kernel", ".kernel-draft"
+_ENTRY, _TEMPORARY = ".kernel", ".kernel-draft"
 _DIGEST_BYTES = 32
 
 
@@ -46,7 +46,7 @@ class _File(NamedTuple):
 
 _compiled = _loaded = 0
 _room: dict[Path, float] = {}  # Bytes that this process may add to a folder before it measures it again.
-_complaints: dict[Path, str] = {}
+_warned: dict[Path, str] = {}
 
 
 def key(name: str, *details: object) -> str:
@@ -79,21 +79,22 @@ def read(key: str) -> bytes | None:
 def write(key: str, code: bytes) -> None:
     global _compiled
     _compiled += 1
-    place = folder()
-    draft = place / f"{key}.{os.urandom(8).hex()}{_DRAFT}"  # Process ids repeat between containers.
+    directory = folder()
+    tag = os.urandom(8).hex()  # Process ids repeat between containers.
+    temporary = directory / f"{key}.{tag}{_TEMPORARY}"
     try:
-        place.mkdir(mode=0o755, parents=True, exist_ok=True)
-        if not _is_private(place.stat()):
+        directory.mkdir(mode=0o755, parents=True, exist_ok=True)
+        if not _is_private(directory.stat()):
             raise PermissionError("other users can write there, and it would hold machine code")
-        _make_room(place, _on_disk(_DIGEST_BYTES + len(code)))
+        _make_room(directory, _on_disk(_DIGEST_BYTES + len(code)))
         try:
-            with open(draft, "xb", opener=functools.partial(os.open, mode=0o644)) as file:
+            with open(temporary, "xb", opener=functools.partial(os.open, mode=0o644)) as file:
                 file.write(_digest(key, code) + code)
-            _publish(draft, place / (key + _ENTRY))
+            _publish(temporary, directory / (key + _ENTRY))
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     except OSError as error:
-        _complain(place, error.strerror or str(error))
+        _warn(directory, error.strerror or str(error))
 
 
 def counts() -> Counts:
@@ -114,8 +115,8 @@ def usage() -> tuple[int, int]:
 
 
 def clear() -> int:
-    """Removes entries and drafts, and nothing else that is in the folder. Returns how many there were."""
-    files = _files(folder(), _ENTRY, _DRAFT)
+    """Removes entries and temporary files, and nothing else in the folder. Returns how many there were."""
+    files = _files(folder(), _ENTRY, _TEMPORARY)
     for file in files:
         Path(file.path).unlink(missing_ok=True)
     return len(files)
@@ -126,15 +127,15 @@ def _default_folder() -> Path:
     import platformdirs
 
     with contextlib.suppress(RuntimeError):
-        if (place := platformdirs.user_cache_path("stridewise", appauthor=False)).is_absolute():
-            return place
+        if (directory := platformdirs.user_cache_path("stridewise", appauthor=False)).is_absolute():
+            return directory
     # A container's user may have no home.
     return Path(os.environ.get("TMPDIR") or "/tmp", f"stridewise-{_user()}")
 
 
 @functools.cache
 def _source_digest() -> str:
-    """A frozen application has only the version to go by."""
+    """Of the version and the source files. A frozen application has no such files, so only its version."""
     return hashlib.sha256(b"".join([__version__.encode(), *map(Path.read_bytes, sources())])).hexdigest()
 
 
@@ -157,9 +158,9 @@ def _is_private(status: os.stat_result) -> bool:
     return _user() is None or (status.st_uid in (0, _user()) and not status.st_mode & 0o022)
 
 
-def _publish(draft: Path, entry: Path) -> None:
+def _publish(temporary: Path, entry: Path) -> None:
     try:
-        draft.replace(entry)
+        temporary.replace(entry)
     except FileNotFoundError:  # The cache was cleared meanwhile.
         pass
     except PermissionError:  # Windows replaces no file that is being read, and that one is as good.
@@ -167,30 +168,30 @@ def _publish(draft: Path, entry: Path) -> None:
             raise
 
 
-def _make_room(place: Path, size: int) -> None:
-    if _room.get(place, 0) < size:
-        _room[place] = max(_SLACK * MOST_BYTES, size)
-        entries = sorted(_files(place, _ENTRY))
-        excess = sum(_on_disk(entry.size) for entry in entries) + _room[place] - MOST_BYTES
-        doomed = [draft for draft in _files(place, _DRAFT) if draft.used < time.time() - _STALE_SECONDS]
+def _make_room(directory: Path, size: int) -> None:
+    if _room.get(directory, 0) < size:
+        _room[directory] = max(_SLACK * MOST_BYTES, size)
+        entries = sorted(_files(directory, _ENTRY))
+        excess = sum(_on_disk(entry.size) for entry in entries) + _room[directory] - MOST_BYTES
+        evicted = [file for file in _files(directory, _TEMPORARY) if file.used < time.time() - _STALE_SECONDS]
         for entry in entries:
             if excess <= 0:
                 break
-            doomed.append(entry)
+            evicted.append(entry)
             excess -= _on_disk(entry.size)
-        for file in doomed:
+        for file in evicted:
             with contextlib.suppress(OSError):
                 os.unlink(file.path)
-    _room[place] -= size
+    _room[directory] -= size
 
 
 def _on_disk(size: int) -> int:
     return size + -size % _BLOCK_BYTES
 
 
-def _files(place: Path, *suffixes: str) -> list[_File]:
+def _files(directory: Path, *suffixes: str) -> list[_File]:
     files = []
-    with contextlib.suppress(OSError), os.scandir(place) as listing:
+    with contextlib.suppress(OSError), os.scandir(directory) as listing:
         for item in listing:
             with contextlib.suppress(FileNotFoundError):  # Another process may remove it at any moment.
                 if item.name.endswith(suffixes) and item.is_file():
@@ -198,11 +199,11 @@ def _files(place: Path, *suffixes: str) -> list[_File]:
     return files
 
 
-def _complain(place: Path, cause: str) -> None:
+def _warn(directory: Path, cause: str) -> None:
     """Warns once for each folder."""
     message = (
-        f"Stridewise cannot cache kernels in {place} ({cause}), so each process compiles them again: "
+        f"Stridewise cannot cache kernels in {directory} ({cause}), so each process compiles them again: "
         "set STRIDEWISE_CACHE_DIR to a folder that only you can write"
     )
-    if _complaints.setdefault(place, message) is message:
+    if _warned.setdefault(directory, message) is message:
         warnings.warn(message, RuntimeWarning, stacklevel=2)

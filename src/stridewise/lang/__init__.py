@@ -1,1 +1,1 @@
-"""The kernel language: Python functions that trace into a structured program, and its printers."""
+"""The kernel language: Python functions that trace into a structured `Function`, and its printers."""

@@ -11,20 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from .program import (
-    INDEX,
-    POINTER,
-    Branch,
-    Function,
-    Instruction,
-    Literal,
-    Loop,
-    Operand,
-    Register,
-    Repeat,
-    Statement,
-    Type,
-)
+from . import program
+from .program import INDEX, POINTER, Instruction, Literal, Operand, Register, Type
 
 Int: TypeAlias = "Value | int"
 Number: TypeAlias = "Value | float"
@@ -159,7 +147,7 @@ def _alike(*numbers: Number, lanes: int = 1) -> list[Value]:
 
 def _arithmetic(operation: str, left: Number, right: Number) -> Value:
     a, b = _alike(left, right)
-    if not a.type.is_float:  # Strides are often a known 0 or 1: keep their arithmetic out of the program.
+    if not a.type.is_float:  # Strides are often a known 0 or 1: keep their arithmetic out of the kernel.
         if operation == "multiply" and b.literal in (0, 1):
             return a if b.literal else b
         if operation in ("add", "subtract") and b.literal == 0:
@@ -208,25 +196,25 @@ class Variable:
 
 @dataclass
 class _Scope:
-    block: list[Statement]
+    block: list[program.Statement]
     is_loop: bool
     computed: list[object] = field(default_factory=list)
 
 
 class Builder:
-    """Collects the statements of one program."""
+    """Collects the statements of one `Function`."""
 
     def __init__(self, converts_halves: bool = False, index: Type = INDEX) -> None:
         self.index = index
         self.converts_halves = converts_halves  # Whether the target has instructions for float16.
-        self.program = Function()
+        self.program = program.Function()
         self._scopes = [_Scope(self.program.body, is_loop=False)]
         self._known: dict[object, Value] = {}
         self._depths: dict[object, int] = {}  # Of the scope that defines each register.
         self._registers = 0
 
     @property
-    def _block(self) -> list[Statement]:
+    def _block(self) -> list[program.Statement]:
         return self._scopes[-1].block
 
     def register(self, type: Type) -> Register:
@@ -258,7 +246,7 @@ class Builder:
         """An instruction that depends on its operands alone. One already in scope is reused."""
         key = (type, operation, detail, *(value.key for value in values))
         if key not in self._known:
-            depth, result = self._home(type, operation, values), self.register(type)
+            depth, result = self._scope_for(type, operation, values), self.register(type)
             scope = self._scopes[depth]
             # In an outer scope it goes before the last statement, which is the one being traced.
             position = len(scope.block) - (scope is not self._scopes[-1])
@@ -267,8 +255,8 @@ class Builder:
             self._known[key], self._depths[result.number] = Value(self, result), depth
         return self._known[key]
 
-    def _home(self, type: Type, operation: str, values: Sequence[Value]) -> int:
-        """The scope for an instruction. Index arithmetic leaves each loop that it does not depend on.
+    def _scope_for(self, type: Type, operation: str, values: Sequence[Value]) -> int:
+        """The scope for an instruction. Index arithmetic is hoisted out of loops that it does not depend on.
 
         LLVM would leave it inside once registers are short, though a spill costs one load. Divisions stay,
         since the loop's bounds may be what keeps the divisor from 0.
@@ -294,7 +282,7 @@ class Builder:
         """Like `range`, at run time."""
         bounds = (0, start, step) if stop is None else (start, stop, step)
         first, last, stride = _operands(*map(self.convert, bounds))
-        loop = Loop(self.register(self.index), first, last, stride, [])
+        loop = program.Loop(self.register(self.index), first, last, stride, [])
         self._block.append(loop)
         with self._inside(loop.body, is_loop=True):
             self._depths[loop.counter.number] += 1
@@ -302,7 +290,7 @@ class Builder:
 
     @contextmanager
     def when(self, condition: Value | bool) -> Iterator[None]:
-        branch = Branch(self.convert(condition, Type("bool")).operand, [], [])
+        branch = program.Branch(self.convert(condition, Type("bool")).operand, [], [])
         self._block.append(branch)
         with self._inside(branch.body):
             yield
@@ -310,7 +298,7 @@ class Builder:
     @contextmanager
     def otherwise(self) -> Iterator[None]:
         branch = self._block[-1] if self._block else None
-        if not isinstance(branch, Branch):
+        if not isinstance(branch, program.Branch):
             raise TypeError("k.otherwise() must directly follow a k.when() block")
         with self._inside(branch.otherwise):
             yield
@@ -318,8 +306,8 @@ class Builder:
     @contextmanager
     def repeat(self) -> Iterator[None]:
         """Runs its body until `leave_if` ends it."""
-        body: list[Statement] = []
-        self._block.append(Repeat(body))
+        body: list[program.Statement] = []
+        self._block.append(program.Repeat(body))
         with self._inside(body, is_loop=True):
             yield
 
@@ -329,7 +317,7 @@ class Builder:
             self.do("leave")
 
     @contextmanager
-    def _inside(self, block: list[Statement], is_loop: bool = False) -> Iterator[None]:
+    def _inside(self, block: list[program.Statement], is_loop: bool = False) -> Iterator[None]:
         self._scopes.append(_Scope(block, is_loop))
         yield
         for key in self._scopes.pop().computed:

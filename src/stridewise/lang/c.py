@@ -1,8 +1,8 @@
-"""Prints a program as a GPU kernel in C.
+"""Prints a `Function` as a GPU kernel in C.
 
-The kernel takes one pointer for each of the program's parameters, and then one structure by value: for each
-pointer an offset in elements, of 64 bits, and then the words that the program reads. A pointer's arithmetic
-is printed on an index, which takes half the registers. A vector of bools is one of ints that are 0 or -1.
+The kernel takes one pointer for each of its parameters, and then one structure by value: for each
+pointer an offset in elements, of 64 bits, and then the words that it reads. Pointer arithmetic
+is done on an index, which takes half the registers. A vector of bools is one of ints that are 0 or -1.
 """
 
 from __future__ import annotations
@@ -10,19 +10,9 @@ from __future__ import annotations
 import math
 import struct
 
+from . import program
 from .dialects import Dialect
-from .program import (
-    ANY_LANE,
-    Branch,
-    Function,
-    Instruction,
-    Literal,
-    Loop,
-    Operand,
-    Register,
-    Statement,
-    Type,
-)
+from .program import Branch, Function, Instruction, Literal, Loop, Operand, Register, Statement, Type
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%"}
 _OPERATORS |= {"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"}
@@ -30,29 +20,28 @@ _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!=
 _OVERFLOWING = ("add", "subtract", "multiply", "shift_left")
 
 
-def print_c(program: Function, name: str, dialect: Dialect, group: int, index: Type) -> str:
-    """A kernel for work-groups of `group` items. The dialect's preamble must come before it."""
+def print_c(function: Function, name: str, dialect: Dialect, group: int, index: Type) -> str:
+    """A kernel for work-groups of `group` work-items. The dialect's preamble must come before it."""
     printer = _Printer(dialect, index)
-    printer.block(program.body, "  ")
-    spell, parameters = printer.spell, program.parameters
+    printer.block(function.body, "  ")
+    spell, parameters = printer.spell, function.parameters
 
     def pointer(base: Register) -> str:
         type = spell(printer.elements.get(base, Type("uint8")))
         return dialect.pointer.format(type=type if base in printer.written else f"const {type}")
 
-    fields = (
-        f"{spell(Type('int64'))} offsets[{len(parameters)}]; {spell(index)} words[{max(printer.words, 1)}];"
-    )
+    offsets = f"{spell(Type('int64'))} offsets[{len(parameters)}];"
+    words = f"{spell(index)} words[{max(printer.words, 1)}];"
     signature = [*(f"{pointer(base)} m{base.number}" for base in parameters), f"{name}_numbers numbers"]
     return "\n".join([
-        f"typedef struct {{ {fields} }} {name}_numbers;",
+        f"typedef struct {{ {offsets} {words} }} {name}_numbers;",
         f"{dialect.kernel.format(group=group, name=name)}({', '.join(signature)}) {{",
         *(f"  m{base.number} += numbers.offsets[{i}];" for i, base in enumerate(parameters)),
         *(
             f"  {dialect.shared} {spell(printer.elements[base])} m{base.number}[{type.lanes}];"
-            for base, type in program.shared
+            for base, type in function.shared
         ),
-        *(f"  {spell(variable.type)} r{variable.number};" for variable in program.variables),
+        *(f"  {spell(variable.type)} r{variable.number};" for variable in function.variables),
         *printer.lines,
         "}\n",
     ])  # fmt: skip
@@ -85,11 +74,8 @@ class _Printer:
                     self.lines.append(f"{indent}{target}{self._expression(statement)};")
                 case Loop(counter, start, stop, step, body):
                     i, first, end, stride = map(self._name, (counter, start, stop, step))
-                    self._nested(
-                        f"for ({self.spell(counter.type)} {i} = {first}; {i} < {end}; {i} += {stride})",
-                        body,
-                        indent,
-                    )
+                    head = f"for ({self.spell(counter.type)} {i} = {first}; {i} < {end}; {i} += {stride})"
+                    self._nested(head, body, indent)
                 case Branch(condition, body, otherwise):
                     self._nested(f"if ({self._name(condition)})", body, indent)
                     if otherwise:
@@ -107,11 +93,8 @@ class _Printer:
             return f"r{operand.number}"
         type, value = operand
         if type.lanes > 1:
-            lane = (
-                Literal(Type("int32"), -value)
-                if type.element == "bool"
-                else Literal(Type(type.element), value)
-            )
+            is_mask = type.element == "bool"
+            lane = Literal(Type("int32"), -value) if is_mask else Literal(Type(type.element), value)
             return f"(({self.spell(type)})({self._name(lane)}))"
         if type.is_float:
             return self._float(type, value)
@@ -128,9 +111,8 @@ class _Printer:
         return self._template("bitcast", type, self._name(bits))
 
     def _template(self, operation: str, type: Type, *operands: str) -> str:
-        return self.dialect.operations[operation].format(
-            *operands, type=self.spell(type), f="f" * (type.bits == 32)
-        )
+        template = self.dialect.operations[operation]
+        return template.format(*operands, type=self.spell(type), f="f" * (type.bits == 32))
 
     def _expression(self, instruction: Instruction) -> str:
         result, operation, operands, _ = instruction
@@ -157,13 +139,12 @@ class _Printer:
         if type.lanes == 1:
             unsigned = self.spell(Type(f"uint{max(type.bits, 32)}"))
             return f"({self.spell(type)})(({unsigned}){left} {symbol} ({unsigned}){right})"
-        left, right = (
-            self._template("bitcast", Type(f"uint{type.bits}", type.lanes), x) for x in (left, right)
-        )
+        as_unsigned = Type(f"uint{type.bits}", type.lanes)
+        left, right = (self._template("bitcast", as_unsigned, x) for x in (left, right))
         return self._template("bitcast", type, f"{left} {symbol} {right}")
 
     def _comparison(self, operation: str, a: Operand, b: Operand) -> str:
-        if a.type.lanes > 1 and a.type.element == "bool":  # True is the lesser.
+        if a.type.lanes > 1 and a.type.element == "bool":  # In a vector True is -1, so the order is reversed.
             a, b = b, a
         text = f"{self._name(a)} {_COMPARISONS[operation]} {self._name(b)}"
         return text if a.type.lanes == 1 or a.type.bits in (1, 32) else f"convert_int{a.type.lanes}({text})"
@@ -186,9 +167,8 @@ class _Printer:
             return f"({self.spell(new)}){value}"
         end = 2 ** (new.bits - new.is_signed)
         low = -end * new.is_signed
-        least, most, below, above = map(
-            self._name, map(Literal, (new, new, old, old), (low, end - 1, float(low), float(end)))
-        )
+        least, most = (self._name(Literal(new, n)) for n in (low, end - 1))
+        below, above = (self._name(Literal(old, float(n))) for n in (low, end))
         inside = f"({self.spell(new)})({value} == {value} ? {value} : 0)"
         return f"{value} <= {below} ? {least} : {value} >= {above} ? {most} : {inside}"
 
@@ -203,7 +183,7 @@ class _Printer:
         return f"({self.spell(instruction.type)})({', '.join(map(self._lane, parts))})"
 
     def _print_shuffle(self, instruction: Instruction, a: Operand, _: Operand) -> str:
-        lanes = (f"{0 if lane == ANY_LANE else lane:x}" for lane in instruction.detail)
+        lanes = (f"{0 if lane == program.ANY_LANE else lane:x}" for lane in instruction.detail)
         return f"{self._name(a)}.s{''.join(lanes)}"
 
     # Variables and memory
@@ -221,11 +201,8 @@ class _Printer:
     def _print_offset(self, instruction: Instruction, address: Register, elements: Operand) -> str:
         assert instruction.result
         self._bases[instruction.result] = self._bases.get(address, address)
-        return (
-            f"{self._name(address)} + {self._name(elements)}"
-            if address in self._bases
-            else self._name(elements)
-        )
+        offset = self._name(elements)
+        return f"{self._name(address)} + {offset}" if address in self._bases else offset
 
     def _place(self, address: Register, type: Type, is_written: bool = False) -> tuple[str, str]:
         base = self._bases.get(address, address)
@@ -242,6 +219,5 @@ class _Printer:
         return f"{base}[{at}] = {text}" if lanes == 1 else f"vstore{lanes}({text}, 0, {base} + {at})"
 
     def _print_claim(self, instruction: Instruction, address: Register, mark: Operand) -> str:
-        return self._template(
-            "claim", instruction.type, " + ".join(self._place(address, mark.type, True)), self._name(mark)
-        )
+        pointer = " + ".join(self._place(address, mark.type, True))
+        return self._template("claim", instruction.type, pointer, self._name(mark))

@@ -37,7 +37,7 @@ OPENCL = Dialect(
         "item": "get_local_id(0)",
         "barrier": "barrier(CLK_LOCAL_MEM_FENCE)",
         "bitcast": "as_{type}({0})",
-        "fma": "{0} * {1} + {2}",  # One expression may be fused. `fma` must be, however slowly.
+        "fma": "{0} * {1} + {2}",  # May be fused. OpenCL's `fma()` must be, even in slow emulation.
         "sqrt": "sqrt({0})",
         "absolute": "fabs({0})",
         "multiply_high": "(uint)((ulong){0} * {1} >> 32)",
@@ -45,8 +45,9 @@ OPENCL = Dialect(
     },
 )
 
-# Both must be compiled with no contraction of products and sums, which `fma` alone may fuse.
 _WIDE = _INTEGERS | {"int64": "long long"}
+_UNSIGNED = {f"u{name}": f"unsigned {spelling}" for name, spelling in _WIDE.items()}
+# CUDA and HIP must be compiled with floating-point contraction off, since only `fma` may be fused.
 CUDA = Dialect(
     "cuda",
     preamble="""\
@@ -55,11 +56,8 @@ template <class To, class From> __device__ inline To bits(From from) {
   return both.to;
 }
 """,
-    types=_COMMON
-    | _WIDE
-    | {"int8": "signed char"}
-    | {f"u{n}": f"unsigned {word}" for n, word in _WIDE.items()},
-    # Without the 1, ptxas spills a few registers whenever that fits one more group on a unit.
+    types=_COMMON | _WIDE | _UNSIGNED | {"int8": "signed char"},
+    # Without the 1, ptxas spills a few registers whenever that fits one more work-group on a compute unit.
     kernel='extern "C" __global__ __launch_bounds__({group}, 1) void {name}',
     pointer="{type} *__restrict__",
     shared="__shared__",

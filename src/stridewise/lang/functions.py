@@ -32,10 +32,7 @@ FORMATS = {
 _LN2 = math.log(2)
 
 # 2 atanh(s) = 2 s + 2 s^3 / 3 + s^5 P(s^2). For s^2 up to 0.03 the first term left out is under 2^-14 ulp.
-_ATANH = {
-    element: [2 / power for power in range(5, highest + 1, 2)]
-    for element, highest in [("float32", 13), ("float64", 25)]
-}
+_ATANH = {"float32": [2 / n for n in range(5, 14, 2)], "float64": [2 / n for n in range(5, 26, 2)]}
 
 
 def _polynomial(x: Value, tables: Mapping[str, Sequence[float]]) -> Value:
@@ -49,7 +46,7 @@ def _polynomial(x: Value, tables: Mapping[str, Sequence[float]]) -> Value:
 def _nearest_exponent(x: Value) -> tuple[Value, Value]:
     """n = round(x / ln 2) as a float, and an integer whose low bits are the biased exponent of 2^n."""
     format = FORMATS[x.type.element]
-    shifter = 1.5 * 2.0**format.mantissa + format.bias  # Beside it, a float has no fraction bits left.
+    shifter = 1.5 * 2.0**format.mantissa + format.bias  # Adding it rounds off the fraction.
     shifted = fma(x, 1 / _LN2, shifter)
     return shifted - shifter, shifted.bitcast(format.integer)
 
@@ -59,7 +56,7 @@ def power_of_two(biased: Value, element: str) -> Value:
 
 
 def _reduce(x: Value) -> tuple[Value, Value, Value]:
-    """r, a and b with exp(x) = exp(r) a b. Two factors reach the denormals and overflow as exp does."""
+    """Range reduction: exp(x) = exp(r) a b. Two powers of two, unlike one, reach denormals and overflow."""
     element = x.type.element
     format = FORMATS[element]
     x = at_most(at_least(x, -format.exp_limit), format.exp_limit)
@@ -138,7 +135,7 @@ def copysign(magnitude: Value, sign: Value) -> Value:
 
 def rint(x: Value) -> Value:
     """By addition, since a CPU with no rounding instruction would call a helper."""
-    shifter = 2.0 ** FORMATS[x.type.element].mantissa  # Beside it, a float has no fraction bits left.
+    shifter = 2.0 ** FORMATS[x.type.element].mantissa  # Adding it rounds off the fraction.
     return select(abs(x) < shifter, copysign(abs(x) + shifter - shifter, x), x)
 
 
@@ -167,8 +164,8 @@ def _shortened(x: Value, factors: int = 2) -> Value:
     return ((x.bitcast(format.integer) + unit // 2) & -unit).bitcast(x.type.element)
 
 
-def _exact_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
-    """The rounded sum, and what rounding took from it."""
+def _fast_two_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
+    """The rounded sum, and its rounding error (Dekker's Fast2Sum)."""
     total = larger + smaller
     return total, larger - total + smaller
 
@@ -185,8 +182,8 @@ def _precise_log(x: Value) -> tuple[Value, Value]:
     d = (f - 2 * h - h * short_f - h * (f - short_f)) / (f + 2 - h * f)
     two_cubes = h * h * h * 2
     third = _shortened(two_cubes * (1 / 3))
-    series, lost = _exact_sum(2 * h, third)
-    total, also_lost = _exact_sum(n * format.ln2_high, series)
+    series, lost = _fast_two_sum(2 * h, third)
+    total, also_lost = _fast_two_sum(n * format.ln2_high, series)
     rest = fma(h * h * h * (h * h), _polynomial(h * h, _ATANH), lost + also_lost)
     rest = fma(two_cubes - 3 * third + 2 * d * d * d, 1 / 3, rest)
     rest = fma(n, format.ln2_low, rest) + 2 * d
@@ -198,7 +195,7 @@ def _positive_power(x: Value, y: Value) -> Value:
     """exp(y log x). That product is kept in two parts, since its error is the result's relative error."""
     high, low = _precise_log(x)
     short_y = _shortened(y)
-    product, lost = _exact_sum(short_y * high, fma(y - short_y, high, y * low))
+    product, lost = _fast_two_sum(short_y * high, fma(y - short_y, high, y * low))
     rough = y * _with_limits_of_log(x, high)
     in_range = abs(rough) < FORMATS[x.type.element].exp_limit
     r, a, b = _reduce(select(in_range, product, rough))

@@ -16,14 +16,14 @@ def item_in_group(k: Builder) -> Value:
 
 
 def shared_array(k: Builder, element: str, length: int) -> Pointer:
-    """Memory that a group shares. What one item writes, the others see after a `barrier`."""
+    """Memory that a work-group shares. What one work-item writes, the others see after a `barrier`."""
     address = k.register(POINTER)
     k.program.shared.append((address, Type(element, length)))
     return Pointer(Value(k, address), element)
 
 
 def barrier(k: Builder) -> None:
-    """Every item of the group must reach it."""
+    """Every work-item of the work-group must reach it."""
     k.do("barrier")
 
 
@@ -33,10 +33,10 @@ def multiply_high(a: Value, b: Value) -> Value:
 
 
 def claim(word: Pointer, mark: Value) -> Value:
-    """Writes `mark` if the int32 still holds 0, and says whether it did. One item of the whole launch can."""
+    """Compare-and-swap of an int32 from 0 to `mark`. It is true for one work-item of the whole launch."""
     return mark.k.read(Type("bool"), "claim", word.address, mark.cast("int32"))
 
 
 def next_word(k: Builder) -> Value:
-    """The next of the numbers that a launch brings."""
+    """The kernel's next integer argument."""
     return k.read(k.index, "word")

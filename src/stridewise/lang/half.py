@@ -39,7 +39,7 @@ def narrow(x: Value, storage: str) -> Value:
     if storage == "bfloat16":
         return select(x != x, 0x7FC0, _round_off(bits, 16)).cast("uint16")
     magnitude = bits & 0x7FFFFFFF
-    # Beside 0.5 a float32 has a float16 denormal's spacing, so the addition itself rounds.
+    # Near 0.5 a float32 has a float16 denormal's spacing, so the addition itself rounds.
     denormal = (abs(x) + 0.5).bitcast("uint32") & 0x7FF
     small = select(magnitude < _SMALLEST_NORMAL, denormal, _round_off(magnitude - _REBIAS, _DROPPED))
     small = select(x != x, 0x7E00, select(magnitude >= _TOO_LARGE, 0x7C00, small))

@@ -1,23 +1,12 @@
-"""Prints a program as LLVM IR. The text calls no library function, so its object needs no linking."""
+"""Prints a `Function` as LLVM IR. The text calls no library function, so its object needs no linking."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Iterable
 
-from .program import (
-    ANY_LANE,
-    Branch,
-    Function,
-    Instruction,
-    Literal,
-    Loop,
-    Operand,
-    Register,
-    Repeat,
-    Statement,
-    Type,
-)
+from . import program
+from .program import ANY_LANE, Instruction, Literal, Operand, Register, Type
 
 # For floats, signed and unsigned integers. Dividing integers is defined for non-negative ones only.
 _BINARY = {
@@ -40,17 +29,16 @@ _INTRINSICS = {"fma": "fmuladd", "sqrt": "sqrt", "absolute": "fabs"}
 _ELEMENTS = {"float32": "float", "float64": "double", "pointer": "ptr"}
 
 
-def print_llvm(program: Function, name: str, architecture: str) -> str:
+def print_llvm(function: program.Function, name: str, architecture: str) -> str:
     """A module that defines `void name(parameters)`, for "x86_64", "aarch64" or any other architecture."""
     printer = _Printer(architecture)
-    printer.block(program.body)
-    parameters = ", ".join(map(_typed, program.parameters))
-    slots = [f"{_name(variable)} = alloca {_type(variable.type)}" for variable in program.variables]
-    slots += [f"{_name(address)} = alloca {_type(type)}, align 64" for address, type in program.arrays]
+    printer.block(function.body)
+    parameters = ", ".join(map(_typed, function.parameters))
+    slots = [f"{_name(variable)} = alloca {_type(variable.type)}" for variable in function.variables]
+    slots += [f"{_name(address)} = alloca {_type(type)}, align 64" for address, type in function.arrays]
     head = f"define void @{name}({parameters}) nounwind {{"
-    return "\n".join(
-        [*printer.declarations, head, "%mode = alloca i32", *slots, *printer.lines, "ret void", "}"]
-    )
+    body = "%mode = alloca i32", *slots, *printer.lines, "ret void"
+    return "\n".join([*printer.declarations, head, *body, "}"])
 
 
 def _type(type: Type) -> str:
@@ -101,17 +89,17 @@ class _Printer:
         self._names = 0
         self._exits: list[str] = []
 
-    def block(self, statements: list[Statement]) -> None:
+    def block(self, statements: list[program.Statement]) -> None:
         for statement in statements:
             match statement:
                 case Instruction():
                     text = self._instruction(statement)
                     self.lines.append(f"{_name(statement.result)} = {text}" if statement.result else text)
-                case Loop():
+                case program.Loop():
                     self._loop(statement)
-                case Branch():
+                case program.Branch():
                     self._branch(statement)
-                case Repeat():
+                case program.Repeat():
                     self._repeat(statement)
 
     def _fresh(self) -> str:
@@ -123,7 +111,7 @@ class _Printer:
         self.lines.append(f"{name} = {text}")
         return name
 
-    def _loop(self, loop: Loop) -> None:
+    def _loop(self, loop: program.Loop) -> None:
         """Tests once before and then at the bottom, which is the form that LLVM's code generator wants."""
         entry, body, latch, done, following = (self._fresh() for _ in range(5))
         counter, start, stop = _name(loop.counter), _name(loop.start), _name(loop.stop)
@@ -136,7 +124,7 @@ class _Printer:
         again = self._let(f"icmp slt i64 %{following}, {stop}")
         self.lines += [f"br i1 {again}, label %{body}, label %{done}", f"{done}:"]
 
-    def _branch(self, branch: Branch) -> None:
+    def _branch(self, branch: program.Branch) -> None:
         body, otherwise, done = (self._fresh() for _ in range(3))
         self.lines.append(f"br {_typed(branch.condition)}, label %{body}, label %{otherwise}")
         for label, statements in ((body, branch.body), (otherwise, branch.otherwise)):
@@ -145,7 +133,7 @@ class _Printer:
             self.lines.append(f"br label %{done}")
         self.lines.append(f"{done}:")
 
-    def _repeat(self, repeat: Repeat) -> None:
+    def _repeat(self, repeat: program.Repeat) -> None:
         body, done = self._fresh(), self._fresh()
         self.lines += [f"br label %{body}", f"{body}:"]
         self._exits.append(done)
@@ -218,26 +206,22 @@ class _Printer:
 
     def _print_permute(self, instruction: Instruction, vector: Operand, lanes: Operand) -> str:
         """Lane by lane, which LLVM makes one instruction where there is one."""
-        type, whole = _type(instruction.type), "poison"
+        type, element, whole = _type(instruction.type), _type(Type(vector.type.element)), "poison"
         for lane in range(lanes.type.lanes):
             source = self._let(f"extractelement {_typed(lanes)}, i32 {lane}")
             value = self._let(f"extractelement {_typed(vector)}, i{lanes.type.bits} {source}")
-            whole = self._let(
-                f"insertelement {type} {whole}, {_type(Type(vector.type.element))} {value}, i32 {lane}"
-            )
+            whole = self._let(f"insertelement {type} {whole}, {element} {value}, i32 {lane}")
         return f"bitcast {type} {whole} to {type}"
 
     def _print_widen_half(self, instruction: Instruction, bits: Operand) -> str:
         halves = _type(bits.type).replace("i16", "half")
-        return (
-            f"fpext {halves} {self._let(f'bitcast {_typed(bits)} to {halves}')} to {_type(instruction.type)}"
-        )
+        value = self._let(f"bitcast {_typed(bits)} to {halves}")
+        return f"fpext {halves} {value} to {_type(instruction.type)}"
 
     def _print_narrow_half(self, instruction: Instruction, x: Operand) -> str:
         halves = _type(instruction.type).replace("i16", "half")
-        return (
-            f"bitcast {halves} {self._let(f'fptrunc {_typed(x)} to {halves}')} to {_type(instruction.type)}"
-        )
+        value = self._let(f"fptrunc {_typed(x)} to {halves}")
+        return f"bitcast {halves} {value} to {_type(instruction.type)}"
 
     def _print_join(self, instruction: Instruction, *parts: Operand) -> str:
         type, lanes = _type(instruction.type), range(instruction.type.lanes)
@@ -272,25 +256,18 @@ class _Printer:
         return f"store {_typed(value)}, {_typed(address)}, align {_alignment(value.type)}"
 
     def _print_stream(self, instruction: Instruction, address: Operand, value: Operand) -> str:
-        return (
-            f"store {_typed(value)}, {_typed(address)}, align {instruction.detail}, !nontemporal !{{i32 1}}"
-        )
+        alignment = instruction.detail
+        return f"store {_typed(value)}, {_typed(address)}, align {alignment}, !nontemporal !{{i32 1}}"
 
     def _print_address(self, _: Instruction, address: Operand) -> str:
         return f"ptrtoint {_typed(address)} to i64"
 
     # LLVM 22 dropped the alignment argument of these three, and still reads this older form.
-    def _print_gather(
-        self, instruction: Instruction, address: Operand, offsets: Operand, present: Operand
-    ) -> str:
+    def _print_gather(self, instruction: Instruction, base: Operand, offsets: Operand, mask: Operand) -> str:
         type = instruction.type
-        places = self._let(f"getelementptr {_type(Type(type.element))}, {_typed(address)}, {_typed(offsets)}")
-        arguments = (
-            f"<{type.lanes} x ptr> {places}",
-            f"i32 {_alignment(type)}",
-            _typed(present),
-            _typed(Literal(type, 0)),
-        )
+        places = self._let(f"getelementptr {_type(Type(type.element))}, {_typed(base)}, {_typed(offsets)}")
+        pointers = f"<{type.lanes} x ptr> {places}"
+        arguments = pointers, f"i32 {_alignment(type)}", _typed(mask), _typed(Literal(type, 0))
         return self._intrinsic(_type(type), f"masked.gather.{_suffix(type)}.v{type.lanes}p0", *arguments)
 
     def _print_load_first(self, instruction: Instruction, address: Operand, count: Operand) -> str:
@@ -309,9 +286,8 @@ class _Printer:
         return f"<{type.lanes} x i1> {self._let(f'icmp slt {_indices(range(type.lanes))}, {counts}')}"
 
     def _print_prefetch(self, instruction: Instruction, address: Operand) -> str:
-        return self._intrinsic(
-            "void", "prefetch.p0", _typed(address), f"i32 {instruction.detail}", "i32 2", "i32 1"
-        )
+        to_write = f"i32 {instruction.detail}"
+        return self._intrinsic("void", "prefetch.p0", _typed(address), to_write, "i32 2", "i32 1")
 
     # What the thread pool needs
 
@@ -345,9 +321,9 @@ class _Printer:
         if self.architecture == "x86_64":
             self.lines.append(self._intrinsic("void", "x86.sse.stmxcsr", "ptr %mode"))
             return f"zext i32 {self._let('load i32, ptr %mode')} to i64"
-        return (
-            self._intrinsic("i64", "aarch64.get.fpcr") if self.architecture == "aarch64" else "add i64 0, 0"
-        )
+        if self.architecture == "aarch64":
+            return self._intrinsic("i64", "aarch64.get.fpcr")
+        return "add i64 0, 0"
 
     def _print_set_float_mode(self, _: Instruction, mode: Operand) -> str:
         if self.architecture == "x86_64":

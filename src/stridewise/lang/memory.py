@@ -9,8 +9,8 @@ from .builder import Builder, Int, Value
 from .program import ANY_LANE, INDEX, POINTER, Type
 
 _STORED_AS = {"bool": "uint8", "float16": "uint16", "bfloat16": "uint16"}
-# About what one core has in flight from memory.
-_LEAD_BYTES = 2048
+# The prefetch distance: about what one core has in flight from memory.
+_PREFETCH_BYTES = 2048
 
 
 def compute_element(storage: str) -> str:
@@ -22,7 +22,7 @@ def compute_element(storage: str) -> str:
 class Pointer:
     address: Value
     storage: str
-    # For a vast array that is walked front to back: loads prefetch, and stores bypass the caches.
+    # For a sequential pass over more than the last-level cache: loads prefetch, and stores are non-temporal.
     streams: bool = False
 
     def __add__(self, elements: Int) -> Pointer:
@@ -37,7 +37,7 @@ class Pointer:
         k = self.address.k
         if self.streams and lanes > 1 and count is None:
             for line in range(0, lanes * self.itemsize, 64):
-                (self.viewed_as("uint8") + (_LEAD_BYTES + line)).prefetch()
+                (self.viewed_as("uint8") + (_PREFETCH_BYTES + line)).prefetch()
         if isinstance(count, Value):
             value = k.read(Type(self._stored_as, lanes), "load_first", self.address, count)
         else:

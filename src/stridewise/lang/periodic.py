@@ -41,9 +41,8 @@ def fmod(a: Value, b: Value) -> Value:
     rest, bits_left = k.variable(dividend), k.variable(select(divides, top - bottom, 0))
     with k.loop(0, _largest_lane(bits_left.value) + 1, most_bits):
         bits = at_most(bits_left.value, most_bits)
-        estimate = (
-            rest.value.cast(element) * power_of_two(bits + format.bias, element) / divisor.cast(element)
-        )
+        scaled = rest.value.cast(element) * power_of_two(bits + format.bias, element)
+        estimate = scaled / divisor.cast(element)
         near = (rest.value << bits) - estimate.cast(format.integer) * divisor  # Both terms wrap alike.
         rest.value = select(near < 0, near + divisor, select(near >= divisor, near - divisor, near))
         bits_left.value = bits_left.value - bits
@@ -72,7 +71,7 @@ def _pi(bits: int) -> int:
 
 
 def _two_sum(a: Value, b: Value) -> tuple[Value, Value]:
-    """The rounded sum, and what rounding took from it."""
+    """The rounded sum, and its rounding error (Knuth's 2Sum)."""
     total = a + b
     return total, (a - (total - (total - a))) + (b - (total - a))
 
@@ -95,9 +94,8 @@ def _reduce_large(x: Value) -> tuple[Value, Value]:
     with k.loop(_DIGITS) as place:
         digit = k.convert(0.0, x.type)
         for i in range(_DIGITS):
-            digit = select(
-                place == i, (two_over_pi >> (bits - _DIGIT_BITS * (i + 1))) % 2**_DIGIT_BITS, digit
-            )
+            shift = bits - _DIGIT_BITS * (i + 1)
+            digit = select(place == i, (two_over_pi >> shift) % 2**_DIGIT_BITS, digit)
         for half in halves:
             half.value = half.value * 2.0**-_DIGIT_BITS
             term = half.value * digit
@@ -122,7 +120,7 @@ def sin(x: Value, quarter_turns: int = 0) -> Value:
     with k.when(_largest_lane(is_large.cast("int32")) > 0):
         for variable, value in zip((turns, rest), _reduce_large(x)):
             variable.value = select(is_large, value, variable.value)
-    # Beside this number a float has no fraction bits, so the integer is in its last bits.
+    # Adding 1.5 * 2^52 leaves no fraction bits, so the integer is in the float's last bits.
     quadrant, r = (turns.value + (1.5 * 2.0**52 + quarter_turns)).bitcast("int64"), rest.value
     sine, cosine = fma(-(r * r) * r, _taylor(r * r, 3), r), fma(-(r * r), _taylor(r * r, 2), 1.0)
     size = select(quadrant & 1 == 0, sine, cosine)

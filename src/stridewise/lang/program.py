@@ -1,7 +1,7 @@
 """The structured form of a kernel, which the builder writes and a printer reads.
 
 Control flow stays nested (loops and branches hold their bodies) and mutable state lives in declared
-variables, so a program prints as directly to C as to LLVM's basic blocks.
+variables, so a function prints as directly to C as to LLVM's basic blocks.
 """
 
 from __future__ import annotations

@@ -58,11 +58,9 @@ def _shifted(shift: Callable[[Value, Value], Value]) -> Callable[[Value, Value],
 
     def body(a: Value, b: Value) -> Value:
         most = a.type.bits - 1
-        return select(
-            (b < 0) | (b > most),
-            shift(shift(a, a.k.convert(most, a.type)), a.k.convert(1, a.type)),
-            shift(a, b & most),
-        )
+        is_outside = (b < 0) | (b > most)
+        shifted_out = shift(shift(a, a.k.convert(most, a.type)), a.k.convert(1, a.type))
+        return select(is_outside, shifted_out, shift(a, b & most))
 
     return body
 

@@ -47,7 +47,7 @@ def split(vector: Value, parts: int) -> list[Value]:
 
 
 def front(vector: Value, lanes: int) -> Value:
-    """The first lanes, in the same register. Of a spread scalar, LLVM would spread those again."""
+    """The first lanes, in the same register. The fence stops LLVM from broadcasting a scalar anew."""
     if lanes == vector.type.lanes:
         return vector
     return vector.k.compute(vector.type, "opaque", vector).shuffle(range(lanes))
@@ -74,7 +74,7 @@ def permute(vector: Value, lanes: Value) -> Value:
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """Transposes a square of vectors whose side is a power of two, by swapping ever smaller blocks.
+    """Transposes n vectors of n lanes, where n is a power of two, by swapping ever smaller blocks.
 
     The widest swaps come first, since they fold into loads. Four floats, which share 128 bits, are then
     transposed by two rounds of interleaving, one instruction each.

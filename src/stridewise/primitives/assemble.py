@@ -11,14 +11,14 @@ from ..ir.node import Array, Host, Node, Primitive, Spec, apply
 from .elementwise import Copy
 from .views import Slice
 
-Elements = tuple[range, ...]
+Region = tuple[range, ...]  # The indices along each axis.
 
 
 class Assemble(Primitive):
-    """Each input fills its own cells of the result, and together they fill them all."""
+    """Each input fills its own region of the result, and together they cover it."""
 
     shape: Shape
-    parts: tuple[Elements, ...]
+    parts: tuple[Region, ...]
     order: Order
 
     def infer(self, *inputs: Node) -> Spec:
@@ -26,8 +26,8 @@ class Assemble(Primitive):
 
     def reference(self, *arrays: Host) -> Host:
         y = np.empty(self.shape, arrays[0].dtype)
-        for elements, part in zip(self.parts, arrays):
-            Slice(elements).reference(y)[...] = part
+        for region, part in zip(self.parts, arrays):
+            Slice(region).reference(y)[...] = part
         return y
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
@@ -35,7 +35,7 @@ class Assemble(Primitive):
 
 
 class Place(Copy):
-    """A copy whose memory is a part of an assembly's, which therefore needs no step of its own."""
+    """A copy straight into its region of an `Assemble`, which then needs no step of its own."""
 
     offset: int
     assembly: Node  # Keeps apart the equal parts of different assemblies.
@@ -47,14 +47,13 @@ def is_assembly(node: Node) -> bool:
 
 
 def assemble_in_place(
-    shape: Shape, elements: Sequence[Elements], parts: Sequence[Node], order: Order | None = None
+    shape: Shape, regions: Sequence[Region], parts: Sequence[Node], order: Order | None = None
 ) -> Node:
     """An assembly as a plan runs it, by default in the order of its largest part."""
-    assembly = Assemble(
-        shape, tuple(elements), order or max(parts, key=lambda part: (part.size, part.depth)).order
-    )
+    order = order or max(parts, key=lambda part: (part.size, part.depth)).order
+    assembly = Assemble(shape, tuple(regions), order)
     whole, places = apply(assembly, *parts), []
-    for region, part in zip(elements, parts):
+    for region, part in zip(regions, parts):
         view = Slice(region)
         places.append(apply(Place(view.infer(whole).strides, view.offset(whole), whole), part))
     return apply(assembly, *places)

@@ -66,11 +66,8 @@ class Conv(Convolution):
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
         x, w = inputs
-        return (
-            dy.apply(self.sibling(ConvGradWeight), x)
-            if position
-            else dy.apply(self.sibling(ConvGradInput), w)
-        )
+        kind, other = (ConvGradWeight, x) if position else (ConvGradInput, w)
+        return dy.apply(self.sibling(kind), other)
 
     def flops(self, node: Node) -> int:
         return 2 * node.size * node.inputs[1].shape[1] * self.taps
@@ -151,7 +148,7 @@ class Matmul(Primitive):
         a, b = inputs
         if not position:
             return dy @ b.mT
-        if b.ndim == 2:  # One long product, rather than a stack of them and their sum.
+        if b.ndim == 2:  # One deep GEMM, rather than a batch of them and their sum.
             rows = math.prod(a.shape[:-1])
             a, dy = a.reshape(rows, b.shape[0]), dy.reshape(rows, b.shape[1])
         return (dy.mT @ a).mT if b.node.order[-1] != b.ndim - 1 else a.mT @ dy  # In b's order, with no copy.

@@ -96,13 +96,13 @@ GRADIENTS: dict[str, Callable[..., Array]] = {
 class Elementwise(Primitive):
     """Its inputs have one type, but for the condition of "where" and the four words of "uniform".
 
-    That one turns a counter and a key into a number in [0, 1), with its last input's type and order.
+    "uniform" turns a counter and a key into a number in [0, 1), with its last input's type and order.
     """
 
     operation: str
 
     def infer(self, *inputs: Node) -> Spec:
-        # Of the largest inputs the latest decides the order, since this work can join the step that makes it.
+        # The order follows the largest input, and of several the latest, whose step this can fuse into.
         leader = max(inputs, key=lambda node: (node.size, node.ndim, node.depth))
         try:
             shape = broadcast_shapes(*[node.shape for node in inputs])

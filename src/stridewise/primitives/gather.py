@@ -54,7 +54,7 @@ class Gather(Indexed):
 
 
 class Scatter(Indexed):
-    """Its adjoint adds each value into zeros, at its index, in order. Other kinds do likewise."""
+    """Gather's adjoint: adds each value into zeros at its index, in order. `kind` may be max, min or prod."""
 
     kind: Kind = "sum"
 
@@ -63,7 +63,7 @@ class Scatter(Indexed):
         return Spec.dense(self._resized(values.shape, self.length), values.dtype, values.order)
 
     def most_terms(self, values: Node) -> int:
-        """That one result can have."""
+        """The most values that can land on one element of the result."""
         return values.shape[self.axis]
 
     def reference(self, *arrays: Host) -> Host:
@@ -78,8 +78,8 @@ class Scatter(Indexed):
         values, indices = inputs
         place = self.axis, self.length, self.what, self.wraps
 
-        def taken(elements: Array) -> Array:
-            return elements.apply(Gather(*place), indices)
+        def taken(array: Array) -> Array:
+            return array.apply(Gather(*place), indices)
 
         def reduced(kind: Kind, terms: Array) -> Array:
             return taken(terms.apply(Scatter(*place, kind), indices))
@@ -91,31 +91,31 @@ class Scatter(Indexed):
 
 
 class Sample(Primitive):
-    """y[n, c, p] = sum over t of weights[n, 0, t, p] * x[n, c, cells[n, 0, t, p]], from (x, cells, weights).
+    """y[n, c, p] = sum over t of weights[n, 0, t, p] * x[n, c, pixels[n, 0, t, p]].
 
-    A cell outside x is no term.
+    The inputs are (x, pixels, weights). A pixel outside x adds nothing.
     """
 
     def infer(self, *inputs: Node) -> Spec:
-        x, elements, _ = inputs
-        return Spec.dense((*x.shape[:2], elements.shape[-1]), x.dtype, x.order)
+        x, pixels, _ = inputs
+        return Spec.dense((*x.shape[:2], pixels.shape[-1]), x.dtype, x.order)
 
     def reference(self, *arrays: Host) -> Host:
-        x, elements, weights = arrays
-        inside = (elements >= 0) & (elements < x.shape[-1])
-        seen = np.take_along_axis(x[:, :, None], np.where(inside, elements, 0), -1)
+        x, pixels, weights = arrays
+        inside = (pixels >= 0) & (pixels < x.shape[-1])
+        seen = np.take_along_axis(x[:, :, None], np.where(inside, pixels, 0), -1)
         y: Host = np.where(inside, seen * weights, 0).sum(2)
         return y
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
-        x, elements, weights = inputs
-        (batch, channels, length), terms = x.shape, math.prod(elements.shape[2:])
-        inside = (elements >= 0) & (elements < length)
-        indices, place = np.where(inside, elements, 0).reshape(batch, 1, terms), (2, length, "a sampled cell")
+        x, pixels, weights = inputs
+        (batch, channels, length), terms = x.shape, math.prod(pixels.shape[2:])
+        inside = (pixels >= 0) & (pixels < length)
+        indices, place = np.where(inside, pixels, 0).reshape(batch, 1, terms), (2, length, "a sampled pixel")
         if position == 0:
             shares: Array = np.where(inside, dy[:, :, None] * weights, 0)
             return shares.reshape(batch, channels, terms).apply(Scatter(*place), indices)
-        seen = x.apply(Gather(*place), indices).reshape(batch, channels, *elements.shape[2:])
+        seen = x.apply(Gather(*place), indices).reshape(batch, channels, *pixels.shape[2:])
         return np.where(inside, (seen * dy[:, :, None]).sum(1, keepdims=True), 0)
 
     def flops(self, node: Node) -> int:

@@ -14,7 +14,7 @@ from ..ir.node import Host
 
 @dataclass(frozen=True)
 class Window:
-    """A window on one spatial axis of `length` cells, with padding `before` and `after` them."""
+    """A window on one spatial axis of `length` elements, with padding `before` and `after` them."""
 
     length: int
     size: int
@@ -27,8 +27,8 @@ class Window:
         if (missing := self.reach - self.padded) > 0:
             dilated = f" (size {self.size}, dilation {self.dilation})" if self.dilation > 1 else ""
             raise ShapeError(
-                f"a window of {self.reach} cells{dilated} does not fit an axis of length {self.length} with "
-                f"padding ({self.before}, {self.after}): add {missing} more padding or use a smaller window"
+                f"a window of {self.reach} elements{dilated} does not fit an axis of length {self.length} "
+                f"with padding {self.before, self.after}: add {missing} more padding or use a smaller window"
             )
 
     @property
@@ -57,12 +57,10 @@ class Window:
         return Window(self.length - sum(width), self.size, self.stride, self.dilation, before, after)
 
     def taps_between(self, low: int, high: int) -> tuple[Host, Host]:
-        """For each output, the first tap and the end of the taps that land on cells `low` to `high - 1`."""
+        """For each output, the first tap and the end of the taps that land on indices `low` to `high - 1`."""
         origins = np.arange(self.outputs) * self.stride - self.before
-        first, end = (
-            np.minimum(np.maximum(-((origins - n) // self.dilation), 0), self.size) for n in (low, high)
-        )
-        return first, end
+        first, end = (np.maximum(-((origins - n) // self.dilation), 0) for n in (low, high))
+        return np.minimum(first, self.size), np.minimum(end, self.size)
 
 
 Windows = tuple[Window, ...]
@@ -71,14 +69,12 @@ Windows = tuple[Window, ...]
 def window_over(
     length: int, start: int, outputs: int, size: int, stride: int, dilation: int
 ) -> tuple[range, Window | None]:
-    """For windows from cell `start` on: the cells that they cover, and the window on those, if any."""
+    """For windows from index `start` on: the indices that they cover, and the window on those, if any."""
     end = start + (outputs - 1) * stride + (size - 1) * dilation + 1
-    elements = range(max(start, 0), min(end, length))
-    if not (elements and size):
-        return elements, None
-    return elements, Window(
-        len(elements), size, stride, dilation, elements.start - start, end - elements.stop
-    )
+    covered = range(max(start, 0), min(end, length))
+    if not (covered and size):
+        return covered, None
+    return covered, Window(len(covered), size, stride, dilation, covered.start - start, end - covered.stop)
 
 
 def describe(windows: Windows) -> str:
@@ -102,8 +98,8 @@ def inside(x: Host, windows: Windows) -> Host:
 
 
 def taps(x: Host, windows: Windows) -> Iterator[tuple[tuple[int, ...], Host]]:
-    """For each cell of the window, in row-major order: its position, and its view of a padded array."""
+    """For each tap of the window, in row-major order: its position, and its view of a padded array."""
     for tap in itertools.product(*(range(w.size) for w in windows)):
         starts = [position * w.dilation for position, w in zip(tap, windows)]
-        elements = (slice(s, s + (w.outputs - 1) * w.stride + 1, w.stride) for s, w in zip(starts, windows))
-        yield tap, x[:, :, *elements]
+        slices = (slice(s, s + (w.outputs - 1) * w.stride + 1, w.stride) for s, w in zip(starts, windows))
+        yield tap, x[:, :, *slices]

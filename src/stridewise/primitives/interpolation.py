@@ -1,4 +1,4 @@
-"""The taps of each way to resize an axis, as PyTorch places them. `step` is input cells for each output."""
+"""The taps of each way to resize an axis, as PyTorch places them. `step` is input pixels for each output."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def linear_filter(distance: Array) -> Array:
 
 
 def cubic_filter(distance: Array, slope: float = INTERPOLATING_SLOPE) -> Array:
-    """For distances up to 2."""
+    """Keys's cubic convolution kernel, for distances from 0 to 2, where it is 0. `slope` is his `a`."""
     near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
     return np.where(distance <= 1, near, (((distance - 5) * distance + 8) * distance - 4) * slope)
 
@@ -27,8 +27,8 @@ def cubic_filter(distance: Array, slope: float = INTERPOLATING_SLOPE) -> Array:
 def nearest(length: int, outputs: int, step: float, offset: float) -> Entries:
     """PyTorch rounds the positions to float32, which decides those that fall on an edge."""
     real: Any = np.float32 if max(length, outputs) < 2**22 else np.float64
-    elements = (rows(outputs).astype(real) + real(offset)) * real(step)
-    return rows(outputs), np.minimum(elements.astype(np.int64), length - 1), 1.0
+    sources = (rows(outputs).astype(real) + real(offset)) * real(step)
+    return rows(outputs), np.minimum(sources.astype(np.int64), length - 1), 1.0
 
 
 def _positions(outputs: int, step: float, aligns_corners: bool) -> Host:
@@ -37,24 +37,24 @@ def _positions(outputs: int, step: float, aligns_corners: bool) -> Host:
 
 def linear(length: int, outputs: int, step: float, aligns_corners: bool) -> Entries:
     positions = np.clip(_positions(outputs, step, aligns_corners), 0, length - 1)
-    elements = positions.astype(np.int64) + np.arange(2)
-    return rows(outputs), elements, linear_filter(abs(elements - positions))
+    sources = positions.astype(np.int64) + np.arange(2)
+    return rows(outputs), sources, linear_filter(abs(sources - positions))
 
 
 def cubic(length: int, outputs: int, step: float, aligns_corners: bool) -> Entries:
     positions = _positions(outputs, step, aligns_corners)
-    elements = np.floor(positions).astype(np.int64) + np.arange(-1, 3)
-    return rows(outputs), np.clip(elements, 0, length - 1), cubic_filter(abs(elements - positions))
+    sources = np.floor(positions).astype(np.int64) + np.arange(-1, 3)
+    return rows(outputs), np.clip(sources, 0, length - 1), cubic_filter(abs(sources - positions))
 
 
 def antialiased(length: int, outputs: int, step: float, is_cubic: bool) -> Entries:
-    """The filter is stretched over the cells that an output stands for, and cut off at the borders."""
+    """The filter is stretched over the pixels that an output stands for, and cut off at the borders."""
     stretch, centres = max(step, 1), (rows(outputs) + 0.5) * step
     reach = stretch * (1 + is_cubic)
     first = np.maximum((centres - reach + 0.5).astype(np.int64), 0)
-    elements = first + np.arange(min(2 * math.ceil(reach) + 1, length))
-    distances = np.minimum(abs(elements + 0.5 - centres) / stretch, 2)
+    sources = first + np.arange(min(2 * math.ceil(reach) + 1, length))
+    distances = np.minimum(abs(sources + 0.5 - centres) / stretch, 2)
     weights = cubic_filter(distances, _SMOOTHING_SLOPE) if is_cubic else linear_filter(distances)
-    weights = weights * (elements < length)
+    weights = weights * (sources < length)
     totals = weights.sum(1, keepdims=True)
-    return rows(outputs), elements, weights / np.where(totals == 0, 1, totals)
+    return rows(outputs), sources, weights / np.where(totals == 0, 1, totals)

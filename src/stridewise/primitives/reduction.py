@@ -26,7 +26,7 @@ def identity(kind: Kind, dtype: str) -> float:
 
 
 def share_of(kind: Kind, dy: Array, y: Array, x: Array, reduced: Callable[[Kind, Array], Array]) -> Array:
-    """The gradient of each term of a product or an extreme. `reduced` gives a term its own result."""
+    """Each term's gradient in a prod, max or min. `reduced` reduces, and gives each term its result."""
     if kind == "prod":
         # The product of the others. Zeros, infinities and NaN cannot be divided out, so they are counted.
         plain = np.where(np.isfinite(x) & (x != 0), x, np.where(x < 0, -1, 1).astype(x.dtype))

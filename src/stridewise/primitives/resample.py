@@ -23,7 +23,7 @@ def _resized(shape: Shape, taps: AxisTaps) -> Shape:
     return tuple(along.outputs if along else length for along, length in zip(taps, shape))
 
 
-def _joined(combine: np.ufunc, terms: Host, table: Table, empty: float) -> Host:
+def _segment_reduce(combine: np.ufunc, terms: Host, table: Table, empty: float) -> Host:
     """From one value for each tap, along the last axis, to one for each output."""
     has_taps = table.counts > 0
     y = np.full((*terms.shape[:-1], len(has_taps)), empty, terms.dtype)
@@ -54,9 +54,9 @@ class Resample(Primitive):
                 table = taps.table
                 seen = y.swapaxes(axis, -1)[..., table.sources]
                 if self.kind == "sum":
-                    y = _joined(np.add, seen * table.weights, table, 0).swapaxes(axis, -1)
+                    y = _segment_reduce(np.add, seen * table.weights, table, 0).swapaxes(axis, -1)
                 else:
-                    y = _joined(np.maximum, seen, table, -np.inf).swapaxes(axis, -1)
+                    y = _segment_reduce(np.maximum, seen, table, -np.inf).swapaxes(axis, -1)
         return y.astype(arrays[0].dtype)
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
@@ -64,12 +64,14 @@ class Resample(Primitive):
         if self.kind == "sum":
             transposed = tuple(taps and taps.transposed for taps in self.taps)
             return dy.apply(Resample("sum", transposed, f"{self.title} gradient"))
-        # One cell more takes the gradient of any window that holds nothing but padding.
-        elements, flat = math.prod(x.shape[2:]), (*y.shape[:2], math.prod(y.shape[2:]))
+        # One spare element takes the gradient of any window that holds nothing but padding.
+        plane_size, flat = math.prod(x.shape[2:]), (*y.shape[:2], math.prod(y.shape[2:]))
         spare = any(taps and not taps.table.counts.all() for taps in self.taps)
-        unpool = Unpool(2, elements + spare, "a maximum's index", wraps=False, taps=self.taps, shape=x.shape)
+        unpool = Unpool(
+            2, plane_size + spare, "a maximum's index", wraps=False, taps=self.taps, shape=x.shape
+        )
         dx = dy.reshape(flat).apply(unpool, y.apply(Argmax(self.taps), x).reshape(flat))
-        return dx[:, :, :elements].reshape(x.shape)
+        return dx[:, :, :plane_size].reshape(x.shape)
 
     def flops(self, node: Node) -> int:
         return (2 if self.kind == "sum" else 1) * _operations(node, self.taps)
@@ -79,9 +81,9 @@ class Resample(Primitive):
 
 
 class Argmax(Primitive):
-    """From (y, x): where in its plane of x, counted row-major, each maximum y first stands.
+    """From (y, x): the first position of each maximum y in its plane of x, counted row-major.
 
-    A window with no taps gives the number of cells in a plane.
+    A window with no taps gives the number of elements in a plane.
     """
 
     taps: AxisTaps
@@ -89,23 +91,22 @@ class Argmax(Primitive):
 
     def infer(self, *inputs: Node) -> Spec:
         y, x = inputs
-        return Spec.dense(
-            y.shape, np.dtype(np.int32 if math.prod(x.shape[2:]) < 2**31 else np.int64), y.order
-        )
+        index = np.int32 if math.prod(x.shape[2:]) < 2**31 else np.int64
+        return Spec.dense(y.shape, np.dtype(index), y.order)
 
     def reference(self, *arrays: Host) -> Host:
         _, best = arrays
-        elements = math.prod(best.shape[2:])
-        places = np.broadcast_to(np.arange(elements).reshape(best.shape[2:]), best.shape)
+        plane_size = math.prod(best.shape[2:])
+        places = np.broadcast_to(np.arange(plane_size).reshape(best.shape[2:]), best.shape)
         for axis, taps in enumerate(self.taps):
             if taps:
                 table = taps.table
                 seen, places = (array.swapaxes(axis, -1)[..., table.sources] for array in (best, places))
-                best = _joined(np.maximum, seen, table, -np.inf)
+                best = _segment_reduce(np.maximum, seen, table, -np.inf)
                 found = (seen == best[..., table.targets]) | np.isnan(seen)
-                places = _joined(np.minimum, np.where(found, places, elements), table, elements)
+                places = _segment_reduce(np.minimum, np.where(found, places, plane_size), table, plane_size)
                 best, places = best.swapaxes(axis, -1), places.swapaxes(axis, -1)
-        return places.astype(np.int32 if elements < 2**31 else np.int64)
+        return places.astype(np.int32 if plane_size < 2**31 else np.int64)
 
     def flops(self, node: Node) -> int:
         return 2 * _operations(node, self.taps)
@@ -115,10 +116,7 @@ class Argmax(Primitive):
 
 
 class Unpool(Scatter):
-    """A scatter to winners.
-
-    Knowing the windows, a back end may instead let each cell ask those that hold it.
-    """
+    """A scatter of dy to the argmax. A back end may instead gather from the windows over each element."""
 
     taps: AxisTaps = ()
     shape: Shape = ()  # Of the array that was pooled.
@@ -127,7 +125,7 @@ class Unpool(Scatter):
         return math.prod(int(taps.transposed.table.counts.max(initial=1)) for taps in self.taps if taps)
 
     def as_gather(self) -> tuple[Resample, Shape] | None:
-        """The sum over each cell's windows, and the shape of dy for it. None if there is a spare cell."""
+        """The sum over each element's windows, and dy's shape for it. None if there is a spare element."""
         if self.length != math.prod(self.shape[2:]):
             return None
         windows = tuple(taps and unweighted(taps.transposed) for taps in self.taps)

@@ -1,6 +1,6 @@
-"""Tables of taps: for each output along one axis, the input cells that it is made of, and their weights.
+"""Tables of taps: for each output along one axis, the input elements that it is made of, and their weights.
 
-A cell with a weight of 0 is no tap, so a NaN there spoils nothing.
+An element with a weight of 0 is left out, so a NaN there does not reach the output.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class Table(NamedTuple):
         return np.diff(self.starts)
 
 
-# The targets, sources and weights of taps in any order, as arrays that broadcast. Repeated cells add up.
+# The targets, sources and weights of taps in any order, as arrays that broadcast. Repeated taps add up.
 Entries = tuple[Any, Any, Any]
 
 
@@ -54,12 +54,11 @@ class Taps(NamedTuple):
 def _table(taps: Taps) -> Table:
     targets, sources, weights = map(np.ravel, np.broadcast_arrays(*taps.rule(*taps.arguments)))
     kept = (weights != 0) & (sources >= 0) & (sources < taps.length)
-    elements, where = np.unique(
-        targets[kept].astype(np.int64) * taps.length + sources[kept], return_inverse=True
-    )
-    targets, sources = np.divmod(elements, max(taps.length, 1))
+    keys = targets[kept].astype(np.int64) * taps.length + sources[kept]
+    unique, where = np.unique(keys, return_inverse=True)
+    targets, sources = np.divmod(unique, max(taps.length, 1))
     starts = np.searchsorted(targets, np.arange(taps.outputs + 1)).astype(np.int64)
-    return Table(targets, sources, np.bincount(where, weights[kept], len(elements)), starts)
+    return Table(targets, sources, np.bincount(where, weights[kept], len(unique)), starts)
 
 
 def _transposed(taps: Taps) -> Entries:
@@ -67,7 +66,7 @@ def _transposed(taps: Taps) -> Entries:
 
 
 def unweighted(taps: Taps) -> Taps:
-    """The same cells, each once, even where a border repeats them."""
+    """The same elements, each once, even where a border repeats them."""
     return Taps(taps.length, taps.outputs, _unweighted, (taps,))
 
 
@@ -76,23 +75,27 @@ def _unweighted(taps: Taps) -> Entries:
 
 
 def in_stages(taps: Taps, most: int) -> tuple[Taps, Taps]:
-    """Partial sums of at most so many taps, and then the sum of those."""
-    parts = int(_parts(taps, most)[-1])
-    return Taps(taps.length, parts, _partial, (taps, most)), Taps(parts, taps.outputs, _joining, (taps, most))
+    """Splits long sums in two stages: partial sums of at most `most` taps, and then the sum of those."""
+    count, arguments = int(_splits(taps, most)[-1]), (taps, most)
+    return Taps(taps.length, count, _partial, arguments), Taps(count, taps.outputs, _joining, arguments)
 
 
-def _parts(taps: Taps, most: int) -> Host:
-    """Each output's first part, and after them the number of parts."""
+def _splits(taps: Taps, most: int) -> Host:
+    """Each output's first split, and after them the number of splits."""
     return np.append(0, np.cumsum(-(-taps.table.counts // most)))
 
 
 def _partial(taps: Taps, most: int) -> Entries:
     targets, sources, weights, starts = taps.table
-    return _parts(taps, most)[targets] + (np.arange(len(targets)) - starts[targets]) // most, sources, weights
+    return (
+        _splits(taps, most)[targets] + (np.arange(len(targets)) - starts[targets]) // most,
+        sources,
+        weights,
+    )
 
 
 def _joining(taps: Taps, most: int) -> Entries:
-    targets = np.repeat(np.arange(taps.outputs), np.diff(_parts(taps, most)))
+    targets = np.repeat(np.arange(taps.outputs), np.diff(_splits(taps, most)))
     return targets, np.arange(len(targets)), 1.0
 
 
@@ -108,11 +111,8 @@ def table_taps(length: int, sources: Host, weights: Host) -> Taps:
 
 
 def _listed(shape: tuple[int, int], sources: bytes, weights: bytes) -> Entries:
-    return (
-        rows(shape[0]),
-        np.frombuffer(sources, np.int64).reshape(shape),
-        np.frombuffer(weights).reshape(shape),
-    )
+    indices = np.frombuffer(sources, np.int64).reshape(shape)
+    return rows(shape[0]), indices, np.frombuffer(weights).reshape(shape)
 
 
 def window_taps(window: Window) -> Taps:
@@ -127,27 +127,27 @@ def _under_windows(w: Window) -> Entries:
 
 
 def adaptive_taps(length: int, outputs: int) -> Taps:
-    """Windows that cover the axis evenly, and overlap where its cells do not divide."""
+    """Windows that cover the axis evenly, and overlap where `outputs` does not divide its length."""
     return Taps(length, outputs, _adaptive, (length, outputs))
 
 
 def _adaptive(length: int, outputs: int) -> Entries:
-    elements = rows(outputs) * length // outputs + np.arange(length // outputs + 2)
-    return rows(outputs), elements, elements * outputs < (rows(outputs) + 1) * length
+    indices = rows(outputs) * length // outputs + np.arange(length // outputs + 2)
+    return rows(outputs), indices, indices * outputs < (rows(outputs) + 1) * length
 
 
 def folding_taps(window: Window) -> Taps:
-    """From an axis of (tap, output) pairs back to the cells that they stand on."""
+    """col2im along one axis: from (tap, output) pairs back to the elements that they were read from."""
     return Taps(window.size * window.outputs, window.length, _folding, (window,))
 
 
 def _folding(w: Window) -> Entries:
-    elements = (rows(w.size) * w.dilation + np.arange(w.outputs) * w.stride - w.before).ravel()
-    return elements, np.arange(elements.size), (elements >= 0) & (elements < w.length)
+    indices = (rows(w.size) * w.dilation + np.arange(w.outputs) * w.stride - w.before).ravel()
+    return indices, np.arange(indices.size), (indices >= 0) & (indices < w.length)
 
 
 def border_taps(length: int, width: tuple[int, int], mode: str) -> Taps:
-    """`numpy.pad` along one axis. The cells of a constant border have no taps."""
+    """`numpy.pad` along one axis. The elements of a constant border have no taps."""
     return Taps(length, length + sum(width), _bordered, (length, width, mode))
 
 
@@ -157,7 +157,7 @@ def _bordered(length: int, width: tuple[int, int], mode: Any) -> Entries:
 
 
 def after_border(taps: Taps, border: Taps) -> Taps:
-    """Taps that read, in place of a padded axis, the cells that it was made from."""
+    """Taps that read, in place of a padded axis, the elements that it was made from."""
     return Taps(border.length, taps.outputs, _after_border, (taps, border))
 
 

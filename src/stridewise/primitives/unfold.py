@@ -38,7 +38,7 @@ class Unfold(View):
 
 
 def folded(patches: Array, windows: Windows) -> Array:
-    """Adds each value of (batch, channels, *window, *outputs) to the cell that it stands on."""
+    """Adds each value of (batch, channels, *window, *outputs) to the element it was read from: col2im."""
     rank = len(windows)
     pairs = patches.transpose(0, 1, *(2 + axis + side for axis in range(rank) for side in (0, rank)))
     pairs = pairs.reshape(*patches.shape[:2], *(window.size * window.outputs for window in windows))

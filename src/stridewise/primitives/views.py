@@ -49,42 +49,36 @@ class Transpose(View):
 
 
 class Slice(View):
-    """The cells that are kept of each axis."""
+    """The indices that are kept of each axis."""
 
-    elements: tuple[range, ...]
+    ranges: tuple[range, ...]
 
     def infer(self, *inputs: Node) -> Spec:
         (x,) = inputs
-        strides = tuple(
-            s * (elements.step if len(elements) > 1 else 1) for s, elements in zip(x.strides, self.elements)
-        )
-        return Spec(tuple(map(len, self.elements)), x.dtype, strides)
+        strides = tuple(s * (r.step if len(r) > 1 else 1) for s, r in zip(x.strides, self.ranges))
+        return Spec(tuple(map(len, self.ranges)), x.dtype, strides)
 
     def offset(self, x: Node) -> int:
-        return sum(stride * elements.start for stride, elements in zip(x.strides, self.elements) if elements)
+        return sum(stride * r.start for stride, r in zip(x.strides, self.ranges) if r)
 
     def reference(self, *arrays: Host) -> Host:
         slices = (
-            slice(c.start, c.stop if c.stop >= 0 else None, c.step) if c else slice(0) for c in self.elements
+            slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0) for r in self.ranges
         )
         return arrays[0][(*slices, ...)]
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array | None:
         if not dy.size:
             return None
-        dx = np.flip(dy, tuple(axis for axis, elements in enumerate(self.elements) if elements.step < 0))
-        rising = [elements if elements.step > 0 else elements[::-1] for elements in self.elements]
-        for axis, elements in enumerate(rising):
-            if (
-                len(elements) > 1 and elements.step > 1
-            ):  # Zeros go between the cells, on an axis of their own.
-                gaps = [(0, elements.step - 1 if a == axis + 1 else 0) for a in range(dx.ndim + 1)]
-                spread = _with_zeros(np.expand_dims(dx, axis + 1), gaps)
-                spread = spread.reshape(*dx.shape[:axis], -1, *dx.shape[axis + 1 :])
-                dx = spread[(slice(None),) * axis + (slice(elements[-1] - elements[0] + 1),)]
-        return _with_zeros(
-            dx, [(elements[0], n - 1 - elements[-1]) for elements, n in zip(rising, inputs[0].shape)]
-        )
+        dx = np.flip(dy, tuple(axis for axis, r in enumerate(self.ranges) if r.step < 0))
+        rising = [r if r.step > 0 else r[::-1] for r in self.ranges]
+        for axis, r in enumerate(rising):
+            if len(r) > 1 and r.step > 1:  # Dilates dy: the zeros are padding on an axis of their own.
+                gaps = [(0, r.step - 1 if a == axis + 1 else 0) for a in range(dx.ndim + 1)]
+                dilated = _with_zeros(np.expand_dims(dx, axis + 1), gaps)
+                dilated = dilated.reshape(*dx.shape[:axis], -1, *dx.shape[axis + 1 :])
+                dx = dilated[(slice(None),) * axis + (slice(r[-1] - r[0] + 1),)]
+        return _with_zeros(dx, [(r[0], n - 1 - r[-1]) for r, n in zip(rising, inputs[0].shape)])
 
 
 def _with_zeros(x: Array, widths: Sequence[tuple[int, int]]) -> Array:
@@ -146,10 +140,10 @@ def transpose(x: Node, axes: Sequence[int]) -> Node:
     return x if tuple(axes) == tuple(range(x.ndim)) else apply(Transpose(tuple(axes)), x)
 
 
-def cut(x: Node, elements: Mapping[int, range]) -> Node:
-    """Keeps those cells of some axes."""
+def cut(x: Node, ranges: Mapping[int, range]) -> Node:
+    """Keeps those indices of some axes."""
     whole = tuple(map(range, x.shape))
-    kept = tuple(elements.get(axis, elements.get(axis - x.ndim, whole[axis])) for axis in range(x.ndim))
+    kept = tuple(ranges.get(axis, ranges.get(axis - x.ndim, whole[axis])) for axis in range(x.ndim))
     return x if kept == whole else apply(Slice(kept), x)
 
 

@@ -16,6 +16,8 @@ from .driver import Properties
 from .index_space import IndexSpace
 from .launch import Launch
 
+WARP = 32  # Work-items whose memory accesses are coalesced.
+
 
 class GpuAlgorithm(Lowered):
     device: Properties
@@ -33,16 +35,18 @@ def over_items(device: Properties, kernel: Any, schedule: object, arguments: Any
 
 
 def lanes_for(device: Properties, length: int, itemsize: int = 4) -> int:
-    """The widest vector that the device likes and that leaves no tail."""
+    """The widest vector that the device prefers and that divides `length`."""
     return next((n for n in (16, 8, 4) if n * itemsize <= device.vector_bytes and length % n == 0), 1)
 
 
 def lanes_along(device: Properties, length: int, run: Run, *expressions: Expression) -> int:
-    if any(
-        stride_along(array, run) not in (0, 1) for expression in expressions for array in expression.arrays
-    ):
+    if any(stride_along(x, run) not in (0, 1) for expression in expressions for x in expression.arrays):
         return 1
     return lanes_for(device, length, 8 if any("64" in name for name in varying_types(*expressions)) else 4)
+
+
+def is_channels_last(x: Node) -> bool:
+    return x.strides[1] == 1 < x.shape[1]
 
 
 def power_of_two_above(number: int) -> int:
@@ -50,18 +54,18 @@ def power_of_two_above(number: int) -> int:
 
 
 def tensor(array: MemRef, strides: Strides) -> Tensor:
-    """Compiles in the strides that save a multiplication."""
+    """Strides of 0 and 1 become compile-time constants, which saves a multiplication."""
     return Tensor(array, tuple(Fixed(stride) if stride in (0, 1) else stride for stride in strides))
 
 
 def bind(expression: Expression, strides: Callable[[MemRef], Strides]) -> Fused:
     """The expression as a kernel sees it, given each array's strides along the kernel's axes."""
-    parts = (tuple(tensor(x, strides(x)) for x in part) for part in (expression.operands, expression.results))
-    return Fused(expression.formula, next(parts), next(parts), ())
+    operands = tuple(tensor(x, strides(x)) for x in expression.operands)
+    return Fused(expression.formula, operands, tuple(tensor(x, strides(x)) for x in expression.results), ())
 
 
 class Walk(NamedTuple):
-    """One item for each vector of a result, in the order of its memory."""
+    """Maps work-items to a result: one for each vector of `lanes` elements, in memory order."""
 
     shape: Shape
     runs: list[Run]

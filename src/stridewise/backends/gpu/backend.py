@@ -83,26 +83,23 @@ class GpuBackend:
 
     def _launch(self, number: int, step: Step) -> Launch | LibraryCall:
         if step.main is None or step.prologue is None:
-            return (reduce.launch_with_reductions if step.reductions else launch_elementwise)(
-                self._device, step
-            )
+            launch = reduce.launch_with_reductions if step.reductions else launch_elementwise
+            return launch(self._device, step)
         assert isinstance(step.main.primitive, GpuAlgorithm)
         return step.main.primitive.launch(step, step.prologue, number)
 
     def _without_float64(self, step: Step) -> Step:
-        """Python's floats arrive as float64, and are computed with in float32. Anything larger is refused."""
+        """Narrows scalars such as Python's floats to float32. Arrays of float64 are refused."""
         expressions = [step.epilogue, *([step.prologue] if step.prologue else [])]
         results = (array for array in step.epilogue.results if array.buffer.kind == "result")
-        if "float64" in varying_types(*expressions) or any(
-            x.dtype == FLOAT64 for x in (*results, *step.weights)
-        ):
+        needs_float64 = any(x.dtype == FLOAT64 for x in (*results, *step.weights))
+        if needs_float64 or "float64" in varying_types(*expressions):
             raise DeviceError(
                 f"{self._driver.name} has no float64, which the step `{step.name}` needs: convert the arrays "
                 "to float32, integers too before they are divided or averaged"
             )
-        return replace(
-            step, prologue=step.prologue and _narrowed(step.prologue), epilogue=_narrowed(step.epilogue)
-        )
+        prologue = step.prologue and _narrowed(step.prologue)
+        return replace(step, prologue=prologue, epilogue=_narrowed(step.epilogue))
 
 
 def _narrowed(expression: Expression) -> Expression:

@@ -1,4 +1,4 @@
-"""Which kernel runs a convolution, one of its gradients or a matrix product, and in what layout."""
+"""Which kernel runs a convolution, one of its gradients or a GEMM, and in what layout."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ...primitives.reduction import Reduce
 from ...primitives.views import broadcast, reshape
 from ..shared import long_sums, transposed
 from ..shared.steps import standing_for
-from .algorithm import GpuAlgorithm, lanes_for
+from .algorithm import WARP, GpuAlgorithm, is_channels_last, lanes_for
 from .contraction import loop_nest
 from .contraction.kernel import DirectSchedule
 from .contraction.loop_nest import CHANNEL, GROUP, OUTPUT, LoopNest
@@ -26,12 +26,12 @@ from .reference import Reference
 
 # A tile has at least this many rows, columns and steps of depth, so narrower groups would leave it empty.
 _TILE_SIDE = 16
-# The most taps that are unrolled, or kept as sums in a weight gradient.
+# The most taps that are unrolled, or kept as accumulators in a weight gradient.
 _MOST_TAPS = 7
-# A part of a weight gradient sums at most this many pixels, and at least this many, which keeps the partial
+# A split of a weight gradient sums at most this many pixels, and at least this many, which keeps the partial
 # results smaller than the image.
 _MOST_TERMS, _FEWEST_TERMS = 4096, 32
-_WARP, _SECTOR_BYTES = 32, 32  # The items that ask memory together, and the least that it gives.
+_SECTOR_BYTES = 32  # The smallest memory transaction.
 
 
 def lower(device: Properties, node: Node, keep_order: bool) -> Node:
@@ -48,24 +48,25 @@ def lower(device: Properties, node: Node, keep_order: bool) -> Node:
     if long_sums.is_too_long(node):
         return long_sums.lower(node, conv, again)
     (x, w), identity = node.inputs, standing_for(node, None if keep_order else channels_last(node.ndim))
-    y, tiles = _stand_in(identity[2]), _takes_tiles(device, conv, w.shape)
-    # Weights follow what is contiguous: output channels across items or lanes, and x's order along the depth.
-    if _is_channels_last(x if tiles else y) or not device.has_shared_memory:
+    y, tiles = _placeholder(identity[2]), _takes_tiles(device, conv, w.shape)
+    # Pack the weights so that their loads are contiguous: output channels last, and the depth in x's order.
+    if is_channels_last(x if tiles else y) or not device.has_shared_memory:
         w = in_order(w, (*range(2, w.ndim), 1, 0))
     nest = loop_nest.of_convolution(conv, x, w.shape, y)
     if tiles:
-        return apply(Tiled(*identity, device, nest, tile_schedule(device, nest, x, w, y), 1), x, w)
+        return apply(Tiled(*identity, device, nest, tile_schedule(device, nest, x, w, y, 1), 1), x, w)
     pixels = nest.having("row")
-    # A strip runs across the direction in which neighbouring items lie: the width too, if channels are few.
+    # A register tile runs across the axis of neighbouring work-items, which is the width if channels are
+    # first or few. So it runs along the height then, and along the width otherwise.
     is_narrow = device.has_shared_memory and y.shape[1] * y.dtype.itemsize < _SECTOR_BYTES
-    strip = pixels[-1 if _is_channels_last(y) and not is_narrow else -2]
-    schedule = _direct_schedule(device, nest, x, y, strip, (GROUP, OUTPUT))
+    row_axis = pixels[-1 if is_channels_last(y) and not is_narrow else -2]
+    schedule = _direct_schedule(device, nest, x, y, row_axis, (GROUP, OUTPUT))
     return apply(Direct(*identity, device, nest, schedule, (1,) * len(nest.axes)), x, w)
 
 
 def lower_matmul(device: Properties, node: Node) -> Node:
     a, b = node.inputs
-    if b.ndim == 2 < a.ndim:  # One long product, rather than a stack of them.
+    if b.ndim == 2 < a.ndim:  # One tall GEMM, rather than a batch of them.
         rows = reshape(a, (a.size // a.shape[-1], a.shape[-1]))
         return reshape(lower_matmul(device, apply(node.primitive, rows, b)), node.shape)
     tiles = device.has_shared_memory and a.shape[-2] >= _TILE_SIDE // 2
@@ -73,7 +74,7 @@ def lower_matmul(device: Properties, node: Node) -> Node:
     a, b = (broadcast(x, node.shape[:-2] + x.shape[-2:]) for x in (a, b))
     nest, identity = loop_nest.of_matmul(a, b), standing_for(node)
     if tiles:
-        return apply(Tiled(*identity, device, nest, tile_schedule(device, nest, a, b, node), 1), a, b)
+        return apply(Tiled(*identity, device, nest, tile_schedule(device, nest, a, b, node, 1), 1), a, b)
     schedule = _direct_schedule(device, nest, a, node, nest.having("row")[0], nest.having("column"))
     return apply(Direct(*identity, device, nest, schedule, (1,) * len(nest.axes)), a, b)
 
@@ -82,35 +83,35 @@ def _weight_gradient(device: Properties, node: Node, conv: ConvGradWeight) -> No
     (dy, x), (title, work, _) = node.inputs, standing_for(node)
     nest, weights = loop_nest.of_weight_gradient(conv, x, node.shape, dy), range(1, node.ndim + 1)
     terms, order = math.prod(nest.extents(nest.having("depth"))), (0, *weights[2:], 2, 1)
-    dw = _stand_in(Spec.dense((1, *node.shape), x.dtype, order))
+    dw = _placeholder(Spec.dense((1, *node.shape), x.dtype, order))
     algorithm: GpuAlgorithm
     if _takes_tiles(device, conv, node.shape):
         fewest = 8 * _FEWEST_TERMS
         tiles = tile_schedule(device, nest, x, dy, dw, ceil_div(terms, fewest))
-        count = _parts(device, terms, tile_count(nest, tiles) * device.group_size, fewest)
+        count = _split_count(device, terms, tile_count(nest, tiles) * device.group_size, fewest)
         spec = Spec.dense((count, *node.shape), x.dtype, order)
         algorithm = Tiled(title, work, spec, device, nest, tiles, count)
     else:
         candidates = (CHANNEL, *nest.having("row")[1:][-1:])
-        strip = max(candidates, key=lambda axis: (nest.axes[axis].extent > 1, axis))
+        row_axis = max(candidates, key=lambda axis: (nest.axes[axis].extent > 1, axis))
         along = (GROUP, OUTPUT) if dy.strides[1] == 1 else ()
-        s = _direct_schedule(device, nest, x, dw, strip, along)
-        parts, items = [1] * len(nest.axes), ceil_div(node.size, s.rows * s.vectors * s.lanes)
-        wanted = _parts(device, terms, items, _FEWEST_TERMS)
-        # With channels first, neighbouring items take neighbouring pixels. Then the outer axes are cut.
-        inner = () if _is_channels_last(dy) or not device.has_shared_memory else s.depth[-1:]
+        s = _direct_schedule(device, nest, x, dw, row_axis, along)
+        splits, items = [1] * len(nest.axes), ceil_div(node.size, s.rows * s.vectors * s.lanes)
+        wanted = _split_count(device, terms, items, _FEWEST_TERMS)
+        # With channels first, neighbouring work-items take neighbouring pixels. Outer axes are split next.
+        inner = () if is_channels_last(dy) or not device.has_shared_memory else s.depth[-1:]
         for axis in inner:
-            parts[axis] = min(nest.axes[axis].extent, _WARP)
+            splits[axis] = min(nest.axes[axis].extent, WARP)
         for axis in s.depth:
-            parts[axis] = min(nest.axes[axis].extent, parts[axis] * ceil_div(wanted, math.prod(parts)))
-        cut = tuple(axis for axis in s.depth if parts[axis] > 1)
+            splits[axis] = min(nest.axes[axis].extent, splits[axis] * ceil_div(wanted, math.prod(splits)))
+        cut = tuple(axis for axis in s.depth if splits[axis] > 1)
         s = s._replace(threads=(*s.threads, *cut) if inner else (*cut, *s.threads))
-        spec = Spec.dense((math.prod(parts), *node.shape), x.dtype, (*order[1:], 0) if inner else order)
-        algorithm = Direct(title, work, spec, device, nest, s, tuple(parts))
+        spec = Spec.dense((math.prod(splits), *node.shape), x.dtype, (*order[1:], 0) if inner else order)
+        algorithm = Direct(title, work, spec, device, nest, s, tuple(splits))
     return reduce_splits(device, apply(algorithm, x, dy), Reduce("sum", (0,)))
 
 
-def _parts(device: Properties, terms: int, items: int, fewest: int) -> int:
+def _split_count(device: Properties, terms: int, items: int, fewest: int) -> int:
     return max(ceil_div(terms, _MOST_TERMS), min(ceil_div(device.items_to_fill, items), terms // fewest))
 
 
@@ -122,33 +123,31 @@ def _takes_tiles(device: Properties, conv: Convolution, w: tuple[int, ...]) -> b
 
 
 def _direct_schedule(
-    device: Properties, nest: LoopNest, a: Node, y: Node, strip: int, channels: Sequence[int]
+    device: Properties, nest: LoopNest, a: Node, y: Node, row_axis: int, channels: Sequence[int]
 ) -> DirectSchedule:
     """Vectors may run along one of `channels`: the columns, or the groups if each has just one channel."""
-    (across,), itemsize = nest.having("column"), a.dtype.itemsize
+    (vector_axis,), itemsize = nest.having("column"), a.dtype.itemsize
     threads = nest.by_stride(tuple(n for n, axis in enumerate(nest.axes) if axis.role != "depth"), "y", y)
-    if GROUP in channels[:-1] and nest.axes[across].extent == 1 == nest.strides("a", a)[GROUP]:
-        across = GROUP
-    width, length = nest.axes[across].extent, nest.axes[strip].extent
-    lanes = lanes_for(device, width, itemsize) if across in channels else 1
-    if device.has_shared_memory:  # Neighbouring items take neighbouring channels if those are contiguous.
-        most_vectors, sums = (1, 4) if threads[-1] == across else (4, 16)
+    if GROUP in channels[:-1] and nest.axes[vector_axis].extent == 1 == nest.strides("a", a)[GROUP]:
+        vector_axis = GROUP
+    width, length = nest.axes[vector_axis].extent, nest.axes[row_axis].extent
+    lanes = lanes_for(device, width, itemsize) if vector_axis in channels else 1
+    if device.has_shared_memory:  # Neighbouring work-items take neighbouring channels, if contiguous.
+        most_vectors, accumulators = (1, 4) if threads[-1] == vector_axis else (4, 16)
+    elif vector_axis == GROUP:
+        most_vectors, accumulators = 1, 8
     else:  # A CPU has 32 vector registers if they are 64 bytes wide, and 16 otherwise.
-        most_vectors, sums = (1, 8) if across == GROUP else (4, 24) if device.vector_bytes >= 64 else (3, 12)
+        most_vectors, accumulators = (4, 24) if device.vector_bytes >= 64 else (3, 12)
     vectors = next(n for n in range(most_vectors, 0, -1) if width // lanes % n == 0)
-    most = min(sums // vectors, 4 if device.has_shared_memory else 8)
+    most = min(accumulators // vectors, 4 if device.has_shared_memory else 8)
     rows = min((most, most - 1, 1), key=lambda n: round_up(length, n) * (1 + 2 / n))
-    window = next((w for output, _, w in nest.slides if output == strip), None)
+    window = next((w for output, _, w in nest.windows if output == row_axis), None)
     taps = window.size if window and window.size * vectors <= 2 * _MOST_TAPS else 0
-    if any(tap == strip for _, tap, _ in nest.slides):
-        rows = min(length, _MOST_TAPS, sums)
-    depth = tuple(n for n in nest.by_stride(nest.having("depth"), "a", a) if not (taps and n == strip + 1))
-    return DirectSchedule(name_of(a.dtype), threads, depth, strip, rows, across, vectors, lanes, taps)
+    if any(tap == row_axis for _, tap, _ in nest.windows):
+        rows = min(length, _MOST_TAPS, accumulators)
+    depth = tuple(n for n in nest.by_stride(nest.having("depth"), "a", a) if not (taps and n == row_axis + 1))
+    return DirectSchedule(name_of(a.dtype), threads, depth, row_axis, rows, vector_axis, vectors, lanes, taps)
 
 
-def _stand_in(spec: Spec) -> Node:
+def _placeholder(spec: Spec) -> Node:
     return apply(Argument(0, spec))
-
-
-def _is_channels_last(x: Node) -> bool:
-    return x.strides[1] == 1 < x.shape[1]

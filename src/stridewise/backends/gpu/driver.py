@@ -17,16 +17,16 @@ class Properties(NamedTuple):
     """All that schedules know about a device."""
 
     name: str
-    group_size: int  # Items in a work-group: a power of two, at most 256.
-    vector_bytes: int  # What one item best computes at once: 4 on a GPU, whose lanes are its items.
-    items_to_fill: int  # How many keep the whole device busy.
+    group_size: int  # Work-items in a work-group: a power of two, at most 256.
+    vector_bytes: int  # A work-item's preferred vector width: 4 on a GPU, where each work-item is a lane.
+    items_to_fill: int  # How many work-items keep the whole device busy.
     has_shared_memory: bool  # Whether it is faster than the caches.
     has_float64: bool
     memory_bytes: int
 
 
 def gpu_properties(name: str, units: int, memory_bytes: int, has_float64: bool = True) -> Properties:
-    """A compute unit of a current GPU hides the latency of memory behind about a thousand items."""
+    """A compute unit of a current GPU hides the latency of memory behind about a thousand work-items."""
     return Properties(name, 256, 4, 1024 * units, True, has_float64, memory_bytes)
 
 

@@ -21,10 +21,7 @@ _BYTE = np.dtype(np.uint8)
 
 
 class _Linked(NamedTuple):
-    """A launch.
-
-    Each of its pointers is a slot among the call's arrays, a byte offset and an element's size.
-    """
+    """A launch. Each pointer is (a slot among the call's arrays, a byte offset, an element's size)."""
 
     kernel: Any
     groups: int
@@ -100,9 +97,8 @@ class GpuExecutable:
     def _view(self, slots: Sequence[DeviceArray], operand: MemRef) -> DeviceArray:
         whole, dtype = slots[self._slot(operand.buffer)], operand.dtype
         strides = tuple(stride * dtype.itemsize for stride in operand.strides)
-        return DeviceArray(
-            self._driver, whole.memory, whole.offset + operand.offset, operand.shape, dtype, strides
-        )
+        offset = whole.offset + operand.offset
+        return DeviceArray(self._driver, whole.memory, offset, operand.shape, dtype, strides)
 
     def _check(self, report: Host) -> None:
         step, index = struct.unpack("i4xq", report.tobytes())

@@ -1,9 +1,9 @@
-"""From a work-item's number to its place in an index space, by multiplying where others would divide."""
+"""From a work-item's number to its coordinates. Divisions become multiplications by a reciprocal."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -63,10 +63,14 @@ class IndexSpace(NamedTuple):
 
     @contextmanager
     def place_of(self, item: Item, lanes: int = 1) -> Iterator[list[Value]]:
-        """Runs its block for the items inside the space, each with `lanes` cells of the last axis."""
+        """Runs its block for the work-items inside the space, each with `lanes` elements of the last axis."""
         with item.local.k.when(item.number < self.size):
             *outer, last = self.coordinates(item.number)
             yield [*outer, last * lanes]
+
+
+def replaced(index: Sequence[Int], changes: Mapping[int, Int]) -> list[Int]:
+    return [changes.get(axis, position) for axis, position in enumerate(index)]
 
 
 class Fault(NamedTuple):

@@ -30,10 +30,8 @@ _NARROW = 1 << 30
 
 
 def fault(step: int) -> Fault:
-    flag, index = (
-        MemRef(FAULT_BUFFER, at, (), np.dtype(type), ()) for at, type in ((0, "int32"), (8, "int64"))
-    )
-    return Fault(flag, index, step + 1)
+    flag = MemRef(FAULT_BUFFER, 0, (), np.dtype("int32"), ())
+    return Fault(flag, MemRef(FAULT_BUFFER, 8, (), np.dtype("int64"), ()), step + 1)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Reference(GpuAlgorithm):
     def _compute(self, queue: Queue, y: DeviceArray, *inputs: DeviceArray) -> None:
         queue.wait()
         device, span = y.device, y.span
-        data = device.read(y, span)  # What lies between the cells of a view must stay.
+        data = device.read(y, span)  # What lies between the elements of a view must stay.
         with np.errstate(all="ignore"):
             value = self.primitive.reference(*map(device.download, inputs))
         np.ndarray(y.shape, y.dtype, data, y.offset - span.start, y.strides)[...] = value

@@ -1,1 +1,1 @@
-"""Matrix products and convolutions, as one loop nest."""
+"""GEMM and convolution, as one loop nest."""

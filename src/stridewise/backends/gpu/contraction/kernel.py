@@ -1,8 +1,8 @@
-"""y = sum of a * b over a nest of axes: matrix products, convolutions and their weight gradients.
+"""y = sum of a * b over a loop nest: GEMM, convolution (as implicit GEMM) and its weight gradient.
 
-a moves along the *rows*, b along the *columns*, and both along the *batch* and the *depth*, which is summed.
-A *slide* ties an axis of outputs to one of taps: together they name a cell of a, which may be padding.
-Every array has one stride for each axis of the nest. Those of a come after one that undoes the padding.
+a varies along the *rows*, b along the *columns*, and both along the *batch* and the *depth* (GEMM's K).
+A sliding window ties an axis of outputs to one of taps: together they index a, and may land in its padding.
+Every array has one stride for each axis of the nest. Those of a follow one more, the padding's offset.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import functools
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from ....lang.program import Type
 from ....lang.vectors import at_most
 from ...shared.access import Fused, Tensor
 from ...shared.summation import BlockedSums
-from ..index_space import IndexSpace, Item
+from ..index_space import IndexSpace, Item, replaced
 
 
 class SlidingWindow(NamedTuple):
@@ -36,31 +36,24 @@ class SlidingWindow(NamedTuple):
         return index[self.output] * self.stride - self.before + index[self.tap] * self.dilation
 
 
-def _inside(
-    k: Builder, slides: Sequence[SlidingWindow], index: Sequence[Int], *others: Value
-) -> Value | bool:
-    tests = [*others, *(k.convert(slide.element(index)).within(slide.length) for slide in slides)]
+def _inside(k: Builder, windows: Sequence[SlidingWindow], index: Sequence[Int], *also: Value) -> Value | bool:
+    tests = [*also, *(k.convert(window.element(index)).within(window.length) for window in windows)]
     return functools.reduce(operator.and_, tests) if tests else True
 
 
-def _with(index: Sequence[Int], changes: Mapping[int, Int]) -> list[Int]:
-    return [changes.get(axis, position) for axis, position in enumerate(index)]
-
-
 class DirectSchedule(NamedTuple):
-    """An item keeps a *strip* of outputs along one axis by a few vectors along another in registers."""
+    """Each work-item keeps a register tile of `rows` by `vectors` accumulators."""
 
     element: str
-    # The axes that items are spread over, slowest first. Along the depth, its parts.
-    threads: tuple[int, ...]
+    threads: tuple[int, ...]  # The axes mapped to work-items, slowest first. One of depth counts its splits.
     depth: tuple[int, ...]  # The loops, outermost first.
-    strip: int
+    row_axis: int
     rows: int
-    across: int
+    vector_axis: int
     vectors: int
     lanes: int
-    taps: int  # If not 0, those that slide along the strip are unrolled, and share their cells.
-    is_long: bool = False  # Whether the sums need blocks.
+    taps: int  # If not 0, this many taps along `row_axis` are unrolled, and share their loads of a.
+    is_long: bool = False  # Whether the sums are blocked, to bound their rounding error.
 
 
 class DirectArguments(NamedTuple):
@@ -69,28 +62,26 @@ class DirectArguments(NamedTuple):
     y: Fused
     space: IndexSpace
     extents: tuple[Int, ...]
-    parts: tuple[Int, ...]  # An item takes every so many steps of each axis of depth.
-    slides: tuple[SlidingWindow, ...]
+    splits: tuple[Int, ...]  # Split-K: with n splits of an axis, a work-item takes every nth step.
+    windows: tuple[SlidingWindow, ...]
 
 
 def direct(k: Builder, item: Item, s: DirectSchedule, a: DirectArguments) -> None:
-    """With no shared memory: for depthwise and narrow groups, and for devices whose caches do that job."""
-    own = next((slide for slide in a.slides if s.strip in (slide.output, slide.tap)), None)
-    others = [slide for slide in a.slides if slide is not own]
+    """Uses no shared memory: for depthwise and narrow groups, and for devices whose caches do that job."""
+    own = next((window for window in a.windows if s.row_axis in (window.output, window.tap)), None)
+    others = [window for window in a.windows if window is not own]
     with a.space.place_of(item) as place:
-        spans = {s.strip: s.rows, s.across: s.vectors * s.lanes}
-        corner = _with(
-            [0] * len(a.extents), {axis: i * spans.get(axis, 1) for axis, i in zip(s.threads, place)}
-        )
-        totals = [
-            [k.variable(0.0, Type(s.element, s.lanes)) for _ in range(s.vectors)] for _ in range(s.rows)
-        ]
+        spans = {s.row_axis: s.rows, s.vector_axis: s.vectors * s.lanes}
+        starts = {axis: i * spans.get(axis, 1) for axis, i in zip(s.threads, place)}
+        corner, type = replaced([0] * len(a.extents), starts), Type(s.element, s.lanes)
+        totals = [[k.variable(0.0, type) for _ in range(s.vectors)] for _ in range(s.rows)]
         sums = BlockedSums(k, [total for line in totals for total in line], s.is_long)
 
         def columns(index: Sequence[Int]) -> Iterator[list[Int]]:
-            return (_with(index, {s.across: index[s.across] + j * s.lanes}) for j in range(s.vectors))
+            for j in range(s.vectors):
+                yield replaced(index, {s.vector_axis: index[s.vector_axis] + j * s.lanes})
 
-        # Each cell of a that the strip needs, and the (row, tap) pairs that meet it.
+        # For each element of a that the tile reads, the (row, tap) pairs that use it.
         elements: dict[object, list[tuple[int, int]]] = defaultdict(list)
         for row, tap in itertools.product(range(s.rows), range(s.taps or 1)):
             elements[row * own.stride + tap * own.dilation if own and s.taps else row].append((row, tap))
@@ -98,11 +89,11 @@ def direct(k: Builder, item: Item, s: DirectSchedule, a: DirectArguments) -> Non
         with _depth(k, s.depth, a, corner, others) as index:
 
             def shifted(row: int, tap: int) -> list[Int]:
-                position = index[s.strip] + row
-                # Rows past the end repeat the last. Along a slide they are guarded as padding is.
+                position = index[s.row_axis] + row
+                # Rows past the end repeat the last. Along a window they are guarded as padding is.
                 if row and not own:
-                    position = at_most(position, a.extents[s.strip] - 1)
-                return _with(index, {s.strip: position} | ({own.tap: tap} if own and s.taps else {}))
+                    position = at_most(position, a.extents[s.row_axis] - 1)
+                return replaced(index, {s.row_axis: position} | ({own.tap: tap} if own and s.taps else {}))
 
             weights = [
                 [a.b.moved(*at).load(s.lanes) for at in columns(shifted(0, tap))]
@@ -119,46 +110,44 @@ def direct(k: Builder, item: Item, s: DirectSchedule, a: DirectArguments) -> Non
         sums.finish()
 
         for row, line in enumerate(totals):
-            position = corner[s.strip] + row
-            with k.when(position < a.extents[s.strip] if row else True):
-                for at, total in zip(columns(_with(corner, {s.strip: position})), line):
+            position = corner[s.row_axis] + row
+            with k.when(position < a.extents[s.row_axis] if row else True):
+                for at, total in zip(columns(replaced(corner, {s.row_axis: position})), line):
                     a.y.moved(*at).store(k, s.lanes, main=total.value)
 
 
 @contextmanager
 def _depth(
-    k: Builder, axes: Sequence[int], a: DirectArguments, index: list[Int], slides: Sequence[SlidingWindow]
+    k: Builder, axes: Sequence[int], a: DirectArguments, index: list[Int], windows: Sequence[SlidingWindow]
 ) -> Iterator[list[Int]]:
-    """Loops over those axes. Each slide skips its padding as soon as both its positions are known."""
-    known = [slide for slide in slides if slide.output not in axes and slide.tap not in axes]
+    """Loops over those axes. Each window skips its padding as soon as both its positions are known."""
+    known = [window for window in windows if window.output not in axes and window.tap not in axes]
     with k.when(_inside(k, known, index)):
         if not axes:
             yield index
             return
-        axis, waiting = axes[0], [slide for slide in slides if all(slide is not other for other in known)]
+        axis, waiting = axes[0], [window for window in windows if all(window is not other for other in known)]
         with (
-            k.loop(index[axis], a.extents[axis], a.parts[axis]) as position,
-            _depth(k, axes[1:], a, _with(index, {axis: position}), waiting) as inner,
+            k.loop(index[axis], a.extents[axis], a.splits[axis]) as position,
+            _depth(k, axes[1:], a, replaced(index, {axis: position}), waiting) as inner,
         ):
             yield inner
 
 
-DEPTH_STEP = 16  # Of a tile: 64 bytes of float32 from each row.
+DEPTH_STEP = 16  # The depth of a shared-memory tile: 64 bytes of float32 from each row.
 
 
 class TileDimension(NamedTuple):
-    """The rows or the columns of a group's tile."""
+    """The rows or the columns of a work-group's tile."""
 
     axes: tuple[int, ...]
     items: int
-    each: int  # Cells that an item keeps in registers. They lie `items` apart.
-    along_depth: (
-        bool  # Whether its array is contiguous along the depth, which items then follow as they load.
-    )
+    per_item: int  # Rows or columns that a work-item keeps in registers. They lie `items` apart.
+    along_depth: bool  # Whether its array is contiguous along the depth, so that loads coalesce that way.
 
     @property
     def length(self) -> int:
-        return self.items * self.each
+        return self.items * self.per_item
 
 
 class TileSchedule(NamedTuple):
@@ -174,29 +163,30 @@ class TileSchedule(NamedTuple):
 class TileArguments(NamedTuple):
     a: Fused
     b: Tensor
-    y: Fused  # After an axis over the parts of the depth.
-    groups: IndexSpace  # (part, *batch, tile of rows, tile of columns)
+    y: Fused  # Its first axis counts the splits of the depth (split-K).
+    groups: IndexSpace  # (split, *batch, tile of rows, tile of columns)
     rows: IndexSpace
     columns: IndexSpace
     depth: IndexSpace
-    part: Int  # Steps of depth in each.
-    slides: tuple[SlidingWindow, ...]
+    split_depth: Int  # Steps of depth in each split.
+    windows: tuple[SlidingWindow, ...]
 
 
 def tiled(k: Builder, item: Item, s: TileSchedule, a: TileArguments) -> None:
-    """A group stages a few steps of depth of its rows and columns in shared memory, and multiplies those."""
-    part, *batch, down, across = a.groups.coordinates(item.group)
-    origin = _with([0] * (len(a.b.strides) - 1), dict(zip(s.batch, batch)))
-    first, end = part * a.part, at_most((part + 1) * a.part, a.depth.size)
-    rows = _Stage(k, item, s, s.rows, a.rows, down, origin, a.a.at(1), a.slides)
-    columns = _Stage(k, item, s, s.columns, a.columns, across, origin, Fused.reading(a.b), ())
+    """A work-group stages tiles of a and b, `DEPTH_STEP` deep, in shared memory, and multiplies those."""
+    split, *batch, down, across = a.groups.coordinates(item.group)
+    origin = replaced([0] * (len(a.b.strides) - 1), dict(zip(s.batch, batch)))
+    first, end = split * a.split_depth, at_most((split + 1) * a.split_depth, a.depth.size)
+    rows = _SharedTile(k, item, s, s.rows, a.rows, down, origin, a.a.at(1), a.windows)
+    columns = _SharedTile(k, item, s, s.columns, a.columns, across, origin, Fused.reading(a.b), ())
     fast, slow = (rows, columns) if s.stores_along_rows else (columns, rows)
-    slow.mine, fast.mine = _divided(item.local, fast.side.items)
-    totals = [[k.variable(0.0, Type(s.element)) for _ in range(s.columns.each)] for _ in range(s.rows.each)]
+    slow.own_start, fast.own_start = _divmod(item.local, fast.dim.items)
+    height, width = s.rows.per_item, s.columns.per_item
+    totals = [[k.variable(0.0, Type(s.element)) for _ in range(width)] for _ in range(height)]
     sums = BlockedSums(k, [total for line in totals for total in line], s.is_long)
     with k.loop(first, end, DEPTH_STEP) as start:
-        for stage in (rows, columns):
-            stage.fill(a.depth, start, end)
+        for tile in (rows, columns):
+            tile.fill(a.depth, start, end)
         barrier(k)
         with k.loop(DEPTH_STEP) as step:
             weights = columns.read(step)
@@ -210,61 +200,62 @@ def tiled(k: Builder, item: Item, s: TileSchedule, a: TileArguments) -> None:
     for line, (has_row, row) in zip(totals, rows.places()):
         for total, (has_column, column) in zip(line, places):
             with k.when(has_row & has_column):
-                a.y.at(part).moved(*_with(origin, row | column)).store(k, 1, main=total.value)
+                a.y.at(split).moved(*replaced(origin, row | column)).store(k, 1, main=total.value)
 
 
-def _divided(number: Value, power_of_two: int) -> tuple[Value, Value]:
+def _divmod(number: Value, power_of_two: int) -> tuple[Value, Value]:
     return number >> power_of_two.bit_length() - 1, number & (power_of_two - 1)
 
 
-class _Stage:
-    """One side's share of shared memory, as (step of depth, cell). An odd pitch spreads it over the banks."""
+class _SharedTile:
+    """A tile of a or b in shared memory, as (depth, row or column). An odd pitch avoids bank conflicts."""
 
-    mine: Value  # The first cell that this item computes with.
+    own_start: Value  # The first row or column that this work-item accumulates.
 
     def __init__(
         self,
         k: Builder,
         item: Item,
         s: TileSchedule,
-        side: TileDimension,
+        dim: TileDimension,
         space: IndexSpace,
         tile: Value,
         origin: Sequence[Int],
         source: Fused,
-        slides: Sequence[SlidingWindow],
+        windows: Sequence[SlidingWindow],
     ) -> None:
-        self.k, self.s, self.side, self.space, self.slides = k, s, side, space, slides
-        self.first = tile * side.length
-        self.copy = Tensor(shared_array(k, s.element, DEPTH_STEP * (side.length + 1)), (side.length + 1, 1))
+        self.k, self.s, self.dim, self.space, self.windows = k, s, dim, space, windows
+        self.first = tile * dim.length
+        pitch = dim.length + 1
+        self.shared = Tensor(shared_array(k, s.element, DEPTH_STEP * pitch), (pitch, 1))
         self.loads: list[tuple[Value, Value, Value, list[Int], Fused]] = []
-        width = DEPTH_STEP if side.along_depth else side.length
-        far, near = _divided(item.local, width)
-        for done in range(0, DEPTH_STEP * side.length, item.group_size):
-            more_far, more_near = divmod(done, width)
-            step, element = (near + more_near, far + more_far)[:: 1 if side.along_depth else -1]
+        width = DEPTH_STEP if dim.along_depth else dim.length
+        outer, inner = _divmod(item.local, width)
+        for done in range(0, DEPTH_STEP * dim.length, item.group_size):
+            more_outer, more_inner = divmod(done, width)
+            step, element = (inner + more_inner, outer + more_outer)[:: 1 if dim.along_depth else -1]
             exists, changes = self._place(element)
-            index = _with(origin, changes)
+            index = replaced(origin, changes)
             self.loads.append((step, element, exists, index, source.moved(*index)))
 
     def _place(self, element: Value) -> tuple[Value, dict[int, Int]]:
         number = self.first + element
-        return number < self.space.size, dict(zip(self.side.axes, self.space.coordinates(number)))
+        return number < self.space.size, dict(zip(self.dim.axes, self.space.coordinates(number)))
 
     def fill(self, depth: IndexSpace, start: Value, end: Value) -> None:
         k, values = self.k, list[Variable]()
-        # All loads are under way before the first is needed.
+        # All global loads are issued before the first store to shared memory, so their latencies overlap.
         for step, _, exists, index, source in self.loads:
             changes: dict[int, Int] = dict(zip(self.s.depth, depth.coordinates(start + step)))
             values.append(k.variable(0.0, Type(self.s.element)))
-            with k.when(_inside(k, self.slides, _with(index, changes), exists, start + step < end)):
-                values[-1].value = source.moved(*_with([0] * len(index), changes)).load(k)
+            with k.when(_inside(k, self.windows, replaced(index, changes), exists, start + step < end)):
+                values[-1].value = source.moved(*replaced([0] * len(index), changes)).load(k)
         for (step, element, *_), value in zip(self.loads, values):
-            self.copy.moved(step, element).store(value.value)
+            self.shared.moved(step, element).store(value.value)
 
     def read(self, step: Value) -> list[Value]:
-        line = self.copy.moved(step, self.mine)
-        return [line.moved(0, i * self.side.items).load() for i in range(self.side.each)]
+        line = self.shared.moved(step, self.own_start)
+        return [line.moved(0, i * self.dim.items).load() for i in range(self.dim.per_item)]
 
     def places(self) -> Iterator[tuple[Value, dict[int, Int]]]:
-        return (self._place(self.mine + i * self.side.items) for i in range(self.side.each))
+        return (self._place(self.own_start + i * self.dim.items) for i in range(self.dim.per_item))

@@ -1,4 +1,4 @@
-"""Matrix products, convolutions and weight gradients as nests of axes, which is how both kernels see them."""
+"""GEMMs, convolutions and weight gradients as loop nests, which is how both kernels see them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ....primitives.geometry import Window
 from ...shared.steps import Run, extent, has_even_pixels, stride_along
 
 Role = Literal["batch", "row", "column", "depth"]
-Move = tuple[Run, int] | None  # The axes of an array that one step moves along, and by how many cells.
+Move = tuple[Run, int] | None  # The axes of an array that one step moves along, and by how many elements.
 
 
 class LoopAxis(NamedTuple):
@@ -26,7 +26,7 @@ class LoopAxis(NamedTuple):
 class LoopNest(NamedTuple):
     axes: tuple[LoopAxis, ...]
     # Each is an axis of outputs, its axis of taps, and their window.
-    slides: tuple[tuple[int, int, Window], ...] = ()
+    windows: tuple[tuple[int, int, Window], ...] = ()
 
     def having(self, role: Role) -> tuple[int, ...]:
         return tuple(number for number, axis in enumerate(self.axes) if axis.role == role)
@@ -34,23 +34,23 @@ class LoopNest(NamedTuple):
     def extents(self, numbers: tuple[int, ...]) -> list[int]:
         return [self.axes[number].extent for number in numbers]
 
-    def strides(self, side: str, array: MemRef | Node) -> Strides:
-        moves: list[Move] = [getattr(axis, side) for axis in self.axes]
+    def strides(self, operand: str, array: MemRef | Node) -> Strides:
+        moves: list[Move] = [getattr(axis, operand) for axis in self.axes]
         return tuple(stride_along(array, move[0]) * move[1] if move else 0 for move in moves)
 
-    def by_stride(self, numbers: tuple[int, ...], side: str, array: Node) -> tuple[int, ...]:
+    def by_stride(self, numbers: tuple[int, ...], operand: str, array: Node) -> tuple[int, ...]:
         """Those axes, with the one along which the array is nearest to contiguous last."""
-        strides = self.strides(side, array)
+        strides = self.strides(operand, array)
         return tuple(sorted(numbers, key=lambda n: (self.axes[n].extent > 1, -abs(strides[n]))))
 
     def padding(self, array: MemRef) -> int:
-        """The offset in a of the first cell of padding."""
+        """The offset in a of the first element of padding."""
         strides = self.strides("a", array)
-        return -sum(strides[output] // window.stride * window.before for output, _, window in self.slides)
+        return -sum(strides[output] // window.stride * window.before for output, _, window in self.windows)
 
-    def fits(self, side: str, shape: tuple[int, ...], arrays: list[Strides]) -> bool:
-        """Whether such arrays can be walked along the runs that the nest has merged."""
-        moves: list[Move] = [getattr(axis, side) for axis in self.axes]
+    def fits(self, operand: str, shape: tuple[int, ...], arrays: list[Strides]) -> bool:
+        """Whether such arrays have a single stride along each group of axes that the nest has merged."""
+        moves: list[Move] = [getattr(axis, operand) for axis in self.axes]
         return all(len(merge_axes(shape, move[0], arrays)) <= 1 for move in moves if move)
 
 
@@ -66,35 +66,31 @@ def of_convolution(conv: Convolution, x: Node, w: tuple[int, ...], y: Node) -> L
         LoopAxis("row", x.shape[0], ((0,), 1), None, ((0,), 1)),
         LoopAxis("depth", inputs, ((1,), 1), ((1,), 1), None),
     ]
-    if all(window.is_pointwise for window in conv.windows) and has_even_pixels(
-        x.shape, [x.strides, y.strides]
-    ):
+    is_pointwise = all(window.is_pointwise for window in conv.windows)
+    if is_pointwise and has_even_pixels(x.shape, [x.strides, y.strides]):
         return LoopNest((*axes, LoopAxis("row", extent(x.shape, spatial), (spatial, 1), None, (spatial, 1))))
-    slides = []
+    windows = []
     for axis, window in zip(spatial, conv.windows):
-        slides.append((len(axes), len(axes) + 1, window))
+        windows.append((len(axes), len(axes) + 1, window))
         axes.append(LoopAxis("row", window.outputs, ((axis,), window.stride), None, ((axis,), 1)))
         axes.append(LoopAxis("depth", window.size, ((axis,), window.dilation), ((axis,), 1), None))
-    return LoopNest(tuple(axes), tuple(slides))
+    return LoopNest(tuple(axes), tuple(windows))
 
 
 def of_weight_gradient(conv: Convolution, x: Node, w: tuple[int, ...], dy: Node) -> LoopNest:
-    """The same nest, with dy as b and the pixels as the depth.
-
-    The result has a first axis more, over parts.
-    """
-    axes, slides = of_convolution(conv, x, w, dy)
+    """The same nest, with dy as b and the pixels as the depth. The result gains a first axis, of splits."""
+    axes, windows = of_convolution(conv, x, w, dy)
     roles: dict[Role, Role] = {"row": "depth", "depth": "row"}
 
     def exchanged(axis: LoopAxis) -> LoopAxis:
         result = axis.b and (tuple(number + 1 for number in axis.b[0]), axis.b[1])
         return LoopAxis(roles.get(axis.role, axis.role), axis.extent, axis.a, axis.y, result)
 
-    return LoopNest(tuple(map(exchanged, axes)), slides)
+    return LoopNest(tuple(map(exchanged, axes)), windows)
 
 
 def of_matmul(a: Node, b: Node) -> LoopNest:
-    """For stacks of one shape."""
+    """For a and b with the same batch shape."""
     *stack, row, column = (((axis,), 1) for axis in range(a.ndim))
     return LoopNest((
         *(LoopAxis("batch", length, move, move, move) for length, move in zip(a.shape, stack)),

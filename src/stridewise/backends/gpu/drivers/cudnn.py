@@ -24,12 +24,12 @@ from ....primitives.geometry import Window, Windows
 from ... import forks
 from ...shared.arguments import LibraryCall
 from ...shared.steps import standing_for
-from ..algorithm import GpuAlgorithm
+from ..algorithm import GpuAlgorithm, is_channels_last
 from .streams import StreamDriver, StreamQueue
 
 MOST_WORKSPACE_BYTES = 256 << 20
-# Engines with these notes round inputs to TF32 or less, add in an order that varies, or mix the cells of a
-# tile, which costs digits and smears a NaN.
+# Engines with these notes round inputs to TF32 or less, add in an order that varies, or mix the elements of
+# a tile, which costs digits and spreads a NaN.
 REFUSED_NOTES = (
     "TENSOR_CORE",
     "DOWN_CONVERT_INPUTS",
@@ -81,8 +81,7 @@ class Cudnn:
         assert isinstance(conv, Convolution)
         if node.dtype != FLOAT32 or not all(0 < array.size <= _MOST_ELEMENTS for array in arrays):
             return None
-        first = node.inputs[0]
-        order = channels_last(node.ndim) if first.strides[1] == 1 < first.shape[1] else (*range(node.ndim),)
+        order = channels_last(node.ndim) if is_channels_last(node.inputs[0]) else (*range(node.ndim),)
         graph = self._graph(_Problem(type(conv), conv.windows, tuple(x.shape for x in arrays), order))
         if graph is None:
             return None
@@ -161,7 +160,7 @@ class _Graph:
         self._uids = [tensor.get_uid() for tensor in (*inputs.values(), result)]
 
     def run(self, queue: StreamQueue, *arrays: DeviceArray) -> None:
-        """On the inputs and the result. One that is not aligned goes through memory that is."""
+        """On the inputs and the result. A misaligned one is copied through an aligned buffer."""
         library, allocate = self._library, self._library.driver.allocate
         given, sizes = [x.memory.address + x.offset for x in arrays], [len(x.span) for x in arrays]
         spares = {i: allocate(sizes[i]) for i, address in enumerate(given) if address % _ALIGNMENT}

@@ -60,7 +60,7 @@ _PARAMETERS: dict[str, list[Any]] = {
 
 
 def started() -> None:
-    """A quick look, which saves importing an owner where there is no AMD GPU."""
+    """A quick check, which saves importing an owner where there is no AMD GPU."""
     if not any(map(os.path.exists, _DRIVER_FILES)):
         raise DeviceError("AMD's driver (/dev/kfd) was not found: install ROCm, for an AMD GPU on Linux")
 
@@ -151,9 +151,8 @@ class Hip:
                 f"a step needs {groups * group_size:,} work-items, and HIP launches at most {_MOST_ITEMS:,}: "
                 "use a smaller batch"
             )
-        self._call(
-            "hipModuleLaunchKernel", kernel, groups, 1, 1, group_size, 1, 1, 0, stream, parameters, None
-        )
+        grid, block = (groups, 1, 1), (group_size, 1, 1)
+        self._call("hipModuleLaunchKernel", kernel, *grid, *block, 0, stream, parameters, None)
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         self._call("hipMemcpyAsync", target, source, nbytes, _ANY_DIRECTION, stream)

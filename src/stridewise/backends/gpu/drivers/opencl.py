@@ -29,7 +29,7 @@ from ..driver import Properties, Source, gpu_properties
 
 # A driver keeps its queue, kernels and pooled memory alive, so only those of this many queues are remembered.
 _MOST_QUEUES = 32
-# An array's events are dropped once they are done, which is looked into when it has this many.
+# Once an array has this many events, the finished ones are dropped.
 _MOST_EVENTS = 8
 # A pool is emptied once this share of the device's memory lies idle in it, as it may after many shapes.
 _IDLE_SHARE = 0.25
@@ -115,7 +115,7 @@ def properties_of(device: Any) -> Properties:
     if device.local_mem_type == cl.device_local_mem_type.LOCAL:
         gpu = gpu_properties(name, units, device.global_mem_size, has_float64)
         return gpu._replace(group_size=min(gpu.group_size, most))
-    # On a CPU a group is a task for one core, so groups are small and a few dozen for each core are plenty.
+    # On a CPU a work-group is a task for one core, so they are small and a few dozen a core are plenty.
     width = 4 * max(device.preferred_vector_width_float, device.native_vector_width_float)
     return Properties(name, min(32, most), width, 512 * units, False, has_float64, device.global_mem_size)
 
@@ -178,10 +178,8 @@ class OpenClDriver(GpuDevice):
         if 2 * nbytes > self._largest:  # The pool rounds sizes up, which could pass the limit for one buffer.
             return self._buffer(nbytes)
         with self._guarded(nbytes):
-            if (
-                self._pool.managed_bytes - self._pool.active_bytes
-                > _IDLE_SHARE * self.properties.memory_bytes
-            ):
+            idle_bytes = self._pool.managed_bytes - self._pool.active_bytes
+            if idle_bytes > _IDLE_SHARE * self.properties.memory_bytes:
                 self._pool.free_held()
             return self._pool.allocate(nbytes)
 
@@ -203,9 +201,8 @@ class OpenClDriver(GpuDevice):
         try:
             yield
         except cl.Error as error:
-            if error.code not in _EXHAUSTED and not (
-                nbytes and error.code == cl.status_code.OUT_OF_RESOURCES
-            ):
+            cannot_allocate = nbytes and error.code == cl.status_code.OUT_OF_RESOURCES
+            if error.code not in _EXHAUSTED and not cannot_allocate:
                 raise
             self._pool.free_held()
             wanted = f"{nbytes / 1e6:,.1f} MB" if nbytes else "this call"
@@ -241,11 +238,8 @@ class OpenClDriver(GpuDevice):
 
     def overlap(self, a: DeviceArray, b: DeviceArray) -> bool:
         (first, at), (second, other_at) = _whole(a.memory), _whole(b.memory)
-        return (
-            first == second
-            and a.span.start + at < b.span.stop + other_at
-            and b.span.start + other_at < a.span.stop + at
-        )
+        intersects = a.span.start + at < b.span.stop + other_at and b.span.start + other_at < a.span.stop + at
+        return first == second and intersects
 
     def kernels(self, sources: Sequence[Source]) -> list[Any]:
         return self._kernels.get(sources)
@@ -307,12 +301,12 @@ class _Queue:
             for position, argument in enumerate((*memories, numbers)):
                 kernel.set_arg(position, argument)
             event = cl.enqueue_nd_range_kernel(self._commands, kernel, (groups * group_size,), (group_size,))
-        self._did(event)
+        self._record(event)
 
     def write(self, memory: Any, offset: int, data: Host) -> None:
-        self._did(cl.enqueue_copy(self._commands, memory, data, dst_offset=offset))
+        self._record(cl.enqueue_copy(self._commands, memory, data, dst_offset=offset))
 
-    def _did(self, event: Any) -> None:
+    def _record(self, event: Any) -> None:
         self._events.append(event)
         if not self._is_ordered:
             cl.enqueue_barrier(self._commands)
@@ -325,7 +319,7 @@ class _Queue:
         self._commands.finish()
 
     def marks(self) -> list[float]:
-        """The clock stops between commands, which is when PoCL compiles a kernel that is new to it."""
+        """Only the time inside commands counts, since PoCL compiles a new kernel between them."""
         self.wait()
         times = [0, *itertools.accumulate(event.profile.end - event.profile.start for event in self._events)]
         return [times[count] * 1e-9 for count in self._marks]

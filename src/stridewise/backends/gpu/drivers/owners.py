@@ -107,7 +107,7 @@ cupy, torch = functools.cache(CuPy), functools.cache(Torch)
 
 
 def _memory(address: int, holder: Any) -> tuple[Memory, int]:
-    """What the address has beyond the widest element becomes the offset, where misalignment is looked for."""
+    """Aligns the address down to 8 bytes. The rest is the offset, which the check for misalignment reads."""
     return Memory(address - address % 8, holder), address % 8
 
 

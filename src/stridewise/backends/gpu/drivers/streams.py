@@ -170,7 +170,7 @@ class StreamDriver(GpuDevice):
         return [self._kernels[source.name] for source in sources]
 
     def _binaries(self, sources: Sequence[Source]) -> list[bytes]:
-        """Compilers release the GIL, so they run beside each other and beside the tracing of the next."""
+        """Compilers release the GIL, so they run in parallel, and while the next kernel is traced."""
         keys = [cache.key(source.name, self.runtime.compiler) for source in sources]
         found = {key: code for key in keys if (code := cache.read(key)) is not None}
         pool = ThreadPoolExecutor(thread_name_prefix="stridewise-compile")

@@ -1,4 +1,4 @@
-"""Steps that are elementwise alone, and padding."""
+"""Steps that are elementwise alone."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..index_space import IndexSpace
 from ..launch import Launch
 from .kernel import SIDE, ElementwiseArguments, TransposeArguments, elementwise, transposing
 
-# With a shorter side most of a square would be empty, and neighbouring items share cache lines anyway.
+# With a shorter side most of a tile would be empty, and neighbouring work-items share cache lines anyway.
 _LEAST_SIDE = 8
 
 
@@ -26,8 +26,8 @@ def launch_elementwise(device: Properties, step: Step) -> Launch:
         rows, columns = extent(shape, across), walk.extents[-1]
         walk = Walk(shape, [*outer, across, walk.runs[-1]])
         groups = [*walk.extents[:-2], ceil_div(rows, SIDE), ceil_div(columns, SIDE)]
-        squares = TransposeArguments(walk.bind(y), IndexSpace.of(groups), rows, columns)
-        return Launch(transposing, None, squares, math.prod(groups), device.group_size)
+        tiles = TransposeArguments(walk.bind(y), IndexSpace.of(groups), rows, columns)
+        return Launch(transposing, None, tiles, math.prod(groups), device.group_size)
     walk = walk.in_vectors(device, y)
     arguments = ElementwiseArguments(walk.bind(y), walk.space)
     return over_items(device, elementwise, walk.lanes, arguments, walk.space.size)

@@ -11,7 +11,7 @@ from ....lang.vectors import at_most
 from ...shared.access import Fused, Tensor
 from ...shared.reducer import Reducer
 from ...shared.summation import compensated_add
-from ..index_space import Fault, IndexSpace, Item
+from ..index_space import Fault, IndexSpace, Item, replaced
 
 
 class IndexSchedule(NamedTuple):
@@ -28,8 +28,8 @@ class IndexArguments(NamedTuple):
     length: Int
     fault: Fault
     terms: Int = 0  # For a scatter: the indices,
-    part: Int = 0  # those in each part,
-    owners: Int = 0  # and the items, a power of two, among which the cells of the axis are dealt.
+    split_terms: Int = 0  # those in each split,
+    owners: Int = 0  # and the work-items, a power of two, that own the axis's elements round-robin.
     remainders: Int | None = None  # For a compensated sum: the elements from a total to its remainder.
 
 
@@ -38,49 +38,41 @@ def gather(k: Builder, item: Item, s: IndexSchedule, a: IndexArguments) -> None:
     with a.space.place_of(item, lanes) as index:
         value = s.reducer.start(k, lanes)
         with _checked(k, s, a, index) as element:
-            value.value = a.x.moved(*_with(index, s.axis, element)).load(lanes)
+            value.value = a.x.moved(*replaced(index, {s.axis: element})).load(lanes)
         a.y.moved(*index).store(k, lanes, main=value.value)
 
 
 def scatter(k: Builder, item: Item, s: IndexSchedule, a: IndexArguments) -> None:
-    """The first axis counts parts of the indices.
-
-    Each item goes through a part in order, for its own cells.
-    """
+    """Each work-item reads one split of the indices (the first axis) in order, for the elements it owns."""
     lanes, (y,) = s.reducer.lanes, a.y.results
     with a.space.place_of(item, lanes) as index:
 
         def places(element: Value) -> list[Tensor]:
             """Of a total, and of its remainder if it has one."""
-            total = y.moved(*_with(index, s.axis, element))
-            return (
-                [total] if a.remainders is None else [total, total._replace(data=total.data + a.remainders)]
-            )
+            total = y.moved(*replaced(index, {s.axis: element}))
+            if a.remainders is None:
+                return [total]
+            return [total, total._replace(data=total.data + a.remainders)]
 
-        owner, first = index[s.axis], index[0] * a.part
+        owner, first = index[s.axis], index[0] * a.split_terms
         with k.loop(owner, a.length, a.owners) as element:
             for target in places(element):
                 target.store(s.reducer.start(k, lanes).value)
-        with k.loop(first, at_most(first + a.part, a.terms)) as position:
-            source = _with(index, s.axis, position)
+        with k.loop(first, at_most(first + a.split_terms, a.terms)) as position:
+            source = replaced(index, {s.axis: position})
             with _checked(k, s, a, source) as element, k.when(element & (a.owners - 1) == owner):
                 targets, term = places(element), a.x.moved(*source).load(lanes)
                 total, *remainder = (target.load(lanes) for target in targets)
-                values = (
-                    compensated_add(total, remainder[0], term)
-                    if remainder
-                    else [s.reducer.combine(total, term)]
-                )
+                if remainder:
+                    values = list(compensated_add(total, remainder[0], term))
+                else:
+                    values = [s.reducer.combine(total, term)]
                 for target, value in zip(targets, values):
                     target.store(value)
 
 
-def _with(index: Sequence[Value], axis: int, position: Value) -> list[Value]:
-    return [*index[:axis], position, *index[axis + 1 :]]
-
-
 @contextmanager
-def _checked(k: Builder, s: IndexSchedule, a: IndexArguments, index: Sequence[Value]) -> Iterator[Value]:
+def _checked(k: Builder, s: IndexSchedule, a: IndexArguments, index: Sequence[Int]) -> Iterator[Value]:
     given, length = a.indices.moved(*index).load().cast("int64"), k.convert(a.length).cast("int64")
     element = select(given < 0, given + length, given) if s.wraps else given
     with k.when(element.within(length)):

@@ -24,16 +24,16 @@ from ..launch import Launch, fault
 from ..reduce.schedule import reduce_splits
 from .kernel import IndexArguments, IndexSchedule, gather, scatter
 
-# A part of a scatter's indices has at least this many, or a few for each cell that the part must clear.
-_LEAST_PART = 64
-# With this few indices, each cell can afford an item that looks at them all.
+# A split of a scatter's indices has at least this many, or a quarter of the elements that it must clear.
+_LEAST_SPLIT = 64
+# With this few indices, each element can have a work-item of its own that reads them all.
 _FEW_INDICES = 8
 
 
 class Indexing(GpuAlgorithm):
-    """A scatter has a first axis more, over the parts of its indices.
+    """A scatter's result gains a first axis, with a partial result for each split of its indices.
 
-    If it `compensates`, as many parts again follow, which hold the remainders and are summed with the rest.
+    If it `compensates`, as many again follow, which hold the remainders and are summed with the rest.
     """
 
     indexed: Indexed
@@ -51,9 +51,9 @@ class Indexing(GpuAlgorithm):
         (x,), (indices,), y, indexed = prologue.operands, step.weights, step.epilogue, self.indexed
         scatters, shape = isinstance(indexed, Scatter), list(step.shape)
         axis, sizes = indexed.axis + scatters, list[int]()
-        spread = x.shape if scatters else step.shape
-        strides = broadcast_strides(indices.shape, indices.strides, spread)
-        indices = replace(indices, shape=spread, strides=strides)
+        index_shape = x.shape if scatters else step.shape
+        strides = broadcast_strides(indices.shape, indices.strides, index_shape)
+        indices = replace(indices, shape=index_shape, strides=strides)
         if scatters:
             shape[0] = x.shape[0]
             count, others = x.shape[axis], math.prod(shape) // indexed.length
@@ -79,17 +79,13 @@ def lower(device: Properties, node: Node, indexed: Indexed) -> Node:
     if not isinstance(indexed, Scatter):
         return apply(Indexing(*standing_for(node), device, indexed), x, indices)
     count, others = x.shape[indexed.axis], node.size // indexed.length
-    most = count // max(_LEAST_PART, indexed.length // 4)
-    parts = max(1, min(most, ceil_div(device.items_to_fill, others)))
+    most = count // max(_LEAST_SPLIT, indexed.length // 4)
+    splits = max(1, min(most, ceil_div(device.items_to_fill, others)))
     x = cast(x, compute_dtype(x.dtype))
-    compensates = needs_compensation(indexed, x, parts)
-    spec = Spec.dense(
-        (parts * (1 + compensates), *node.shape), x.dtype, (0, *(axis + 1 for axis in node.order))
-    )
-    inputs = (
-        broadcast(reshape(source, (1, *source.shape)), (parts, *source.shape)) for source in (x, indices)
-    )
-    partial = apply(
-        Indexing(indexed.label(), indexed.flops(node), spec, device, indexed, compensates), *inputs
-    )
+    compensates = needs_compensation(indexed, x, splits)
+    order = 0, *(axis + 1 for axis in node.order)
+    spec = Spec.dense((splits * (1 + compensates), *node.shape), x.dtype, order)
+    inputs = (broadcast(reshape(a, (1, *a.shape)), (splits, *a.shape)) for a in (x, indices))
+    algorithm = Indexing(indexed.label(), indexed.flops(node), spec, device, indexed, compensates)
+    partial = apply(algorithm, *inputs)
     return cast(reduce_splits(device, partial, Reduce(indexed.kind, (0,))), node.dtype)

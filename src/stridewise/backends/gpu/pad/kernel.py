@@ -12,27 +12,20 @@ from ...shared.access import Fused, Tensor
 from ...shared.borders import source_element
 from ..index_space import IndexSpace, Item
 
-SIDE = 32  # Of a square that is transposed: a whole request to memory each way.
-# Squares of float64 in the 32 KB of shared memory that every device has.
-MOST_SQUARES = 3
-
 
 class PadArguments(NamedTuple):
     x: Tensor
     fill: Tensor
     y: Fused
     space: IndexSpace
-    borders: tuple[tuple[Int, Int] | None, ...]  # For a padded axis: the cells before x, and x's own.
+    borders: tuple[tuple[Int, Int] | None, ...]  # For a padded axis: (padding before x, x's length).
 
 
 def pad(k: Builder, item: Item, schedule: tuple[Mode, int], a: PadArguments) -> None:
     mode, lanes = schedule
     with a.space.place_of(item, lanes) as index:
-        elements = [
-            source_element(mode, i - border[0], border[1]) if border else i
-            for i, border in zip(index, a.borders)
-        ]
-        value = a.x.moved(*elements).load(lanes)
+        source = [source_element(mode, i - b[0], b[1]) if b else i for i, b in zip(index, a.borders)]
+        value = a.x.moved(*source).load(lanes)
         if mode == "constant" and any(a.borders):
             inside = ((i - border[0]).within(border[1]) for i, border in zip(index, a.borders) if border)
             value = select(functools.reduce(operator.and_, inside), value, a.fill.load())

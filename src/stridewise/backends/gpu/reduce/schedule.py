@@ -1,7 +1,4 @@
-"""Reductions, in stages where they are long or would leave the device idle.
-
-There are no atomics, so they repeat.
-"""
+"""Reductions, split where they are long or would leave the device idle. With no atomics, results repeat."""
 
 from __future__ import annotations
 
@@ -16,23 +13,21 @@ from ....primitives.reduction import Reduce
 from ....primitives.views import reshape
 from ...shared.reducer import Reducer
 from ...shared.steps import extent, stride_along, writing
-from ..algorithm import GpuAlgorithm, bind, lanes_along, over_items, power_of_two_above
+from ..algorithm import WARP, GpuAlgorithm, bind, lanes_along, over_items, power_of_two_above
 from ..driver import Properties
 from ..index_space import IndexSpace
 from ..launch import Launch
 from .kernel import ReduceArguments, ReduceSchedule, reduce
 
-# One item adds up at most this many terms, which bounds the rounding error, and is not started for fewer.
+# Terms for one work-item. The most bounds the rounding error, and with fewer it is not worth starting.
 _MOST_TERMS, _FEWEST_TERMS = 256, 8
-# Items that read a whole request to memory together.
-_WARP = 32
-# A team along an outer axis reads cells that lie as far apart as there are results. That pays if they are
+# A team along an outer axis reads with a stride of the number of results. That pays if the results are
 # fewer than this, or if the array is so small that a second stage would cost more.
 _FEWEST_RESULTS, _SMALL = 4, 1 << 16
 
 
 class Reduction(GpuAlgorithm):
-    """With several parts, the first reduced axis of the result counts them, and a later stage joins them."""
+    """With several splits, the first reduced axis of the result counts them, and a later stage joins them."""
 
     reduce: Reduce
     team: int
@@ -53,14 +48,12 @@ class Reduction(GpuAlgorithm):
 
 
 def launch_with_reductions(device: Properties, step: Step) -> Launch:
-    """For elementwise work with reductions beside it."""
+    """For elementwise work with fused reductions."""
     ys = [writing(y) for y in step.epilogue.sums]
     return _launch(device, step.reductions, step.epilogue._replace(sums=()), ys)
 
 
-def _launch(
-    device: Properties, nodes: Sequence[Node], source: Expression, ys: Sequence[Expression]
-) -> Launch:
+def _launch(device: Properties, nodes: Sequence[Node], source: Expression, ys: list[Expression]) -> Launch:
     stages = [node.primitive for node in nodes if isinstance(node.primitive, Reduction)]
     x, shape, axes, team = nodes[0].inputs[0], nodes[0].shape, stages[0].reduce.axes, stages[0].team
     arrays = [array.strides for array in source.arrays]
@@ -72,9 +65,8 @@ def _launch(
     lanes = 1
     if team == 1:
         lanes = lanes_along(device, extent(x.shape, along), along, source, *([] if is_inner else ys))
-    results, terms = (
-        [extent(x.shape, run) // (lanes if run == along else 1) for run in runs] for runs in (kept, reduced)
-    )
+    results = [extent(x.shape, run) // (lanes if run == along else 1) for run in kept]
+    terms = [extent(x.shape, run) // (lanes if run == along else 1) for run in reduced]
 
     def source_strides(array: MemRef) -> Strides:
         return 0, *(stride_along(array, run) for run in (*kept, *reduced, along))
@@ -82,31 +74,29 @@ def _launch(
     def result_strides(array: MemRef) -> Strides:
         return array.strides[axes[0]], *(stride_along(array, run) for run in (*kept, kept[-1]))
 
-    parts = shape[axes[0]]
-    spaces = IndexSpace.of([parts, *results]), IndexSpace.of(terms)
-    finishes = tuple(bind(y, result_strides) for y in ys)
-    part = ceil_div(math.prod(terms), parts)
-    arguments = ReduceArguments(bind(source, source_strides), finishes, *spaces, part)
+    splits = shape[axes[0]]
+    spaces = IndexSpace.of([splits, *results]), IndexSpace.of(terms)
+    epilogues = tuple(bind(y, result_strides) for y in ys)
+    split_terms = ceil_div(math.prod(terms), splits)
+    arguments = ReduceArguments(bind(source, source_strides), epilogues, *spaces, split_terms)
     reducers = tuple(Reducer(stage.reduce.kind, name_of(stage.result.dtype), lanes) for stage in stages)
     schedule = ReduceSchedule(reducers, team, is_inner)
-    return over_items(device, reduce, schedule, arguments, parts * math.prod(results) * team)
+    return over_items(device, reduce, schedule, arguments, splits * math.prod(results) * team)
 
 
 def lower(device: Properties, node: Node, primitive: Reduce) -> Node:
-    (x,), axes, parts = node.inputs, primitive.axes, 0
-    while parts != 1:
+    (x,), axes, splits = node.inputs, primitive.axes, 0
+    while splits != 1:
         terms = extent(x.shape, axes)
         results, team = x.size // terms, 1
-        is_few = results < (_WARP if x.size <= _SMALL else _FEWEST_RESULTS)
+        is_few = results < (WARP if x.size <= _SMALL else _FEWEST_RESULTS)
         if device.has_shared_memory and (_is_inner(x, axes) or is_few):
-            team = power_of_two_above(max(min(terms, _WARP), terms // _FEWEST_TERMS))
-            enough = max(_WARP, power_of_two_above(device.items_to_fill // results))
+            team = power_of_two_above(max(min(terms, WARP), terms // _FEWEST_TERMS))
+            enough = max(WARP, power_of_two_above(device.items_to_fill // results))
             team = min(team, device.group_size, enough)
         filling = min(ceil_div(device.items_to_fill, results * team), terms // (team * _FEWEST_TERMS))
-        parts = max(ceil_div(terms, team * _MOST_TERMS), filling if filling > 3 and x.size > _SMALL else 1)
-        shape = tuple(
-            parts if axis == axes[0] else 1 if axis in axes else n for axis, n in enumerate(x.shape)
-        )
+        splits = max(ceil_div(terms, team * _MOST_TERMS), filling if filling > 3 and x.size > _SMALL else 1)
+        shape = tuple(splits if a == axes[0] else 1 if a in axes else n for a, n in enumerate(x.shape))
         spec = Spec.dense(shape, x.dtype, x.order)
         x = apply(Reduction(primitive.label(), x.size, spec, device, primitive, team), x)
     return x

@@ -25,7 +25,7 @@ from .kernel import ResampleArguments, TapAxis, resample
 
 
 class Resampling(GpuAlgorithm):
-    """Inputs: x, and for the gradient of a maximum the winners."""
+    """Inputs: x, and for the gradient of a maximum the argmax."""
 
     resample: Resample
 
@@ -47,12 +47,12 @@ class Resampling(GpuAlgorithm):
         taps, source, extra = self.resample.taps, step.main.inputs[-1 if indices else 0], indices or argmax
         plane = (source.shape if indices else step.shape)[2:]
         tapped = {axis for axis, along in enumerate(taps) if along}
-        places = (0, 0, *dense_strides(plane)) if extra else (0,) * len(taps)
+        plane_strides = (0, 0, *dense_strides(plane)) if extra else (0,) * len(taps)
         expressions = [x, y, *([reading(extra)] if extra else [])]
-        arrays = [places, *(array.strides for expression in expressions for array in expression.arrays)]
+        arrays = [plane_strides, *(array.strides for each in expressions for array in each.arrays)]
         walk = Walk.over(step.shape, step.main.order, arrays, tapped)
-        placed = {axis for axis, stride in enumerate(places) if stride}
-        walk = walk.in_vectors(self.device, *expressions, unless=tapped | placed)
+        in_plane = {axis for axis, stride in enumerate(plane_strides) if stride}
+        walk = walk.in_vectors(self.device, *expressions, unless=tapped | in_plane)
         run_taps = [taps[run[0]] if run else None for run in walk.runs]
         arguments = ResampleArguments(
             walk.bind(x),
@@ -61,15 +61,15 @@ class Resampling(GpuAlgorithm):
             walk.tensor(argmax) if argmax else None,
             walk.space,
             axes=tuple(_axis(along, source.dtype) if along else None for along in run_taps),
-            place_steps=tuple((run and places[run[-1]]) or Fixed(0) for run in walk.runs),
-            elements=math.prod(plane),
+            plane_strides=tuple((run and plane_strides[run[-1]]) or Fixed(0) for run in walk.runs),
+            plane_size=math.prod(plane),
         )
         reducer = Reducer(self.resample.kind, name_of(source.dtype), walk.lanes)
         return over_items(self.device, resample, reducer, arguments, walk.space.size)
 
 
 class Indices(Resampling):
-    """Inputs: the maxima, whose step it joins if it can, and x."""
+    """Inputs: the maxima, whose step it fuses into if it can, and x."""
 
     def takes_prologue(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         return False
@@ -87,10 +87,8 @@ def lower(device: Properties, node: Node, primitive: Resample | Argmax) -> Node:
     if isinstance(primitive, Argmax):
         maxima = node.inputs[0].primitive
         main = maxima if isinstance(maxima, Resampling) and maxima.resample.taps == primitive.taps else None
-        return apply(
-            Indices(*standing_for(node), device, Resample("max", primitive.taps), fuses_into=main),
-            *node.inputs,
-        )
+        algorithm = Indices(*standing_for(node), device, Resample("max", primitive.taps), fuses_into=main)
+        return apply(algorithm, *node.inputs)
     return apply(Resampling(*standing_for(node), device, primitive), *node.inputs)
 
 

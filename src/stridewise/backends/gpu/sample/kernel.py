@@ -11,8 +11,8 @@ from ..index_space import IndexSpace, Item
 
 
 class SampleArguments(NamedTuple):
-    x: Tensor  # The walk's axes, after one along its cells.
-    elements: Tensor  # The walk's axes, after one along the taps.
+    x: Tensor  # The walk's axes, after one along its pixels.
+    indices: Tensor  # The walk's axes, after one along the taps.
     weights: Tensor
     y: Fused
     space: IndexSpace
@@ -24,9 +24,8 @@ def sample(k: Builder, item: Item, reducer: Reducer, a: SampleArguments) -> None
     with a.space.place_of(item, reducer.lanes) as index:
         total = reducer.start(k, reducer.lanes)
         with k.loop(a.taps) as tap:
-            element = a.elements.moved(tap, *index).load().cast(k.index.element)
-            with k.when(element.within(a.length)):
-                total.add_product(
-                    a.x.moved(element, *index).load(reducer.lanes), a.weights.moved(tap, *index).load()
-                )
+            pixel = a.indices.moved(tap, *index).load().cast(k.index.element)
+            with k.when(pixel.within(a.length)):
+                value = a.x.moved(pixel, *index).load(reducer.lanes)
+                total.add_product(value, a.weights.moved(tap, *index).load())
         a.y.moved(*index).store(k, reducer.lanes, main=total.value)
