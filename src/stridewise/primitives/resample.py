@@ -67,9 +67,8 @@ class Resample(Primitive):
         # One spare element takes the gradient of any window that holds nothing but padding.
         plane_size, flat = math.prod(x.shape[2:]), (*y.shape[:2], math.prod(y.shape[2:]))
         spare = any(taps and not taps.table.counts.all() for taps in self.taps)
-        unpool = Unpool(
-            2, plane_size + spare, "a maximum's index", wraps=False, taps=self.taps, shape=x.shape
-        )
+        length = plane_size + spare
+        unpool = Unpool(2, length, "a maximum's index", wraps=False, taps=self.taps, shape=x.shape)
         dx = dy.reshape(flat).apply(unpool, y.apply(Argmax(self.taps), x).reshape(flat))
         return dx[:, :, :plane_size].reshape(x.shape)
 

@@ -87,11 +87,8 @@ def _splits(taps: Taps, most: int) -> Host:
 
 def _partial(taps: Taps, most: int) -> Entries:
     targets, sources, weights, starts = taps.table
-    return (
-        _splits(taps, most)[targets] + (np.arange(len(targets)) - starts[targets]) // most,
-        sources,
-        weights,
-    )
+    split_in_output = (np.arange(len(targets)) - starts[targets]) // most
+    return _splits(taps, most)[targets] + split_in_output, sources, weights
 
 
 def _joining(taps: Taps, most: int) -> Entries:
