@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib.util
+import re
 import subprocess
 import sys
 import textwrap
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import stridewise
+from stridewise import frontend
 
 # From the bottom up. Packages on one level do not import each other.
 LEVELS = [
@@ -32,6 +34,9 @@ LEVELS = [
     {"__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
+
+# What each front end may import, beside the public names, `frontend`, `_pickles` and its own package.
+FRONT_ENDS = {"models": (), "onnx": (), "torch": (), "jax": (), "cli": ("models", "onnx")}
 
 PACKAGE = Path(stridewise.__file__).parent
 SOURCES = {
@@ -65,6 +70,18 @@ def upward_imports(module, source):
     return [f"{module} imports {x}" for x in crossing if LEVEL[layer(x)] >= LEVEL[layer(module)]]
 
 
+def private_imports(module, source):
+    """What a front end imports that is not meant for it."""
+    shared = {f"stridewise.{name}" for name in ("__init__", "frontend", "_pickles")}
+    shared |= {f"stridewise.{name}.__init__" for name in FRONT_ENDS[layer(module)]}
+    faults = [x for x in imports(module, source) if x not in shared and layer(x) != layer(module)]
+    names = re.findall(r"\bfrontend\.(\w+)", source)
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and (node.module or "").endswith("frontend"):
+            names += [alias.name for alias in node.names]
+    return faults + [f"frontend.{name}" for name in names if name not in frontend.__all__]
+
+
 def check_no_circle(sources):
     graphlib.TopologicalSorter({name: set(imports(name, text)) for name, text in sources.items()}).prepare()
 
@@ -80,6 +97,25 @@ def test_layers_import_downward_only():
 )
 def test_the_check_sees_each_way_to_import_upward(line):
     assert upward_imports("stridewise.primitives.pad", line)
+
+
+def test_front_ends_import_only_the_public_names_and_their_interface():
+    faults = {name: private_imports(name, s) for name, s in SOURCES.items() if layer(name) in FRONT_ENDS}
+    assert {name: found for name, found in faults.items() if found} == {}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from stridewise.ir.node import Array",
+        "def f(): from ..backends import cache",
+        "from stridewise.onnx._graph import Node",
+        "from stridewise.frontend import apply",
+        "from stridewise import frontend; frontend.Argument",
+    ],
+)
+def test_the_check_sees_a_front_end_reach_inside(line):
+    assert private_imports("stridewise.cli._info", line)
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -15,7 +15,7 @@ from stridewise import onnx
 from stridewise.cli import _contenders
 from stridewise.cli._onnx import NamedShape, describe, random_inputs
 from stridewise.cli._terminal import count, printable, report
-from stridewise.runtime.profiling import table
+from stridewise.frontend import table
 
 _OURS = "stridewise"
 _TURN_SECONDS = 0.2

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from stridewise.backends import cache
 from stridewise.cli._terminal import count, printable
-from stridewise.runtime import records
+from stridewise.frontend import cache_state, clear_cache
 
 
 def run(action: str | None, **options: Any) -> int:
@@ -13,15 +12,13 @@ def run(action: str | None, **options: Any) -> int:
 
         print(warm(**options))
     elif action == "clear":
-        removed = cache.clear() + records.clear()
-        print(f"Removed {count(removed, 'file')} from {printable(str(cache.folder()))}")
+        print(f"Removed {count(clear_cache(), 'file')} from {printable(cache_state().folder)}")
     else:
         print(summary())
     return 0
 
 
 def summary() -> str:
-    entries, size = cache.usage()
-    kernels = f"{printable(str(cache.folder()))} ({count(entries, 'file')}, {size / 1e6:.1f} MB)"
-    tuned = records.count()
-    return f"{kernels} and {count(tuned, 'tuning record')}" if tuned else kernels
+    state = cache_state()
+    kernels = f"{printable(state.folder)} ({count(state.files, 'file')}, {state.bytes / 1e6:.1f} MB)"
+    return f"{kernels} and {count(tuned, 'tuning record')}" if (tuned := state.tuning_records) else kernels

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stridewise.ir.dtypes import is_float
+from stridewise.frontend import is_float
 from stridewise.onnx import Session
 
 NamedShape = tuple[str, tuple[int, ...]]  # The name may be empty, for a model's first input.
 
 
 def random_inputs(session: Session, shapes: Sequence[NamedShape]) -> dict[str, np.ndarray]:
-    """Floats are noise. Integers may be indices, so they are zeros. An open first axis has one cell."""
+    """Floats are noise. Integers may be indices, so they are zeros. An open first axis has one element."""
     ports, rng, inputs = session.get_inputs(), np.random.default_rng(0), {}
     names = [port.name for port in ports]
     given = {name or next(iter(names), ""): shape for name, shape in shapes}

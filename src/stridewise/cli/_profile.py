@@ -9,14 +9,13 @@ from stridewise import models, onnx
 from stridewise.cli._arguments import is_onnx
 from stridewise.cli._onnx import NamedShape, describe, random_inputs
 from stridewise.cli._terminal import count, printable
-from stridewise.graph import devices
+from stridewise.frontend import find_device
 
 
 def run(
     name: str, weights: str, device: str, shapes: Sequence[NamedShape], calls: int, trace: str | None
 ) -> int:
-    found = devices.find(device)
-    place = found.name if found else count(sw.get_num_threads(), "thread")
+    place = find_device(device) or count(sw.get_num_threads(), "thread")
     call, inputs = (
         _session(name, device, shapes) if is_onnx(name) else _classifier(name, weights, device, shapes)
     )

@@ -7,15 +7,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from stridewise import models, onnx
-from stridewise.backends import cache
-from stridewise.backends.cpu import isa
 from stridewise.cli._arguments import is_onnx
 from stridewise.cli._onnx import NamedShape, random_inputs
 from stridewise.cli._terminal import count, printable
+from stridewise.frontend import cache_state, compile_for
 
 
 def warm(name: str, weights: str, shapes: Sequence[NamedShape], target: str | None) -> str:
-    isa.assume(target or isa.current().name)
+    target = compile_for(target)
     with warnings.catch_warnings():
         # Filling the cache is the whole job here, and many shapes are no mistake.
         warnings.filterwarnings("error", "Stridewise cannot cache")
@@ -27,9 +26,9 @@ def warm(name: str, weights: str, shapes: Sequence[NamedShape], target: str | No
                 _run_classifier(models.load(name, weights), shapes)
         except RuntimeWarning as complaint:
             raise OSError(str(complaint)) from None
-    compiled, loaded = cache.counts()
-    folder = printable(str(cache.folder()))
-    return f"Compiled {count(compiled, 'kernel')} for {isa.current().name} into {folder}, and found {loaded}"
+    state = cache_state()
+    kernels, folder = count(state.compiled, "kernel"), printable(state.folder)
+    return f"Compiled {kernels} for {target} into {folder}, and found {state.loaded}"
 
 
 def _run_classifier(model: models.Model, shapes: Sequence[NamedShape]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,35 +11,22 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from stridewise.ir.dtypes import check_dtype
-from stridewise.ir.node import Argument, Host, Spec, apply
+from stridewise.frontend import PlanCache, compile_into, tracing
 from stridewise.jax._formulas import Formula
-from stridewise.runtime.program import NativeProgram, PlanCache
-from stridewise.trace.capture import Captures
-from stridewise.trace.tracing import Trace, Traced
 
-_programs = PlanCache[NativeProgram]()
+_plans = PlanCache[Any]()
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def call(formula: Formula, *arrays: jax.Array) -> tuple[jax.Array, ...]:
     """Bad arguments are found here, while JAX traces."""
-    specs = [Spec.dense(x.shape, check_dtype(np.dtype(x.dtype), "an argument")) for x in arrays]
-    results = tuple(jax.ShapeDtypeStruct(y.shape, _stored(y).dtype) for y in _traced(formula, specs))  # type: ignore[no-untyped-call]
+    with tracing() as argument:
+        traced = formula(*map(argument, arrays))
+    # Indices have 32 bits unless JAX has been told to allow 64.
+    results = tuple(jax.ShapeDtypeStruct(y.shape, jax.dtypes.canonicalize_dtype(y.dtype)) for y in traced)  # type: ignore[no-untyped-call]
     run = functools.partial(_run_mapped, formula, arrays[0].ndim)
     outputs: tuple[jax.Array, ...] = buffer_callback(run, results, vmap_method="expand_dims")(*arrays)
     return outputs
-
-
-def _traced(formula: Formula, specs: Sequence[Spec]) -> tuple[Traced, ...]:
-    trace = Trace(Captures())
-    with trace.running():
-        return formula(*(Traced(trace, apply(Argument(i, spec))) for i, spec in enumerate(specs)))
-
-
-def _stored(y: Traced) -> Traced:
-    """Indices have 32 bits unless JAX has been told to allow 64."""
-    return y.astype(jax.dtypes.canonicalize_dtype(y.dtype))
 
 
 def _run_mapped(formula: Formula, ndim: int, _: Any, outputs: Sequence[Any], *inputs: Any) -> None:
@@ -62,16 +48,11 @@ def _run_mapped(formula: Formula, ndim: int, _: Any, outputs: Sequence[Any], *in
             _run(formula, [x[index] for x in arguments], [y[index] for y in results])
 
 
-def _joined(x: Host, depth: int) -> Host:
+def _joined(x: np.ndarray, depth: int) -> np.ndarray:
     return x.reshape(math.prod(x.shape[: depth + 1]), *x.shape[depth + 1 :])
 
 
-def _run(formula: Formula, arguments: Sequence[Host], results: Sequence[Host]) -> None:
+def _run(formula: Formula, arguments: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> None:
     key = formula, *((x.shape, x.strides, x.dtype) for x in (*arguments, *results))
-    if (program := _programs.get(key)) is None:
-        started, traced = time.perf_counter(), _traced(formula, list(map(Spec.of, arguments)))
-        nodes = [y.astype(result.dtype).node for y, result in zip(traced, results)]
-        program = _programs.keep(
-            key, NativeProgram(nodes, list(map(Spec.of, results)), len(arguments), started)
-        )
-    program.run(arguments, results)
+    run = _plans.get(key) or _plans.keep(key, compile_into(formula, arguments, results))
+    run(arguments, results)

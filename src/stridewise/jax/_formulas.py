@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import stridewise as sw
-from stridewise.ir.node import Array
+from stridewise.frontend import Array
 
 
 class Formula(Protocol):
@@ -34,11 +34,11 @@ class Operation:
 
     def __call__(self, *arrays: Array) -> tuple[Array, ...]:
         x, *others = arrays
-        turns = self.channels_last and x.ndim > 2
-        x = x.transpose(0, -1, *range(1, x.ndim - 1)) if turns else x
+        transposes = self.channels_last and x.ndim > 2
+        x = x.transpose(0, -1, *range(1, x.ndim - 1)) if transposes else x
         result = self.function(**dict(zip(self.names, (x, *others))), **dict(self.options))
         results = result if isinstance(result, tuple) else (result,)
-        return tuple(y.transpose(0, *range(2, y.ndim), 1) if turns else y for y in results)
+        return tuple(y.transpose(0, *range(2, y.ndim), 1) if transposes else y for y in results)
 
     def per_image(self, position: int) -> bool:
         return position == 0

@@ -33,12 +33,9 @@ def for_jax(function: Callable[..., Any]) -> Callable[..., Any]:
         if values.get("bias") is None:
             values.pop("bias", None)
         arrays = {name: jnp.asarray(values.pop(name)) for name in _ARRAYS if name in values}
-        options = tuple(
-            (name, _fixed(value, f"{function.__name__}'s `{name}`")) for name, value in values.items()
-        )
-        results = _differentiable(
-            Operation(function, tuple(arrays), options, channels_last), *arrays.values()
-        )
+        options = tuple((key, _fixed(x, f"{function.__name__}'s `{key}`")) for key, x in values.items())
+        operation = Operation(function, tuple(arrays), options, channels_last)
+        results = _differentiable(operation, *arrays.values())
         return results[0] if len(results) == 1 else results
 
     public.__module__ = __package__

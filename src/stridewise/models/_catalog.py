@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 
+from stridewise.frontend import Array, placeholder
 from stridewise.models._efficientnet import efficientnet, mobilenetv2
-from stridewise.models._layers import Array, Layers, Slot, Survey
+from stridewise.models._layers import Layers, Slot, Survey
 from stridewise.models._preprocess import Preprocessing
 from stridewise.models._resnet import resnet18, resnet50, resnext50_32x4d
-from stridewise.trace.tracing import placeholder
 
 
 @dataclass(frozen=True)

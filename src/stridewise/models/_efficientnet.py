@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import stridewise as sw
-from stridewise.models._layers import Array, Layers
+from stridewise.frontend import Array
+from stridewise.models._layers import Layers
 
 Activation = Callable[[Array], Array]
 

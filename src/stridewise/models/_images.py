@@ -78,8 +78,8 @@ def _as_shown(stored: Image) -> Image:
         image = PIL.Image.composite(_to_srgb(rgba.convert(mode), profile), white, rgba)
     else:
         image = _to_srgb(image.convert(mode), profile)
-    turn = _turn_upright(stored)
-    return image if turn is None else image.transpose(turn)
+    undo = _undo_orientation(stored)
+    return image if undo is None else image.transpose(undo)
 
 
 def _decode(image: Image) -> None:
@@ -110,7 +110,7 @@ def _to_srgb(image: Image, profile: bytes | None) -> Image:
     return transform.apply(image)
 
 
-def _turn_upright(image: Image) -> Transpose | None:
+def _undo_orientation(image: Image) -> Transpose | None:
     """What undoes the EXIF orientation. ImageOps.exif_transpose rewrites the tags, and fails on odd ones."""
     from PIL.Image import Transpose
 

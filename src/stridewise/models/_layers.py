@@ -10,11 +10,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
 
 import stridewise as sw
-
-Array: TypeAlias = Any  # Concrete or traced: whatever the public operations take.
+from stridewise.frontend import Array
 
 
 @dataclass(frozen=True)

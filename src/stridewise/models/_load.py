@@ -7,7 +7,7 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 
-from stridewise.graph import devices
+from stridewise.frontend import find_device
 from stridewise.models import _catalog, _config, _files, _hub, _weights
 from stridewise.models._catalog import Architecture
 from stridewise.models._config import Config
@@ -33,7 +33,7 @@ def load(
     model runs there, and its `preprocess`, `params` and `state` give arrays that are there.
     """
     architecture = _catalog.find(name)
-    devices.find(device)  # Before any download.
+    find_device(device)  # Before any download.
     if num_classes is not None and operator.index(num_classes) < 1:
         raise ValueError(f"num_classes must be at least 1, not {num_classes}")
 
@@ -77,10 +77,8 @@ def _locate(architecture: Architecture, source: str | os.PathLike[str]) -> tuple
     if isinstance(source, str) and _is_repo_id(source):
         path = _hub.snapshot(source, needs_config=source != architecture.repo)
         if source != architecture.repo and not (path / _hub.CONFIG_FILE).exists():
-            warnings.warn(
-                f"found no {_hub.CONFIG_FILE} for {source}: preprocessing as for {architecture.repo}",
-                stacklevel=3,
-            )
+            message = f"found no {_hub.CONFIG_FILE} for {source}: preprocessing as for {architecture.repo}"
+            warnings.warn(message, stacklevel=3)
     if not os.path.isdir(path):
         return path, config
 

@@ -11,15 +11,12 @@ from typing import Any
 import numpy as np
 
 import stridewise as sw
-from stridewise import _pickles
-from stridewise.errors import DeviceError, DTypeError, ShapeError
-from stridewise.graph.compiled import Compiled
-from stridewise.graph.devices import place_of
-from stridewise.ir.node import Constant, apply
+from stridewise import DeviceError, DTypeError, ShapeError, _pickles
+from stridewise.frontend import Array, Weight, compile_pure, place_of
 from stridewise.models._catalog import Architecture, find
 from stridewise.models._errors import WeightsError
 from stridewise.models._images import ImageSource
-from stridewise.models._layers import Array, Layers, Slot
+from stridewise.models._layers import Layers, Slot
 from stridewise.models._preprocess import Preprocessing
 from stridewise.models._weights import misfits
 
@@ -39,13 +36,11 @@ class Model:
         device: str = "cpu",
     ) -> None:
         num_classes = slots[architecture.head_keys[0]].shape[0]
-        # Nobody edits these arrays, so they need not be copied, as those that a function closes over are.
-        weights = {key: apply(Constant(array)) for key, array in arrays.items()}
+        weights = {key: Weight(array) for key, array in arrays.items()}
 
         def forward(images: Array) -> Array:  # Holds no `self`, so that dropping a model frees it at once.
-            return architecture.logits(
-                Layers(lambda key, _: images.with_node(weights[key])), images, num_classes
-            )
+            net = Layers(lambda key, _: weights[key].traced(images))
+            return architecture.logits(net, images, num_classes)
 
         self.name = architecture.name
         self.device = device
@@ -56,7 +51,7 @@ class Model:
         self._arrays = arrays
         self._preprocessing = preprocessing
         self._labels = labels
-        self._compiled = Compiled(forward, tune=False, reference=False, is_pure=True)
+        self._compiled = compile_pure(forward)
 
     def __repr__(self) -> str:
         place = f", on {self.device}" * (self.device != "cpu")
@@ -64,10 +59,10 @@ class Model:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickles as its weights, with `params` and `state` if they were asked for and so may be edited."""
-        architecture, settings = self._architecture, asdict(self._preprocessing)
+        settings = asdict(self._preprocessing)
         data = (
-            architecture.name,
-            architecture.drop_rates,
+            self.name,
+            self._architecture.drop_rates,
             dict(self._arrays),
             settings,
             self._labels,
@@ -88,7 +83,7 @@ class Model:
         return self._compiled.explain(self._checked(images))
 
     def _checked(self, images: Array) -> Array:
-        """The weights are constants, which follow the images: so it is here that the device is kept to."""
+        """Checks the device too: the weights are constants, and would follow the images to any device."""
         _check(images)
         if self.device != "cpu" and (place := place_of(images)) not in (self.device, None):
             raise DeviceError(

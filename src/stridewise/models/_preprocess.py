@@ -51,8 +51,8 @@ class Preprocessing:
         """One image or several, as a float32 array of shape (batch, 3, height, width)."""
         sources = as_list(images)
         batch = np.empty((len(sources), 3, *self.size), np.float32)
-        for planes, source in zip(batch, sources):
-            planes[...] = np.asarray(self._crop(read_rgb(source))).transpose(2, 0, 1)
+        for image, source in zip(batch, sources):
+            image[...] = np.asarray(self._crop(read_rgb(source))).transpose(2, 0, 1)
         batch /= 255
         batch -= np.array(self.mean, np.float32).reshape(3, 1, 1)
         batch /= np.array(self.std, np.float32).reshape(3, 1, 1)

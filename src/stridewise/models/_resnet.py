@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 import stridewise as sw
-from stridewise.models._layers import Array, Layers
+from stridewise.frontend import Array
+from stridewise.models._layers import Layers
 
 Block = Callable[[Layers, Array, int, int], Array]
 

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from stridewise.frontend import Array
 from stridewise.models._catalog import ARCHITECTURES, Architecture
-from stridewise.models._layers import Array, Slot
+from stridewise.models._layers import Slot
 
 
 def fresh(slots: Mapping[str, Slot]) -> dict[str, np.ndarray]:

@@ -8,11 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.errors import DeviceError, DTypeError, ShapeError
-from stridewise.interop.arrays import host_view
-from stridewise.ir.devices import DeviceArray
-from stridewise.ir.dtypes import DType
-from stridewise.ir.node import Array, Host
+from stridewise import DeviceError, DTypeError, ShapeError
+from stridewise.frontend import Array, host_view
 from stridewise.onnx._graph import Model, Port
 
 
@@ -32,7 +29,8 @@ def checked_feed(model: Model, feed: Mapping[str, Any], device: str) -> dict[str
 def _checked(port: Port, value: Any, device: str) -> Array:
     what = f"input {port.name!r}"
     array: Array = host_view(value, what)
-    if isinstance(array, DeviceArray) and array.device.family != device:
+    is_on_gpu = not isinstance(array, np.ndarray)
+    if is_on_gpu and array.device.family != device:
         raise DeviceError(
             f"{what} is on {array.device.name}, and the session on {device}: move it with sw.to_device"
         )
@@ -48,10 +46,10 @@ def _checked(port: Port, value: Any, device: str) -> Array:
             )
     if port.shape is not None and not _fits(array.shape, port.shape):
         raise ShapeError(f"{what} has shape {array.shape}, and the model takes {tuple(port.shape)}")
-    return value if isinstance(array, DeviceArray) else array
+    return value if is_on_gpu else array
 
 
-def _from_python(value: Any, plain: Host, dtype: DType, what: str) -> Host:
+def _from_python(value: Any, plain: np.ndarray, dtype: np.dtype, what: str) -> np.ndarray:
     """Python's numbers have no type, so their values decide: 255 and 2.0 fit a uint8, and 256 and 2.5 do not.
 
     `plain` is the array that NumPy makes of them unasked, in which large integers may have been rounded.
@@ -64,6 +62,5 @@ def _from_python(value: Any, plain: Host, dtype: DType, what: str) -> Host:
 
 
 def _fits(shape: tuple[int, ...], declared: list[int | str | None]) -> bool:
-    return len(shape) == len(declared) and all(
-        length == wanted or not isinstance(wanted, int) for length, wanted in zip(shape, declared)
-    )
+    lengths_fit = (n == wanted or not isinstance(wanted, int) for n, wanted in zip(shape, declared))
+    return len(shape) == len(declared) and all(lengths_fit)

@@ -6,12 +6,12 @@ import graphlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.ir.dtypes import DType
-from stridewise.ir.node import Host
+import numpy as np
+
 from stridewise.onnx._errors import ModelError
 
 
-def type_name(dtype: DType) -> str:
+def type_name(dtype: np.dtype) -> str:
     """As ONNX writes it, such as "tensor(float)"."""
     return f"tensor({ {'float32': 'float', 'float64': 'double'}.get(dtype.name, dtype.name) })"
 
@@ -21,7 +21,7 @@ class Port(NamedTuple):
 
     name: str
     shape: list[int | str | None] | None
-    dtype: DType | None  # None for an output whose type the model leaves open.
+    dtype: np.dtype | None  # None for an output whose type the model leaves open.
 
     @property
     def type(self) -> str | None:
@@ -58,7 +58,7 @@ class Node(NamedTuple):
 
 class Graph(NamedTuple):
     nodes: list[Node]  # Each comes after those whose results it reads.
-    constants: dict[str, Host]
+    constants: dict[str, np.ndarray]
     outputs: tuple[str, ...]
     free_names: list[str]  # What it reads and does not define: inputs, or values of the graph around it.
 
@@ -102,7 +102,7 @@ def _each(convert: Callable[[Any], Any], value: Any) -> Any:
 
 
 def connect(
-    nodes: Sequence[Node], constants: dict[str, Host], inputs: Collection[str], outputs: Sequence[str]
+    nodes: Sequence[Node], constants: dict[str, np.ndarray], inputs: Collection[str], outputs: Sequence[str]
 ) -> Graph:
     """Puts nodes in an order in which they can run."""
     makers: dict[str, int] = {}

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from stridewise.errors import ShapeError
-from stridewise.ir import node as ir
-from stridewise.ir.node import Array, Host
+from stridewise import ShapeError
+from stridewise.frontend import Array, Weight, constant, is_known
 from stridewise.onnx._errors import ModelError
 from stridewise.onnx._graph import Graph, Node, type_name
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators import OPERATORS
-from stridewise.onnx._values import constant, current_trace, is_known, known
-from stridewise.trace.tracing import Traced
 
 # A known result up to this size is computed at once, so that long chains of shape arithmetic are walked
 # only once. Larger ones are weights, which the planner folds together with their packing.
@@ -25,18 +21,16 @@ _SMALL = 64
 
 
 class Interpreter:
-    """Holds the one constant node of each of a model's arrays, which every trace shares and none copies."""
+    """Holds the one `Weight` of each of a model's arrays, which every trace shares and none copies."""
 
     def __init__(self) -> None:
-        self._weights: dict[int, ir.Node] = {}
+        self._weights: dict[int, Weight] = {}
 
     def run(self, graph: Graph, given: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
-        values = {name: self._weight(array) for name, array in graph.constants.items()}
-        return self._follow(graph, ChainMap(values | dict(given)), outputs)
+        return self._follow(graph, ChainMap(self._constants(graph) | dict(given)), outputs)
 
-    def _branch(self, graph: Graph, around: ChainMap[str, Array]) -> list[Array]:
-        values = {name: self._weight(array) for name, array in graph.constants.items()}
-        return self._follow(graph, around.new_child(values), graph.outputs)
+    def _constants(self, graph: Graph) -> dict[str, Array]:
+        return {name: self._weight(array) for name, array in graph.constants.items()}
 
     def _follow(self, graph: Graph, values: ChainMap[str, Array], outputs: Sequence[str]) -> list[Array]:
         for node in graph.nodes_for(outputs):
@@ -53,15 +47,15 @@ class Interpreter:
 
     def _attribute(self, value: Any, values: ChainMap[str, Array]) -> Any:
         if isinstance(value, Graph):
-            return functools.partial(self._branch, value, values)
+            return lambda: self._follow(value, values.new_child(self._constants(value)), value.outputs)
         return self._weight(value) if isinstance(value, np.ndarray) else value
 
-    def _weight(self, array: Host) -> Array:
+    def _weight(self, array: np.ndarray) -> Array:
         if not array.ndim:
             return constant(array)
-        if id(array) not in self._weights:  # Of two threads that get here, the first one's node stays.
-            self._weights.setdefault(id(array), ir.apply(ir.Constant(array)))
-        return Traced(current_trace(), self._weights[id(array)])
+        if id(array) not in self._weights:  # Of two threads that get here, the first one's stays.
+            self._weights.setdefault(id(array), Weight(array))
+        return self._weights[id(array)].traced()
 
 
 def _apply(node: Node, inputs: list[Array], attributes: dict[str, Any]) -> dict[str, Array]:
@@ -74,7 +68,7 @@ def _apply(node: Node, inputs: list[Array], attributes: dict[str, Any]) -> dict[
 
 def _finished(y: Array) -> Array:
     check_size(y.shape, y.dtype, "its result")
-    return constant(known(y)) if is_known(y) and y.size <= _SMALL and y.node.inputs else y
+    return constant(y) if is_known(y) and y.size <= _SMALL else y
 
 
 def _check_types(node: Node, inputs: Sequence[Array]) -> None:

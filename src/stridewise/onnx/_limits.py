@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from stridewise.ir.dtypes import DType
+import numpy as np
+
 from stridewise.onnx._errors import ModelError
 
 DEFAULT_SIZE_LIMIT = 1 << 32
@@ -23,8 +24,8 @@ def limited_to(size_limit: int) -> Iterator[None]:
         _size_limit.reset(token)
 
 
-def check_size(shape: Sequence[int], dtype: DType, what: str) -> None:
-    """An empty tensor is held to the limit as if its empty axes had one cell."""
+def check_size(shape: Sequence[int], dtype: np.dtype, what: str) -> None:
+    """An empty tensor is held to the limit as if its empty axes had one element."""
     if len(shape) > MOST_AXES:
         raise ModelError(f"{what} has {len(shape)} axes, and the limit is {MOST_AXES}")
     if min(shape, default=0) < 0:

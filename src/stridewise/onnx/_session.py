@@ -11,21 +11,15 @@ from typing import Any
 import numpy as np
 
 import stridewise as sw
-from stridewise import _pickles
-from stridewise.backends import forks
-from stridewise.graph import devices
-from stridewise.graph.compiled import Compiled
-from stridewise.ir.node import Array, Host, walk_variables
+from stridewise import _pickles, frontend
+from stridewise.frontend import Array, NotKnownError, PlanCache, compile_pure, constant
 from stridewise.onnx._errors import ModelError, UnsupportedError
 from stridewise.onnx._feed import checked_feed
 from stridewise.onnx._graph import Model, Port, as_plain_data, from_plain_data, type_name
 from stridewise.onnx._interpret import Interpreter
 from stridewise.onnx._limits import DEFAULT_SIZE_LIMIT, limited_to
-from stridewise.onnx._values import NotKnownError, constant
-from stridewise.primitives.elementwise import in_order
-from stridewise.runtime.program import PlanCache
 
-# The most cells of an input whose values decide shapes. Each new value is traced anew, and what follows
+# The most elements of an input whose values decide shapes. Each new value is traced anew, and what follows
 # from it is computed by NumPy, which is right for a list of sizes and wrong for an image.
 _LARGEST_STATIC_INPUT = 64
 _OLDEST_ONNX = "1.19"  # Earlier releases hand out the bits of a bfloat16 tensor as integers.
@@ -46,8 +40,8 @@ def load(
         )
     if isinstance(size_limit, bool) or not isinstance(size_limit, int) or size_limit < 1:
         raise ValueError(f"size_limit must be a positive number of bytes, not {size_limit!r}")
-    devices.find(device)  # Raises if it is missing, before the file is read.
-    with forks.postponed:
+    frontend.find_device(device)  # Raises if it is missing, before the file is read.
+    with frontend.forks_postponed:
         _check_onnx()
         from stridewise.onnx._read import read_model
     source = Path(model) if isinstance(model, str | os.PathLike) else bytes(model)
@@ -86,10 +80,8 @@ class Session:
         return _pickles.reduced("session", as_plain_data(self._model), self._device)
 
     def __repr__(self) -> str:
-        inputs, outputs = (
-            ", ".join(p.name for p in side) for side in (self.get_inputs(), self.get_outputs())
-        )
-        return f"<Session from {inputs or 'no input'} to {outputs}>"
+        inputs = ", ".join(port.name for port in self.get_inputs())
+        return f"<Session from {inputs or 'no input'} to {', '.join(self._output_names)}>"
 
     def get_inputs(self) -> list[Port]:
         """The inputs that `run` needs, each with its `name`, `shape`, `type` and NumPy `dtype`."""
@@ -99,9 +91,9 @@ class Session:
         """The outputs, described as the inputs are."""
         return list(map(_copy, self._model.outputs))
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Host]:
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[np.ndarray]:
         """The outputs of those names, or all for None, as new row-major NumPy arrays."""
-        outputs: list[Host] = self._call(lambda function, inputs: function(inputs), output_names, input_feed)
+        outputs: list[Array] = self._call(lambda function, inputs: function(inputs), output_names, input_feed)
         return outputs if self._device == "cpu" else list(sw.to_numpy(outputs))
 
     def explain(self, input_feed: Mapping[str, Any]) -> str:
@@ -130,11 +122,11 @@ class Session:
             raise ValueError(f"the model has no output {unknown[0]!r}: it has {list(self._output_names)}")
         return tuple(names or self._output_names)
 
-    def _function(self, outputs: tuple[str, ...], static: dict[str, Host]) -> Any:
+    def _function(self, outputs: tuple[str, ...], static: dict[str, np.ndarray]) -> Any:
         key = outputs, *((name, array.shape, array.tobytes()) for name, array in static.items())
         if (function := self._functions.get(key)) is None:
             traced = functools.partial(_trace, self._model, self._interpreter, outputs, static)
-            function = self._functions.keep(key, Compiled(traced, tune=False, reference=False, is_pure=True))
+            function = self._functions.keep(key, compile_pure(traced))
         return function
 
 
@@ -150,7 +142,7 @@ def _trace(
     model: Model,
     interpreter: Interpreter,
     outputs: tuple[str, ...],
-    static: dict[str, Host],
+    static: dict[str, np.ndarray],
     inputs: dict[str, Array],
 ) -> list[Array]:
     given = inputs | {name: constant(array) for name, array in static.items()}
@@ -158,16 +150,15 @@ def _trace(
         with limited_to(model.size_limit):
             results = interpreter.run(model.graph, given, outputs)
     except NotKnownError as error:
-        sources = set(walk_variables([error.node]))
-        needed = [name for name, x in inputs.items() if x.node in sources]
+        needed = error.needed(inputs)
         if large := [name for name in needed if inputs[name].size > _LARGEST_STATIC_INPUT]:
             raise UnsupportedError(
                 f"a shape or a branch in the model depends on the values in input {large[0]!r}, and only "
-                f"inputs of up to {_LARGEST_STATIC_INPUT} cells may decide those"
+                f"inputs of up to {_LARGEST_STATIC_INPUT} elements may decide those"
             ) from None
         raise _StaticInputsError(*needed) from None
     declared = {port.name: port.type for port in model.outputs}
     for name, y in zip(outputs, results):
         if declared[name] not in (None, type_name(y.dtype)):
             raise ModelError(f"output {name!r} is declared a {declared[name]}, and is a {type_name(y.dtype)}")
-    return [y.with_node(in_order(y.node)) for y in results]
+    return [y.in_order() for y in results]

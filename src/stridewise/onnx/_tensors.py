@@ -9,8 +9,6 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from stridewise.ir.dtypes import DType
-from stridewise.ir.node import Host
 from stridewise.onnx._errors import ModelError
 from stridewise.onnx._limits import check_size
 
@@ -27,11 +25,11 @@ def element_name(code: int) -> str:
     return _NAMES.get(code, f"number {code}")
 
 
-def dtype_of(code: int) -> DType:
+def dtype_of(code: int) -> np.dtype:
     return np.dtype(helper.tensor_dtype_to_np_dtype(code))
 
 
-def read_tensor(tensor: TensorProto, model_path: Path | None) -> Host:
+def read_tensor(tensor: TensorProto, model_path: Path | None) -> np.ndarray:
     """An array that keeps no part of the parsed file alive."""
     what, shape, dtype = f"tensor {tensor.name!r}", tuple(tensor.dims), dtype_of(tensor.data_type)
     check_size(shape, dtype, what)

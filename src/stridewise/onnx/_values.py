@@ -1,51 +1,13 @@
-"""The values that flow through a graph while it is traced.
+"""Helpers for the values that flow through a graph, which are all traced arrays.
 
-All are traced arrays. One that depends on no input's values, as a weight or a shape does, is *known*:
-NumPy can compute it on the spot, which is how shape arithmetic leaves no step in the plan.
+One that depends on no input's values is *known*: NumPy computes it, so shape arithmetic leaves no step.
 """
 
-from __future__ import annotations
-
-from typing import Any
-
-import numpy as np
-
-from stridewise.ir.node import Array, Host, Node
-from stridewise.passes.fold_constants import evaluate
-from stridewise.trace import tracing
-
-
-class NotKnownError(Exception):
-    """An operator needs the values of a node that depends on the graph's inputs."""
-
-    def __init__(self, node: Node) -> None:
-        self.node = node
-
-
-def current_trace() -> tracing.Trace:
-    trace = tracing.current.get()
-    assert trace is not None, "graphs are interpreted only inside sw.compile"
-    return trace
-
-
-def constant(value: Any, dtype: Any = None) -> Array:
-    """A known array. One with no axes becomes a scalar, which kernels can take as a literal."""
-    array = np.asarray(value, dtype)
-    return current_trace().array(array if array.ndim else array[()])
-
-
-def is_known(x: Array) -> bool:
-    return bool(x.node.is_constant)
-
-
-def known(x: Array) -> Host:
-    if not is_known(x):
-        raise NotKnownError(x.node)
-    return evaluate([x.node])[0]
+from stridewise.frontend import Array, constant, is_known, known
 
 
 def as_scalar(x: Array) -> Array:
-    """An array of one cell, without its axes."""
+    """An array of one element, without its axes."""
     return constant(known(x).reshape(())) if is_known(x) else x.reshape(())
 
 
@@ -54,5 +16,5 @@ def along(values: Array, axis: int, ndim: int) -> Array:
     return values.reshape([-1 if a == axis else 1 for a in range(ndim)])
 
 
-def cut(x: Array, axis: int, elements: slice | int) -> Array:
-    return x[(slice(None),) * axis + (elements,)]
+def cut(x: Array, axis: int, index: slice | int) -> Array:
+    return x[(slice(None),) * axis + (index,)]

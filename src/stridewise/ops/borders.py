@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from ..ir.node import Array
 from ..passes.patterns import number_in
 from ..primitives.elementwise import Bound, Cast
+from ..primitives.geometry import Windows
 from ..primitives.pad import Pad
 from ..primitives.resample import Resample
 from ..primitives.taps import Taps, after_border
@@ -18,6 +19,11 @@ class Border(NamedTuple):
     inside: Array
     pad: Pad
     fill: float  # NaN unless it is a constant that is known while tracing.
+
+
+def pad_widths(windows: Windows) -> tuple[tuple[int, int], ...]:
+    """The windows' padding, for each axis of an array of shape (batch, channels, *spatial)."""
+    return (0, 0), (0, 0), *((window.before, window.after) for window in windows)
 
 
 def border_of(x: Array) -> Border | None:
@@ -32,20 +38,17 @@ def border_of(x: Array) -> Border | None:
 
 
 def resampled(x: Array, kind: Literal["sum", "max"], taps: Sequence[Taps], title: str) -> Array:
-    """Resamples the spatial axes. Taps on a border that adds nothing, or repeats cells, go to `x` unpadded.
+    """Resamples the spatial axes. Padding that is neutral, or repeats pixels, is folded into the taps.
 
-    A maximum does that only for an edge, since other borders would change which of equal cells comes first.
+    A maximum does that only for an edge, since other borders would change which of equal values is first.
     """
     if border := border_of(x):
         inside, sides = border.inside.node, border.pad.taps(border.inside.shape)[2:]
         unpadded = [after_border(along, side) if side else along for along, side in zip(taps, sides)]
         repeats = border.pad.mode != "constant" if kind == "sum" else border.pad.mode == "edge"
         is_neutral = border.fill == (0 if kind == "sum" else -math.inf)
-        if (
-            kind == "max"
-            and inside.primitive == Bound("maximum")
-            and number_in(inside.inputs[1]) == border.fill
-        ):
+        is_clamped = inside.primitive == Bound("maximum") and number_in(inside.inputs[1]) == border.fill
+        if kind == "max" and is_clamped:
             is_neutral = all(along.table.counts.all() for along in unpadded)  # Zeros around a ReLU's result.
         if repeats or is_neutral:
             x, taps = border.inside, unpadded

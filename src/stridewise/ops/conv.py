@@ -22,7 +22,7 @@ from ..primitives.pad import Pad
 from ..runtime.program import backend_of
 from ..trace.tracing import Traced, placeholder
 from .activations import activate
-from .borders import border_of
+from .borders import border_of, pad_widths
 from .channels import per_channel
 from .padding import mode_of
 from .windows import Padding, Sizes, make_windows, spatial_shape, transposed_windows, whole_number
@@ -75,7 +75,7 @@ def _geometry(
     _check_weight(name, x, w, groups)
     windows = make_windows(lengths, w[2:], stride, padding, dilation, odd_first=bool(flip_kernel))
     mode = mode_of(padding_mode, "padding_mode")
-    widths = ((0, 0), (0, 0), *((a.before, a.after) for a in windows))
+    widths = pad_widths(windows)
     geometry = _Geometry(windows, groups, None, bool(flip_kernel), algorithm)
     if mode == "constant" or not any(map(any, widths)):
         return geometry
@@ -105,9 +105,8 @@ def conv(
     axis, "valid", "same", "full" or "causal". `activation` names one to apply after the bias.
     `algorithm` is "auto" (a fixed rule), "fastest" (timed once and remembered) or one of `conv_algorithms`.
     """
-    g = _geometry(
-        "conv", x.shape, weight.shape, stride, padding, dilation, groups, padding_mode, flip_kernel, algorithm
-    )
+    w = weight.shape
+    g = _geometry("conv", x.shape, w, stride, padding, dilation, groups, padding_mode, flip_kernel, algorithm)
     x = g.bordered(x)
     if (border := border_of(x)) and border.fill == 0:
         x, g = border.inside, replace(g, windows=tuple(map(Window.around, g.windows, border.pad.widths[2:])))
@@ -132,7 +131,7 @@ def conv_transpose(
 ) -> Array:
     """The adjoint of `conv`, for `weight` of shape (channels, outputs // groups, *window).
 
-    With "same" padding an axis of n cells gets n * stride.
+    With "same" padding an axis of length n gets length n * stride.
     """
     lengths, groups = spatial_shape(x.shape, "conv_transpose"), whole_number(groups, "groups", 1)
     if weight.ndim != x.ndim or 0 in weight.shape[2:] or len(weight) != x.shape[1]:
@@ -145,9 +144,7 @@ def conv_transpose(
     windows = transposed_windows(lengths, weight.shape[2:], stride, padding, output_padding, dilation, flips)
     extra = [window.outputs - length for window, length in zip(windows, lengths)]
     if any(extra):
-        x = x.apply(
-            Pad(((0, 0), (0, 0), *((0, elements) for elements in extra)), "constant"), x.dtype.type(0)
-        )
+        x = x.apply(Pad(((0, 0), (0, 0), *((0, n) for n in extra)), "constant"), x.dtype.type(0))
     g = _Geometry(windows, groups, None, flips, algorithm)
     return _finish(g.apply(ConvGradInput, x, g.flipped(weight)), bias, activation, "conv_transpose")
 
@@ -168,11 +165,9 @@ def conv_grad_input(
     out: Array | None = None,
 ) -> Array:
     """The gradient of `conv` in an `x` of shape `input_shape`, given the gradient `dy` of its result."""
-    name, x = "conv_grad_input", _shape(input_shape, "input_shape")
-    g = _geometry(
-        name, x, weight.shape, stride, padding, dilation, groups, padding_mode, flip_kernel, algorithm
-    )
-    g.check_dy(dy.shape, x, weight.shape, name)
+    name, x, w = "conv_grad_input", _shape(input_shape, "input_shape"), weight.shape
+    g = _geometry(name, x, w, stride, padding, dilation, groups, padding_mode, flip_kernel, algorithm)
+    g.check_dy(dy.shape, x, w, name)
     dx = g.apply(ConvGradInput, dy, g.flipped(weight))
     return g.border.gradient(0, dx, None, placeholder(x, dx.dtype), None) if g.border else dx
 

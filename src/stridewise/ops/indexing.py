@@ -24,7 +24,7 @@ def as_indices(indices: Array, what: str) -> Array:
 
 @operation(as_given=("x", "indices"))
 def take(x: Array, indices: Array, axis: int | None = None, *, out: Array | None = None) -> Array:
-    """`numpy.take`: the cells at `indices` along an axis, or of the flattened array."""
+    """`numpy.take`: the elements at `indices` along an axis, or of the flattened array."""
     x = x.ravel() if axis is None else x
     (axis,), what = axes_of(axis, x.ndim), "take's `indices`"
     if indices.size and not x.shape[axis]:
@@ -38,10 +38,10 @@ def take(x: Array, indices: Array, axis: int | None = None, *, out: Array | None
 def scatter(
     values: Array, indices: Array, size: int, *, axis: int = 0, reduce: str = "sum", out: Array | None = None
 ) -> Array:
-    """The adjoint of `take`: combines `values` into `size` cells along an axis, in the order of `indices`.
+    """The adjoint of `take`: combines `values` into `size` elements along an axis, in the order of `indices`.
 
     The axes of `values` from `axis` on start with those of `indices`. `reduce` is "sum", "mean", "max",
-    "min" or "prod". A cell that no index names is 0, or 1 for a product.
+    "min" or "prod". An element that no index names is 0, or 1 for a product.
     """
     if reduce not in ("sum", "mean", "max", "min", "prod"):
         raise ValueError(f"reduce={reduce!r} is unknown: use sum, mean, max, min or prod")
@@ -54,7 +54,7 @@ def scatter(
             f"{indices.shape}, the shape of the indices"
         )
     if indices.size and not size:
-        raise IndexError("scatter has indices, and size=0 leaves no cell for them")
+        raise IndexError("scatter has indices, and size=0 leaves no element for them")
     along = as_indices(indices, what).reshape(*(1,) * len(before), indices.size, *(1,) * len(after))
     kind: Any = "sum" if reduce == "mean" else reduce
     y = values.reshape(*before, indices.size, *after).apply(Scatter(axis, size, what, kind=kind), along)

@@ -10,7 +10,6 @@ from ..errors import ShapeError
 from ..graph.eager import operation
 from ..ir.node import Array
 from ..primitives.reduction import centred
-from ..primitives.views import Detach
 from ..trace.indexing import axes_of
 from .channels import per_channel
 from .windows import Sizes, whole_number
@@ -57,10 +56,8 @@ def batch_norm_train(
         )
     centre, offset, variance = x.moments(axes)
     y = _standardized(x, centre, offset, variance + eps, *_per_channel("batch_norm_train", x, weight, bias))
-    new = (centre + offset, variance * count / (count - 1))
-    return y, *(
-        old * (1 - momentum) + now.ravel() * momentum for old, now in zip((running_mean, running_var), new)
-    )
+    mean = running_mean * (1 - momentum) + (centre + offset).ravel() * momentum
+    return y, mean, running_var * (1 - momentum) + (variance * count / (count - 1)).ravel() * momentum
 
 
 @operation("x", "weight", "bias", floats=("eps",))
@@ -73,10 +70,7 @@ def group_norm(
     eps: float = 1e-5,
     out: Array | None = None,
 ) -> Array:
-    """Normalises each group of channels of each image.
-
-    `weight` and `bias` have one value for each channel.
-    """
+    """Normalises each group of channels of each image. `weight` and `bias` have a value for each channel."""
     groups = whole_number(num_groups, "num_groups", 1)
     if x.ndim < 2 or x.shape[1] % groups:
         raise ShapeError(
@@ -86,20 +80,15 @@ def group_norm(
     if not x.size:
         return x
     grouped, spatial = (len(x), groups, x.shape[1] // groups), tuple(range(2, x.ndim))
-
-    def for_channels(values: Array) -> Array:
-        return np.broadcast_to(values, grouped).reshape(x.shape[:2] + (1,) * len(spatial))
-
+    channels = x.shape[:2] + (1,) * len(spatial)
     # Each channel's moments come first, since those are quick to sum in any layout.
-    centres, offsets, variances = (
-        np.broadcast_to(moment, x.shape[:2] + (1,) * len(spatial)).reshape(grouped)
-        for moment in x.moments(spatial)
-    )
+    centres, offsets, variances = (np.broadcast_to(m, channels).reshape(grouped) for m in x.moments(spatial))
     centre = centres[..., :1] + (centres - centres[..., :1]).mean(2, keepdims=True)
     offsets = offsets + (centres - centre)
     offset = offsets.mean(2, keepdims=True)
     variance = (variances + np.square(offsets - offset)).mean(2, keepdims=True)
-    centre, offset, variance = map(for_channels, (centre, offset, variance))
+    moments = centre, offset, variance
+    centre, offset, variance = (np.broadcast_to(m, grouped).reshape(channels) for m in moments)
     return _standardized(x, centre, offset, variance + eps, weight, bias)
 
 
@@ -130,10 +119,7 @@ def layer_norm(
     eps: float = 1e-5,
     out: Array | None = None,
 ) -> Array:
-    """Normalises over the last axes, whose lengths `normalized_shape` gives.
-
-    `weight` and `bias` have that shape.
-    """
+    """Normalises over the last axes, which have shape `normalized_shape`, as `weight` and `bias` do."""
     lengths = normalized_shape if isinstance(normalized_shape, (tuple, list)) else [normalized_shape]
     shape = tuple(whole_number(length, "normalized_shape", 0) for length in lengths)
     if not shape or x.shape[-len(shape) :] != shape:
@@ -150,11 +136,9 @@ def layer_norm(
     return y if bias is None else y + bias
 
 
-def _per_channel(name: str, x: Array, weight: Array | None, bias: Array | None) -> tuple[Array, Array]:
-    return (
-        None if weight is None else per_channel(weight, x, f"{name}'s `weight`"),
-        None if bias is None else per_channel(bias, x, f"{name}'s `bias`"),
-    )
+def _per_channel(name: str, x: Array, weight: Array | None, bias: Array | None) -> list[Array]:
+    named = {"weight": weight, "bias": bias}
+    return [None if v is None else per_channel(v, x, f"{name}'s `{key}`") for key, v in named.items()]
 
 
 def _normalized(x: Array, axes: range, eps: float, weight: Array | None, bias: Array | None) -> Array:
@@ -165,16 +149,16 @@ def _normalized(x: Array, axes: range, eps: float, weight: Array | None, bias: A
 
 
 def _standardized(
-    x: Array, centre: Array, offset: Array, spread: Array, weight: Array | None, bias: Array | None
+    x: Array, centre: Array, offset: Array, variance: Array, weight: Array, bias: Array
 ) -> Array:
     """The mean is taken off in two parts, as their sum would round by more than a small deviation."""
-    y = (centred(x, centre) - offset) * ((1 if weight is None else weight) / np.sqrt(spread))
+    y = (centred(x, centre) - offset) * ((1 if weight is None else weight) / np.sqrt(variance))
     return y if bias is None else y + bias
 
 
 def _below_maximum(x: Array, axis: int) -> Array:
     axes_of(axis, x.ndim)
-    return x - x.max(axis, keepdims=True).apply(Detach()) if x.size else x
+    return x - x.max(axis, keepdims=True).detach() if x.size else x
 
 
 @operation("x")
@@ -195,6 +179,6 @@ def log_softmax(x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
 def logsumexp(x: Array, axis: int = -1, *, keepdims: bool = False, out: Array | None = None) -> Array:
     """`log(sum(exp(x)))` along an axis, with no overflow."""
     peak = x.max(axis, keepdims=True) if x.size else x.sum(axis, keepdims=True)
-    peak = np.where(abs(peak) == np.inf, 0, peak.apply(Detach()))
+    peak = np.where(abs(peak) == np.inf, 0, peak.detach())
     total = np.log(np.exp(x - peak).sum(axis, keepdims=True)) + peak
     return total if keepdims else total.squeeze(axes_of(axis, x.ndim))

@@ -8,7 +8,6 @@ from ..errors import ShapeError
 from ..graph.eager import operation
 from ..ir.node import Array
 from ..primitives.pad import Mode, Pad
-from ..trace.tracing import Traced
 from .windows import whole_number
 
 # PyTorch's words and NumPy's.
@@ -47,16 +46,9 @@ def pad(
         raise ShapeError(
             f"pad_width={pad_width!r} must have one (before, after) pair for each of x's {x.ndim} axes"
         )
-    widths = tuple(
-        (whole_number(before, "pad_width", 0), whole_number(after, "pad_width", 0))
-        for before, after in pad_width
-    )
+    widths = tuple((whole_number(a, "pad_width", 0), whole_number(b, "pad_width", 0)) for a, b in pad_width)
     border = Pad(widths, mode_of(mode, "mode"))
     if border.mode != "constant" and any(any(width) and not n for width, n in zip(widths, x.shape)):
         raise ShapeError(f"mode={mode!r} has nothing to repeat along an empty axis of {x.shape}")
-    fill = (
-        constant_values
-        if isinstance(constant_values, Traced)
-        else x.with_node(x.trace.node(constant_values, x.dtype))
-    )
-    return x.apply(border, fill.astype(x.dtype)) if any(map(any, widths)) else x
+    fill = x.with_node(x.trace.node(constant_values, x.dtype))
+    return x.apply(border, fill) if any(map(any, widths)) else x

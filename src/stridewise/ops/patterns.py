@@ -33,10 +33,10 @@ _VARIANCE = ("divide", ("sum", ("multiply", _DEVIATION, _DEVIATION)), "count")
 
 def _layer_norm(y: Node, x: Array, count: Array, eps: Array) -> Array:
     """The pattern does not say which axes are summed. The sums' shapes do."""
-    (deviation, spread), terms, epsilon = y.inputs, number_in(count.node), number_in(eps.node)
+    (deviation, std), terms, epsilon = y.inputs, number_in(count.node), number_in(eps.node)
     for axis in range(x.ndim):
         kept = x.shape[:axis] + (1,) * (x.ndim - axis)
-        if deviation.inputs[1].shape == spread.shape == kept and math.prod(x.shape[axis:]) == terms:
+        if deviation.inputs[1].shape == std.shape == kept and math.prod(x.shape[axis:]) == terms:
             return None if math.isnan(epsilon) else layer_norm(x, x.shape[axis:], eps=epsilon)
     return None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -20,8 +20,7 @@ from ..primitives.pad import Pad
 from ..primitives.resample import Argmax, Resample
 from ..primitives.taps import Taps, adaptive_taps, window_taps
 from ..primitives.unfold import Unfold
-from ..primitives.views import Detach
-from .borders import resampled
+from .borders import pad_widths, resampled
 from .checks import check_fits_memory, is_number
 from .windows import Padding, Sizes, by_axis, padding_pair, per_axis, sizes, spatial_shape, whole_number
 
@@ -71,9 +70,8 @@ def avg_pool(
     counts = []
     for window, (before, after), wanted in zip(windows, widths, per_axis(padding, "padding", len(windows))):
         counts_padding = count_include_pad and wanted != "same"
-        first, end = window.taps_between(
-            *((-before, window.length + after) if counts_padding else (0, window.length))
-        )
+        span = (-before, window.length + after) if counts_padding else (0, window.length)
+        first, end = window.taps_between(*span)
         counts.append(end - first)
     return _divided(_window_sums(x, windows), counts)
 
@@ -98,16 +96,11 @@ def lp_pool(
         raise TypeError(f"lp_pool's norm_type must be a fixed number, not {norm_type!r}")
     if norm_type == 0 or math.isnan(norm_type):
         raise ValueError(f"lp_pool takes the root of order norm_type, so it must not be {norm_type}")
-    window: dict[str, Any] = {
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "ceil_mode": ceil_mode,
-    }
     windows, widths = _windows(x, "lp_pool", kernel_size, stride, padding, dilation, ceil_mode)
     if math.isinf(norm_type):
         sign = math.copysign(1, norm_type)
-        return max_pool(abs(x) * sign, kernel_size, **window) * sign
+        pool = functools.partial(max_pool, stride=stride, padding=padding, dilation=dilation)
+        return pool(abs(x) * sign, kernel_size, ceil_mode=ceil_mode) * sign
     spans = (w.taps_between(-before, w.length + after) for w, (before, after) in zip(windows, widths))
     shares = [(end - first) / w.size for w, (first, end) in zip(windows, spans)]
     total = _divided(_window_sums(x ** float(norm_type), windows), shares)
@@ -152,10 +145,8 @@ def _window_sums(x: Array, windows: Windows) -> Array:
     if not _is_long(windows):
         return resampled(x, "sum", tuple(map(window_taps, windows)), f"sum pool {describe(windows)}")
     channels = x.shape[1]
-    return x.apply(
-        Conv(windows, max(channels, 1)),
-        x.constant(np.ones((channels, 1, *(w.size for w in windows)), x.dtype)),
-    )
+    ones = x.constant(np.ones((channels, 1, *(w.size for w in windows)), x.dtype))
+    return x.apply(Conv(windows, max(channels, 1)), ones)
 
 
 def _divided(sums: Array, counts: Sequence[Host]) -> Array:
@@ -171,19 +162,15 @@ def _is_long(windows: Windows) -> bool:
 
 def _long_maxima(x: Array, windows: Windows) -> tuple[Array, Array]:
     """The maxima and their indices with no table, as reductions over a view of the windows."""
-    elements, axes = math.prod(x.shape[2:]), tuple(range(2, x.ndim))
-    border = Pad(((0, 0), (0, 0), *((window.before, window.after) for window in windows)), "constant")
+    area, axes, lowest = math.prod(x.shape[2:]), tuple(range(2, x.ndim)), x.dtype.type(-np.inf)
+    border = Pad(pad_widths(windows), "constant")
     unfold = Unfold(tuple(window.without_padding() for window in windows))
-    seen = x.apply(Detach()).apply(border, x.dtype.type(-np.inf)).apply(unfold)
-    places = x.constant(padded(np.arange(elements).reshape(1, 1, *x.shape[2:]), windows, elements)).apply(
-        unfold
-    )
-    indices = np.where((seen == seen.max(axes, keepdims=True)) | np.isnan(seen), places, elements).min(axes)
-    flat = x.reshape(*x.shape[:2], elements).apply(
-        Pad(((0, 0), (0, 0), (0, 1)), "constant"), x.dtype.type(-np.inf)
-    )
+    seen = x.detach().apply(border, lowest).apply(unfold)
+    places = x.constant(padded(np.arange(area).reshape(1, 1, *x.shape[2:]), windows, area)).apply(unfold)
+    indices = np.where((seen == seen.max(axes, keepdims=True)) | np.isnan(seen), places, area).min(axes)
+    flat = x.reshape(*x.shape[:2], area).apply(Pad(((0, 0), (0, 0), (0, 1)), "constant"), lowest)
     along = indices.reshape(*x.shape[:2], math.prod(indices.shape[2:]))
-    return flat.apply(Gather(2, elements + 1, "a maximum's index"), along).reshape(indices.shape), indices
+    return flat.apply(Gather(2, area + 1, "a maximum's index"), along).reshape(indices.shape), indices
 
 
 def _windows(
@@ -191,23 +178,22 @@ def _windows(
 ) -> tuple[Windows, list[tuple[int, int]]]:
     """The windows, and the padding that was asked for. `ceil_mode` may add to that."""
     lengths = spatial_shape(x.shape, name)
-    elements = sizes(size, "kernel_size", len(lengths))
+    size = sizes(size, "kernel_size", len(lengths))
     windows, widths = [], []
-    for length, taps, step, wanted, gap in by_axis(
-        lengths, elements, elements if stride is None else stride, padding, dilation
-    ):
-        reach = (taps - 1) * gap + 1
-        before, after = padding_pair(wanted, length, reach - 1, step)
-        if max(before, after) >= reach:
+    stride = size if stride is None else stride
+    for length, taps, step, wanted, gap in by_axis(lengths, size, stride, padding, dilation):
+        extent = (taps - 1) * gap + 1
+        before, after = padding_pair(wanted, length, extent - 1, step)
+        if max(before, after) >= extent:
             raise ShapeError(
-                f"{name}'s padding {before, after} leaves a window of {reach} cells "
-                f"with nothing but padding: use at most {reach - 1}"
+                f"{name}'s padding {before, after} leaves a window of {extent} elements "
+                f"with nothing but padding: use at most {extent - 1}"
             )
         widths.append((before, after))
         # A last window may run over the end, if it starts inside the input.
-        last = ceil_div(before + length + after - reach, step) * step
+        last = ceil_div(before + length + after - extent, step) * step
         if ceil_mode and 0 <= last < before + length:
-            after = last + reach - before - length
+            after = last + extent - before - length
         windows.append(Window(length, taps, step, gap, before, after))
     check_fits_memory(x, [window.outputs for window in windows], name)
     return tuple(windows), widths

@@ -79,7 +79,7 @@ def _sizes_and_steps(lengths: Shape, size: Sizes | None, factor: Any) -> tuple[l
         )
     if not all(1 <= length * f < math.inf for length, f in zip(lengths, factors)):
         raise ShapeError(
-            f"scale_factor={factor} must be finite, and leave at least one cell of each of {lengths}"
+            f"scale_factor={factor} must be finite, and leave at least one pixel of each of {lengths}"
         )
     outputs = [whole_number(math.floor(n * float(f)), "a scaled length", 1) for n, f in zip(lengths, factors)]
     return outputs, [1 / float(f) for f in factors]
@@ -90,9 +90,7 @@ def _taps(mode: str, length: int, outputs: int, step: float, aligns: bool, antia
         step = (length - 1) / (outputs - 1) if outputs > 1 else 0
     if length == outputs and (step == 1 or antialias or mode in ("nearest", "linear")):
         return None
-    rule: Any = (
-        interpolation.antialiased if antialias else getattr(interpolation, mode.removesuffix("-exact"))
-    )
+    rule = getattr(interpolation, "antialiased" if antialias else mode.removesuffix("-exact"))
     detail = mode == "cubic" if antialias else {"nearest": 0.0, "nearest-exact": 0.5}.get(mode, aligns)
     return Taps(length, outputs, rule, (length, outputs, step, detail))
 
@@ -115,36 +113,30 @@ def grid_sample(
     lengths, mode = spatial_shape(x.shape, "grid_sample"), _mode(mode, "grid_sample", "nearest")
     if padding_mode not in ("zeros", "border", "reflection"):
         raise ValueError(f"padding_mode={padding_mode!r} is unknown: use zeros, border or reflection")
-    batch, rank, elements = len(x), len(lengths), math.prod(lengths)
+    batch, rank, area = len(x), len(lengths), math.prod(lengths)
     if grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (batch, rank):
         raise ShapeError(
             f"grid_sample's grid has shape {grid.shape}, and x of shape {x.shape} needs "
             f"({batch}, *points, {rank}) with {rank} axes of points"
         )
-    count, index = math.prod(grid.shape[1:-1]), np.int32 if elements < 2**31 else np.int64
+    count, index = math.prod(grid.shape[1:-1]), np.int32 if area < 2**31 else np.int64
     points, sampled = grid.reshape(batch, count, rank), []
     for axis, length in enumerate(lengths):  # Each axis's taps get an axis of their own.
         along = points[..., rank - 1 - axis].reshape(batch, *(1,) * rank, count)
         places, weights = _Axis(length, padding_mode, bool(align_corners)).taps(along, mode, rank - axis)
-        sampled.append(
-            (
-                (places >= 0) & (places < length),
-                places.astype(index) * math.prod(lengths[axis + 1 :]),
-                weights,
-            )
-        )
-    inside, places, weights = map(
-        functools.reduce, (operator.and_, operator.add, operator.mul), zip(*sampled)
-    )
+        inside = (places >= 0) & (places < length)
+        sampled.append((inside, places.astype(index) * math.prod(lengths[axis + 1 :]), weights))
+    combine = operator.and_, operator.add, operator.mul
+    inside, places, weights = map(functools.reduce, combine, zip(*sampled))
     shape = (batch, 1, math.prod(places.shape[1:-1]), count)
     # A tap at -1 is skipped. One whose weight is NaN counts, or a diverged grid would pass as zeros.
     places = np.where(inside, places, np.isnan(weights).astype(index) - 1)
-    y = x.reshape(*x.shape[:2], elements).apply(Sample(), places.reshape(shape), weights.reshape(shape))
+    y = x.reshape(*x.shape[:2], area).apply(Sample(), places.reshape(shape), weights.reshape(shape))
     return y.reshape(x.shape[:2] + grid.shape[1:-1])
 
 
 class _Axis:
-    """How a grid's coordinates along one axis become cells and weights."""
+    """How a grid's coordinates along one axis become indices and weights."""
 
     def __init__(self, length: int, padding_mode: str, aligns_corners: bool) -> None:
         self.length, self.padding_mode, self.aligns_corners = length, padding_mode, aligns_corners
@@ -152,24 +144,20 @@ class _Axis:
     def taps(self, coordinate: Array, mode: str, trailing: int) -> tuple[Array, Array]:
         """Their number goes on an axis with `trailing` more after it."""
         extent = self.length - self.aligns_corners
-        position = (
-            (coordinate + 1) * (extent / 2) if self.aligns_corners else ((coordinate + 1) * extent - 1) / 2
-        )
+        shifted = coordinate + 1
+        position = shifted * (extent / 2) if self.aligns_corners else (shifted * extent - 1) / 2
         position = position if mode == "cubic" else self._brought_inside(position)
         if mode == "nearest":
-            return np.rint(position), np.broadcast_to(
-                position.constant(position.dtype.type(1)), position.shape
-            )
-        steps = np.array((-1, 0, 1, 2) if mode == "cubic" else (0, 1), position.dtype).reshape(
-            -1, *(1,) * trailing
-        )
-        fraction, elements = position - np.floor(position), np.floor(position) + position.constant(steps)
-        distance = (fraction - position.constant(steps)) * position.constant(
-            np.where(steps > 0, -1, 1).astype(steps.dtype)
-        )
+            one = position.constant(position.dtype.type(1))
+            return np.rint(position), np.broadcast_to(one, position.shape)
+        steps = np.array((-1, 0, 1, 2) if mode == "cubic" else (0, 1), position.dtype)
+        steps = steps.reshape(-1, *(1,) * trailing)
+        fraction, indices = position - np.floor(position), np.floor(position) + position.constant(steps)
+        signs = np.where(steps > 0, -1, 1).astype(steps.dtype)
+        distance = (fraction - position.constant(steps)) * position.constant(signs)
         if mode == "linear":
-            return elements, 1 - distance
-        return self._brought_inside(elements), interpolation.cubic_filter(distance)
+            return indices, 1 - distance
+        return self._brought_inside(indices), interpolation.cubic_filter(distance)
 
     def _brought_inside(self, position: Array) -> Array:
         if self.padding_mode == "zeros":
@@ -177,8 +165,8 @@ class _Axis:
         low, span = (0, self.length - 1) if self.aligns_corners else (-0.5, self.length)
         if self.padding_mode == "reflection" and span:
             beyond = abs(position - low)
-            turns = np.floor(beyond / span)
-            rest = beyond - turns * span
-            position = np.where(np.floor(turns / 2) * 2 == turns, rest, span - rest) + low
-        # A point on the border gets no gradient, and a NaN reads the first cell.
+            reflections = np.floor(beyond / span)
+            rest = beyond - reflections * span
+            position = np.where(np.floor(reflections / 2) * 2 == reflections, rest, span - rest) + low
+        # A point on the border gets no gradient, and a NaN reads the first pixel.
         return np.where(position > 0, np.where(position < self.length - 1, position, self.length - 1), 0)

@@ -14,7 +14,7 @@ from ..primitives.geometry import Window, Windows
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 
-_PADDING_WORDS = ("valid", "same", "full", "causal")
+_PADDING_WORDS = "valid, same, full, causal"
 _LARGEST = 2**31 - 1  # Beyond any real size, and small enough that index arithmetic stays in 64 bits.
 
 
@@ -49,8 +49,8 @@ def per_axis(value: Any, name: str, rank: int) -> Sequence[Any]:
     return value
 
 
-def sizes(value: Sizes, name: str, rank: int) -> list[int]:
-    return [whole_number(entry, name, 1) for entry in per_axis(value, name, rank)]
+def sizes(value: Sizes, name: str, rank: int, least: int = 1) -> list[int]:
+    return [whole_number(entry, name, least) for entry in per_axis(value, name, rank)]
 
 
 def make_windows(
@@ -61,12 +61,10 @@ def make_windows(
     dilation: Sizes,
     odd_first: bool = False,
 ) -> Windows:
-    """`odd_first` puts the odd cell of "same" padding before the axis."""
+    """`odd_first` puts the odd pixel of "same" padding before the axis."""
     return tuple(
-        Window(
-            length, elements, step, gap, *padding_pair(wanted, length, (elements - 1) * gap, step, odd_first)
-        )
-        for length, elements, step, wanted, gap in by_axis(lengths, size, stride, padding, dilation)
+        Window(length, taps, step, gap, *padding_pair(wanted, length, (taps - 1) * gap, step, odd_first))
+        for length, taps, step, wanted, gap in by_axis(lengths, size, stride, padding, dilation)
     )
 
 
@@ -81,15 +79,11 @@ def transposed_windows(
 ) -> Windows:
     """The windows of a convolution with outputs of these lengths, or more where `extra` reaches a stride."""
     windows = []
-    extras = [
-        whole_number(elements, "output_padding", 0)
-        for elements in per_axis(extra, "output_padding", len(lengths))
-    ]
-    for (outputs, elements, step, wanted, gap), added in zip(
-        by_axis(lengths, size, stride, padding, dilation), extras
-    ):
-        before, after = padding_pair(wanted, outputs * step, (elements - 1) * gap, step, odd_first)
-        length = (outputs - 1) * step + (elements - 1) * gap + 1 - before - after + added
+    extras = sizes(extra, "output_padding", len(lengths), least=0)
+    axes = by_axis(lengths, size, stride, padding, dilation)
+    for (outputs, taps, step, wanted, gap), added in zip(axes, extras):
+        before, after = padding_pair(wanted, outputs * step, (taps - 1) * gap, step, odd_first)
+        length = (outputs - 1) * step + (taps - 1) * gap + 1 - before - after + added
         if wanted == "same":
             length = outputs * step
         if added >= (1 if wanted == "same" else max(step, gap)):
@@ -99,9 +93,9 @@ def transposed_windows(
             raise ValueError(f"output_padding must be {limit}, not {added}")
         if length < 1:
             raise ShapeError(
-                f"padding {before, after} removes all {length + before + after} cells of the result"
+                f"padding {before, after} removes all {length + before + after} elements of the result"
             )
-        windows.append(Window(length, elements, step, gap, before, after))
+        windows.append(Window(length, taps, step, gap, before, after))
     return tuple(windows)
 
 
@@ -129,7 +123,5 @@ def padding_pair(
             total = max(0, (ceil_div(length, stride) - 1) * stride + overhang + 1 - length)
             return (total + odd_first) // 2, (total + 1 - odd_first) // 2
         case str():
-            raise ValueError(
-                f"padding={wanted!r} is unknown: use numbers or one of {', '.join(_PADDING_WORDS)}"
-            )
+            raise ValueError(f"padding={wanted!r} is unknown: use numbers or one of {_PADDING_WORDS}")
     return (whole_number(wanted, "padding", 0),) * 2

@@ -87,11 +87,8 @@ class AliasGuard:
 
     def __init__(self, graph: Graph, writable: Iterable[Node]) -> None:
         self._written = examples.storages(*writable)
-        self._storages = {
-            position: storage
-            for position, node in enumerate(graph.find_nodes(op="placeholder"))
-            for storage in examples.storages(node)
-        }
+        inputs = enumerate(graph.find_nodes(op="placeholder"))
+        self._storages = {position: storage for position, x in inputs for storage in examples.storages(x)}
         if self._written.isdisjoint(self._storages.values()):
             self._storages = {}
 

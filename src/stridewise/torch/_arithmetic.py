@@ -1,4 +1,4 @@
-"""Rules for elementwise work, products and reductions."""
+"""Rules for elementwise operations, matrix products and reductions."""
 
 from __future__ import annotations
 
@@ -10,14 +10,9 @@ from typing import Any
 import numpy as np
 
 import stridewise as sw
-from stridewise.ir.dtypes import is_float
-from stridewise.ir.node import Array
-from stridewise.primitives.elementwise import Elementwise
-from stridewise.primitives.views import Detach
-from stridewise.torch._examples import DTYPES, UnsupportedError
+from stridewise.frontend import Array, Traced, axes_of, elementwise, is_float
+from stridewise.torch._examples import DTYPES, DeclinedError
 from stridewise.torch._rules import translates
-from stridewise.trace.indexing import axes_of
-from stridewise.trace.tracing import Traced
 
 
 def _unary(name: str, function: Callable[[Array], Array]) -> None:
@@ -33,7 +28,7 @@ for _name in ("abs", "sqrt", "square", "reciprocal", "exp", "expm1", "log", "log
     _unary(_name, getattr(np, _name))
 _unary("neg", operator.neg)
 _unary("rsqrt", lambda x: 1 / np.sqrt(x))
-_unary("erf", lambda x: x.apply(Elementwise("erf")))
+_unary("erf", lambda x: elementwise("erf", x))
 
 
 @translates("leaky_relu")
@@ -81,16 +76,15 @@ def _rounded(input: Array, dtype: Any) -> Array:
     return input.astype(DTYPES[dtype]).astype(input.dtype) if dtype in DTYPES else input
 
 
-@translates("softmax", promotes="all")
-def _softmax(input: Array, dim: int, _stacklevel: Any = None, dtype: Any = None) -> Array:
-    """The third argument of the method is `dtype`."""
-    return sw.softmax(_rounded(input, dtype or _stacklevel), operator.index(dim))
+def _softmax(name: str) -> None:
+    @translates(name, promotes="all")
+    def softmax(input: Array, dim: int, _stacklevel: Any = None, dtype: Any = None) -> Array:
+        """The third argument of the method is `dtype`."""
+        return getattr(sw, name)(_rounded(input, dtype or _stacklevel), operator.index(dim))
 
 
-@translates("log_softmax", promotes="all")
-def _log_softmax(input: Array, dim: int, _stacklevel: Any = None, dtype: Any = None) -> Array:
-    return sw.log_softmax(_rounded(input, dtype or _stacklevel), operator.index(dim))
-
+_softmax("softmax")
+_softmax("log_softmax")
 
 # Two or three operands
 
@@ -105,14 +99,14 @@ def _sub(input: Array, other: Array, *, alpha: float | None = None) -> Array:
     return input - (other if alpha is None else other * alpha)
 
 
-@translates("mul", promotes="all")
-def _mul(input: Array, other: Array) -> Array:
-    return input * other
+def _binary(function: Callable[[Array, Array], Array], *names: str) -> None:
+    translates(*names, promotes="all")(lambda input, other: function(input, other))
 
 
-@translates("div", "truediv", promotes="all")
-def _div(input: Array, other: Array) -> Array:
-    return input / other
+_binary(operator.mul, "mul")
+_binary(operator.truediv, "div", "truediv")
+_binary(np.maximum, "maximum")
+_binary(np.minimum, "minimum")
 
 
 @translates("pow", promotes="all")
@@ -125,21 +119,11 @@ def _addcmul(input: Array, tensor1: Array, tensor2: Array, *, value: float = 1) 
     return input + tensor1 * tensor2 * value
 
 
-@translates("maximum", promotes="all")
-def _maximum(input: Array, other: Array) -> Array:
-    return np.maximum(input, other)
-
-
-@translates("minimum", promotes="all")
-def _minimum(input: Array, other: Array) -> Array:
-    return np.minimum(input, other)
-
-
 @translates("clamp", "clip", "clamp_min", promotes="all")
 def _clamp(input: Array, min: Array = None, max: Array = None) -> Array:
     if isinstance(min, Traced) and not min.weak and max is not None:
         # In PyTorch a lower bound that equals the upper one gets no gradient.
-        min = np.where(min == max, min.apply(Detach()), min)
+        min = np.where(min == max, min.detach(), min)
     return input.clip(min, max)
 
 
@@ -153,7 +137,7 @@ def _comparison(name: str) -> None:
     def compare(input: Array, other: Array) -> Array:
         dtypes = {x.dtype for x in (input, other) if isinstance(x, Traced) and not x.weak}
         if len(dtypes) != 1 or not is_float(*dtypes):  # Otherwise NumPy and PyTorch promote differently.
-            raise UnsupportedError("it compares other things than floats of one type")
+            raise DeclinedError("it compares other things than floats of one type")
         return getattr(operator, name)(input, other)
 
 
@@ -187,7 +171,7 @@ def _matmul(input: Array, other: Array) -> Array:
 def _axes(dim: Any) -> Any:
     """To PyTorch an empty list of axes means all of them."""
     if isinstance(dim, bool):
-        raise UnsupportedError("it takes `unbiased` by position")
+        raise DeclinedError("it takes `unbiased` by position")
     return (tuple(dim) or None) if isinstance(dim, (list, tuple)) else dim
 
 
@@ -197,18 +181,18 @@ def _reduction(name: str, method: str) -> None:
         return getattr(_rounded(input, dtype), method)(_axes(dim), keepdims=keepdim)
 
 
-def _spread(name: str) -> None:
+def _dispersion(name: str) -> None:
     @translates(name)
-    def spread(
+    def dispersion(
         input: Array, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
     ) -> Array:
         ddof = int(unbiased) if correction is None else correction
         if ddof >= math.prod(input.shape[axis] for axis in axes_of(_axes(dim), input.ndim)):
-            raise UnsupportedError("it has no degrees of freedom")
+            raise DeclinedError("it has no degrees of freedom")
         return getattr(input, name)(_axes(dim), ddof=ddof, keepdims=keepdim)
 
 
 for _name, _method in {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min"}.items():
     _reduction(_name, _method)
-_spread("var")
-_spread("std")
+_dispersion("var")
+_dispersion("std")

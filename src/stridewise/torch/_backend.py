@@ -11,16 +11,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from stridewise.autodiff.forward_backward import planner
-from stridewise.ir.plan import Expression, Formula, Step
-from stridewise.runtime import profiling
+from stridewise.frontend import is_profiling, step_recorder
 from stridewise.torch import _examples as examples
 from stridewise.torch._aliases import AliasGuard, is_unpacking
 from stridewise.torch._partition import partition
 from stridewise.torch._rewrite import alias_idle_dropouts, blank, functionalize, loosen
 from stridewise.torch._subgraphs import restore_eager_meaning
 from stridewise.torch._support import Support
-from stridewise.torch._threads import taking_turns
 
 # While it is set, each graph that runs adds itself.
 watched: ContextVar[list[CompiledGraph] | None] = ContextVar("watched", default=None)
@@ -51,8 +48,7 @@ def backend(
     support = Support(graph)
     reason = getattr(module, "compile_subgraph_reason", None)
     broken_by = reason.reason if reason and reason.graph_break else None
-    plan = taking_turns(planner(tune=_TUNES[mode]))
-    compiled = CompiledGraph(GraphModule(module, partition(graph, support, plan)), broken_by)
+    compiled = CompiledGraph(GraphModule(module, partition(graph, support, _TUNES[mode])), broken_by)
 
     updated = (x for inputs in support.updates.values() for x in inputs)
     calls = (node for node in support.reasons if _is_work(node) or examples.is_barrier(node))
@@ -71,24 +67,23 @@ class CompiledGraph:
     def __init__(self, module: GraphModule, broken_by: str | None) -> None:
         self.module, self.broken_by = module, broken_by
         self.left = [node for node in module.graph.nodes if "reason" in node.meta and _is_work(node)]
-        self._steps: dict[tuple[Node, tuple[int, ...]], Step] = {}
+        self._recorders: dict[tuple[Node, tuple[int, ...]], Callable[[float, float], None]] = {}
 
     def __call__(self, *inputs: Any) -> Any:
         if (graphs := watched.get()) is not None:
             graphs.append(self)
-        if profiling.active and self.left:
+        if is_profiling() and self.left:
             return _Timed(self).run(*inputs)
         return self.module.forward(*inputs)
 
-    def step(self, node: Node, result: Any) -> Step:
-        """What a profile shows for one of PyTorch's calls."""
+    def record(self, node: Node, result: Any, start: float, end: float) -> None:
+        """Adds one of PyTorch's calls to the profile."""
         result = result[0] if isinstance(result, (tuple, list)) and result else result
         shape = tuple(result.shape) if isinstance(result, torch.Tensor) else ()
-        if (node, shape) not in self._steps:
+        if (node, shape) not in self._recorders:
             name = ": ".join(filter(None, (examples.module_name(node), examples.operation_name(node))))
-            nothing = Expression(Formula((), ()), ())
-            self._steps[node, shape] = Step(None, None, (), nothing, shape, name, "pytorch", 0)
-        return self._steps[node, shape]
+            self._recorders[node, shape] = step_recorder(name, shape, "pytorch")
+        self._recorders[node, shape](start, end)
 
 
 class _Timed(Interpreter):
@@ -100,7 +95,7 @@ class _Timed(Interpreter):
     def run_node(self, n: Node) -> Any:
         start, result, end = time.perf_counter(), super().run_node(n), time.perf_counter()
         if n in self._left:
-            profiling.recorder([self._compiled.step(n, result)])(0, start, end)
+            self._compiled.record(n, result, start, end)
         return result
 
 

@@ -16,10 +16,9 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.fx import Node
 
-from stridewise.ir.dtypes import DType
-from stridewise.ir.layout import Order, Shape, order_of
+from stridewise.frontend import order_of
 
-DTYPES: dict[torch.dtype, DType] = {
+DTYPES: dict[torch.dtype, np.dtype] = {
     getattr(torch, name): np.dtype(name)
     for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 }
@@ -31,8 +30,8 @@ with contextlib.suppress(ImportError):
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-class UnsupportedError(ValueError):
-    """Why a node stays in PyTorch."""
+class DeclinedError(ValueError):
+    """A rule declines a node. The message says why it stays in PyTorch."""
 
 
 def example(node: Node) -> Any:
@@ -55,11 +54,8 @@ def is_ordinary(value: Any) -> bool:
 
 def storages(*nodes: Node) -> set[int]:
     """Identifies the memory that their tensors look at."""
-    return {
-        node.meta.get("true_storages", {}).get(storage, storage)
-        for node in nodes
-        for storage in (id(t.untyped_storage()) for t in tensors(node) if is_ordinary(t))
-    }
+    shown = ((node, id(t.untyped_storage())) for node in nodes for t in tensors(node) if is_ordinary(t))
+    return {node.meta.get("true_storages", {}).get(storage, storage) for node, storage in shown}
 
 
 def requires_grad(node: Node) -> bool:
@@ -77,28 +73,28 @@ def hint(number: Any) -> Any:
     if isinstance(number, (int, float)):
         return number
     if not isinstance(number, _SYMBOLS):
-        raise UnsupportedError(f"it takes or gives a {type(number).__name__}")
+        raise DeclinedError(f"it takes or gives a {type(number).__name__}")
     if number.node.hint is None and not isinstance(number, torch.SymFloat):
-        raise UnsupportedError("a size depends on the data")
+        raise DeclinedError("a size depends on the data")
     return 1.0 if number.node.hint is None else number.node.hint
 
 
-def shape(tensor: torch.Tensor) -> Shape:
+def shape(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(map(hint, tensor.shape))
 
 
-def order(tensor: torch.Tensor) -> Order:
+def order(tensor: torch.Tensor) -> tuple[int, ...]:
     return order_of(shape(tensor), tuple(map(hint, tensor.stride())))
 
 
-def dtype(tensor: torch.Tensor) -> DType:
+def dtype(tensor: torch.Tensor) -> np.dtype:
     """Its type in NumPy's terms, if Stridewise can read such a tensor."""
     if not is_ordinary(tensor):
-        raise UnsupportedError("a tensor is sparse, nested, wrapped or of a subclass")
+        raise DeclinedError("a tensor is sparse, nested, wrapped or of a subclass")
     if tensor.device.type != "cpu":
-        raise UnsupportedError(f"a tensor is on {tensor.device}")
+        raise DeclinedError(f"a tensor is on {tensor.device}")
     if tensor.dtype not in DTYPES:
-        raise UnsupportedError(f"a tensor holds {tensor.dtype}")
+        raise DeclinedError(f"a tensor holds {tensor.dtype}")
     return DTYPES[tensor.dtype]
 
 

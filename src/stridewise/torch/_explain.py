@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from stridewise.graph.compiled import Explanation
-from stridewise.runtime.profiling import table
+from stridewise.frontend import table
 from stridewise.torch import _examples as examples
 from stridewise.torch._aliases import is_unpacking
 from stridewise.torch._backend import CompiledGraph, backend, watched
@@ -24,13 +23,14 @@ class Operation(NamedTuple):
     reason: str = ""  # Why it stays in PyTorch, if it does.
 
 
-class Report(Explanation):
+class Report(str):
     """The text, with its facts as attributes."""
 
     stridewise: list[Operation]
     pytorch: list[Operation]
     regions: int
     graph_breaks: list[str]
+    __repr__ = str.__str__  # So it shows as it is at the interactive prompt too.
 
 
 def explain(module: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
@@ -77,11 +77,8 @@ def _report(graphs: list[CompiledGraph]) -> Report:
     breaks = [graph.broken_by.strip().splitlines()[0] for graph in graphs if graph.broken_by]
 
     counts = ", ".join(f"{count} {name}" for name, count in Counter(x.name for x in ours).most_common())
-    parts = [
-        f"In Stridewise, as {_counted(len(regions), 'region')}: {counts}"
-        if ours
-        else "In Stridewise: nothing"
-    ]
+    summary = f", as {_counted(len(regions), 'region')}: {counts}" if ours else ": nothing"
+    parts = [f"In Stridewise{summary}"]
     if not graphs:
         parts.append("In PyTorch: everything, since TorchDynamo captured no graph")
     elif theirs:

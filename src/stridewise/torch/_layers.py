@@ -11,17 +11,17 @@ import numpy as np
 import torch
 
 import stridewise as sw
-from stridewise.ir.node import Array
-from stridewise.torch._examples import UnsupportedError
+from stridewise.frontend import Array
+from stridewise.torch._examples import DeclinedError
 from stridewise.torch._rules import Updating, translates
 
-Rule = Callable[..., Any]
+Function = Callable[..., Any]
 
 
-def _for_each_rank(*names: str) -> Callable[[Rule], Rule]:
-    """Enters a rule for 1, 2 and 3 spatial axes. An input with no batch axis is lent one."""
+def _for_each_rank(*names: str) -> Callable[[Function], Function]:
+    """Registers a rule for 1, 2 and 3 spatial axes. An input with no batch axis gets one for the call."""
 
-    def enter(rule: Rule) -> Rule:
+    def enter(rule: Function) -> Function:
         for rank in (1, 2, 3):
             translates(*(name.format(rank) for name in names))(_batched(rule, rank))
         return rule
@@ -29,7 +29,7 @@ def _for_each_rank(*names: str) -> Callable[[Rule], Rule]:
     return enter
 
 
-def _batched(rule: Rule, rank: int) -> Rule:
+def _batched(rule: Function, rank: int) -> Function:
     @functools.wraps(rule)
     def batched(input: Array, *args: Any, **kwargs: Any) -> Any:
         if input.ndim == rank + 2:
@@ -55,9 +55,8 @@ def _conv(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Array:
-    return sw.conv(
-        input, weight, bias, groups=groups, **_sizes(stride=stride, padding=padding, dilation=dilation)
-    )
+    sizes = _sizes(stride=stride, padding=padding, dilation=dilation)
+    return sw.conv(input, weight, bias, groups=groups, **sizes)
 
 
 @_for_each_rank("conv_transpose{}d")
@@ -108,7 +107,7 @@ def _avg_pool(
     divisor_override: int | None = None,
 ) -> Array:
     if divisor_override is not None:
-        raise UnsupportedError("it has a divisor_override")
+        raise DeclinedError("it has a divisor_override")
     sizes = _sizes(kernel_size=kernel_size, stride=stride, padding=padding)
     return sw.avg_pool(input, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **sizes)
 
@@ -144,19 +143,15 @@ def _interpolate(
     antialias: bool = False,
 ) -> Array:
     if scale_factor is not None:
-        factors = np.broadcast_to(scale_factor, input.ndim - 2).tolist()
-        lengths = tuple(math.floor(n * factor) for n, factor in zip(input.shape[2:], factors))
+        before, factors = input.shape[2:], np.broadcast_to(scale_factor, input.ndim - 2).tolist()
+        lengths = tuple(math.floor(n * factor) for n, factor in zip(before, factors))
         # Where a length stays the same, or doubles in a nearest mode, some of PyTorch's kernels ignore the
-        # factor and others do not: 4 cells by 2.2 become 0, 0, 1, 1, ... or 0, 0, 0, 1, ...
+        # factor and others do not: 4 pixels by 2.2 become 0, 0, 1, 1, ... or 0, 0, 0, 1, ...
         shortcuts = (1, 2) if mode.startswith("nearest") else (1,)
         if recompute_scale_factor or mode == "area":
             size, scale_factor = lengths, None
-        elif any(
-            m == k * n and f != k for n, m, f in zip(input.shape[2:], lengths, factors) for k in shortcuts
-        ):
-            raise UnsupportedError(
-                "PyTorch's kernels disagree on a factor that rounds to the same or double size"
-            )
+        elif any(m == k * n and f != k for n, m, f in zip(before, lengths, factors) for k in shortcuts):
+            raise DeclinedError("PyTorch's kernels disagree on a factor that gives the same or double size")
     sizes = _sizes(size=size, scale_factor=scale_factor)
     return sw.upsample(input, mode=mode, align_corners=bool(align_corners), antialias=antialias, **sizes)
 
@@ -169,9 +164,8 @@ def _grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
 ) -> Array:
-    return sw.grid_sample(
-        input, grid, mode=mode, padding_mode=padding_mode, align_corners=bool(align_corners)
-    )
+    aligns = bool(align_corners)
+    return sw.grid_sample(input, grid, mode=mode, padding_mode=padding_mode, align_corners=aligns)
 
 
 @translates("pixel_shuffle")
@@ -201,7 +195,7 @@ def _fold(
 def _images(x: Array) -> Array:
     """With any other number of axes, PyTorch and Stridewise disagree on which are spatial."""
     if x.ndim != 4:
-        raise UnsupportedError(f"its input has {x.ndim} axes, not 4")
+        raise DeclinedError(f"its input has {x.ndim} axes, not 4")
     return x
 
 
@@ -233,9 +227,8 @@ def _batch_norm(
     if running_mean is None and running_var is None:
         unused = np.zeros(input.shape[1], input.dtype)
         return sw.batch_norm_train(input, unused, unused, weight, bias, eps=eps)[0]
-    y, mean, var = sw.batch_norm_train(
-        input, running_mean, running_var, weight, bias, momentum=momentum, eps=eps
-    )
+    statistics = running_mean, running_var
+    y, mean, var = sw.batch_norm_train(input, *statistics, weight, bias, momentum=momentum, eps=eps)
     return Updating(y, {"running_mean": mean, "running_var": var})
 
 
@@ -253,7 +246,7 @@ def _instance_norm(
     if not use_input_stats:
         return sw.batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
     if running_mean is not None or running_var is not None:
-        raise UnsupportedError("it updates running statistics")
+        raise DeclinedError("it updates running statistics")
     return sw.instance_norm(input, weight, bias, eps=eps)
 
 
@@ -273,9 +266,9 @@ def _layer_norm(
 
 @translates("dropout", "dropout1d", "dropout2d", "dropout3d", only="functional")
 def _dropout(input: Array, p: float = 0.5, training: bool = True, inplace: bool = False) -> Array:
-    """One that drops anything has become a product with a mask by now, if it could."""
+    """One that drops anything has become a multiplication by a mask by now, if it could."""
     if training and p != 0:
-        raise UnsupportedError("it draws from PyTorch's generator")
+        raise DeclinedError("it draws from PyTorch's generator")
     return input
 
 
@@ -294,12 +287,6 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Array:
     if size_average is not None or reduce is not None:
-        raise UnsupportedError("it has the deprecated size_average or reduce")
-    return sw.cross_entropy(
-        input,
-        target,
-        weight=weight,
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-        reduction=reduction,
-    )
+        raise DeclinedError("it has the deprecated size_average or reduce")
+    loss = functools.partial(sw.cross_entropy, ignore_index=ignore_index, label_smoothing=label_smoothing)
+    return loss(input, target, weight=weight, reduction=reduction)

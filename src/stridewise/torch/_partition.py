@@ -18,7 +18,6 @@ from collections.abc import Iterable
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from stridewise.autodiff.forward_backward import Planner
 from stridewise.torch import _aliases as aliases
 from stridewise.torch import _examples as examples
 from stridewise.torch._aliases import is_unpacking, is_view
@@ -26,16 +25,16 @@ from stridewise.torch._region import Region
 from stridewise.torch._support import Support
 
 
-def partition(graph: Graph, support: Support, plan: Planner) -> Graph:
-    builder = _Builder(graph, support, plan)
+def partition(graph: Graph, support: Support, tune: bool) -> Graph:
+    builder = _Builder(graph, support, tune)
     for node in graph.nodes:
         builder.add(node)
     return builder.graph
 
 
 class _Builder:
-    def __init__(self, graph: Graph, support: Support, plan: Planner) -> None:
-        self.graph, self._support, self._plan = Graph(), support, plan
+    def __init__(self, graph: Graph, support: Support, tune: bool) -> None:
+        self.graph, self._support, self._tune = Graph(), support, tune
         self._copies: dict[Node, Node] = {}
         self._members: dict[Node, None] = {}  # Of the open region, in order.
         self._touched: set[int] = set()
@@ -90,20 +89,14 @@ class _Builder:
         if not (outputs or updated):
             return
         inputs = list(dict.fromkeys(x for node in members for x in node.all_input_nodes if x not in members))
-        cloned = (
-            self._at_risk(members, inputs) - set(updated)
-            if any(map(examples.requires_grad, outputs))
-            else set()
-        )
+        is_training = any(map(examples.requires_grad, outputs))
+        cloned = self._at_risk(members, inputs) - set(updated) if is_training else set()
         private = {i for i, x in enumerate(inputs) if x in cloned or not examples.storages(x) & self._visible}
-        region = Region(
-            _extracted(inputs, members, outputs), list(map(inputs.index, updated)), private, self._plan
-        )
-        arguments = (
-            self.graph.call_function(_clone, (self._copies[x],)) if x in cloned else self._copies[x]
-            for x in inputs
-        )
-        call = self.graph.call_function(region, tuple(arguments))
+        module = _extracted(inputs, members, outputs)
+        region = Region(module, list(map(inputs.index, updated)), private, self._tune)
+        copies = {x: self._copies[x] for x in inputs}
+        copies |= {x: self.graph.call_function(_clone, (copies[x],)) for x in inputs if x in cloned}
+        call = self.graph.call_function(region, tuple(copies.values()))
         for number, node in enumerate(outputs):
             self._copies[node] = self.graph.call_function(operator.getitem, (call, number))
 
@@ -112,9 +105,8 @@ class _Builder:
         copying = self._support.copies.intersection(members)
         copied = examples.storages(*(x for node in copying for x in node.all_input_nodes))
         memory = self._written_later() | self._rewritten | (copied & self._visible)
-        return {
-            x for x in inputs if examples.is_ordinary(examples.example(x)) and examples.storages(x) & memory
-        }
+        tensors = (x for x in inputs if examples.is_ordinary(examples.example(x)))
+        return {x for x in tensors if examples.storages(x) & memory}
 
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:

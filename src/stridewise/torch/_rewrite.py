@@ -10,27 +10,22 @@ import functools
 import inspect
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 
-from stridewise.ir.layout import Order
 from stridewise.torch import _examples as examples
 from stridewise.torch._aliases import written_through_data
-from stridewise.torch._examples import UnsupportedError, example
+from stridewise.torch._examples import DeclinedError, example
 from stridewise.torch._rules import OutOfPlace, arguments, is_in_place, rule_for
 
-# For each dropout, the number of axes of a batched input. None stands for the one that drops single cells.
+# For each dropout, the number of axes of a batched input. None stands for the one that drops single elements.
 _DROPOUTS: dict[Any, int | None] = {F.dropout: None, F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}
-_DROPOUT_NAMES = {
-    *(f.__name__ for f in _DROPOUTS),
-    "feature_dropout",
-    "alpha_dropout",
-    "feature_alpha_dropout",
-}
+_DROPOUT_NAMES = {f.__name__ for f in _DROPOUTS}
+_DROPOUT_NAMES |= {"feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
 _FACTORIES: set[Any] = {
     *(f"new_{name}" for name in ("empty", "zeros", "ones", "full", "tensor")),
     *(getattr(torch, f"{name}_like") for name in ("empty", "zeros", "ones", "full", "rand", "randn")),
@@ -58,7 +53,7 @@ class _Sizes:
             return examples.hint(size)
         symbols = list(size.node.expr.free_symbols)
         if not self._sources.keys() >= set(symbols):
-            raise UnsupportedError("a size does not follow from the inputs")
+            raise DeclinedError("a size does not follow from the inputs")
         inputs, axes = zip(*map(self._sources.__getitem__, symbols))
         node = self._graph.call_function(_formula(size.node.expr, symbols, axes), inputs)
         node.meta["example_value"] = size
@@ -74,11 +69,11 @@ def _formula(expression: Any, symbols: list[Any], axes: tuple[int | None, ...]) 
     return size
 
 
-def blank(shape: tuple[int, ...], order: Order, dtype: torch.dtype) -> torch.Tensor:
+def blank(shape: tuple[int, ...], order: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty_permuted(shape, order, dtype=dtype, device="cpu")
 
 
-def dropout_mask(shape: tuple[int, ...], order: Order, dtype: torch.dtype, p: float) -> torch.Tensor:
+def dropout_mask(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, p: float) -> torch.Tensor:
     """PyTorch draws it, so a seed gives the very mask that it gives in eager mode."""
     return F.dropout(blank(shape, order, dtype).fill_(1), p, inplace=True)
 
@@ -134,7 +129,7 @@ def loosen(graph: Graph) -> None:
                     node.update_arg(0, _like(node, x, blank, sizes(x.shape), examples.order(x), x.dtype))
                 elif node.target in _DROPOUTS:
                     _mask(node, x, sizes)
-            except UnsupportedError:
+            except DeclinedError:
                 continue
 
 

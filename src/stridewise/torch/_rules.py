@@ -15,10 +15,9 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from stridewise.ir.dtypes import compute_dtype, is_float
+from stridewise.frontend import Traced, compute_dtype, is_float
 from stridewise.torch import _examples as examples
-from stridewise.torch._examples import UnsupportedError
-from stridewise.trace.tracing import Traced
+from stridewise.torch._examples import DeclinedError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -50,9 +49,7 @@ class OutOfPlace:
 
 
 _RULES: dict[Any, Rule] = {}  # By a node's target, which for a method is its name.
-_IN_PLACE_OPERATORS = {
-    getattr(operator, f"i{name}") for name in vars(operator) if f"i{name}" in vars(operator)
-}
+_IN_PLACE_OPERATORS = {vars(operator)[f"i{name}"] for name in vars(operator) if f"i{name}" in vars(operator)}
 _IN_PLACE_METHODS = {"setitem", "__setitem__", *(f"__{f.__name__}__" for f in _IN_PLACE_OPERATORS)}
 
 
@@ -62,7 +59,7 @@ def translates(
     only: Literal["functional", "method"] | None = None,
     also: Any = None,
 ) -> Callable[[F], F]:
-    """Enters a rule for each function, method and operator with such a name, in place or not.
+    """Registers a rule for each function, method and operator with such a name, in place or not.
 
     With `only` it is for `torch.nn.functional` or for methods alone, whose namesakes take other arguments.
     `also` is a function under another name, which Dynamo finds inside such a one.
@@ -97,7 +94,7 @@ def _bound(rule: Rule, node: Node) -> dict[str, Any]:
     try:
         return inspect.signature(rule.function).bind(*node.args, **node.kwargs).arguments
     except TypeError as error:
-        raise UnsupportedError(f"Stridewise lacks this form of it ({error})") from None
+        raise DeclinedError(f"Stridewise lacks this form of it ({error})") from None
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -122,24 +119,21 @@ def is_in_place(node: Node) -> bool:
 def translate(node: Node, value_of: Callable[[Node], Any]) -> tuple[Any, dict[Node, Traced]]:
     """The node's value on traced arrays, and new values for the nodes that it changes in place."""
     if (rule := rule_for(node)) is None:
-        raise UnsupportedError("Stridewise has no such operation")
+        raise DeclinedError("Stridewise has no such operation")
     if examples.is_barrier(node) or not examples.tensors(node):
-        raise UnsupportedError("its result is not a plain tensor")
+        raise DeclinedError("its result is not a plain tensor")
     dtypes = list(map(examples.dtype, examples.tensors(node)))
     if rule.promotes != "none" and not is_float(dtypes[0]):
-        raise UnsupportedError(f"its result holds {dtypes[0]}")
+        raise DeclinedError(f"its result holds {dtypes[0]}")
 
     def promoted(x: Any) -> Any:
         converts = isinstance(x, Traced) and not x.weak and rule.promotes != "none"
-        return (
-            x.astype(compute_dtype(dtypes[0]))
-            if converts and (rule.promotes == "all" or is_float(x.dtype))
-            else x
-        )
+        converts = converts and (rule.promotes == "all" or is_float(x.dtype))
+        return x.astype(compute_dtype(dtypes[0])) if converts else x
 
     named = _bound(rule, node)
     if "inplace" in named and examples.operation_name(node).endswith("_"):  # There `elu_` has a scale.
-        raise UnsupportedError("Stridewise lacks this form of it (too many positional arguments)")
+        raise DeclinedError("Stridewise lacks this form of it (too many positional arguments)")
     args, kwargs = map_aggregate(map_arg((node.args, node.kwargs), value_of), promoted)
     result = rule.function(*args, **kwargs)
     result, updates = result if isinstance(result, Updating) else (result, {})

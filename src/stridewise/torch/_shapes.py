@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.ir.node import Array
-from stridewise.primitives.views import Detach
+from stridewise.frontend import Array, axes_of
 from stridewise.torch._rules import translates
-from stridewise.trace.indexing import axes_of
 
 
 def _listed(numbers: tuple[Any, ...]) -> tuple[int, ...]:
@@ -33,7 +31,7 @@ def _converted(input: Array, *how: Any, **options: Any) -> Array:
 
 @translates("detach", promotes="none")
 def _detach(input: Array) -> Array:
-    return input.apply(Detach())
+    return input.detach()
 
 
 @translates("reshape", "view", promotes="none")
@@ -49,9 +47,8 @@ def _reshape_as(input: Array, other: Array) -> Array:
 @translates("flatten", promotes="none")
 def _flatten(input: Array, start_dim: int = 0, end_dim: int = -1) -> Array:
     (first,), (last,) = axes_of(start_dim, input.ndim), axes_of(end_dim, input.ndim)
-    return input.reshape(
-        *input.shape[:first], math.prod(input.shape[first : last + 1]), *input.shape[last + 1 :]
-    )
+    merged = math.prod(input.shape[first : last + 1])
+    return input.reshape(*input.shape[:first], merged, *input.shape[last + 1 :])
 
 
 @translates("unflatten", promotes="none")

@@ -38,9 +38,8 @@ def _changed_inputs(body: GraphModule) -> tuple[int, ...]:
     for node in body.graph.find_nodes(op="call_function", target=_checkpoint):
         targets += (node.args[1 + position] for position in node.kwargs["changed"])
     inputs, memory = body.graph.find_nodes(op="placeholder"), examples.storages(*targets)
-    return tuple(
-        i for i, x in enumerate(inputs) if examples.storages(x) & memory and not examples.requires_grad(x)
-    )
+    buffers = ((i, x) for i, x in enumerate(inputs) if not examples.requires_grad(x))
+    return tuple(i for i, x in buffers if examples.storages(x) & memory)
 
 
 def _checkpoint(body: GraphModule, *args: Any, changed: tuple[int, ...], **options: Any) -> Any:

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from stridewise.ir.dtypes import FLOAT64
-from stridewise.ir.node import Argument, Spec, apply
-from stridewise.primitives.views import base_of
-from stridewise.torch import _arithmetic, _layers, _shapes  # noqa: F401  # They enter their rules.
+from stridewise.frontend import Traced, is_argument_view, placeholder, tracing
+from stridewise.torch import _arithmetic, _layers, _shapes  # noqa: F401  # They register their rules.
 from stridewise.torch import _examples as examples
 from stridewise.torch._aliases import is_count, is_view, written_through_data
-from stridewise.torch._examples import UnsupportedError, example
+from stridewise.torch._examples import DeclinedError, example
 from stridewise.torch._rewrite import changes_metadata, dropout_mask
 from stridewise.torch._rules import is_in_place, needs_fixed_floats, translate
-from stridewise.trace.capture import Captures
-from stridewise.trace.tracing import Trace, Traced
 
 # What a rule raises to decline. Stridewise's own errors are among them.
 DECLINED = (TypeError, ValueError, IndexError)
@@ -51,26 +48,21 @@ class Support:
     def _try(self, node: Node) -> list[Node]:
         if is_count(node) and self._can_update(node.all_input_nodes[0], aliases=2):
             return node.all_input_nodes
-        trace = Trace(Captures())
-        result, updates = translate(
-            node, lambda source: _stand_in(example(source), trace, needs_fixed_floats(node))
-        )
+        fixes_floats = needs_fixed_floats(node)
+        with tracing() as argument:
+            result, updates = translate(node, lambda x: _stand_in(example(x), argument, fixes_floats))
         if is_in_place(node):
-            raise UnsupportedError("it changes in place a tensor that is visible elsewhere")
+            raise DeclinedError("it changes in place a tensor that is visible elsewhere")
         if self._reshaped & examples.storages(node, *node.all_input_nodes):
-            raise UnsupportedError("a tensor's shape or history is changed in place")
+            raise DeclinedError("a tensor's shape or history is changed in place")
         if self._untracked & examples.storages(node, *node.all_input_nodes):
-            raise UnsupportedError("a tensor is changed through .data, and only PyTorch knows what it saves")
+            raise DeclinedError("a tensor is changed through .data, and only PyTorch knows what it saves")
         if not all(map(self._can_update, updates)):
-            raise UnsupportedError("its running statistics are views, or are made in the graph")
+            raise DeclinedError("its running statistics are views, or are made in the graph")
         shapes = [x.shape for x in result] if isinstance(result, tuple) else [result.shape]
         if shapes != list(map(examples.shape, examples.tensors(node))):
-            raise UnsupportedError("Stridewise's result would have another shape")
-        if (
-            isinstance(result, Traced)
-            and isinstance(base_of(result.node).primitive, Argument)
-            and not is_view(node)
-        ):
+            raise DeclinedError("Stridewise's result would have another shape")
+        if isinstance(result, Traced) and is_argument_view(result) and not is_view(node):
             self.copies.add(node)
         return list(updates)
 
@@ -78,12 +70,10 @@ class Support:
         return node.op == "placeholder" and all(self._aliases[s] == aliases for s in examples.storages(node))
 
 
-def _stand_in(value: Any, trace: Trace, fixes_floats: bool) -> Any:
+def _stand_in(value: Any, argument: Callable[[Any], Traced], fixes_floats: bool) -> Any:
     if isinstance(value, (tuple, list)):
-        return tuple(_stand_in(item, trace, fixes_floats) for item in value)
+        return tuple(_stand_in(item, argument, fixes_floats) for item in value)
     if isinstance(value, torch.Tensor):
-        dtype = examples.dtype(value)
-        return Traced(trace, apply(Argument(0, Spec.dense(examples.shape(value), dtype))))
-    if isinstance(number := examples.hint(value), float) and not fixes_floats:
-        return Traced(trace, apply(Argument(0, Spec.dense((), FLOAT64))), weak=True)
-    return number
+        return argument(placeholder(dtype=examples.dtype(value), shape=examples.shape(value)))
+    number = examples.hint(value)
+    return argument(number) if isinstance(number, float) and not fixes_floats else number

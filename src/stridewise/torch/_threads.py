@@ -11,14 +11,11 @@ import ctypes
 import math
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable
 
 import torch
 
 import stridewise as sw
-from stridewise.autodiff.forward_backward import Planner
-from stridewise.ir.node import Host
-from stridewise.runtime.program import Program
 
 # Releasing one of OpenMP's threads and starting it again takes 0.2 ms on an AMD EPYC. A plan that takes
 # this long for each thread loses more than that to their spinning.
@@ -30,23 +27,20 @@ _process = os.getpid()  # In a forked child, OpenMP would wait for threads that 
 _chosen = _followed = 0  # Stridewise's own number of threads, and the one that was last set here.
 
 
-def taking_turns(plan: Planner) -> Planner:
-    """The same planner for `Split`, but its plans take their turn, in backward passes too."""
-    return lambda *request: _TakingTurns(plan(*request))
+def taking_turns(run: Callable[..., None]) -> Callable[..., None]:
+    """Wraps a plan's `run`. If its last call took long enough, OpenMP's threads are released first."""
+    seconds = math.inf
 
-
-class _TakingTurns(Program):
-    def __init__(self, program: Program) -> None:
-        super().__init__(program.specs)
-        self._program, self._seconds = program, math.inf
-
-    def run(self, arguments: Iterable[Host], results: Sequence[Host]) -> None:
+    def run_in_turn(*arrays: object) -> None:
+        nonlocal seconds
         threads = _follow_pytorch()
-        if _pause and threads > 1 and self._seconds > threads * _WORTH_A_RELEASE and os.getpid() == _process:
+        if _pause and threads > 1 and seconds > threads * _WORTH_A_RELEASE and os.getpid() == _process:
             _pause(_SOFT_PAUSE)
         start = time.perf_counter()
-        self._program.run(arguments, results)
-        self._seconds = time.perf_counter() - start
+        run(*arrays)
+        seconds = time.perf_counter() - start
+
+    return run_in_turn
 
 
 def _follow_pytorch() -> int:

@@ -13,6 +13,8 @@ from ..interop.arrays import Location, host_view, kind_of, locate
 from ..ir.devices import DeviceArray, on_host
 from ..ir.node import Constant, Host, Node, apply, scalar
 
+_Copies = dict[Location, tuple[weakref.ref[Any], Node]]  # The owner of the memory, and its constant.
+
 
 class Captures:
     """Arrays are known by their memory, so `w.T` is the same constant each time that it is evaluated.
@@ -22,13 +24,10 @@ class Captures:
 
     def __init__(self, earlier: Captures | None = None, reuses: bool = False) -> None:
         """An unchanged array gives the node that it gave `earlier`. With `reuses`, so does an edited one."""
-        self._by_memory: dict[Location, tuple[weakref.ref[Any], Node]] = {}
-        self._reused: dict[Location, tuple[weakref.ref[Any], Node]] = (
-            earlier._by_memory if earlier and reuses else {}
-        )
-        self._by_contents: MutableMapping[object, Node] = (
-            earlier._by_contents if earlier else weakref.WeakValueDictionary()
-        )
+        self._by_memory: _Copies = {}
+        self._reused: _Copies = earlier._by_memory if earlier and reuses else {}
+        self._by_contents: MutableMapping[object, Node]
+        self._by_contents = earlier._by_contents if earlier else weakref.WeakValueDictionary()
         self._foreign: dict[int, tuple[weakref.ref[Any], str]] = {}
 
     def node(self, value: Any, view: Host | DeviceArray, what: str) -> Node:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -57,11 +57,9 @@ def _concatenate(arrays: Sequence[Array], axis: int | None = 0) -> Array:
             )
     dtype = ufuncs.common_dtype([x.dtype for x in arrays])
     parts = [x.astype(dtype) for x in arrays if x.shape[axis]] or [first.astype(dtype)]
-    edges = [0, *itertools.accumulate(x.shape[axis] for x in parts)]
-    elements = tuple(
-        (*map(range, before), range(*span), *map(range, after)) for span in itertools.pairwise(edges)
-    )
-    assembly = Assemble((*before, edges[-1], *after), elements, max(parts, key=np.size).node.order)
+    edges = [0, *accumulate(x.shape[axis] for x in parts)]
+    boxes = tuple((*map(range, before), range(*span), *map(range, after)) for span in pairwise(edges))
+    assembly = Assemble((*before, edges[-1], *after), boxes, max(parts, key=np.size).node.order)
     return parts[0].apply(assembly, *parts[1:]) if len(parts) > 1 else parts[0].copy()
 
 
@@ -85,24 +83,10 @@ def _method(name: str) -> Callable[..., Any]:
     return lambda x, *args, **options: getattr(x, name)(*args, **options)
 
 
+_REDUCTIONS = ("sum", "mean", "var", "std", "max", "min", "prod", "argmax", "argmin")
+
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **{
-        getattr(np, name): _method(name)
-        for name in (
-            "sum",
-            "mean",
-            "var",
-            "std",
-            "max",
-            "min",
-            "prod",
-            "argmax",
-            "argmin",
-            "ravel",
-            "squeeze",
-            "swapaxes",
-        )
-    },
+    **{getattr(np, name): _method(name) for name in (*_REDUCTIONS, "ravel", "squeeze", "swapaxes")},
     np.amax: _method("max"),
     np.amin: _method("min"),
     np.reshape: lambda x, shape: x.reshape(shape),

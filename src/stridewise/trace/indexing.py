@@ -36,7 +36,7 @@ def reshaped(x: Node, lengths: Any) -> Node:
     if given.count(-1) == 1 and known:
         shape = tuple(x.size // known if n == -1 else n for n in given)
     if math.prod(shape) != x.size or min(shape, default=0) < 0:
-        raise ShapeError(f"cannot reshape {x.shape}, which has {x.size} elements, to {given}")
+        raise ShapeError(f"cannot reshape {x.shape}, which has {x.size} ranges, to {given}")
     return views.reshape(x, shape)
 
 
@@ -61,18 +61,18 @@ def indexed(x: Node, index: Any) -> Node:
     gap = items.index(...) if ... in items else len(items)
     items[gap : gap + 1] = [slice(None)] * unnamed
 
-    elements: list[range] = []
+    ranges: list[range] = []
     shape: list[int] = []
     for item in items:
         if item is None:
             shape.append(1)
             continue
-        length = x.shape[len(elements)]
+        length = x.shape[len(ranges)]
         if isinstance(item, slice):
-            elements.append(range(length)[item])
-            shape.append(len(elements[-1]))
+            ranges.append(range(length)[item])
+            shape.append(len(ranges[-1]))
         elif -length <= item < length:
-            elements.append(range(item % length, item % length + 1))
+            ranges.append(range(item % length, item % length + 1))
         else:
-            raise IndexError(f"index {item} is out of range for axis {len(elements)}, of length {length}")
-    return views.reshape(views.cut(x, dict(enumerate(elements))), shape)
+            raise IndexError(f"index {item} is out of range for axis {len(ranges)}, of length {length}")
+    return views.reshape(views.cut(x, dict(enumerate(ranges))), shape)

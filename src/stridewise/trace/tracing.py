@@ -17,7 +17,7 @@ from ..errors import DTypeError, ShapeError, TracingError
 from ..interop.arrays import host_view
 from ..ir.devices import Device, DeviceArray, mixed_devices
 from ..ir.dtypes import FLOAT32, FLOAT64, DType, check_dtype, compute_dtype, is_float
-from ..ir.layout import Shape
+from ..ir.layout import Order, Shape
 from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, scalar
 from ..primitives.contraction import Convolution
 from ..primitives.elementwise import COMPARISONS, Bound, Clip, cast, in_order, operation_of
@@ -235,12 +235,19 @@ class Traced(NDArrayOperatorsMixin):
     def astype(self, dtype: Any, copy: bool = True) -> Traced:
         if self.dtype == dtype and dtype is not None and not self.weak:
             return self.copy() if copy else self
-        return self.with_node(
-            cast(self.node, check_dtype(np.dtype(dtype).newbyteorder("="), "astype's result"))
-        )
+        dtype = check_dtype(np.dtype(dtype).newbyteorder("="), "astype's result")
+        return self.with_node(cast(self.node, dtype))
 
     def copy(self) -> Traced:
         return Traced(self.trace, self.node, self.weak)
+
+    def detach(self) -> Traced:
+        """The same values, through which no gradient flows."""
+        return self.apply(Detach())
+
+    def in_order(self, order: Order | None = None) -> Traced:
+        """Dense, with its axes in that memory order, row-major by default. It is copied only if need be."""
+        return self.with_node(in_order(self.node, order))
 
     # Reductions
 
@@ -300,8 +307,8 @@ class Traced(NDArrayOperatorsMixin):
         if self._is_rounded_sum():
             origin = centre = self.constant(self.dtype.type(0))
         else:
-            origin = self[tuple(slice(1 if a in axes else None) for a in range(self.ndim))].apply(Detach())
-            centre = (origin + self.apply(Moment(axes, False), origin, origin)).apply(Detach())
+            origin = self[tuple(slice(1 if a in axes else None) for a in range(self.ndim))].detach()
+            centre = (origin + self.apply(Moment(axes, False), origin, origin)).detach()
         offset, variance = (self.apply(Moment(axes, kind), origin, centre) for kind in (False, True))
         return centre, offset, variance
 

@@ -7,11 +7,10 @@ from typing import Literal
 import numpy as np
 
 import stridewise as sw
-from stridewise.ir.dtypes import FLOAT32, compute_dtype, is_float
-from stridewise.ir.node import Array
+from stridewise.frontend import Array, compute_dtype, constant, is_float
 from stridewise.onnx._graph import Node
 from stridewise.onnx._operators.table import Known, operator, single_axis
-from stridewise.onnx._values import along, as_scalar, constant
+from stridewise.onnx._values import along, as_scalar
 
 
 def _enter_plain(name: str, function: Callable[[Array], Array]) -> None:
@@ -40,8 +39,9 @@ def clip(x: Array, min: Array = None, max: Array = None, *, node: Node) -> Array
     """
     defaults: tuple[float | None, ...] = None, None
     if is_float(x.dtype):
-        dtype = FLOAT32 if node.version < 11 else compute_dtype(x.dtype) if node.version == 11 else x.dtype
-        largest = float(np.nextafter(dtype.type(np.inf), dtype.type(0)))
+        dtype = compute_dtype(x.dtype) if node.version == 11 else x.dtype
+        real = np.float32 if node.version < 11 else dtype.type
+        largest = float(np.nextafter(real(np.inf), real(0)))
         defaults = -largest, largest
     given = (b if b is None or isinstance(b, float) else as_scalar(b) for b in (min, max))
     return x.clip(*(default if bound is None else bound for bound, default in zip(given, defaults)))

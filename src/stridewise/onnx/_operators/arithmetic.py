@@ -7,12 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stridewise.ir.dtypes import FLOAT64, DType, compute_dtype, is_float
-from stridewise.ir.node import Array
+from stridewise import frontend
+from stridewise.frontend import Array, compute_dtype, constant, elementwise, is_float, is_known, known
+from stridewise.onnx._graph import Node
 from stridewise.onnx._operators.table import Flag, operator
-from stridewise.onnx._values import as_scalar, constant, is_known, known
-from stridewise.primitives.elementwise import Elementwise
-from stridewise.trace.ufuncs import SIMPLE_POWERS
+from stridewise.onnx._values import as_scalar
 
 _UFUNCS: dict[str, Callable[..., Any]] = {
     **{"Abs": np.absolute, "Neg": np.negative, "Sign": np.sign, "Reciprocal": np.reciprocal},
@@ -43,14 +42,9 @@ for _name, _ufunc in _UFUNCS.items():
     _enter_ufunc(_name, _ufunc)
 
 
-@operator("Max")
-def maximum(*inputs: Array) -> Array:
-    return functools.reduce(np.maximum, _operands(*inputs))
-
-
-@operator("Min")
-def minimum(*inputs: Array) -> Array:
-    return functools.reduce(np.minimum, _operands(*inputs))
+@operator("Max", "Min")
+def extreme(*inputs: Array, node: Node) -> Array:
+    return functools.reduce(np.maximum if node.operator == "Max" else np.minimum, _operands(*inputs))
 
 
 @operator("Sum", widens=True)
@@ -79,7 +73,7 @@ def modulo(a: Array, b: Array, *, fmod: Flag = 0) -> Array:
     """The remainder has the sign of `a` with `fmod`, and that of `b` without."""
     if not is_float(a.dtype):
         return np.where(_rounds_away(a, b), a % b - b, a % b) if fmod else a % b
-    rest = a.apply(Elementwise("fmod"), b)
+    rest = elementwise("fmod", a, b)
     if fmod:
         return rest
     return np.where(rest == 0, np.sign(b) * 0.0, np.where((rest < 0) != (b < 0), rest + b, rest))
@@ -105,12 +99,12 @@ def _fits_float32(x: Array) -> bool:
 def power(x: Array, exponent: Array) -> Array:
     x, exponent = _operands(x, exponent)
     fixed = float(known(exponent)) if is_known(exponent) and not exponent.ndim else math.nan
-    if fixed in SIMPLE_POWERS and (is_float(x.dtype) or fixed >= 1):
+    if fixed in frontend.SIMPLE_POWERS and (is_float(x.dtype) or fixed >= 1):
         return (x.astype(compute_dtype(x.dtype)) ** (fixed if fixed < 1 else int(fixed))).astype(x.dtype)
     if not (is_float(x.dtype) or is_float(exponent.dtype)):
         return _integer_power(x, exponent)
     # The exponent must not be rounded: as a float32, 2**24 + 1 is even.
-    wide = compute_dtype(x.dtype) if is_float(x.dtype) and _fits_float32(exponent) else FLOAT64
+    wide = compute_dtype(x.dtype) if is_float(x.dtype) and _fits_float32(exponent) else np.float64
     exponent = exponent.astype(wide)
     y = x.astype(wide) ** exponent
     if not is_float(x.dtype):
@@ -128,7 +122,7 @@ def bit_shift(x: Array, count: Array, *, direction: Literal["LEFT", "RIGHT"]) ->
 @operator("Erf")
 def erf(x: Array) -> Array:
     wide = compute_dtype(x.dtype) if is_float(x.dtype) else np.float64
-    return x.astype(wide).apply(Elementwise("erf")).astype(x.dtype)
+    return elementwise("erf", x.astype(wide)).astype(x.dtype)
 
 
 @operator("IsInf")
@@ -137,7 +131,7 @@ def is_infinite(x: Array, *, detect_negative: Flag = 1, detect_positive: Flag = 
 
 
 @operator("Cast", ignores=["saturate", "round_mode"])
-def cast(x: Array, *, to: DType) -> Array:
+def cast(x: Array, *, to: np.dtype) -> Array:
     """A float outside a narrow integer's range wraps, as in other runtimes: 300.0 is 44 as a uint8."""
     if is_float(x.dtype) and to.kind in "iu" and to.itemsize < 4:
         x = x.astype(np.int32)

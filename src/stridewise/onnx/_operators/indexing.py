@@ -1,4 +1,4 @@
-"""Operators that pick cells."""
+"""Operators that pick elements."""
 
 import math
 from typing import Literal
@@ -6,12 +6,10 @@ from typing import Literal
 import numpy as np
 
 import stridewise as sw
-from stridewise.errors import ShapeError
-from stridewise.ir.node import Array, Host
+from stridewise import ShapeError
+from stridewise.frontend import Array, axes_of, constant, is_known, known, take_along_axis
 from stridewise.onnx._operators.table import Flag, Ints, Known, operator, single_axis
-from stridewise.onnx._values import as_scalar, constant, cut, is_known, known
-from stridewise.primitives.gather import Gather
-from stridewise.trace.indexing import axes_of
+from stridewise.onnx._values import as_scalar, cut
 
 
 @operator("Slice")
@@ -23,12 +21,12 @@ def slice_axes(
     if not len(starts) == len(ends) == len(chosen) == len(steps):
         raise ShapeError(f"its starts {starts}, ends {ends}, axes and steps must be equally many")
     for axis, start, end, step in zip(chosen, starts, ends, steps):
-        # Going backwards from before the first cell, ONNX starts at that cell, and Python nowhere.
+        # Going backwards from before the first element, ONNX starts at that element, and Python nowhere.
         x = cut(x, axis, slice(max(start, -x.shape[axis]), end, step))
     return x
 
 
-def _from_front(indices: Host, length: int) -> Host:
+def _from_front(indices: np.ndarray, length: int) -> np.ndarray:
     if (wrong := indices[(indices < -length) | (indices >= length)]).size:
         raise IndexError(f"index {wrong[0]} is out of range for an axis of length {length}")
     return np.where(indices < 0, indices + length, indices)
@@ -38,10 +36,10 @@ def _from_front(indices: Host, length: int) -> Host:
 def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
     axis = single_axis(axis, x.ndim)
     if is_known(indices) and indices.size:
-        elements = _from_front(known(indices).ravel(), x.shape[axis])
-        step = int(elements[1] - elements[0]) if len(elements) > 1 else 1
-        if step > 0 and (np.diff(elements) == step).all():  # Evenly spaced cells are a view.
-            picked = cut(x, axis, slice(int(elements[0]), int(elements[-1]) + 1, step))
+        positions = _from_front(known(indices).ravel(), x.shape[axis])
+        step = int(positions[1] - positions[0]) if len(positions) > 1 else 1
+        if step > 0 and (np.diff(positions) == step).all():  # Evenly spaced elements are a view.
+            picked = cut(x, axis, slice(int(positions[0]), int(positions[-1]) + 1, step))
             return picked.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
     return sw.take(x, indices, axis)
 
@@ -55,7 +53,7 @@ def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
     if indices.size and not x.size:
         raise IndexError("it has indices into empty data")
     x = x[tuple(slice(None if a == axis else length) for a, length in enumerate(indices.shape))]
-    return x.apply(Gather(axis, x.shape[axis], "GatherElements' `indices`"), indices.astype(np.int64))
+    return take_along_axis(x, indices, axis, "GatherElements' `indices`")
 
 
 @operator("ScatterND")
@@ -65,7 +63,7 @@ def scatter_nd(x: Array, indices: Known, updates: Array, *, reduction: Literal["
     if not 0 < depth <= x.ndim or updates.shape != indices.shape[:-1] + x.shape[depth:]:
         raise ShapeError("its indices and updates do not fit its data")
     rows, row = math.prod(x.shape[:depth]), math.prod(x.shape[depth:])
-    places = [_from_front(elements, n) for elements, n in zip(indices.reshape(-1, depth).T, x.shape)]
+    places = [_from_front(column, n) for column, n in zip(indices.reshape(-1, depth).T, x.shape)]
     sources, count = np.arange(rows), len(places[0])
     sources[np.ravel_multi_index(places, x.shape[:depth])] = rows + np.arange(count)
     both = np.concatenate([x.reshape(rows, row), updates.reshape(count, row)])

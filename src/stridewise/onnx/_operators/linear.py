@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stridewise.errors import ShapeError
-from stridewise.ir.dtypes import is_float
-from stridewise.ir.node import Array
+from stridewise import ShapeError
+from stridewise.frontend import Array, is_float
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators.table import Flag, operator
 from stridewise.onnx._values import cut
@@ -19,7 +18,7 @@ from stridewise.onnx._values import cut
 def matmul(a: Array, b: Array) -> Array:
     if is_float(a.dtype):
         return a @ b
-    # The product kernels are for floats, which would round large integers.
+    # The GEMM kernels are for floats, which would round large integers.
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     if min(left.ndim, right.ndim) < 2 or left.shape[-1] != right.shape[-2]:
         raise ShapeError(f"cannot multiply {a.shape} by {b.shape}")
@@ -98,9 +97,8 @@ def _contracted(a: _Labelled, b: _Labelled, kept: str) -> _Labelled:
     right = b.arranged(batch + inner + columns)
     y = matmul(left, right.reshape(*b.lengths(batch), depth, math.prod(b.lengths(columns))))
     check_size(y.shape, y.dtype, "a product")
-    return _Labelled(
-        y.reshape([*y.shape[:-2], *a.lengths(rows), *b.lengths(columns)]), batch + rows + columns
-    )
+    y = y.reshape([*y.shape[:-2], *a.lengths(rows), *b.lengths(columns)])
+    return _Labelled(y, batch + rows + columns)
 
 
 @operator("Einsum", widens=True)
@@ -113,9 +111,7 @@ def einsum(*inputs: Array, equation: str) -> Array:
     if not (is_formed and fits and len(terms) == len(inputs)):
         raise ShapeError(f"its equation {equation!r} does not fit its inputs")
     if not arrow:
-        result = "..." + "".join(
-            sorted(label for label in given if label.isalpha() and given.count(label) == 1)
-        )
+        result = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
     unnamed = "".join(chr(0x3B1 + axis) for axis in range(max(spare)))  # Greek letters stand for the dots.
     result = result.replace("...", unnamed)
     terms = [term.replace("...", unnamed[len(unnamed) - n :]) for n, term in zip(spare, terms)]

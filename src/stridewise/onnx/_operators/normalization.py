@@ -6,13 +6,10 @@ from typing import Literal
 import numpy as np
 
 import stridewise as sw
-from stridewise.errors import ShapeError
-from stridewise.ir.dtypes import FLOAT64, compute_dtype
-from stridewise.ir.node import Array
+from stridewise import ShapeError
+from stridewise.frontend import Array, before_reshape, compute_dtype, constant
 from stridewise.onnx._graph import Node
 from stridewise.onnx._operators.table import Flag, Ints, operator, single_axis
-from stridewise.onnx._values import constant
-from stridewise.primitives.views import Reshape
 
 _DOUBLE = 11  # ONNX's number for float64.
 
@@ -49,11 +46,10 @@ def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5)
         raise ShapeError("it takes an array of shape (batch, channels, *spatial)")
     groups = x.shape[1]
     # PyTorch exports a group norm as this norm of a reshaped array, which channels-last would have to copy.
-    if isinstance(x.node.primitive, Reshape) and x.size:
-        whole = x.with_node(x.node.inputs[0])
-        if whole.ndim > 2 and len(whole) == len(x) and whole.shape[1] % groups == 0:
-            x, shape = whole, x.shape
-            return sw.group_norm(x, groups, *_by_group(x, groups, scale, bias), eps=epsilon).reshape(shape)
+    whole = before_reshape(x) if x.size else None
+    if whole is not None and whole.ndim > 2 and len(whole) == len(x) and whole.shape[1] % groups == 0:
+        scale, bias = _by_group(whole, groups, scale, bias)
+        return sw.group_norm(whole, groups, scale, bias, eps=epsilon).reshape(x.shape)
     if math.prod(x.shape[2:]) == 1:  # sw.instance_norm refuses that, as PyTorch does.
         return sw.group_norm(x, groups, scale, bias, eps=epsilon)
     return sw.instance_norm(x, scale, bias, eps=epsilon)
@@ -68,7 +64,7 @@ def _by_group(x: Array, groups: int, *parameters: Array) -> list[Array]:
 
 def _stashed(x: Array, stash_type: int) -> Array:
     """`x` in a type for its statistics: at least float32, and float64 if the node asks for that."""
-    return x.astype(FLOAT64 if stash_type == _DOUBLE else compute_dtype(x.dtype))
+    return x.astype(np.float64 if stash_type == _DOUBLE else compute_dtype(x.dtype))
 
 
 @operator("GroupNormalization")
@@ -143,7 +139,7 @@ def local_response_norm(
         raise ShapeError(f"it takes at least two axes and a positive size, not {x.ndim} and {size}")
     if not x.size:
         return x
-    before, after = (min(elements, x.shape[1] - 1) for elements in ((size - 1) // 2, size // 2))
+    before, after = (min(n, x.shape[1] - 1) for n in ((size - 1) // 2, size // 2))
     squares, window = (x * x).reshape(*x.shape[:2], -1).swapaxes(1, 2), before + 1 + after
     means = sw.avg_pool(squares, window, stride=1, padding=[(before, after)]).swapaxes(1, 2)
     return x * (means.reshape(x.shape) * (alpha * window / size) + bias) ** -beta

@@ -1,4 +1,4 @@
-"""Recurrent layers, as text recognisers end with. Time is unrolled: each step is a product in the plan."""
+"""Recurrent layers, as text recognisers end with. Time is unrolled: each step is a GEMM in the plan."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
@@ -6,22 +6,21 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 import stridewise as sw
-from stridewise.errors import ShapeError
-from stridewise.ir.node import Array
+from stridewise import ShapeError
+from stridewise.frontend import Array, constant
 from stridewise.onnx._errors import UnsupportedError
 from stridewise.onnx._operators.table import Flag, operator
-from stridewise.onnx._values import constant
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
-# From a direction's number, a step's projected input, its recurrent weight and bias, and the state,
-# to the next state. The hidden values come first in a state.
-Element: TypeAlias = Callable[[int, Array, Array, Array, list[Array]], list[Array]]
+# An RNN cell: from a direction's number, a step's projected input, its recurrent weight and bias, and
+# the state, to the next state. The hidden values come first in a state.
+Cell: TypeAlias = Callable[[int, Array, Array, Array, list[Array]], list[Array]]
 
 _MOST_STEPS = 4096  # Tracing and planning take about 2 ms for each.
 
 
 def _unrolled(
-    element: Element,
+    cell: Cell,
     gates: int,
     inputs: tuple[Array, Array, Array, Array, Array],
     initial: Sequence[Array],
@@ -54,7 +53,7 @@ def _unrolled(
         projected = sw.linear(x, w[d], input_bias)
         state, history = [zeros if part is None else part[d] for part in initial], {}
         for step in reversed(range(steps)) if d or direction == "reverse" else range(steps):
-            new = element(d, projected[step], r[d], recurrent_bias, state)
+            new = cell(d, projected[step], r[d], recurrent_bias, state)
             if lengths is None:
                 state, history[step] = new, new[0]
             else:
@@ -93,16 +92,16 @@ def lstm(
 ) -> Array:
     _check_activations(activations, ["sigmoid", "tanh", "tanh"])
 
-    def element(d: int, projected: Array, r: Array, bias: Array, state: list[Array]) -> list[Array]:
+    def cell(d: int, projected: Array, r: Array, bias: Array, state: list[Array]) -> list[Array]:
         def gate(total: Array, number: int, c: Array) -> Array:
             return sw.sigmoid(total if peepholes is None else total + np.split(peepholes[d], 3)[number] * c)
 
         h, c = state
-        enter, leave, keep, candidate = np.split(sw.linear(h, r, bias) + projected, 4, 1)
-        c = gate(keep, 2, c) * c + gate(enter, 0, c) * np.tanh(candidate)
-        return [gate(leave, 1, c) * np.tanh(c), c]
+        i, o, f, candidate = np.split(sw.linear(h, r, bias) + projected, 4, 1)
+        c = gate(f, 2, c) * c + gate(i, 0, c) * np.tanh(candidate)
+        return [gate(o, 1, c) * np.tanh(c), c]
 
-    return _unrolled(element, 4, (x, w, r, bias, lengths), [initial_h, initial_c], direction, layout)
+    return _unrolled(cell, 4, (x, w, r, bias, lengths), [initial_h, initial_c], direction, layout)
 
 
 @operator("GRU", ignores=["hidden_size"], widens=True)
@@ -121,14 +120,14 @@ def gru(
 ) -> Array:
     _check_activations(activations, ["sigmoid", "tanh"])
 
-    def element(_: int, projected: Array, r: Array, bias: Array, state: list[Array]) -> list[Array]:
+    def cell(_: int, projected: Array, r: Array, bias: Array, state: list[Array]) -> list[Array]:
         (h,) = state
         new, old = np.split(projected, 3, 1), np.split(sw.linear(h, r, bias), 3, 1)
-        keep, reset = sw.sigmoid(new[0] + old[0]), sw.sigmoid(new[1] + old[1])
+        update, reset = sw.sigmoid(new[0] + old[0]), sw.sigmoid(new[1] + old[1])
         if linear_before_reset:
             recalled = reset * old[2]
         else:
             recalled = sw.linear(reset * h, np.split(r, 3)[2], None if bias is None else np.split(bias, 3)[2])
-        return [(1 - keep) * np.tanh(new[2] + recalled) + keep * h]
+        return [(1 - update) * np.tanh(new[2] + recalled) + update * h]
 
-    return _unrolled(element, 3, (x, w, r, bias, lengths), [initial_h], direction, layout)
+    return _unrolled(cell, 3, (x, w, r, bias, lengths), [initial_h], direction, layout)

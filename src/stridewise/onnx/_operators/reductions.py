@@ -1,17 +1,15 @@
 """Reductions over whole axes."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 import stridewise as sw
-from stridewise.ir.dtypes import is_float
-from stridewise.ir.node import Array
+from stridewise.frontend import Array, axes_of, constant, is_float
 from stridewise.onnx._graph import Node
 from stridewise.onnx._operators.table import Flag, Ints, Known, operator, single_axis
-from stridewise.onnx._values import constant, cut
-from stridewise.primitives.reduction import Kind, identity
-from stridewise.trace.indexing import axes_of
+from stridewise.onnx._values import cut
 
 Axes = tuple[int, ...]
 
@@ -20,11 +18,14 @@ def _sum(x: Array, axes: Axes) -> Array:
     return x.sum(axes, x.dtype, keepdims=True)
 
 
-def _extreme(kind: Kind, x: Array, axes: Axes) -> Array:
+def _extreme(kind: str, x: Array, axes: Axes) -> Array:
     if x.size:
         return getattr(x, kind)(axes, keepdims=True)
     shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
-    return np.broadcast_to(constant(identity(kind, x.dtype.name), x.dtype), shape)
+    limits: Any = (-np.inf, np.inf) if is_float(x.dtype) else (False, True)
+    if x.dtype.kind in "iu":
+        limits = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+    return np.broadcast_to(constant(limits[kind == "min"], x.dtype), shape)
 
 
 def _real(x: Array) -> Array:
@@ -73,17 +74,17 @@ def position_of_extreme(
 
 @operator("CumSum", widens=True)
 def cumulative_sum(x: Array, axis: Known, *, exclusive: Flag = 0, reverse: Flag = 0) -> Array:
-    """Each step adds the sums so far to themselves, moved twice as far as the last time."""
+    """Each step adds the sums so far to themselves, shifted twice as far as the last time."""
     along = single_axis(axis.item(), x.ndim)
 
-    def moved(y: Array, elements: int) -> Array:
-        kept = cut(y, along, slice(elements, None) if reverse else slice(-elements))
-        width = (0, elements) if reverse else (elements, 0)
+    def shifted(y: Array, distance: int) -> Array:
+        kept = cut(y, along, slice(distance, None) if reverse else slice(-distance))
+        width = (0, distance) if reverse else (distance, 0)
         return sw.pad(kept, [width if a == along else (0, 0) for a in range(y.ndim)])
 
     if not x.size:
         return x
-    x = moved(x, 1) if exclusive else x
+    x = shifted(x, 1) if exclusive else x
     for step in range((x.shape[along] - 1).bit_length()):
-        x = x + moved(x, 1 << step)
+        x = x + shifted(x, 1 << step)
     return x

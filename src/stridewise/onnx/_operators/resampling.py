@@ -7,16 +7,12 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 import stridewise as sw
-from stridewise.errors import ShapeError
-from stridewise.ir.dtypes import FLOAT64, compute_dtype, is_float
-from stridewise.ir.node import Array, Host
+from stridewise import ShapeError
+from stridewise.frontend import Array, axes_of, compute_dtype, constant, cubic_filter, is_float, resample
 from stridewise.onnx._graph import Node
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators.table import Flag, Ints, Known, operator
-from stridewise.onnx._values import along, constant
-from stridewise.primitives.resample import Resample
-from stridewise.primitives.taps import table_taps
-from stridewise.trace.indexing import axes_of
+from stridewise.onnx._values import along
 
 Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
@@ -30,7 +26,7 @@ Coordinates: TypeAlias = Literal[
     "tf_crop_and_resize",
 ]
 
-_TIE = 1e-6  # A position this near the middle of two cells is there, but for rounding.
+_TIE = 1e-6  # A position this near the middle of two elements is there, but for rounding.
 
 
 @dataclass(frozen=True)
@@ -43,25 +39,25 @@ class _Axis:
     region: tuple[float, float] = (0, 1)
 
     def positions(self, coordinates: Coordinates, dtype: Any) -> Any:
-        """Where each output lies, in cells of the input."""
-        elements, last = np.arange(self.outputs, dtype=dtype), self.length - 1
-        centres = (elements + 0.5) / self.scale
+        """Where each output lies, as an index of the input."""
+        indices, last = np.arange(self.outputs, dtype=dtype), self.length - 1
+        centres = (indices + 0.5) / self.scale
         match coordinates:
             case "asymmetric":
-                return elements / self.scale
+                return indices / self.scale
             case "tf_half_pixel_for_nn":
                 return centres
             case "align_corners":
-                return elements * last / max(self.outputs - 1, 1)
+                return indices * last / max(self.outputs - 1, 1)
             case "half_pixel_symmetric":
                 return centres - 0.5 + (self.length - self.outputs / self.scale) / 2
             case "pytorch_half_pixel" if self.outputs == 1:
-                return elements
+                return indices
             case "tf_crop_and_resize":
                 start, end = self.region
                 if self.outputs == 1:
-                    return elements + (start + end) / 2 * last
-                return start * last + elements * (end - start) * last / (self.outputs - 1)
+                    return indices + (start + end) / 2 * last
+                return start * last + indices * (end - start) * last / (self.outputs - 1)
         return centres - 0.5
 
 
@@ -75,27 +71,27 @@ class _Filter:
     excludes_outside: bool = False
 
     def _positions(self, axis: _Axis) -> Any:
-        # Which cell is nearest at a tie depends on rounding, and other runtimes work in float32.
+        # Which element is nearest at a tie depends on rounding, and other runtimes work in float32.
         return axis.positions(self.coordinates, np.float32 if self.mode == "nearest" else np.float64)
 
-    def table(self, axis: _Axis) -> tuple[Host, Host]:
-        """For each output, the cells that it reads and their weights."""
+    def table(self, axis: _Axis) -> tuple[np.ndarray, np.ndarray]:
+        """For each output, the indices that it reads and their weights."""
         positions = self._positions(axis)[:, None].clip(-axis.length, 2 * axis.length)
         if self.mode == "nearest":
-            elements, weights = self._nearest(positions, axis.scale), np.ones(positions.shape)
+            indices, weights = self._nearest(positions, axis.scale), np.ones(positions.shape)
         else:
             stretch = min(axis.scale, 1) if self.antialias else 1
             radius = math.ceil((1 if self.mode == "linear" else 2) / stretch)
-            check_size([axis.outputs, 2 * radius], FLOAT64, "its filter")
-            elements = np.floor(positions) + np.arange(1 - radius, 1 + radius)
-            weights = self._weights(abs(elements - positions) * stretch)
+            check_size([axis.outputs, 2 * radius], np.dtype(np.float64), "its filter")
+            indices = np.floor(positions) + np.arange(1 - radius, 1 + radius)
+            weights = self._weights(abs(indices - positions) * stretch)
             if self.excludes_outside:
-                weights = weights * ((elements >= 0) & (elements < axis.length))
+                weights = weights * ((indices >= 0) & (indices < axis.length))
             totals = weights.sum(1, keepdims=True)
             weights = weights / np.where(totals == 0, 1, totals)
-        return elements.clip(0, axis.length - 1).astype(np.int64), weights
+        return indices.clip(0, axis.length - 1).astype(np.int64), weights
 
-    def _nearest(self, positions: Host, scale: float) -> Any:
+    def _nearest(self, positions: np.ndarray, scale: float) -> Any:
         match self.rounding or ("ceil" if scale < 1 else "floor"):
             case "round_prefer_floor":
                 return np.ceil(positions - np.float64(0.5 + _TIE))
@@ -105,13 +101,10 @@ class _Filter:
                 return np.floor(positions)
         return np.ceil(positions)
 
-    def _weights(self, distance: Host) -> Any:
+    def _weights(self, distance: np.ndarray) -> Any:
         if self.mode == "linear":
             return np.maximum(1 - distance, 0)
-        a = self.cubic_a  # Keys' cubic convolution.
-        near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-        far = a * (distance - 1) * (distance - 2) ** 2
-        return np.where(distance < 1, near, np.where(distance < 2, far, 0))
+        return cubic_filter(np.minimum(distance, 2), self.cubic_a)
 
 
 def _resized(x: Array, axes: dict[int, _Axis], how: _Filter) -> Array:
@@ -120,17 +113,16 @@ def _resized(x: Array, axes: dict[int, _Axis], how: _Filter) -> Array:
     if 0 in shape:
         return np.broadcast_to(constant(0, x.dtype), shape)
     if not x.size:
-        raise ShapeError(f"it cannot fill shape {shape} from no cells")
+        raise ShapeError(f"it cannot fill shape {shape} from an empty input")
     tables = {a: how.table(axis) for a, axis in axes.items() if axis != _Axis(axis.length, axis.length, 1)}
     if how.mode == "nearest" and not is_float(x.dtype):
-        for a, (elements, _) in tables.items():
-            x = sw.take(x, elements.ravel(), a)
+        for a, (indices, _) in tables.items():
+            x = sw.take(x, indices.ravel(), a)
     if not tables or (how.mode == "nearest" and not is_float(x.dtype)):
         return x
-    taps = tuple(table_taps(length, *tables[a]) if a in tables else None for a, length in enumerate(x.shape))
     if is_float(x.dtype):
-        return x.astype(compute_dtype(x.dtype)).apply(Resample("sum", taps)).astype(x.dtype)
-    y, limits = x.astype(FLOAT64).apply(Resample("sum", taps)), np.iinfo(x.dtype)
+        return resample(x.astype(compute_dtype(x.dtype)), tables).astype(x.dtype)
+    y, limits = resample(x.astype(np.float64), tables), np.iinfo(x.dtype)
     return np.rint(y).clip(float(limits.min), float(limits.max)).astype(x.dtype)
 
 
@@ -185,33 +177,22 @@ def resize(
     lengths = [x.shape[a] for a in chosen]
     if (scales is not None and scales.size > 0) == bool(sizes):
         raise ValueError("it needs either scales or sizes, and not both")
-    targets = (
-        _sized_axes(lengths, sizes, keep_aspect_ratio_policy) if sizes else _scaled_axes(lengths, scales)
-    )
-    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    policy, coordinates = keep_aspect_ratio_policy, coordinate_transformation_mode
+    targets = _sized_axes(lengths, sizes, policy) if sizes else _scaled_axes(lengths, scales)
+    crops = coordinates == "tf_crop_and_resize"
     regions = _regions(roi, len(chosen)) if crops else [(0.0, 1.0)] * len(chosen)
-    resized = {
-        a: _Axis(n, *target, region) for a, n, target, region in zip(chosen, lengths, targets, regions)
-    }
-    how = _Filter(
-        mode,
-        coordinate_transformation_mode,
-        nearest_mode,
-        bool(antialias),
-        cubic_coeff_a,
-        bool(exclude_outside),
-    )
+    resized = {a: _Axis(x.shape[a], *target, region) for a, target, region in zip(chosen, targets, regions)}
+    how = _Filter(mode, coordinates, nearest_mode, bool(antialias), cubic_coeff_a, bool(exclude_outside))
     y = _resized(x, resized, how)
     for a, axis in resized.items() if crops and y.size else ():
         positions = axis.positions("tf_crop_and_resize", np.float32)
         if (outside := (positions < 0) | (positions > axis.length - 1)).any():
-            y = np.where(
-                along(constant(outside), a, y.ndim), constant(extrapolation_value).astype(y.dtype), y
-            )
+            fill = constant(extrapolation_value).astype(y.dtype)
+            y = np.where(along(constant(outside), a, y.ndim), fill, y)
     return y
 
 
-def _regions(roi: Host | None, count: int) -> list[tuple[float, float]]:
+def _regions(roi: np.ndarray | None, count: int) -> list[tuple[float, float]]:
     if roi is None or roi.shape != (2 * count,) or not np.isfinite(roi).all():
         raise ShapeError(f"its roi must be a start and an end for each of {count} axes")
     return list(zip(roi[:count].tolist(), roi[count:].tolist()))
@@ -226,13 +207,11 @@ def grid_sample(
     mode: Literal["linear", "bilinear", "nearest", "cubic", "bicubic"] = "linear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Array:
-    name = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
+    aligns = bool(align_corners)
 
-    def sampled(elements: Array) -> Array:
-        real = elements if is_float(elements.dtype) else elements.astype(FLOAT64)
-        y = sw.grid_sample(
-            real, grid, mode=name, padding_mode=padding_mode, align_corners=bool(align_corners)
-        )
+    def sampled(values: Array) -> Array:
+        real = values if is_float(values.dtype) else values.astype(np.float64)
+        y = sw.grid_sample(real, grid, mode=mode, padding_mode=padding_mode, align_corners=aligns)
         return y.astype(x.dtype)
 
     if mode == "nearest" and x.dtype.kind in "iu" and x.dtype.itemsize == 8:  # Too long for a float64.

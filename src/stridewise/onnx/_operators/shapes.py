@@ -1,4 +1,4 @@
-"""Operators that rearrange cells. Most are views, and cost nothing."""
+"""Operators that rearrange elements. Most are views, and cost nothing."""
 
 import itertools
 import math
@@ -7,14 +7,12 @@ from typing import Literal
 import numpy as np
 
 import stridewise as sw
-from stridewise.errors import ShapeError
-from stridewise.ir.layout import ceil_div
-from stridewise.ir.node import Array
+from stridewise import ShapeError
+from stridewise.frontend import Array, axes_of, constant
 from stridewise.onnx._graph import Node
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators.table import Flag, Ints, operator, single_axis
-from stridewise.onnx._values import as_scalar, constant, cut
-from stridewise.trace.indexing import axes_of
+from stridewise.onnx._values import as_scalar, cut
 
 
 @operator("Reshape")
@@ -57,10 +55,10 @@ def split_axis(
     axis, count = single_axis(axis, x.ndim), len(node.outputs)
     length = x.shape[axis]
     if not split:
-        part = length // count if num_outputs is None else ceil_div(length, count)
+        part = length // count if num_outputs is None else math.ceil(length / count)
         split = [part] * (count - 1) + [part if num_outputs is None else length - part * (count - 1)]
     if len(split) != count or sum(split) != length or min(split) < 0 or num_outputs not in (None, count):
-        raise ShapeError(f"cannot split {length} cells into {count} outputs of lengths {split}")
+        raise ShapeError(f"cannot split {length} elements into {count} outputs of lengths {split}")
     edges = itertools.pairwise([0, *itertools.accumulate(split)])
     return [cut(x, axis, slice(start, end)) for start, end in edges]
 
@@ -104,7 +102,7 @@ def pad(
         return np.broadcast_to(fill, shape)
     y = sw.pad(x, [(max(before, 0), max(after, 0)) for before, after in widths], mode, fill)
     if y.shape != shape:
-        raise ShapeError(f"its pads {pads} crop more cells than there are")
+        raise ShapeError(f"its pads {pads} crop more elements than there are")
     return y
 
 

@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from stridewise.ir.dtypes import is_float
-from stridewise.ir.node import Array
+from stridewise.frontend import Array, constant, is_float
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators.table import Ints, Known, operator
-from stridewise.onnx._values import as_scalar, constant
+from stridewise.onnx._values import as_scalar
 
 
 @operator("Constant")

@@ -15,15 +15,13 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_or
 
 import numpy as np
 
-from stridewise.ir.dtypes import compute_dtype, is_float
-from stridewise.ir.node import Array, Host
+from stridewise.frontend import Array, axes_of, compute_dtype, is_float, known
 from stridewise.onnx._graph import Node
-from stridewise.onnx._values import known
 
-Known: TypeAlias = Annotated[Host, "known"]
+Known: TypeAlias = Annotated[np.ndarray, "known"]
 Ints: TypeAlias = Annotated[Sequence[int], "known"]
 Flag: TypeAlias = Literal[0, 1]  # Runtimes disagree on what other numbers mean.
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Operator:
@@ -31,18 +29,16 @@ class Operator:
         self._rule, self._ignores, self._widens = rule, ignores, widens
         parameters = inspect.signature(rule).parameters.values()
         self._marks = {p.name: p.annotation for p in parameters}
-        self._defaults = {
-            p.name: float(np.float32(p.default)) for p in parameters if type(p.default) is float
-        }
+        floats = (p for p in parameters if type(p.default) is float)
+        self._defaults = {p.name: float(np.float32(p.default)) for p in floats}
         self.choices = {name: get_args(m) for name, m in self._marks.items() if get_origin(m) is Literal}
 
     def takes(self, attribute: str) -> bool:
         return attribute in self._marks or attribute in self._ignores
 
     def apply(self, node: Node, inputs: Sequence[Array], attributes: dict[str, Any]) -> list[Array]:
-        options: dict[str, Any] = self._defaults | {
-            key: value for key, value in attributes.items() if key not in self._ignores
-        }
+        given = {key: value for key, value in attributes.items() if key not in self._ignores}
+        options: dict[str, Any] = self._defaults | given
         if "node" in self._marks:
             options["node"] = node
         marks = [*self._marks.values(), *[None] * len(inputs)]
@@ -64,13 +60,13 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str, ignores: Sequence[str] = (), widens: bool = False) -> Callable[[Rule], Rule]:
-    """Enters a rule. `ignores` names attributes that cannot change its result on the types that we have.
+def operator(*names: str, ignores: Sequence[str] = (), widens: bool = False) -> Callable[[F], F]:
+    """Registers a rule. `ignores` names attributes that cannot change its result on the types that we have.
 
     A rule that `widens` gets 16-bit floats as float32, and its float results take the first input's type.
     """
 
-    def enter(rule: Rule) -> Rule:
+    def enter(rule: F) -> F:
         OPERATORS.update(dict.fromkeys(names, Operator(rule, ignores, widens)))
         return rule
 
@@ -78,6 +74,4 @@ def operator(*names: str, ignores: Sequence[str] = (), widens: bool = False) -> 
 
 
 def single_axis(axis: int, ndim: int) -> int:
-    if not -ndim <= axis < ndim:
-        raise np.exceptions.AxisError(axis, ndim)
-    return axis % ndim
+    return axes_of(axis, ndim)[0]

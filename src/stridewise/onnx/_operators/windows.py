@@ -1,20 +1,17 @@
 """Convolution and pooling."""
 
+import functools
 import math
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 import stridewise as sw
-from stridewise.errors import ShapeError
-from stridewise.ir.layout import ceil_div
-from stridewise.ir.node import Array
+from stridewise import ShapeError
+from stridewise.frontend import Array, checked_window, constant
 from stridewise.onnx._graph import Node
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators.table import Flag, Ints, operator
-from stridewise.onnx._values import constant
-from stridewise.ops.channels import per_channel
-from stridewise.ops.windows import padding_pair, sizes, spatial_shape
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Widths: TypeAlias = list[tuple[int, int]]
@@ -27,8 +24,8 @@ class _Window(NamedTuple):
     padding: Widths
 
     @property
-    def reach(self) -> list[int]:
-        return [(elements - 1) * gap + 1 for elements, gap in zip(self.size, self.dilation)]
+    def extent(self) -> list[int]:
+        return [(n - 1) * gap + 1 for n, gap in zip(self.size, self.dilation)]
 
     @property
     def options(self) -> dict[str, Any]:
@@ -36,21 +33,16 @@ class _Window(NamedTuple):
 
 
 def _window(x: Array, size: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad) -> _Window:
-    lengths = spatial_shape(x.shape, "it")
-    rank = len(lengths)
-    if len(pads) not in (0, 2 * rank):
-        raise ShapeError(f"its pads {pads} must be two numbers for each of {rank} spatial axes")
-    named = {"kernel_shape": size, "strides": strides or 1, "dilations": dilations or 1}
-    elements, steps, gaps = (sizes(value, name, rank) for name, value in named.items())
+    rank = x.ndim - 2
     explicit = list(zip(pads, pads[rank:])) if pads and auto_pad == "NOTSET" else [0] * rank
     wanted = ["same"] * rank if auto_pad.startswith("SAME") else explicit
-    padding = [
-        padding_pair(width, length, (n - 1) * gap, step, odd_first=auto_pad == "SAME_LOWER")
-        for width, length, n, step, gap in zip(wanted, lengths, elements, steps, gaps)
-    ]
-    padded = [length + sum(width) for length, width in zip(lengths, padding)]
+    named = {"kernel_shape": size, "strides": strides or 1, "dilations": dilations or 1}
+    window = _Window(*checked_window(x.shape, wanted, auto_pad == "SAME_LOWER", **named))
+    if len(pads) not in (0, 2 * rank):
+        raise ShapeError(f"its pads {pads} must be two numbers for each of {rank} spatial axes")
+    padded = [length + sum(width) for length, width in zip(x.shape[2:], window.padding)]
     check_size([*x.shape[:2], *padded], x.dtype, "its padded input")
-    return _Window(elements, steps, gaps, padding)
+    return window
 
 
 def _kernel(w: Array, kernel_shape: Ints) -> Ints:
@@ -96,9 +88,7 @@ def conv_transpose(
     extra = output_padding or [0] * rank
     if len(extra) != rank or min(extra) < 0 or len(output_shape) not in (0, rank, x.ndim):
         raise ShapeError(f"its output_padding {extra} or output_shape {output_shape} does not fit its input")
-    full = [
-        (n - 1) * step + reach + e for n, step, reach, e in zip(lengths, window.stride, window.reach, extra)
-    ]
+    full = [(n - 1) * s + extent + e for n, s, extent, e in zip(lengths, window.stride, window.extent, extra)]
     check_size([x.shape[0], w.shape[1] * group, *full], x.dtype, "its uncropped result")
     crops = window.padding
     if output_shape or auto_pad.startswith("SAME"):
@@ -106,16 +96,17 @@ def conv_transpose(
         totals = [have - want for have, want in zip(full, wanted)]
         starts = [max(0, (total + (auto_pad != "SAME_UPPER")) // 2) for total in totals]
         crops = [(start, total - start) for start, total in zip(starts, totals)]
-    # Cells past the last window's end hold only the bias. `output_padding` adds up to a stride of them.
+    # Pixels past the last window's end hold only the bias. `output_padding` adds up to a stride of them.
     added = [max(0, e - after) for e, (_, after) in zip(extra, crops)]
-    window = window._replace(
-        padding=[(before, max(0, after - e)) for e, (before, after) in zip(extra, crops)]
-    )
-    if all(elements < step for elements, step in zip(added, window.stride)):
+    padding = [(before, max(0, after - e)) for e, (before, after) in zip(extra, crops)]
+    window = window._replace(padding=padding)
+    if all(n < step for n, step in zip(added, window.stride)):
         return sw.conv_transpose(x, w, bias, output_padding=added, groups=group, **window.options)
     y = sw.conv_transpose(x, w, groups=group, **window.options)
-    y = sw.pad(y, [(0, 0), (0, 0), *((0, elements) for elements in added)])
-    return y if bias is None else y + per_channel(bias, y, "its bias")
+    y = sw.pad(y, [(0, 0), (0, 0), *((0, n) for n in added)])
+    if bias is not None and bias.shape != y.shape[1:2]:
+        raise ShapeError(f"its bias has shape {bias.shape}: it needs {y.shape[1]} values, one a channel")
+    return y if bias is None else y + bias.reshape(bias.shape + (1,) * rank)
 
 
 @operator("MaxPool")
@@ -132,24 +123,23 @@ def max_pool(
     node: Node,
 ) -> Array:
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    pool = functools.partial(sw.max_pool, x, window.size, ceil_mode=bool(ceil_mode), **window.options)
     if any(node.outputs[1:]):
-        y, places = sw.max_pool(
-            x, window.size, ceil_mode=bool(ceil_mode), return_indices=True, **window.options
-        )
-        return y.astype(x.dtype), _flat_indices(places, x.shape, column_major=bool(storage_order))
-    return sw.max_pool(x, window.size, ceil_mode=bool(ceil_mode), **window.options).astype(x.dtype)
+        y, indices = pool(return_indices=True)
+        return y.astype(x.dtype), _flat_indices(indices, x.shape, column_major=bool(storage_order))
+    return pool().astype(x.dtype)
 
 
-def _flat_indices(places: Array, shape: tuple[int, ...], column_major: bool) -> Array:
-    """From places in each plane to places in the whole array."""
+def _flat_indices(indices: Array, shape: tuple[int, ...], column_major: bool) -> Array:
+    """From indices within one channel of one image to indices in the whole array."""
     lengths = shape[2:]
     if column_major:
-        places = sum(
-            places // math.prod(lengths[axis + 1 :]) % length * math.prod(lengths[:axis])
+        indices = sum(
+            indices // math.prod(lengths[axis + 1 :]) % length * math.prod(lengths[:axis])
             for axis, length in enumerate(lengths)
         )
-    planes = np.arange(math.prod(shape[:2])).reshape(shape[:2] + (1,) * len(lengths))
-    return places + constant(planes * math.prod(lengths))
+    channels = np.arange(math.prod(shape[:2])).reshape(shape[:2] + (1,) * len(lengths))
+    return indices + constant(channels * math.prod(lengths))
 
 
 @operator("AveragePool")
@@ -166,9 +156,8 @@ def average_pool(
 ) -> Array:
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
     counts_padding = bool(count_include_pad) or not any(map(any, window.padding))
-    return sw.avg_pool(
-        x, window.size, ceil_mode=bool(ceil_mode), count_include_pad=counts_padding, **window.options
-    )
+    options = window.options | {"ceil_mode": bool(ceil_mode), "count_include_pad": counts_padding}
+    return sw.avg_pool(x, window.size, **options)
 
 
 @operator("LpPool", widens=True)
@@ -198,10 +187,12 @@ def _powers(x: Array, p: int) -> Array:
 def _with_overhang(x: Array, window: _Window, ceil_mode: Flag) -> _Window:
     """Pads the end as far as the last window runs over it, if that window starts inside the input."""
     padding = []
-    for length, reach, step, (before, after) in zip(x.shape[2:], window.reach, window.stride, window.padding):
-        last = ceil_div(before + length + after - reach, step) * step
+    for length, extent, step, (before, after) in zip(
+        x.shape[2:], window.extent, window.stride, window.padding
+    ):
+        last = math.ceil((before + length + after - extent) / step) * step
         runs_over = ceil_mode and 0 <= last < before + length
-        padding.append((before, last + reach - before - length if runs_over else after))
+        padding.append((before, last + extent - before - length if runs_over else after))
     return window._replace(padding=padding)
 
 

@@ -1,0 +1,303 @@
+"""What the front ends (`models`, `onnx`, `torch`, `jax` and `cli`) need beyond the public operations.
+
+A front end works on traced arrays, with NumPy's functions and `stridewise`'s. Whatever needs a node, a
+primitive or a plan is done here, so that those can change without it. This module is not for users.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from .autodiff.forward_backward import ForwardBackward, planner
+from .backends.forks import postponed as forks_postponed
+from .backends.gpu.drivers import vendors
+from .errors import DeviceError
+from .graph import devices
+from .graph.compiled import Compiled
+from .graph.devices import place_of
+from .interop.arrays import as_argument, host_view, is_plain
+from .interop.torch import TORCH, is_tracked, view_tensor
+from .ir.dtypes import FLOAT64, check_dtype, compute_dtype, is_float
+from .ir.layout import Shape, order_of
+from .ir.node import Argument, Array, Constant, Host, Spec, apply, walk_variables
+from .ir.plan import Expression, Formula, Step
+from .ops.windows import padding_pair, sizes, spatial_shape
+from .passes.fold_constants import evaluate
+from .primitives.elementwise import Elementwise
+from .primitives.gather import Gather
+from .primitives.interpolation import cubic_filter
+from .primitives.resample import Resample
+from .primitives.taps import table_taps
+from .primitives.views import Reshape, base_of
+from .runtime import profiling
+from .runtime.profiling import table
+from .runtime.program import NativeProgram, PlanCache, Program
+from .trace import trees
+from .trace.indexing import axes_of
+from .trace.tracing import Trace, Traced, current, placeholder
+from .trace.ufuncs import SIMPLE_POWERS
+
+__all__ = [  # noqa: RUF022
+    # Arrays and their types
+    "Array", "Traced", "axes_of", "compute_dtype", "host_view", "is_float", "order_of", "place_of",
+    # Tracing
+    "tracing", "placeholder", "before_reshape", "is_argument_view",
+    # Constants
+    "Weight", "constant", "is_known", "known", "NotKnownError",
+    # Operations that have no public form
+    "elementwise", "take_along_axis", "resample", "cubic_filter", "checked_window", "SIMPLE_POWERS",
+    # Running
+    "compile_pure", "compile_into", "TorchPlan", "PlanCache", "forks_postponed",
+    # Profiles and reports
+    "is_profiling", "step_recorder", "table",
+    # The machine and the kernel cache
+    "find_device", "describe_machine", "compile_for", "cache_state", "clear_cache",
+]  # fmt: skip
+
+Run = Callable[[Iterable[Host], Sequence[Host]], None]  # Reads the arguments, and writes into the results.
+
+# Tracing
+
+
+@contextmanager
+def tracing() -> Iterator[Callable[[Any], Traced]]:
+    """`with tracing() as argument: y = f(argument(x), argument(w))` traces `f` on arrays like those.
+
+    An example is a NumPy array, whose strides count, anything else with a shape and a type, or a float.
+    """
+    trace = Trace()
+
+    def argument(like: Any) -> Traced:
+        if isinstance(like, float):
+            return trace.argument(Spec.dense((), FLOAT64), weak=True)
+        if isinstance(like, np.ndarray):
+            return trace.argument(Spec.of(like))
+        return trace.argument(Spec.dense(like.shape, check_dtype(np.dtype(like.dtype), "an argument")))
+
+    with trace.running():
+        yield argument
+
+
+def before_reshape(x: Traced) -> Traced | None:
+    """The array that `x` is a reshape of, if it is one."""
+    return x.with_node(x.node.inputs[0]) if isinstance(x.node.primitive, Reshape) else None
+
+
+def is_argument_view(x: Traced) -> bool:
+    """Whether `x` is an argument or a view of one, and so has no memory of its own."""
+    return isinstance(base_of(x.node).primitive, Argument)
+
+
+# Constants
+
+
+def _current_trace() -> Trace:
+    trace = current.get()
+    assert trace is not None, "constants are made only while a function is traced"
+    return trace
+
+
+class Weight:
+    """An array that nobody will edit. It is not copied, and all traces share it and its packed forms."""
+
+    def __init__(self, array: Host) -> None:
+        self._node = apply(Constant(array))
+
+    def traced(self, beside: Traced | None = None) -> Traced:
+        """As an array of the same trace as `beside`, or of the running one."""
+        return Traced(_current_trace() if beside is None else beside.trace, self._node)
+
+
+def constant(value: Any, dtype: Any = None) -> Array:
+    """A copy of `value` in the running trace. With no axes it is a scalar, which kernels take as a literal.
+
+    A known traced array is computed now, unless it is a plain constant already.
+    """
+    if isinstance(value, Traced):
+        return constant(known(value)) if value.node.inputs else value
+    array = np.asarray(value, dtype)
+    return _current_trace().array(array if array.ndim else array[()])
+
+
+def is_known(x: Traced) -> bool:
+    """Whether it depends on no argument's values, as a weight or a shape does."""
+    return x.node.is_constant
+
+
+def known(x: Traced) -> Host:
+    """The values of a known array, computed by NumPy."""
+    if not is_known(x):
+        raise NotKnownError(x)
+    return evaluate([x.node])[0]
+
+
+class NotKnownError(Exception):
+    """`known` was given an array that depends on an argument."""
+
+    def needed(self, arguments: Mapping[str, Traced]) -> list[str]:
+        """The names of the arguments that it depends on."""
+        sources = set(walk_variables([self.args[0].node]))
+        return [name for name, x in arguments.items() if x.node in sources]
+
+
+# Operations that have no public form
+
+
+def elementwise(name: Literal["erf", "fmod"], x: Traced, *others: Traced) -> Array:
+    """C's function of that name, on floats of one type."""
+    return x.apply(Elementwise(name), *others)
+
+
+def take_along_axis(x: Traced, indices: Traced, axis: int, what: str) -> Array:
+    """`numpy.take_along_axis`. The error for an index out of range calls the indices `what`."""
+    return x.apply(Gather(axis, x.shape[axis], what), indices.astype(np.int64))
+
+
+def resample(x: Traced, tables: Mapping[int, tuple[Host, Host]]) -> Array:
+    """`y[i] = sum over t of x[indices[i, t]] * weights[i, t]`, along each axis with (indices, weights)."""
+    taps = tuple(table_taps(length, *tables[a]) if a in tables else None for a, length in enumerate(x.shape))
+    return x.apply(Resample("sum", taps))
+
+
+def checked_window(shape: Shape, padding: Sequence[Any], odd_first: bool, **named: Any) -> list[Any]:
+    """A window's size, stride, dilation and (before, after) padding, each as a list over the spatial axes.
+
+    `named` holds the first three, under their names in errors. `odd_first` is for "same" padding.
+    """
+    lengths = spatial_shape(shape, "it")
+    size, stride, dilation = (sizes(value, name, len(lengths)) for name, value in named.items())
+    axes = zip(padding, lengths, [(n - 1) * gap for n, gap in zip(size, dilation)], stride)
+    return [size, stride, dilation, [padding_pair(*axis, odd_first) for axis in axes]]
+
+
+# Running
+
+
+def compile_pure(fn: Callable[..., Any]) -> Compiled:
+    """`stridewise.compile` without its checks for edits, since nothing that `fn` closes over can change."""
+    return Compiled(fn, tune=False, reference=False, is_pure=True)
+
+
+def compile_into(fn: Callable[..., Sequence[Any]], arguments: Sequence[Host], results: Sequence[Host]) -> Run:
+    """Compiles `fn` for buffers with these shapes, types and strides, which it then uses with no copy."""
+    started = time.perf_counter()
+    with tracing() as argument:
+        nodes = [y.astype(result.dtype).node for y, result in zip(fn(*map(argument, arguments)), results)]
+    return NativeProgram(nodes, list(map(Spec.of, results)), len(arguments), started).run
+
+
+class TorchPlan:
+    """A tree of traced arrays as one node of PyTorch's autograd: a forward plan and a backward plan.
+
+    `arrays` are like the trace's arguments, and those at the positions `wanted` get gradients. Each plan runs
+    as `wrap(run)`.
+    """
+
+    is_tracked = staticmethod(is_tracked)
+
+    def __init__(
+        self, tree: Any, arrays: Sequence[Host], wanted: Sequence[int], tune: bool, wrap: Callable[[Run], Run]
+    ) -> None:
+        outputs: list[Traced] = []
+        self._structure, self._has_backward, plan = trees.flatten(tree, outputs), bool(wanted), planner(tune)
+        nodes = [y.node for y in outputs]
+        self._passes = ForwardBackward(nodes, arrays, wanted, lambda *args: _Wrapped(plan(*args), wrap))
+
+    @staticmethod
+    def array_of(tensor: Any) -> Host:
+        """A tensor as one of `arrays`. A network brings hundreds to each call, so most take a fast path."""
+        if tensor.is_neg() or not is_plain(array := view_tensor(tensor)):
+            return as_argument(tensor.detach().resolve_neg(), "a tensor")
+        return array
+
+    def run(
+        self, arrays: Sequence[Host], tensors: Mapping[int, Any], private: Container[int], finish: Any
+    ) -> Any:
+        """The tree, as tensors. The arguments are those of `interop.torch_autograd.run`."""
+        if self._has_backward:
+            from .interop import torch_autograd  # It imports torch.
+
+            results = torch_autograd.run(self._passes, arrays, tensors, private, finish)
+        else:
+            finish(results := list(map(TORCH.wrap, self._passes.forward(arrays, TORCH)[0])))
+        return trees.unflatten(self._structure, iter(results))
+
+
+class _Wrapped(Program):
+    def __init__(self, program: Program, wrap: Callable[[Run], Run]) -> None:
+        super().__init__(program.specs)
+        self.run = wrap(program.run)  # type: ignore[assignment, method-assign]
+
+
+# Profiles and reports
+
+
+def is_profiling() -> bool:
+    return bool(profiling.active)
+
+
+def step_recorder(name: str, shape: Shape, library: str) -> Callable[[float, float], None]:
+    """Gives `record(start, end)`, which adds one call of another library's step to the open profiles."""
+    record = profiling.recorder(
+        [Step(None, None, (), Expression(Formula((), ()), ()), shape, name, library, 0)]
+    )
+    return lambda start, end: record(0, start, end)
+
+
+# The machine and the kernel cache. Only the command uses the CPU back end and the cache, so they load late.
+
+
+def find_device(device: str) -> str | None:
+    """The full name of the GPU that "cuda", say, stands for, or None for "cpu". A missing device raises."""
+    return found.name if (found := devices.find(device)) else None
+
+
+def describe_machine() -> tuple[dict[str, str], dict[str, str]]:
+    """Facts about the CPU by title, and for each kind of GPU its model or why there is none."""
+    from .backends import cpu
+
+    gpus = {}
+    for name in vendors.NAMES:
+        try:
+            status = vendors.default(name).properties.name
+        except DeviceError as error:
+            status = f"unavailable, as {error}"
+        gpus[name] = ". ".join(filter(None, (status, vendors.CAVEATS.get(name))))
+    return cpu.describe(), gpus
+
+
+def compile_for(instruction_set: str | None) -> str:
+    """Compiles for that instruction set from now on, even if this CPU lacks it, and returns its name."""
+    from .backends.cpu import isa
+
+    isa.assume(instruction_set or isa.current().name)
+    return isa.current().name
+
+
+class CacheState(NamedTuple):
+    folder: str
+    files: int
+    bytes: int
+    tuning_records: int
+    compiled: int  # Kernels that this process has compiled,
+    loaded: int  # and that it has loaded from the folder.
+
+
+def cache_state() -> CacheState:
+    from .backends import cache
+    from .runtime import records
+
+    return CacheState(str(cache.folder()), *cache.usage(), records.count(), *cache.counts())
+
+
+def clear_cache() -> int:
+    """Removes the compiled kernels and the tuning records, and returns how many files that was."""
+    from .backends import cache
+    from .runtime import records
+
+    return cache.clear() + records.clear()
