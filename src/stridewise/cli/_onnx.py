@@ -18,15 +18,13 @@ def random_inputs(session: Session, shapes: Sequence[NamedShape]) -> dict[str, n
     if unknown := [name for name in given if name not in names]:
         raise ValueError(f"the model has no input {unknown[0]!r}: it takes {names}")
     for port in ports:
-        declared = [None, None] if port.shape is None else port.shape
-        if port.name not in given and not all(isinstance(length, int) for length in declared[1:]):
-            raise ValueError(
-                f"input {port.name!r} has the open shape {port.shape}: pass --shape {port.name}=N,..."
-            )
-        shape = given.get(port.name) or tuple(n if isinstance(n, int) else 1 for n in declared)
+        name, declared = port.name, [None, None] if port.shape is None else port.shape
+        if name not in given and not all(isinstance(length, int) for length in declared[1:]):
+            raise ValueError(f"input {name!r} has the open shape {port.shape}: pass --shape {name}=N,...")
+        shape = given.get(name) or tuple(n if isinstance(n, int) else 1 for n in declared)
         assert port.dtype is not None, "only an output may have no type"
         values = rng.standard_normal(shape, np.float32) if is_float(port.dtype) else np.zeros(shape, bool)
-        inputs[port.name] = np.asarray(values, port.dtype)
+        inputs[name] = np.asarray(values, port.dtype)
     return inputs
 
 

@@ -38,10 +38,7 @@ def checked(check: Callable[..., None]) -> Callable[[Callable[P, Array]], Callab
 
 
 def check_fits_memory(x: Array, lengths: Sequence[int], name: str) -> None:
-    """For a result like `x` with those spatial lengths.
-
-    Planning checks too late for a formula's own tables.
-    """
+    """For a result like `x` with those spatial lengths. The planner's check comes after tables are built."""
     shape = (*x.shape[:2], *lengths)
     size = math.prod(max(n, 1) for n in shape) * x.dtype.itemsize
     if size > 1 << 30 and size > backend_of(x.trace.device).memory_bytes:

@@ -227,10 +227,8 @@ def _shape(value: Any, name: str) -> Shape:
 
 def _check_divides(groups: int, count: int, what: str) -> None:
     if count % groups:
-        divisor = math.gcd(groups, count)
-        raise ShapeError(
-            f"groups={groups} does not divide the {count} {what}: use a divisor, such as {divisor}"
-        )
+        remedy = f"use a divisor, such as {math.gcd(groups, count)}"
+        raise ShapeError(f"groups={groups} does not divide the {count} {what}: {remedy}")
 
 
 def _check_weight(name: str, x: Shape, weight: Shape, groups: int) -> None:

@@ -69,7 +69,7 @@ def _formula(expression: Any, symbols: list[Any], axes: tuple[int | None, ...]) 
     return size
 
 
-def blank(shape: tuple[int, ...], order: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+def blank(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty_permuted(shape, order, dtype=dtype, device="cpu")
 
 

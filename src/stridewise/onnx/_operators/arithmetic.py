@@ -9,7 +9,6 @@ import numpy as np
 
 from stridewise import frontend
 from stridewise.frontend import Array, compute_dtype, constant, elementwise, is_float, is_known, known
-from stridewise.onnx._graph import Node
 from stridewise.onnx._operators.table import Flag, operator
 from stridewise.onnx._values import as_scalar
 
@@ -42,9 +41,14 @@ for _name, _ufunc in _UFUNCS.items():
     _enter_ufunc(_name, _ufunc)
 
 
-@operator("Max", "Min")
-def extreme(*inputs: Array, node: Node) -> Array:
-    return functools.reduce(np.maximum if node.operator == "Max" else np.minimum, _operands(*inputs))
+@operator("Max")
+def maximum(*inputs: Array) -> Array:
+    return functools.reduce(np.maximum, _operands(*inputs))
+
+
+@operator("Min")
+def minimum(*inputs: Array) -> Array:
+    return functools.reduce(np.minimum, _operands(*inputs))
 
 
 @operator("Sum", widens=True)

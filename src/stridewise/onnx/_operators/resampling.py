@@ -115,10 +115,9 @@ def _resized(x: Array, axes: dict[int, _Axis], how: _Filter) -> Array:
     if not x.size:
         raise ShapeError(f"it cannot fill shape {shape} from an empty input")
     tables = {a: how.table(axis) for a, axis in axes.items() if axis != _Axis(axis.length, axis.length, 1)}
-    if how.mode == "nearest" and not is_float(x.dtype):
+    if not tables or (how.mode == "nearest" and not is_float(x.dtype)):
         for a, (indices, _) in tables.items():
             x = sw.take(x, indices.ravel(), a)
-    if not tables or (how.mode == "nearest" and not is_float(x.dtype)):
         return x
     if is_float(x.dtype):
         return resample(x.astype(compute_dtype(x.dtype)), tables).astype(x.dtype)
@@ -130,9 +129,7 @@ def _scaled_axes(lengths: list[int], scales: Any) -> list[tuple[int, float]]:
     """The new length and the scale of each axis. The product is rounded to float32, as the scale was."""
     factors = np.asarray(scales, np.float32).ravel()
     if len(factors) != len(lengths) or not (np.isfinite(factors) & (factors > 0)).all():
-        raise ShapeError(
-            f"its scales {factors.tolist()} must be positive, one for each of {len(lengths)} axes"
-        )
+        raise ShapeError(f"its scales {factors.tolist()} must be {len(lengths)} positive numbers")
     return [(n if factor == 1 else int(factor * n), float(factor)) for n, factor in zip(lengths, factors)]
 
 
