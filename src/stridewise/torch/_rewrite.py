@@ -70,7 +70,7 @@ def _formula(expression: Any, symbols: list[Any], axes: tuple[int | None, ...]) 
 
 
 def blank(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty_permuted(shape, order, dtype=dtype, device="cpu")
+    return torch.empty_permuted(shape, tuple(order), dtype=dtype, device="cpu")
 
 
 def dropout_mask(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, p: float) -> torch.Tensor:
