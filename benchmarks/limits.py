@@ -14,7 +14,7 @@ from stridewise.backends.cpu import isa
 from stridewise.backends.cpu.runtime import jit
 from stridewise.lang.builder import Builder
 from stridewise.lang.memory import Pointer
-from stridewise.lang.program import INDEX, Program
+from stridewise.lang.program import INDEX, Function
 
 # Two units with a latency of 4 or 5 cycles need 10 independent sums, and NEON's four need 16.
 # Half the registers and 4 more is 12 or 20, which leaves room for the factor.
@@ -24,7 +24,7 @@ STEPS_A_CALL = 200_000
 BYTES_A_CALL = 16 << 20
 
 
-def multiply_adds(element: str, lanes: int) -> Program:
+def multiply_adds(element: str, lanes: int) -> Function:
     """Adds the square of `vectors[0]` to each later vector, `steps` times over, all in registers."""
     k = Builder()
     vectors, steps = Pointer(k.parameter(), element), k.parameter(INDEX)

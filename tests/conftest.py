@@ -77,9 +77,8 @@ def rng(request):
 
 @pytest.fixture(autouse=True)
 def _quick_compiler(monkeypatch, request):
-    if "stridewise.backends.gpu.drivers.opencl" in sys.modules and not request.node.get_closest_marker(
-        "large"
-    ):
+    uses_opencl = "stridewise.backends.gpu.drivers.opencl" in sys.modules
+    if uses_opencl and not request.node.get_closest_marker("large"):
         pocl.hurry(monkeypatch)
 
 
@@ -99,9 +98,9 @@ def poison(monkeypatch, request):
     borrow, allocate, recycled_bytes = arenas.borrow, Program.allocate, recycling.recycled_bytes
 
     def poisoned_arena(size):
-        arena, shelf = borrow(size)
+        arena, free_list = borrow(size)
         arena[:size] = 0xFF
-        return arena, shelf
+        return arena, free_list
 
     def poisoned_results(program, count=None):
         results = allocate(program, count)

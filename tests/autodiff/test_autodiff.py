@@ -270,7 +270,7 @@ def test_a_pullback_does_not_repeat_a_product(rng):
     assert sum(step.calls for step in profile.steps if "matmul" in step.name) == 1
 
 
-def test_the_gradient_of_a_mean_is_never_spread_out_in_memory(rng):
+def test_the_gradient_of_a_mean_is_never_broadcast_in_memory(rng):
     x = normal(rng, (2, 16, 50, 50), layout="last")
     assert "0.00 MB of constants" in sw.compile(sw.grad(lambda x: (1 - np.tanh(x) * 2).mean())).explain(x)
     names = steps(sw.grad(lambda x: squares(sw.relu(x).mean((2, 3)))), x)

@@ -14,8 +14,8 @@ pytestmark = pytest.mark.cpu
 @pytest.fixture
 def scratch(rng, monkeypatch):
     """Often so small that a small case is cut into pieces and blocks."""
-    monkeypatch.setattr(fft, "_MOST_CELLS", pick(rng, 64, 256, fft._MOST_CELLS))
-    monkeypatch.setattr(fft, "_BATCH_CELLS", min(fft._BATCH_CELLS, fft._MOST_CELLS))
+    monkeypatch.setattr(fft, "_MOST_ELEMENTS", pick(rng, 64, 256, fft._MOST_ELEMENTS))
+    monkeypatch.setattr(fft, "_BATCH_ELEMENTS", min(fft._BATCH_ELEMENTS, fft._MOST_ELEMENTS))
 
 
 def draw_case(rng):
@@ -116,7 +116,7 @@ def test_scratch_is_bounded(x, w):
     assert np.isposinf(y[..., -1]).all()
 
 
-def test_it_is_offered_for_any_window_but_one_tap_or_a_vast_dilation():
+def test_it_is_offered_for_any_window_but_one_tap_or_a_huge_dilation():
     x = np.zeros((1, 1, 8), np.float32)
     assert "fft" in sw.conv_algorithms(x, x[..., :2])
     assert "fft" not in sw.conv_algorithms(x, x[..., :1])

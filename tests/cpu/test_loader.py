@@ -36,8 +36,8 @@ TABLES = """
         %letter = getelementptr i8, ptr @odd, i64 %at
         %byte = load i8, ptr %letter
         %code = uitofp i8 %byte to double
-        %cell = getelementptr double, ptr @table, i64 %at
-        %factor = load double, ptr %cell
+        %entry = getelementptr double, ptr @table, i64 %at
+        %factor = load double, ptr %entry
         %product = fmul double %code, %factor
         %y = fadd double %product, 0.25
         ret double %y
@@ -50,7 +50,7 @@ def compiled(text):
 
 @needs_real_cpu
 def test_cached_kernels_need_no_llvm_and_give_what_its_loader_does(tmp_path):
-    unlinked = "\n    from stridewise.backends.cpu import loader; loader._link = lambda code: None"
+    unlinked = "\n    from stridewise.backends.cpu.runtime import loader; loader._link = lambda code: None"
     cold, warm, by_llvm = (
         run_python(before + NETWORK, STRIDEWISE_CACHE_DIR=tmp_path).stdout.split()
         for before in ("", "", unlinked)
@@ -75,8 +75,8 @@ def test_linked_code_finds_its_constants_and_cannot_be_written():
     [
         """declare double @llvm.sin.f64(double)
         define double @f(double %x) nounwind { %y = call double @llvm.sin.f64(double %x) ret double %y }""",
-        """@cell = private global i64 1
-        define void @f(i64 %x) nounwind { store i64 %x, ptr @cell ret void }""",
+        """@variable = private global i64 1
+        define void @f(i64 %x) nounwind { store i64 %x, ptr @variable ret void }""",
         "define void @g() nounwind { ret void } define void @f() nounwind { ret void }",
     ],
     ids=["a helper", "a variable", "two functions"],

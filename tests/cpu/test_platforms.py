@@ -103,9 +103,9 @@ def test_a_windows_object_with_a_large_frame_loads_and_runs():
     """Its fourth argument arrives in rcx, which the stack probe borrows."""
     text = """define x86_64_sysvcc i64 @large_frame(i64 %at, i64 %b, i64 %c, i64 %value) nounwind {
         %frame = alloca [5000 x i64]
-        %cell = getelementptr i64, ptr %frame, i64 %at
-        store volatile i64 %value, ptr %cell
-        %again = load volatile i64, ptr %cell
+        %slot = getelementptr i64, ptr %frame, i64 %at
+        store volatile i64 %value, ptr %slot
+        %again = load volatile i64, ptr %slot
         ret i64 %again
     }"""
     code = emit(text, WINDOWS, "generic")

@@ -69,8 +69,8 @@ def test_efficientnet_has_no_step_for_padding_reshaping_a_norm_or_an_activation(
     """Its 81 convolutions and its head are a step each. The only others are the stages of its means."""
     network = models.load("efficientnet_b0", "random", device="opencl")
     rows = network.explain(network.preprocess(CAT)).splitlines()[1:-1]
-    anchors = Counter(next(iter(re.findall(r"\b(conv|matmul|sum)\b", row)), row) for row in rows)
-    assert anchors == {"conv": 81, "matmul": 1, "sum": anchors["sum"]}
+    main_ops = Counter(next(iter(re.findall(r"\b(conv|matmul|sum)\b", row)), row) for row in rows)
+    assert main_ops == {"conv": 81, "matmul": 1, "sum": main_ops["sum"]}
 
 
 def assert_trains_as_on_the_cpu(network, images):

@@ -1,7 +1,6 @@
 """Real pyopencl arrays through the public interface. `pytest --device opencl` covers the kernels in depth."""
 
 import gc
-import inspect
 import os
 import re
 import time
@@ -13,7 +12,7 @@ import devices
 import ml_dtypes
 import numpy as np
 import pytest
-from common import LAYOUTS, assert_close, assert_is_result, normal, run_python
+from common import LAYOUTS, OPERATIONS, assert_close, assert_is_result, normal, run_python
 from oracle import pulled_back
 from terms import term_sizes
 
@@ -70,11 +69,6 @@ CALLS = {
     "cross_entropy": (ROWS, np.array([1, 7]), {"label_smoothing": 0.1}),
     "prelu": (X, GAINS, {}),
 }
-OPERATIONS = [
-    name
-    for name in sw.__all__
-    if inspect.isfunction(f := getattr(sw, name)) and ".ops." in f.__module__ and name != "conv_algorithms"
-]
 
 
 @pytest.fixture
@@ -268,7 +262,7 @@ def test_64_bit_indices(other_queue, monkeypatch, name):
     ("group_size", "layout"), [(256, "last"), pytest.param(64, "first", marks=pytest.mark.slow)]
 )
 def test_a_small_gpu_takes_the_largest_tiles(rng, other_queue, group_size, layout):
-    """With an H100's schedules, only a vast convolution would."""
+    """With an H100's schedules, only a huge convolution would."""
     opencl.driver_of(other_queue).properties = devices.H100._replace(group_size=group_size, items_to_fill=2)
     x, w = normal(rng, (2, 17, 11, 11), layout=layout), normal(rng, (61, 17, 2, 3))
     y = sw.conv(*on(other_queue, (x, w)), padding="same")
@@ -276,7 +270,7 @@ def test_a_small_gpu_takes_the_largest_tiles(rng, other_queue, group_size, layou
 
 
 @pytest.mark.slow
-def test_cells_that_lie_over_2_to_the_31_apart(queue):
+def test_elements_that_lie_over_2_to_the_31_apart(queue):
     if queue.device.max_mem_alloc_size <= 2**31 + 8:
         pytest.skip("the device has no buffer that large")
     memory = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 2**31 + 8)

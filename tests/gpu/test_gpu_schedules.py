@@ -18,9 +18,9 @@ pytestmark = pytest.mark.cpu
 require(gpu_compilers.missing())
 
 UNITS = 132
-# Neighbouring items on neighbouring cells score 1, and on cells far apart 8. A window with a stride of 3
-# reads every third cell in one request and the others in the next, and one phase of a transposed convolution
-# writes every second. A quarter more is for rows that do not start on a sector.
+# Neighbouring items on neighbouring elements score 1, and on elements far apart 8. A window with a stride
+# of 3 reads every third element in one request and the others in the next, and one phase of a transposed
+# convolution writes every second. A quarter more is for rows that do not start on a sector.
 MOST_WASTE = {"load": 3.25, "store": 2.25}
 
 planned = functools.cache(lambda name: h100.WORKLOADS[name]())

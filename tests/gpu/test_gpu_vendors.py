@@ -33,11 +33,11 @@ KINDS = {
     "resample",
     "gather",
     "scatter",
-    "blend",
+    "sample",
 }
 
 
-def every_kind(x, w, depthwise, indices, grid, half, double, vast):
+def every_kind(x, w, depthwise, indices, grid, half, double, huge):
     return (
         sw.conv(x, w, padding=1, activation="gelu"),
         sw.conv(x, depthwise, groups=16, dilation=2, activation="silu"),
@@ -48,13 +48,13 @@ def every_kind(x, w, depthwise, indices, grid, half, double, vast):
         sw.grid_sample(x, grid),
         sw.dropout(half + half.T, 0.5, seed=1).astype(ml_dtypes.bfloat16),
         sw.logsumexp(np.sqrt(double)),
-        vast.sum(axis=0),
+        huge.sum(axis=0),
     )
 
 
 @functools.cache
 def sample():
-    x, vast = (
+    x, huge = (
         h100.blank((2, 16, 16, 16)),
         np.lib.stride_tricks.as_strided(np.float32([0]), (3, 9), (1 << 33, 4)),
     )
@@ -67,7 +67,7 @@ def sample():
         (9, 70): "f8",
     }
     arrays = (np.empty(shape, dtype) for shape, dtype in shapes.items())
-    launches = [launch for _, launch in h100.launches(every_kind, x, *arrays, vast)]
+    launches = [launch for _, launch in h100.launches(every_kind, x, *arrays, huge)]
     assert {launch.kernel.__name__ for launch in launches} >= KINDS
     assert {launch.index.bits for launch in launches} == {32, 64}
     return launches
@@ -120,7 +120,7 @@ def test_nvrtc_serves_newer_gpus_and_says_what_it_cannot_do():
 def test_what_is_missing_is_named():
     code = """
     import sys
-    from stridewise.backends.gpu import hip
+    from stridewise.backends.gpu.drivers import hip
     from stridewise.graph.devices import why_not
 
     hip._DRIVER_FILES = ()

@@ -12,7 +12,7 @@ import devices
 import pytest
 from common import ROOT
 
-from stridewise.backends.gpu import kernels
+from stridewise.backends import gpu
 from stridewise.graph.devices import why_not
 
 devices.require(why_not("opencl") if shutil.which("oclgrind") else "oclgrind is not installed")
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.cpu
 # It edits each kernel's text after the cache, so nothing that is planted is kept.
 PROGRAM = """
 import oclgrind_set, re
-from stridewise.backends.gpu import opencl
+from stridewise.backends.gpu.drivers import opencl
 text = opencl._text
 opencl._text = lambda source: re.sub({pattern!r}, {replacement!r}, text(source))
 oclgrind_set.main(*{arguments!r})
@@ -30,7 +30,7 @@ oclgrind_set.main(*{arguments!r})
 
 
 def check(*arguments, pattern="", replacement=""):
-    """Runs tests/support/oclgrind_set.py, fails on any report, and gives the names of the kernels that ran."""
+    """Runs support/oclgrind_set.py, fails on any report, and gives the names of the kernels that ran."""
     program = PROGRAM.format(pattern=pattern, replacement=replacement, arguments=arguments)
     # Optimised, a stray read may vanish, and the code may hold operations that Oclgrind does not know.
     options = "--data-races", "--uniform-writes", "--max-errors", "5", "--build-options", "-cl-opt-disable"
@@ -49,7 +49,8 @@ def check(*arguments, pattern="", replacement=""):
 
 
 def every_kernel():
-    for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."):
+    modules = pkgutil.walk_packages(gpu.__path__, f"{gpu.__name__}.")
+    for module in (module for module in modules if module.name.endswith(".kernel")):
         for name, function in inspect.getmembers(importlib.import_module(module.name), inspect.isfunction):
             if not name.startswith("_") and [*inspect.signature(function).parameters][:2] == ["k", "item"]:
                 yield name
@@ -65,7 +66,7 @@ def test_vector_kernels_are_clean():
 
 def test_an_item_too_many_fails_the_check():
     with pytest.raises(AssertionError, match="Invalid write of size 4 at global memory"):
-        check("h100", "map", pattern=r"(const bool r\d+ = r\d+) <", replacement=r"\1 <=")
+        check("h100", "elementwise", pattern=r"(const bool r\d+ = r\d+) <", replacement=r"\1 <=")
 
 
 def test_a_missing_barrier_fails_the_check():

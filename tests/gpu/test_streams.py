@@ -318,8 +318,8 @@ def test_cudnn_takes_all_groups_in_one_call(with_cudnn, shim, rng, x_shape, w_sh
 @pytest.mark.cuda
 def test_cudnn_is_given_aligned_memory_on_the_current_stream(with_cudnn, x_and_w):
     def unaligned(array):
-        room = with_cudnn.put(np.append(np.float32(0), array))
-        return with_cudnn.type(array.shape, array.dtype, room.data + 4, array.strides)
+        longer = with_cudnn.put(np.append(np.float32(0), array))
+        return with_cudnn.type(array.shape, array.dtype, longer.data + 4, array.strides)
 
     want = reference(sw.conv, *x_and_w)
     with with_cudnn.stream():

@@ -214,7 +214,7 @@ def test_a_scratch_array_may_be_edited_during_a_trace():
     def fn(x):
         scratch = np.zeros(100)
         for i in range(3):
-            scratch[1] += 10**i  # A cell that a sample of the array would miss.
+            scratch[1] += 10**i  # An element that a sample of the array would miss.
             x = x + scratch
         return x
 

@@ -87,8 +87,8 @@ def test_an_inner_gradient_may_have_its_argument_edited_afterwards():
 
 @pytest.mark.cpu
 def test_an_array_is_copied_once_however_often_it_is_used_and_never_expanded():
-    table, spread = np.ones(100_000), np.broadcast_to(np.arange(100.0)[::-1], (10_000, 100))
-    gradient = sw.grad(lambda s: sum((s * table).sum() for _ in range(20)) + (s * spread).sum())
+    table, broadcast = np.ones(100_000), np.broadcast_to(np.arange(100.0)[::-1], (10_000, 100))
+    gradient = sw.grad(lambda s: sum((s * table).sum() for _ in range(20)) + (s * broadcast).sum())
     gradient(1.0)
     tracemalloc.start()
     result = gradient(2.0)

@@ -97,6 +97,14 @@ def test_the_winner_is_remembered_on_disk_and_in_memory(clock):
     assert clock.runs == []
 
 
+def test_a_record_is_of_version_2_and_names_no_class(tmp_path):
+    sw.conv_grad_input(sw.conv(X, W, algorithm="fastest"), W, X.shape, algorithm="fastest")
+    texts = [file.read_text() for file in tmp_path.glob("*.v2.tuning")]
+    written = sorted((record["version"], record["call"]["operation"]) for record in map(json.loads, texts))
+    assert (written, records.count()) == ([(2, "conv"), (2, "conv_grad_input")], 2)
+    assert all(text.islower() for text in texts)  # The name of any class has a capital.
+
+
 def test_each_call_and_device_has_its_own_record(rng, monkeypatch):
     tuned()
     tuned(padding=1)

@@ -78,7 +78,7 @@ CASES = {
 
 
 def gradients(fn, count):
-    """The square makes the gradient of the result differ from cell to cell."""
+    """The square makes the gradient of the result differ from element to element."""
     return jax.value_and_grad(lambda *args: jnp.square(fn(*args) + 1).sum(), tuple(range(count)))
 
 

@@ -24,7 +24,7 @@ OPERATOR_CASES, EXPANDED_CASES = 917, 487
 
 # These ask for what docs/onnx.md lists as missing, and must be refused.
 REFUSED = re.compile(r"test_(training_dropout|scatternd_.*(add|multiply|max|min|mean))")
-# This one divides by the cells that ceil_mode lets a window overhang. ONNX Runtime and PyTorch do not.
+# This one divides by the elements that ceil_mode lets a window overhang. ONNX Runtime and PyTorch do not.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 # Spelled out as they are, these round by more than their tolerance: to 0, or at each step in float16.
 INEXACT = re.compile(r"test_(logsoftmax_small_log.*_expanded(_ver18)?|attention_4d_causal_fp16_expanded)$")

@@ -57,14 +57,14 @@ def test_an_empty_name_or_tensor_of_scales_is_absent(opset, inputs):
         (18, "y = GroupNormalization<num_groups = 2>(x, pair, pair)"),
         (17, "y = GlobalLpPool<p = 3>(x)"),
         (17, "y = LRN<size = 9, alpha = 0.5>(x)"),
-        (17, "y = Gather<axis = 2>(x, cells)"),
+        (17, "y = Gather<axis = 2>(x, indices)"),
         (17, 'y = Einsum<equation = "bhij,bhkj->bikh">(x, x)'),
         (17, "a = Mul(x, thousand)  b = Sin(a)  c = Cos(a)  y = Concat<axis = 0>(b, c)"),
     ],
 )
 def test_single_operators(rng, opset, nodes):
     weights = {"growing": f32([1, 1, 2, 1.5]), "mixed": f32([1, 1, 0.6, 2.5]), "pair": f32([0.5, 2])}
-    proto = of_x(nodes, opset, cells=[[0, -3], [4, 1]], thousand=f32(1000), **weights)
+    proto = of_x(nodes, opset, indices=[[0, -3], [4, 1]], thousand=f32(1000), **weights)
     assert_matches_oracle(proto, x=floats(rng, 2, 4, 5, 6))
 
 

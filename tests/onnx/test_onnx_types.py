@@ -217,7 +217,7 @@ def test_threads_make_the_first_calls_at_once():
     from concurrent.futures import ThreadPoolExecutor
     import onnx.parser, stridewise.onnx
     data = onnx.parser.parse_model('''<ir_version: 9, opset_import: ["": 17]>
-        graph (float[4] x) => (float[3] y) <int64[3] cells = {3, 0, 1}> { y = Gather(x, cells) }
+        graph (float[4] x) => (float[3] y) <int64[3] indices = {3, 0, 1}> { y = Gather(x, indices) }
     ''').SerializeToString()
     barrier = threading.Barrier(8)
     def first_call(_):

@@ -182,7 +182,7 @@ def test_bad_arguments_name_their_cause():
         (lambda: sw.conv(x, w, algorithm="winograd"), "'winograd' cannot run this call.*direct"),
         (lambda: sw.conv_transpose(x, np.ones((3, 2, 3))), r"needs \(2, outputs // groups"),
         (lambda: sw.conv_transpose(x, w, stride=2, output_padding=2), "less than stride 2"),
-        (lambda: sw.conv_transpose(x, w, padding=5), "removes all 10 cells"),
+        (lambda: sw.conv_transpose(x, w, padding=5), r"removes all 10 \w+"),
         (lambda: sw.conv_grad_input(x, w, (1, 2, 8)), r"dy has shape \(1, 2, 8\).*has \(1, 2, 6\)"),
         (lambda: sw.conv_grad_weight(x, x, (2, 2, 3)), "dy has shape"),
     ):
@@ -259,7 +259,7 @@ def test_a_pointwise_convolution_of_one_column_of_a_wider_image(rng):
 
 @pytest.mark.parametrize("step", [2, 3, 4, 5])
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_strided_vectors_end_at_their_last_cell(step, dtype):
+def test_strided_vectors_end_at_their_last_element(step, dtype):
     x = guarded((31 * step + 1,), dtype, at_end=True)
     x[:] = np.arange(len(x))
     assert sw.relu(x[::step]).tolist() == list(range(0, len(x), step))
@@ -285,10 +285,10 @@ def test_a_weight_gradient_over_long_inner_axes_stays_accurate(x):
 
 
 @pytest.mark.draws(12)
-def test_sums_that_are_cut_up_keep_their_values(rng, monkeypatch):
+def test_split_sums_keep_their_values(rng, monkeypatch):
     monkeypatch.setattr(long_sums, "_MOST_TERMS", 40)
     monkeypatch.setattr(gemm_gradient, "_MOST_PARTIAL_BYTES", 1 << 17)
-    monkeypatch.setattr(gemm_gradient, "FAR_BYTES", 2048)
+    monkeypatch.setattr(gemm_gradient, "L2_BYTES", 2048)
     check_with_gradients(rng, *draw_case(rng, pick(rng, "dense", "wide groups", "depthwise")))
 
 
@@ -297,13 +297,13 @@ def test_a_result_that_no_memory_holds_is_refused_at_once():
         sw.conv(np.ones((1, 1, 4, 4)), np.ones((1, 1, 3, 3)), padding=10**9)
 
 
-def test_a_vast_dilation_pads_nothing_in_memory():
+def test_a_huge_dilation_pads_nothing_in_memory():
     y = sw.conv(np.ones((1, 3, 4, 4)), np.ones((8, 3, 3, 3)), padding="same", dilation=10**5)
     assert (y == 3).all()
 
 
 @pytest.mark.draws(10)
-def test_a_pointwise_weight_gradient_computes_its_wider_input_as_it_loads(rng, on_cpu):
+def test_a_pointwise_weight_gradient_computes_its_wider_input_in_its_prologue(rng, on_cpu):
     channels = rng.permutation([pick(rng, 2, 9, 24, 40), pick(rng, 41, 64, 150, 400)]).tolist()
     images, spatial = pick(rng, 1, 2, 5), [pick(rng, 2, 7, 23) for _ in range(pick(rng, 1, 2))]
     stride, dtype = pick(rng, 1, 1, 2), pick(rng, np.float32, np.float64)

@@ -50,7 +50,7 @@ def test_a_cubic_volume_is_the_product_of_its_axes(rng):
 
 @pytest.mark.parametrize("align_corners", [False, True])
 @pytest.mark.parametrize("padding_mode", BORDERS)
-def test_cell_centres_edges_and_a_single_cell_go_as_in_pytorch(rng, padding_mode, align_corners):
+def test_pixel_centres_edges_and_a_single_pixel_go_as_in_pytorch(rng, padding_mode, align_corners):
     """Ties in rounding, and the kinks of the gradient."""
     points = np.arange(-3, 3.1, 0.125)
     grid = np.stack([points, points[::-1]], -1)[None, None]

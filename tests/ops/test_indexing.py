@@ -1,4 +1,4 @@
-"""Operations that move cells, against NumPy: `pad`, `take`, joining and splitting."""
+"""Operations that move elements, against NumPy: `pad`, `take`, joining and splitting."""
 
 from functools import partial
 
@@ -18,7 +18,7 @@ def draw_array(rng):
 
 
 def assert_moves_as_numpy(rng, ours, theirs, x):
-    """Moving the cells' numbers tells where each gradient must return to."""
+    """Moving the elements' numbers tells where each gradient must return to."""
     want = theirs(x)
     np.testing.assert_array_equal(ours(x), want, strict=True)
     np.testing.assert_array_equal(assert_matches_reference(ours, x), want, strict=True)
@@ -72,7 +72,7 @@ def test_padding_folds_into_the_next_window(rng, name):
 @pytest.mark.parametrize(
     ("name", "mode"), [("avg_pool", "reflect"), ("avg_pool", "wrap"), ("max_pool", "edge")]
 )
-def test_a_border_that_repeats_cells_folds_into_pooling(rng, name, mode):
+def test_a_border_that_repeats_elements_folds_into_pooling(rng, name, mode):
     def fn(x):
         return AFTER_PADDING[name][1](sw.pad(x, [(0, 0), (0, 0), (4, 1), (2, 1)], mode))
 
@@ -112,7 +112,7 @@ def test_folding_changes_no_value_and_no_gradient(rng):
     assert_gives((y, *unpad(gradient)), sw.compile(pulled_back(lambda x: operation(pad(x)))), dy, x)
 
 
-def test_the_indices_of_a_maximum_count_the_cells_that_pad_added():
+def test_the_indices_of_a_maximum_count_the_elements_that_pad_added():
     def fn(x):
         return sw.max_pool(
             sw.pad(x, [(0, 0), (0, 0), (1, 1)], constant_values=-np.inf), 2, return_indices=True

@@ -28,9 +28,9 @@ def from_keras(row, array):
 
 
 @pytest.mark.parametrize("row", range(5))
-def test_each_name_of_a_border_gives_the_cells_shown(row):
-    (cells,), ours, pytorchs, (scipys,), *_ = map(code_in, [r for r in ROWS if "1 2 3" in r[0]][1 + row])
-    x, want = np.array([1.0, 2, 3]), list(map(float, cells.split()))
+def test_each_name_of_a_border_gives_the_values_shown(row):
+    (shown,), ours, pytorchs, (scipys,), *_ = map(code_in, [r for r in ROWS if "1 2 3" in r[0]][1 + row])
+    x, want = np.array([1.0, 2, 3]), list(map(float, shown.split()))
     for mode in ours:
         assert sw.pad(x, [(2, 2)], mode).tolist() == want
     for mode in pytorchs:

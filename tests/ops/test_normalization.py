@@ -81,7 +81,7 @@ def test_statistics_stay_accurate_far_from_zero_and_nan_stays_in_its_group(rng, 
 
 
 @pytest.mark.parametrize("name", NORMS)
-def test_an_outlier_in_the_first_cell_costs_the_others_no_accuracy(rng, name):
+def test_an_outlier_in_the_first_element_costs_the_others_no_accuracy(rng, name):
     x = normal(rng, (3, 4, 70, 90))
     x[:, :, 0, 0] = 300
     moved = x[..., ::-1]  # Where the outlier is not first, and so cannot be taken for a term of the others.

@@ -76,7 +76,7 @@ def test_bad_arguments_name_their_cause():
         sw.max_pool(x, 2, padding=2)
     with pytest.raises(ValueError, match="kernel_size must be at least 1, not 0"):
         sw.avg_pool(x, 0)
-    with pytest.raises(sw.ShapeError, match=r"window of 9 cells.*length 8"):
+    with pytest.raises(sw.ShapeError, match=r"window of 9 \w+.*length 8"):
         sw.avg_pool(x, 9)
 
 
@@ -101,7 +101,7 @@ def test_max_pools_indices_and_both_gradients_match_pytorch(rng):
     assert_gives(want, lambda x, dy: sw.vjp(both, x)[1](dy), x, dy)
 
 
-def test_the_index_of_minus_infinity_is_the_first_cell_and_never_padding():
+def test_the_index_of_minus_infinity_is_the_first_element_and_never_padding():
     _, indices = sw.max_pool(np.full((1, 1, 4, 4), -np.inf), 3, padding=1, return_indices=True)
     assert indices.tolist() == [[[[0, 2], [8, 10]]]]
 
@@ -190,12 +190,12 @@ def test_impossible_norms_and_sizes_are_named(call, message):
         call(np.ones((1, 1, 8, 8)))
 
 
-def test_a_window_of_millions_of_cells_does_not_drift():
+def test_a_window_of_millions_of_elements_does_not_drift():
     y = sw.adaptive_avg_pool(np.full((1, 1, 2_000_001), 0.1, np.float32), 2)
     assert_close(y, [[[0.1, 0.1]]], sizes=DRIFT * 0.1)
 
 
-def test_a_cell_that_an_edge_repeats_gets_each_windows_gradient_once():
+def test_an_element_that_an_edge_repeats_gets_each_windows_gradient_once():
     x = np.random.default_rng(0).standard_normal((2, 8, 8, 16), np.float32).transpose(0, 3, 1, 2)
     widths = [(0, 0), (0, 0), (1, 1), (1, 1)]
     gradient = sw.grad(lambda x: sw.max_pool(sw.pad(x, widths, "edge"), 3, stride=2).sum())

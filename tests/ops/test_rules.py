@@ -1,12 +1,11 @@
 """The rules for every operation, held against a table that has every operation in it."""
 
-import inspect
 from functools import partial
 
 import ml_dtypes
 import numpy as np
 import pytest
-from common import assert_close, assert_gives, laid_out, normal, pick
+from common import OPERATIONS, assert_close, assert_gives, laid_out, normal, pick
 from oracle import assert_in_order_of, pulled_back
 from terms import term_sizes
 
@@ -92,16 +91,22 @@ PLAIN = [
     ),
 ]
 EVERY = CALLS | OTHERS | {name: getattr(sw, name) for name in PLAIN}
-# Those in which many values meet in one cell of the result or of the gradient.
+# Those in which many values meet in one element of the result or of the gradient.
 CROWDED = ["max_pool", "upsample", "grid_sample", "fold", "scatter", "group_norm"]
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def test_no_operation_is_missing_from_the_tables():
-    functions = filter(inspect.isfunction, (getattr(sw, name) for name in sw.__all__))
-    operations = {function.__name__ for function in functions if ".ops." in function.__module__}
-    assert operations - EVERY.keys() == {"conv_algorithms"}
+    assert set(OPERATIONS) - EVERY.keys() == set()
+
+
+def test_every_other_public_function_is_known_to_be_no_operation():
+    """So the list of operations cannot shrink unseen, and leave the tests that use it with no cases."""
+    assert {name for name in sw.__all__ if name.islower()} - set(OPERATIONS) == {
+        *("compile", "grad", "value_and_grad", "vjp", "tree_map", "profile", "conv_algorithms"),
+        *("devices", "to_device", "to_numpy", "get_num_threads", "set_num_threads", "__version__"),
+    }
 
 
 @pytest.mark.draws(1)

@@ -49,7 +49,7 @@ def test_ties_share_the_gradient_and_a_zero_factor_keeps_its_own(rng, reduce):
 
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
-def test_nan_and_inf_stay_in_their_cells_and_an_unnamed_cell_is_neutral(reduce):
+def test_nan_and_inf_stay_in_their_elements_and_an_unnamed_element_is_neutral(reduce):
     values = np.array([1, np.nan, 1, np.inf, -np.inf, 2])
     unnamed = float(reduce == "prod")
     y = sw.scatter(values, [0, 0, 0, 1, 2, 4], 5, reduce=reduce)
@@ -64,7 +64,7 @@ def test_it_is_the_adjoint_of_take(rng):
     assert_gives(pullback(dy)[0], lambda dy: sw.scatter(dy, indices, 7, axis=1), dy)
 
 
-def test_no_update_of_a_crowded_cell_is_lost():
+def test_no_update_of_a_crowded_element_is_lost():
     for _ in range(5):
         assert sw.scatter(np.ones(100_000), np.zeros(100_000, int), 4).tolist() == [100_000, 0, 0, 0]
 

@@ -22,9 +22,9 @@ KINDS = {
 def interpolate(x, mode, **options):
     """PyTorch has cubic and antialiased resizing only for images, so other ranks go an axis at a time."""
     rank = x.ndim - 2
-    if mode.startswith("nearest"):  # Where a position falls on an edge, its float64 picks other cells.
-        cells = torch.arange(x[0, 0].numel(), dtype=torch.float32).reshape(1, 1, *x.shape[2:])
-        return x.flatten(2)[:, :, F.interpolate(cells, mode=mode, **options)[0, 0].long()]
+    if mode.startswith("nearest"):  # Where a position falls on an edge, its float64 picks other pixels.
+        pixels = torch.arange(x[0, 0].numel(), dtype=torch.float32).reshape(1, 1, *x.shape[2:])
+        return x.flatten(2)[:, :, F.interpolate(pixels, mode=mode, **options)[0, 0].long()]
     if rank == 2 or not (mode == "cubic" or options.get("antialias")):
         prefix = ("", "bi", "tri")[rank - 1] if mode in ("linear", "cubic") else ""
         return F.interpolate(x, mode=prefix + mode, **options)
@@ -64,7 +64,7 @@ def test_doubling_in_many_tasks(rng, mode, layout):
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic", "area"])
-def test_a_single_cell_is_spread_over_all(mode):
+def test_a_single_pixel_is_broadcast_to_all(mode):
     assert_close(sw.upsample(np.full((1, 2, 1, 1), 3.0), (4, 1), mode=mode), np.full((1, 2, 4, 1), 3))
 
 
@@ -86,7 +86,7 @@ def test_a_scale_factor_is_the_step_and_a_size_sets_it():
         assert_close(y[0, 0, 0], np.clip((np.arange(10) + 0.5) * step - 0.5, 0, 6))
 
 
-def test_one_output_cell_is_the_middle_or_the_first_corner():
+def test_one_output_pixel_is_the_middle_or_the_first_corner():
     x = np.arange(10).reshape(1, 1, 10)
     assert sw.upsample(x, 1, mode="linear").item() == 4.5
     assert sw.upsample(x, 1, mode="linear", align_corners=True).item() == 0
@@ -94,17 +94,17 @@ def test_one_output_cell_is_the_middle_or_the_first_corner():
 
 @pytest.mark.draws(1)
 @pytest.mark.parametrize("kind", KINDS)
-def test_nan_and_inf_spoil_just_the_cells_that_weigh_them(rng, kind):
+def test_nan_and_inf_spoil_just_the_pixels_that_weigh_them(rng, kind):
     """Also in the gradient. A factor of 2 or 1/2 keeps the weights exact, so that none is nearly 0."""
     options = KINDS[kind] | {"scale_factor": (2.0, pick(rng, 2.0, 0.5))}
     x = normal(rng, (2, 9, 8, 22), layout=pick(rng, "first", "last"))
     y, pullback = sw.vjp(partial(sw.upsample, **options), x)
     for function, like in ((partial(sw.upsample, **options), x), (lambda dy: pullback(dy)[0], y)):
-        impulse, cell = np.zeros_like(like), tuple(rng.integers(like.shape))
-        impulse[cell] = 1
+        impulse, pixel = np.zeros_like(like), tuple(rng.integers(like.shape))
+        impulse[pixel] = 1
         weights = function(impulse)
         for value in (np.nan, np.inf):
-            impulse[cell] = value
+            impulse[pixel] = value
             np.testing.assert_array_equal(~np.isfinite(function(impulse)), weights != 0)
 
 

@@ -50,7 +50,7 @@ def test_an_inverted_residual_block_is_five_steps(rng):
 
 @pytest.mark.parametrize("side", [7, 300])
 @pytest.mark.parametrize("finish", [lambda y: y, sw.silu, lambda y: y * 3])
-def test_a_step_may_store_nothing_but_its_side_sum(rng, finish, side, on_cpu):
+def test_a_step_may_store_nothing_but_its_fused_reduction(rng, finish, side, on_cpu):
     w = normal(rng, (32, 1, 3, 3))
 
     def fn(x):
@@ -59,7 +59,7 @@ def test_a_step_may_store_nothing_but_its_side_sum(rng, finish, side, on_cpu):
     x = normal(rng, (1, 32, side, side), layout="last")
     x += 1
     assert_matches_reference(fn, x)
-    assert steps(fn, x)[0].endswith("> sum") == on_cpu  # A GPU's convolutions make no side sums.
+    assert steps(fn, x)[0].endswith("> sum") == on_cpu  # A GPU's convolutions fuse no reductions.
 
 
 def test_a_chain_and_the_reduction_that_ends_it_are_one_pass(rng):
@@ -241,7 +241,7 @@ def test_a_training_step_stores_one_array_for_each_layer(rng):
 
 
 @pytest.mark.cpu
-def test_batch_statistics_and_their_gradients_are_side_sums(rng):
+def test_batch_statistics_and_their_gradients_are_fused_reductions(rng):
     names = steps(sw.grad(normalised_blocks), *blocks(rng, 3))
     assert sum("conv" in name and name.endswith("sum") for name in names) == 3 + 2
 

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.cpu
 
 
 @pytest.mark.draws(20)
-def test_arrays_that_live_at_once_never_overlap_or_cross_the_rooms_end(rng):
+def test_arrays_that_live_at_once_never_overlap_or_cross_the_workspaces_end(rng):
     def live_range():
         return LiveRange(
             int(rng.integers(1, 2 ** rng.integers(1, 14))), *sorted(rng.integers(30, size=2).tolist())

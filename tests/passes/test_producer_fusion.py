@@ -1,4 +1,4 @@
-"""A widening convolution that runs inside the tasks of the narrow one after it."""
+"""Producer fusion: an expanding convolution runs inside the tasks of the depthwise one that reads it."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from stridewise.backends.cpu.launch import Launch
 pytestmark = pytest.mark.kernels
 
 
-def is_paired(names):
+def is_fused(names):
     return any(name.count("conv") == 2 for name in names)
 
 
@@ -46,18 +46,18 @@ def draw_block(rng, dtype):
 
 
 @pytest.mark.draws(16)
-def test_pairs_match_the_reference(rng, on_cpu, monkeypatch):
+def test_fused_convolutions_match_the_reference(rng, on_cpu, monkeypatch):
     if on_cpu and rng.integers(2):  # Little scratch makes the bands move their rows.
         monkeypatch.setattr(
-            "stridewise.backends.cpu.fused_depthwise.schedule.FAR_BYTES", pick(rng, 1 << 10, 1 << 14)
+            "stridewise.backends.cpu.fused_depthwise.schedule.L2_BYTES", pick(rng, 1 << 10, 1 << 14)
         )
     block, x = draw_block(rng, pick(rng, np.float32, np.float32, np.float64))
     assert_matches_reference(block, x)
-    assert is_paired(steps(block, x)) == on_cpu
+    assert is_fused(steps(block, x)) == on_cpu
 
 
 @pytest.mark.cpu
-def test_rows_that_are_kept_and_rows_that_are_made_again_give_the_same_bits(rng):
+def test_rows_that_are_kept_and_rows_that_are_recomputed_give_the_same_bits(rng):
     expand, depthwise = normal(rng, (96, 16, 1, 1)), normal(rng, (96, 1, 5, 5))
     block = sw.compile(lambda x: sw.conv(sw.silu(sw.conv(x, expand)), depthwise, padding=2, groups=96))
     x, before = normal(rng, (1, 16, 200, 60), layout="last"), sw.get_num_threads()
@@ -93,7 +93,7 @@ def test_an_array_that_something_else_needs_is_stored(rng, finish):
 
 
 @pytest.mark.cpu
-def test_a_pair_needs_no_buffer_for_the_wide_array(rng):
+def test_producer_fusion_needs_no_buffer_for_the_wide_array(rng):
     expand, depthwise = normal(rng, (96, 16, 1, 1)), normal(rng, (96, 1, 3, 3))
     block = sw.compile(lambda x: sw.conv(sw.conv(x, expand), depthwise, groups=96))
     assert "1 steps, 0.00 MB of buffers" in block.explain(normal(rng, (1, 16, 99, 99), layout="last"))
@@ -110,10 +110,10 @@ def test_a_band_between_two_rows_of_a_transposed_convolution(rng, stride):
 
 
 @pytest.mark.cpu
-def test_rows_too_long_for_a_cache_are_not_paired(rng):
+def test_rows_too_long_for_a_cache_are_not_fused(rng):
     expand, depthwise = normal(rng, (32, 4, 1, 1)), normal(rng, (32, 1, 1, 3))
     x = normal(rng, (1, 4, 1, 50_000), layout="last")
-    assert not is_paired(steps(lambda x: sw.conv(sw.conv(x, expand), depthwise, groups=32), x))
+    assert not is_fused(steps(lambda x: sw.conv(sw.conv(x, expand), depthwise, groups=32), x))
 
 
 def test_a_chain_of_any_length_moves_into_an_algorithm_that_takes_it(rng, monkeypatch):
@@ -133,7 +133,7 @@ def test_a_chain_of_any_length_moves_into_an_algorithm_that_takes_it(rng, monkey
     assert plans[0].arena_bytes == first.epilogue.results[0].nbytes
 
 
-def test_the_kernels_of_a_chain_take_turns_on_each_task(monkeypatch):
+def test_the_kernels_of_a_chain_run_in_order_on_each_task(monkeypatch):
     def append_digit(k, tasks, digit, y):
         number = tasks.scratch.viewed_as("int64")
         number.store((number.load() * 10 if digit > 1 else tasks.first * 10) + digit)

@@ -1,11 +1,9 @@
 """Any graph gives the same values and gradients compiled as through the reference."""
 
-import inspect
-
 import graphs
 import numpy as np
 import pytest
-from common import assert_close, normal, pick
+from common import OPERATIONS, assert_close, normal, pick
 from terms import allowed_error, term_sizes, unit
 
 import stridewise as sw
@@ -46,7 +44,7 @@ def check(rng, graph):
 
 
 @pytest.mark.draws(8)
-def test_recomputing_and_sharing_passes_at_any_size(rng, monkeypatch):
+def test_rematerialization_and_loop_fusion_at_any_size(rng, monkeypatch):
     for module in ("rematerialize", "fuse_loops"):
         monkeypatch.setattr(f"stridewise.passes.{module}._LEAST_SIZE", 2)
     test_values_and_gradients_match_the_reference(rng)
@@ -72,11 +70,7 @@ def test_each_kernel_alone(rng, name):
 
 
 def test_the_graphs_cover_every_public_operation():
-    functions = {
-        name: inspect.unwrap(value) for name in sw.__all__ if inspect.isfunction(value := getattr(sw, name))
-    }
-    operations = {name for name, fn in functions.items() if ".ops." in fn.__globals__["__name__"]}
-    assert operations - graphs.RECIPES.keys() == {"conv_algorithms"}
+    assert set(OPERATIONS) - graphs.RECIPES.keys() == set()
 
 
 def test_a_small_error_is_noticed(rng):

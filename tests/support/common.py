@@ -1,6 +1,7 @@
 """What the tests share: arrays in awkward places, and comparisons."""
 
 import ctypes
+import inspect
 import mmap
 import os
 import subprocess
@@ -15,6 +16,15 @@ import stridewise as sw
 
 ROOT = Path(__file__).parents[2]
 LAYOUTS = ("first", "last", "sliced", "reversed", "shuffled", "cropped")
+# The names of the public operations. They are found by where they are defined, since every public function
+# gives "stridewise" as its `__module__`.
+OPERATIONS = [
+    name
+    for name in sw.__all__
+    if inspect.isfunction(function := inspect.unwrap(getattr(sw, name)))
+    and function.__globals__["__name__"].startswith("stridewise.ops.")
+    and name != "conv_algorithms"
+]
 
 
 def pick(rng, *options):

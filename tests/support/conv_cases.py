@@ -41,7 +41,7 @@ def draw_case(rng, kind):
 
 
 def _convolve(x, w, b, *, stride=1, padding, dilation=1, groups=1):
-    padded = F.pad(x, [cells for pair in reversed(padding) for cells in pair])
+    padded = F.pad(x, [width for pair in reversed(padding) for width in pair])
     return (F.conv1d, F.conv2d, F.conv3d)[x.ndim - 3](padded, w, b, stride, 0, dilation, groups)
 
 

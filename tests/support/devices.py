@@ -1,7 +1,8 @@
 """Runs the whole suite on another device: `pytest --device opencl`.
 
 Tests pass NumPy arrays, so a back end stands in for the CPU's that copies each array to the device at its own
-strides, runs the plan there, and copies the results back. tests/gpu/test_devices.py passes real device arrays.
+strides, runs the plan there, and copies the results back. tests/gpu/test_devices.py passes real device
+arrays.
 """
 
 import os

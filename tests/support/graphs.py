@@ -12,7 +12,7 @@ from common import laid_out, pick
 
 import stridewise as sw
 
-_MOST_CELLS = 60_000
+_MOST_ELEMENTS = 60_000
 
 
 class Graph:
@@ -92,7 +92,7 @@ class Graph:
             function, *operands = RECIPES[name](self, x)
             operands = [source, *operands]
             y = sw.compile(function, reference=True)(*(self.values[operand] for operand in operands))
-            if not (0 < y.size <= _MOST_CELLS and y.ndim and y.dtype == self.dtype and abs(y).max() < 100):
+            if not (0 < y.size <= _MOST_ELEMENTS and y.ndim and y.dtype == self.dtype and abs(y).max() < 100):
                 raise sw.ShapeError
         except sw.ShapeError:
             del self.values[leaves:]

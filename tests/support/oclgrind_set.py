@@ -1,6 +1,7 @@
 """Runs each kind of GPU kernel on small arrays with awkward sizes. It is meant for a checker:
 
-    oclgrind --data-races --uniform-writes --build-options -cl-opt-disable python tests/support/oclgrind_set.py h100
+    oclgrind --data-races --uniform-writes --build-options -cl-opt-disable \\
+        python tests/support/oclgrind_set.py h100
 
 It prints the kernels that ran. Arrays have their exact sizes, so the checker sees each stray access.
 """
@@ -39,12 +40,12 @@ def bad_indices(x):
 
 INDICES = np.array([4, 0, -1, 2, 2])
 CASES = {
-    "map": (sw.relu, first(3, 101)),
-    "half map": (lambda x: np.where(x > 0, x, 2 * x), first(3, 16, dtype=np.float16)),
+    "elementwise": (sw.relu, first(3, 101)),
+    "half elementwise": (lambda x: np.where(x > 0, x, 2 * x), first(3, 16, dtype=np.float16)),
     "transposing": (lambda xs: xs[0] + xs[1], [first(33, 9), first(9, 33).T]),
     "inner reduction": (sw.softmax, first(3, 80)),
     "outer reduction": (lambda x: x.max(0), first(70, 48)),
-    "staged reduction": (lambda x: abs(x).sum(), first(9000)),
+    "split reduction": (lambda x: abs(x).sum(), first(9000)),
     "pad": (partial(sw.pad, pad_width=[(2, 1), (0, 0)]), first(3, 16)),
     "reflection": (partial(sw.pad, pad_width=[(0, 0), (5, 4)], mode="reflect"), first(2, 3)),
     "matmul": (lambda xs: sw.matmul(*xs), [first(9, 17), first(17, 16)]),

@@ -110,8 +110,8 @@ def _computed(node, y, *inputs):
         case Matmul():
             return _products(primitive.reference, *inputs)
         case Sample():
-            x, cells, weights = inputs
-            return _products(lambda x, w: primitive.reference(x, cells.value, w), x, weights)
+            x, indices, weights = inputs
+            return _products(lambda x, w: primitive.reference(x, indices.value, w), x, weights)
         case Moment():
             return _moment(primitive, node.dtype, y, *inputs)
         case Reduce() | Scatter() | Resample():

@@ -12,8 +12,8 @@ import numpy as np
 from stridewise.lang.program import Branch, Literal, Loop
 
 WARP, SECTOR = 32, 32
-# A loop runs only this many of its turns, evenly spread, and each stands for its share of the rest.
-TURNS = 3
+# A loop runs only this many of its iterations, evenly spaced, and each stands for its share of the rest.
+ITERATIONS = 3
 
 _OPERATIONS = {
     **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "negative", "less", "less_equal")},
@@ -53,9 +53,9 @@ class _Group:
             if isinstance(statement, Loop):
                 start, stop, step = map(self.value, statement[1:4])
                 count = int(np.where(active, -((start - stop) // step), 0).max())
-                sampled = min(count, TURNS)
-                for turn in (count * (2 * i + 1) // (2 * sampled) for i in range(sampled)):
-                    self.values[statement.counter] = counter = start + turn * step
+                sampled = min(count, ITERATIONS)
+                for iteration in (count * (2 * i + 1) // (2 * sampled) for i in range(sampled)):
+                    self.values[statement.counter] = counter = start + iteration * step
                     self.run(statement.body, active & (counter < stop), weight * count / sampled)
             elif isinstance(statement, Branch):
                 holds = self.value(statement.condition)
@@ -81,7 +81,7 @@ class _Group:
         elif operation in ("get", "set", "barrier", "claim") or result.type.is_float:
             return None
         elif any(value is None for value in values):
-            # An index from an array is taken as the same for all items. Its cell is the caller's choice.
+            # An index from an array is taken as the same for all items. Its element is the caller's choice.
             return np.array(0, result.type.element) if result.type.element == "int32" else None
         else:
             value = _OPERATIONS[operation](*values)

@@ -205,7 +205,7 @@ def test_a_folder_warmed_on_a_lesser_cpu_serves_read_only_with_no_compile():
     import os
     from stridewise import models
     from stridewise.backends import cache
-    from stridewise.backends.cpu import codegen
+    from stridewise.backends.cpu.runtime import codegen
     from stridewise.runtime.program import cpu_backend
     model = models.load("resnet18", "random")
     images = np.random.default_rng(0).random((2, 40, 40, 3), np.float32).transpose(0, 3, 1, 2)

@@ -328,7 +328,7 @@ def test_an_idle_process_uses_no_cpu():
 
 def test_a_limit_that_comes_and_goes_makes_no_more_pools():
     code = """
-    from stridewise.backends.cpu import pool
+    from stridewise.backends.cpu.runtime import pool
     pools = set()
     for number in range(300):
         sw.set_num_threads(1 + number % 3)

@@ -185,7 +185,7 @@ class TestMoreThan2To31Elements:
             lambda x: sw.pad(x, [(0, 0), (0, 0), (2**19, 2**19 - 1)], "edge"),
             lambda x: sw.conv(np.broadcast_to(x[:, :1], (33, 1, 2**20)), np.ones((64, 1, 1), np.float16)),
         ],
-        ids=["map", "pad", "conv"],
+        ids=["elementwise", "pad", "conv"],
     )
     def test_results(self, fn):
         x = np.repeat(np.arange(33, dtype=np.float16), 64).reshape(33, 64, 1)
