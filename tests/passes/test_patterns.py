@@ -31,6 +31,10 @@ def erf(x):
     return x.erf() if library(x) is torch else x.apply(Elementwise("erf"))
 
 
+def mean(x):
+    return x.mean(-1, keepdim=True) if library(x) is torch else x.mean(-1, keepdims=True)
+
+
 def silu(x):
     return x * sigmoid(x)
 
@@ -48,8 +52,8 @@ def hardswish(x):
 
 
 def layer_norm(x):
-    deviation = x - x.mean(-1, keepdims=True)
-    return deviation / library(x).sqrt((deviation**2).mean(-1, keepdims=True) + 1e-5)
+    deviation = x - mean(x)
+    return deviation / library(x).sqrt(mean(deviation**2) + 1e-5)
 
 
 OURS = {
@@ -71,13 +75,8 @@ def test_a_spelled_out_function_becomes_ours(rng, spelled, dtype):
     assert_close(sw.compile(spelled)(x), spelled(tensor(x)), term_sizes(spelled, x))
 
 
-MISSES_MEANS = pytest.mark.xfail(strict=True, reason="the pattern has a sum and a division, not torch's mean")
-
-
 @pytest.mark.cpu
-@pytest.mark.parametrize(
-    "spelled", [silu, gelu, gelu_tanh, hardswish, pytest.param(layer_norm, marks=MISSES_MEANS)]
-)
+@pytest.mark.parametrize("spelled", OURS)
 def test_a_spelled_out_function_becomes_ours_under_torch_compile(rng, spelled):
     x = 3 * normal(rng, SHAPE)
     with sw.profile() as profile:
@@ -111,7 +110,8 @@ def test_gradients_are_right_under_torch_compile(spelled):
 
 
 def pooled(x, widths, activation=sw.relu, fill=0):
-    return sw.max_pool(sw.pad(activation(x), [(0, 0), (0, 0), widths, widths], constant_values=fill), 3, 2)
+    padded = sw.pad(activation(x), [(0, 0), (0, 0), widths, widths], constant_values=fill)
+    return sw.max_pool(padded, 3, stride=2)
 
 
 def pooled_by_pytorch(x, widths, activation=F.relu, fill=0):
