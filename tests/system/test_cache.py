@@ -272,7 +272,8 @@ def test_the_key_covers_every_file_that_runs_while_a_kernel_is_written(monkeypat
     for name in graphs.SPATIAL | graphs.REDUCTIONS | graphs.MOVES:
         graph = graphs.having(np.random.default_rng(0), name, size=2)
         sw.compile(graph).explain(*graph.arguments)
-        launches += [launch for _, launch in h100.launches(graph, *graph.arguments)]
+        if not re.search("'(winograd|fft)'", str(graph)):  # A GPU has neither algorithm.
+            launches += [launch for _, launch in h100.launches(graph, *graph.arguments)]
     sys.setprofile(lambda frame, *_: ran.add(frame.f_code.co_filename))
     try:
         for launch in (launch for launch in launches if hasattr(launch, "trace")):
