@@ -182,7 +182,7 @@ def test_bad_arguments_name_their_cause():
         (lambda: sw.conv(x, w, algorithm="winograd"), "'winograd' cannot run this call.*direct"),
         (lambda: sw.conv_transpose(x, np.ones((3, 2, 3))), r"needs \(2, outputs // groups"),
         (lambda: sw.conv_transpose(x, w, stride=2, output_padding=2), "less than stride 2"),
-        (lambda: sw.conv_transpose(x, w, padding=5), r"removes all 10 \w+"),
+        (lambda: sw.conv_transpose(x, w, padding=5), "removes all 10 cells"),
         (lambda: sw.conv_grad_input(x, w, (1, 2, 8)), r"dy has shape \(1, 2, 8\).*has \(1, 2, 6\)"),
         (lambda: sw.conv_grad_weight(x, x, (2, 2, 3)), "dy has shape"),
     ):

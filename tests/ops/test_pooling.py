@@ -76,7 +76,7 @@ def test_bad_arguments_name_their_cause():
         sw.max_pool(x, 2, padding=2)
     with pytest.raises(ValueError, match="kernel_size must be at least 1, not 0"):
         sw.avg_pool(x, 0)
-    with pytest.raises(sw.ShapeError, match=r"window of 9 \w+.*length 8"):
+    with pytest.raises(sw.ShapeError, match=r"window of 9 cells.*length 8"):
         sw.avg_pool(x, 9)
 
 
