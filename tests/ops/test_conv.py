@@ -144,7 +144,7 @@ def test_empty_batches_and_channels():
         ((1, 6, 8, 8), (4, 2, 3, 3), {"groups": 3}, sw.ShapeError, "groups=3 does not divide the 4 output"),
         ((1, 6, 8, 8), (4, 1, 3, 3), {"groups": 4}, sw.ShapeError, "groups=4 does not divide the 6 channels"),
         ((1, 1, 8), (1, 1, 3), {"groups": 0}, ValueError, "groups must be at least 1"),
-        ((1, 1, 4), (1, 1, 3), {"dilation": 2}, sw.ShapeError, "5 cells.*length 4.*add 1 more"),
+        ((1, 1, 4), (1, 1, 3), {"dilation": 2}, sw.ShapeError, "5 elements.*length 4.*add 1 more"),
         ((1, 1, 0), (1, 1, 1), {"padding": 1}, sw.ShapeError, "empty spatial axis"),
         ((1, 1, 8), (1, 1, 3), {"stride": (1, 1)}, sw.ShapeError, "stride.*2 entries.*1 spatial"),
         ((1, 1, 8), (1, 1, 3), {"stride": 1.5}, TypeError, "stride must be an integer, not 1.5"),

@@ -95,7 +95,7 @@ def test_a_nan_is_moved_and_never_spread(rng):
         (lambda: sw.pixel_shuffle(np.ones((1, 6, 2, 2)), 2), "6.*4|4.*6"),
         (lambda: sw.pixel_shuffle(np.ones((1, 4, 2, 2)), 0), "factor.*0"),
         (lambda: sw.pixel_unshuffle(np.ones((1, 1, 4, 5)), 2), "5.*2|2.*5"),
-        (lambda: sw.unfold(np.ones((1, 1, 4, 4)), 5), "5 cells.*length 4"),
+        (lambda: sw.unfold(np.ones((1, 1, 4, 4)), 5), "5 elements.*length 4"),
         (lambda: sw.unfold(np.ones((1, 1, 4, 4)), (2, 2, 2)), r"kernel_size.*\(2, 2, 2\)"),
         (lambda: sw.fold(np.ones((1, 4, 5)), 3, 2), "5.*4|4.*5"),
         (lambda: sw.fold(np.ones((1, 5, 4)), 3, 2), "5.*4|4.*5"),
