@@ -205,7 +205,7 @@ def test_a_folder_warmed_on_a_lesser_cpu_serves_read_only_with_no_compile():
     import os
     from stridewise import models
     from stridewise.backends import cache
-    from stridewise.backends.cpu import codegen
+    from stridewise.backends.cpu.runtime import codegen
     from stridewise.runtime.program import cpu_backend
     model = models.load("resnet18", "random")
     images = np.random.default_rng(0).random((2, 40, 40, 3), np.float32).transpose(0, 3, 1, 2)
@@ -272,7 +272,8 @@ def test_the_key_covers_every_file_that_runs_while_a_kernel_is_written(monkeypat
     for name in graphs.SPATIAL | graphs.REDUCTIONS | graphs.MOVES:
         graph = graphs.having(np.random.default_rng(0), name, size=2)
         sw.compile(graph).explain(*graph.arguments)
-        launches += [launch for _, launch in h100.launches(graph, *graph.arguments)]
+        if not re.search("'(winograd|fft)'", str(graph)):  # A GPU has neither algorithm.
+            launches += [launch for _, launch in h100.launches(graph, *graph.arguments)]
     sys.setprofile(lambda frame, *_: ran.add(frame.f_code.co_filename))
     try:
         for launch in (launch for launch in launches if hasattr(launch, "trace")):
