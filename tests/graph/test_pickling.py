@@ -22,6 +22,11 @@ def doubled(x):
     return x * 2
 
 
+@sw.grad
+def slope(x):
+    return (x * x).sum()
+
+
 class Scaler:
     def __init__(self, factor):
         self.factor = np.array(factor)
@@ -36,6 +41,7 @@ class Scaler:
     [
         doubled,
         sw.compile(squares),
+        sw.compile(slope),
         sw.compile(sw.relu, reference=True),
         sw.compile(sw.value_and_grad(squares)),
         Scaler(3.0).scaled,
@@ -58,11 +64,16 @@ def test_a_function_decorated_in_the_main_script_pickles_by_name_or_by_value(tmp
     def shifted(x, *, by=1):
         return x + offset * by
 
-    print(*pickle.loads(pickle.dumps(shifted))(np.ones(2)))
-    pathlib.Path({str(tmp_path / "fn")!r}).write_bytes(cloudpickle.dumps(shifted))
+    @sw.grad
+    def slope(x):
+        return (x * offset).sum()
+
+    print(*pickle.loads(pickle.dumps(shifted))(np.ones(2)), *pickle.loads(pickle.dumps(slope))(np.ones(2)))
+    pathlib.Path({str(tmp_path / "fn")!r}).write_bytes(cloudpickle.dumps([shifted, slope]))
     """
-    assert run_python(code).stdout.split() == ["1.0", "2.0"]
-    assert pickle.loads((tmp_path / "fn").read_bytes())(np.ones(2)).tolist() == [1, 2]
+    assert run_python(code).stdout.split() == ["1.0", "2.0", "0.0", "1.0"]
+    functions = pickle.loads((tmp_path / "fn").read_bytes())
+    assert [fn(np.ones(2)).tolist() for fn in functions] == [[1, 2], [0, 1]]
 
 
 def test_a_model_pickles_with_its_weights_and_edited_params(rng):

@@ -155,3 +155,13 @@ def test_sine_and_cosine_of_traced_arrays_and_their_gradients(rng, name, dtype, 
 def test_the_second_derivative_of_a_sine_or_cosine_is_its_negative(rng, function):
     x, slope = normal(rng, SHAPE, "f8"), sw.grad(lambda x: function(x).sum())
     assert_gives(-function(x), sw.compile(sw.grad(lambda x: slope(x).sum())), x)
+
+
+@pytest.mark.parametrize("axes", [(1, 0, 0), (1, 1, 0), (1, 0, 1), (0, 1, 1)])
+def test_deviations_from_different_means_are_no_layer_norm(rng, axes):
+    def fn(x):
+        d, e, f = (x - x.mean(axis, keepdims=True) for axis in axes)
+        return d / np.sqrt(np.mean(e * f, 1, keepdims=True) + 10)
+
+    x = normal(rng, (6, 6))
+    assert_gives(fn(x.astype(np.float64)), sw.compile(fn), x)

@@ -244,6 +244,36 @@ def test_a_returned_feature_has_its_whole_gradient(wrap, fn):
     assert (h.grad.tolist(), x.grad.tolist()) == ([8, 8], [16, 16])
 
 
+def _padded(x, w):
+    h = sw.pad(x, ((0, 0), (0, 0), (1, 1)))
+    return h, sw.conv(h, w).clip(-0.5, 0.5), sw.avg_pool(h, 2)
+
+
+def _reshaped(x, w):
+    h = (x * x).reshape(-1)
+    return h, h.reshape(4, 2) * 3
+
+
+def _computed_twice(x, w):
+    return x * x, (x * x) * 3
+
+
+def _updated(x, w):
+    h = x * x
+    before = h * 3
+    h += x
+    return h, before + h.reshape(2, 4) * 5
+
+
+@pytest.mark.parametrize("fn", [_padded, _reshaped, _computed_twice, _updated])
+def test_a_result_has_the_gradient_of_its_own_readers_however_the_graph_is_simplified(fn):
+    x, w, outcomes = randn(1, 2, 4), randn(2, 2, 3), []
+    for run in (sw.compile(fn), fn):
+        results = run(x, w)
+        outcomes.append((results, torch.autograd.grad(sum(y.sum() for y in results), (results[0], x))))
+    assert_close(*outcomes)
+
+
 def test_a_compiled_function_may_return_a_chain_of_features():
     def fn(x, w):
         inner = sw.linear(x, w)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import time
 import types
 import warnings
@@ -16,21 +15,21 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from .. import _pickles
 from ..autodiff.forward_backward import planner
 from ..autodiff.stages import Stages
-from ..errors import DTypeError
+from ..errors import DTypeError, TracingError
 from ..interop.arrays import as_argument, is_plain, kind_of
 from ..interop.kind import ArrayKind, wrap_result
 from ..interop.tracked import Tensors, outside_dynamo
 from ..ir.devices import Device, device_of
-from ..ir.node import Host, Node, Spec
+from ..ir.node import Host, Spec
 from ..runtime.program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
 from ..trace import tracing, trees
 from ..trace.capture import Captures
 from ..trace.tracing import Trace, Traced
 from .gradients import Gradient
 from .retracing import History, TracedCall
+from .wrapper import Wrapper
 
 _STATIC = (int, str, type(None), np.integer, np.bool_, np.dtype, type, types.FunctionType, Gradient)
 
@@ -68,16 +67,33 @@ class _Tracer:
     keys: tuple[Any, ...]
     specs: tuple[Spec, ...]
     device: Device | None
+    is_tracked: bool = False  # By another library's autograd, which may ask for the gradient of a result.
 
     def __call__(self, captures: Captures) -> TracedCall:
-        trace = Trace(captures, self.device, is_placed=any(spec.shape for spec in self.specs))
+        """In `h = pad(x); return h, conv(h, w)`, the gradient of `h` needs a graph that shows who reads it.
+
+        Tracing merges equal work, and lets the convolution skip the padding. So once the results are known,
+        the function runs again with a marker on each. That can renumber the later ones, for another run.
+        """
+        traced, results = self._run(captures, set())
+        if not self.is_tracked or len(results) < 2:
+            return traced
+        for _ in range(len(results) + 1):
+            traced, results = self._run(captures, marked := results)
+            if results == marked:
+                return traced
+        raise TracingError("the function does other work each time that it runs on the same arguments")
+
+    def _run(self, captures: Captures, marked: set[int]) -> tuple[TracedCall, set[int]]:
+        """Also gives the serial numbers of the results that are not constant."""
+        trace = Trace(captures, self.device, any(spec.shape for spec in self.specs), marked)
         specs = iter(self.specs)
         traced = (
             k.value if isinstance(k, _Static) else trace.argument(next(specs), k is float) for k in self.keys
         )
         args, kwargs = trees.unflatten(self.structure, traced)
         returned: list[Any] = []
-        outputs: list[Node] = []
+        outputs: list[Traced] = []
         leaves: list[int | _Static] = []
         with trace.running():
             structure = trees.flatten(self.fn(*args, **kwargs), returned)
@@ -86,8 +102,9 @@ class _Tracer:
                     leaves.append(_Static(type(leaf), leaf))
                 else:
                     leaves.append(len(outputs))
-                    outputs.append(trace.array(leaf, "a result").node)
-        return TracedCall(trace, outputs, (structure, leaves))
+                    outputs.append(trace.array(leaf, "a result"))
+        serials = {y.serial for y in outputs if not y.node.is_constant}
+        return TracedCall(trace, [y.node for y in outputs], (structure, leaves)), serials
 
 
 class Explanation(str):
@@ -114,18 +131,15 @@ class _Method(NamedTuple):
         return getattr, (self.instance, self.compiled.__name__)
 
 
-class Compiled:
+class Compiled(Wrapper):
     """A function that runs as fused native steps. See `compile`."""
-
-    __name__: str
-    __qualname__: str
 
     def __init__(self, fn: Callable[..., Any], tune: bool, reference: bool, is_pure: bool = False) -> None:
         """`is_pure` promises that nothing which `fn` closes over can change, which spares checking that."""
         if not callable(fn):
             raise TypeError(f"compile takes a function, not {type(fn).__name__}")
-        functools.update_wrapper(self, fn, updated=())
-        self._fn, self._tune, self._reference = fn, tune, reference
+        super().__init__(fn)
+        self._tune, self._reference = tune, reference
         self._history = History(getattr(fn, "__name__", "the function"), is_pure)
         self._bound: dict[int, Compiled] = {}
         self._entries = PlanCache[_Entry]()
@@ -145,20 +159,8 @@ class Compiled:
         return _Method(instance, bound)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """Pickles as its function. `pickle` finds that by name, which a decorator has given to this instead.
-
-        cloudpickle sends the code of a function in `__main__`, which another machine could not import.
-        """
         self._history.check()
-        if not _has_own_name(self):
-            return _pickles.reduced("compiled", self._fn, self._tune, self._reference)
-        if self.__module__ == "__main__":
-            return _pickles.reduced("compiled", self._undecorated, self._tune, self._reference)
-        return self.__qualname__
-
-    @functools.cached_property
-    def _undecorated(self) -> Any:
-        return _renamed(self._fn, f"{self.__qualname__}._undecorated")
+        return self._reduced("compiled", self._tune, self._reference)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return outside_dynamo(self._call)(args, kwargs)
@@ -240,7 +242,8 @@ class Compiled:
         keys = zip(self._names(call.structure), call.keys)
         names = (name for name, key in keys if not isinstance(key, _Static))
         device = device_of({f"`{name}`": array for name, array in zip(names, call.arrays)})
-        return _Tracer(self._fn, call.structure, call.keys, tuple(map(Spec.of, call.arrays)), device)
+        specs = tuple(map(Spec.of, call.arrays))
+        return _Tracer(self._fn, call.structure, call.keys, specs, device, bool(call.tensors.wanted))
 
     def _names(self, structure: Any) -> list[str]:
         """What the user calls each leaf of the arguments."""
@@ -274,25 +277,6 @@ class Compiled:
                 message = f"{function} has been traced for {len(seen[name])} {cause} of `{name}`: {remedy}"
                 warnings.warn(message, RuntimeWarning, stacklevel=6)
                 return
-
-
-def _has_own_name(wrapper: Any) -> bool:
-    """Whether the name that it took from its function leads to it, as it does after a decorator."""
-    try:
-        path = wrapper.__qualname__.split(".")
-        return functools.reduce(getattr, path, sys.modules.get(wrapper.__module__)) is wrapper
-    except AttributeError:
-        return False
-
-
-def _renamed(fn: Any, qualified_name: str) -> Any:
-    """A copy of a function that pickle looks for under another name."""
-    if not isinstance(fn, types.FunctionType):
-        return fn
-    twin = types.FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
-    functools.update_wrapper(twin, fn)
-    twin.__kwdefaults__, twin.__qualname__ = fn.__kwdefaults__, qualified_name
-    return twin
 
 
 def _own_arrays(tree: Any) -> Any:

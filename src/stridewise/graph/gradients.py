@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from .. import _pickles
 from ..autodiff.backward import Nodes, backward, remembered_backward, stand_ins, worth_keeping
 from ..autodiff.eager_trace import ConcreteTrace
 from ..errors import DTypeError, ShapeError, TracingError
@@ -22,6 +21,7 @@ from ..primitives.views import GradientSource, broadcast, reapply
 from ..trace import tracing, trees
 from ..trace.tracing import Trace, Traced
 from .eager import is_operation
+from .wrapper import Wrapper
 
 
 @contextmanager
@@ -181,23 +181,23 @@ def grad(
     return Gradient(fn, argnums, has_aux, with_value=False)
 
 
-class Gradient:
+class Gradient(Wrapper):
     """The function that `grad` or `value_and_grad` returns."""
 
     def __init__(self, fn: Callable[..., Any], argnums: Any, has_aux: bool, with_value: bool) -> None:
         if not callable(fn):
             raise TypeError(f"a gradient is taken of a function, not {type(fn).__name__}")
-        functools.update_wrapper(self, fn, updated=())
-        self._settings = fn, argnums, has_aux, with_value
+        super().__init__(fn)
+        self._settings = argnums, has_aux, with_value
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _pickles.reduced("gradient", *self._settings)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self._reduced("gradient", *self._settings)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        fn, argnums, has_aux, with_value = self._settings
+        argnums, has_aux, with_value = self._settings
         arguments, positions = list(args), _positions(argnums, len(args))
         variables: Nodes = ()
         with _tracing(ConcreteTrace) as (trace, own), ExitStack() as stack:
@@ -205,7 +205,7 @@ class Gradient:
                 given = _variables(trace, args[position], f"argument {position}")
                 arguments[position], nodes = stack.enter_context(given)
                 variables += nodes
-            value, aux = fn(*arguments, **kwargs), None
+            value, aux = self._fn(*arguments, **kwargs), None
             if has_aux:
                 if not isinstance(value, (tuple, list)) or len(value) != 2:
                     raise TypeError(f"with has_aux the function must return (value, anything), not {value!r}")

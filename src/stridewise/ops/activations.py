@@ -15,11 +15,13 @@ from ..trace.indexing import axes_of
 from .channels import per_channel
 from .checks import checked, is_number
 
-# `stridewise` exports these. All but the last two are also names for a convolution's `activation`.
+# `stridewise` exports these.
 __all__ = [  # noqa: RUF022
     "relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "sigmoid", "hardsigmoid",
     "hardswish", "hardtanh", "tanh", "softplus", "softsign", "logsigmoid", "prelu", "glu",
 ]  # fmt: skip
+# The names for a convolution's `activation`, which has no weight and keeps the shape.
+_FUSIBLE = [name for name in __all__ if name not in ("prelu", "glu")]
 
 # From here on the sigmoid in tanh-gelu is 0 or 1, in float64 too. Farther out its cube would overflow, and
 # the gradient would be 0 times infinity.
@@ -178,6 +180,6 @@ def activate(x: Array, name: str | None) -> Array:
     """Applies the elementwise activation of that name, with its defaults."""
     if name is None:
         return x
-    if not isinstance(name, str) or name not in __all__[:-2]:
-        raise ValueError(f"activation={name!r} is unknown: use one of {', '.join(__all__[:-2])}")
+    if not isinstance(name, str) or name not in _FUSIBLE:
+        raise ValueError(f"activation={name!r} is unknown: use one of {', '.join(_FUSIBLE)}")
     return globals()[name](x)

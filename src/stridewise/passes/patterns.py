@@ -1,7 +1,8 @@
 """Pattern rewriting: replaces a function that a graph spells out, such as `x * sigmoid(x)`, by our own form.
 
-A pattern is a tuple of an operation and the patterns of its inputs; a name, which stands for the same node
-wherever it appears; or a number, for a constant of about that value. `ops/patterns.py` has the rules.
+A pattern is a tuple of an operation and the patterns of its inputs; a name, for any node; or a number, for a
+constant of about that value. A name or a tuple that appears twice stands for one node. `ops/patterns.py` has
+the rules.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from ..trace.tracing import Trace, Traced
 from .fold_constants import evaluate
 
 Pattern: TypeAlias = str | float | tuple[Any, ...]
-Bindings: TypeAlias = dict[str, Node]
+Bindings: TypeAlias = dict[Pattern, Node]
 
 _COMMUTATIVE = ("add", "multiply", "maximum", "minimum")
 _rules: dict[str, list[tuple[Pattern, Callable[..., Array]]]] = defaultdict(list)  # By the last operation.
@@ -38,7 +39,7 @@ def rewrite_patterns(outputs: Sequence[Node]) -> list[Node]:
     replaced: dict[Node, Node] = {}
     for node in nodes:
         rules = _rules.get(operation_of(node), ()) if node.dtype in (FLOAT32, FLOAT64) else ()
-        found = ((bound, make) for pattern, make in rules for bound in _matches(pattern, node, {}))
+        found = ((_named(bound), make) for pattern, make in rules for bound in _matches(pattern, node, {}))
         for bound, make in (match for match in found if _is_unshared(node, match[0], uses)):
             trace = Trace()
             y = make(node, **{name: Traced(trace, replaced.get(x, x)) for name, x in bound.items()})
@@ -58,24 +59,29 @@ def number_in(node: Node) -> float:
 
 def _matches(pattern: Pattern, node: Node, bound: Bindings) -> Iterator[Bindings]:
     """Each way in which the node fits the pattern."""
+    if bound.get(pattern, node) is not node:
+        return
     if isinstance(pattern, str):
-        if bound.get(pattern, node) is node:
-            yield bound | {pattern: node}
+        yield bound | {pattern: node}
     elif not isinstance(pattern, tuple):
         # Some exporters print a few digits too few, so about 8 roundings of the type are let pass.
         if math.isclose(number_in(node), pattern, rel_tol=2e-15 if node.dtype == FLOAT64 else 1e-6):
             yield bound
     elif not node.is_constant and pattern[0] == _operation(node):
         for inputs in (node.inputs, node.inputs[::-1])[: 1 + (pattern[0] in _COMMUTATIVE)]:
-            for first in _matches(pattern[1], inputs[0], bound):
+            for first in _matches(pattern[1], inputs[0], bound | {pattern: node}):
                 yield from _matches(pattern[2], inputs[1], first) if inputs[1:] else [first]
+
+
+def _named(bound: Bindings) -> dict[str, Node]:
+    return {name: node for name, node in bound.items() if isinstance(name, str)}
 
 
 def _operation(node: Node) -> str:
     return node.primitive.kind if isinstance(node.primitive, Reduce) else operation_of(node)
 
 
-def _is_unshared(node: Node, bound: Bindings, uses: Counter[Node]) -> bool:
+def _is_unshared(node: Node, bound: dict[str, Node], uses: Counter[Node]) -> bool:
     """Whether nothing else reads the inner nodes, as a gradient may. They would be computed twice."""
 
     def is_outside(x: Node) -> bool:

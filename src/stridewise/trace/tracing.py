@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NoReturn
@@ -22,7 +22,7 @@ from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, scalar
 from ..primitives.contraction import Convolution
 from ..primitives.elementwise import COMPARISONS, Bound, Clip, cast, in_order, operation_of
 from ..primitives.reduction import Kind, Moment, Reduce
-from ..primitives.views import Detach
+from ..primitives.views import Detach, GradientSource, base_of
 from . import indexing, ufuncs
 from .aliases import Aliases
 from .capture import Captures, constant
@@ -39,9 +39,17 @@ class Trace:
     )
 
     def __init__(
-        self, captures: Captures | None = None, device: Device | None = None, is_placed: bool = False
+        self,
+        captures: Captures | None = None,
+        device: Device | None = None,
+        is_placed: bool = False,
+        marked: Container[int] = (),
     ) -> None:
-        """`is_placed` says that the device is settled, even if it is the CPU."""
+        """`is_placed` says that the device is settled, even if it is the CPU.
+
+        Traced arrays get serial numbers as they are made. Each that is `marked` gets a node of its own.
+        """
+        self.serials, self.marked = itertools.count(), marked
         self.captures, self.device, self._is_placed = captures or Captures(), device, is_placed
         self.is_open = True
         self.variables, self._arguments = itertools.count(), 0
@@ -139,10 +147,12 @@ current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 class Traced(NDArrayOperatorsMixin):
     """A `weak` one stands for a Python float, which takes the type of the array that it meets."""
 
-    __slots__ = ("__weakref__", "_aliases", "node", "trace", "weak")
+    __slots__ = ("__weakref__", "_aliases", "node", "serial", "trace", "weak")
 
     def __init__(self, trace: Trace, node: Node, weak: bool = False) -> None:
-        self.trace, self.node, self.weak = trace, node, weak
+        self.trace, self.node, self.weak, self.serial = trace, node, weak, next(trace.serials)
+        if self.serial in trace.marked:
+            self.node = apply(GradientSource(next(trace.variables)), node)
         self._aliases: Aliases | None = None
 
     def with_node(self, node: Node) -> Traced:
@@ -347,7 +357,7 @@ class Traced(NDArrayOperatorsMixin):
         if bound is None:
             return self.copy()
         promoted = ufunc(self, bound)
-        return Traced(self.trace, apply(Clip(ufunc.__name__), *promoted.node.inputs), promoted.weak)
+        return Traced(self.trace, apply(Clip(ufunc.__name__), *base_of(promoted.node).inputs), promoted.weak)
 
     def _in_place(self, result: Traced) -> Traced:
         """`x += y` gives x a new node of the same type, which every other name for x then sees."""
@@ -361,7 +371,7 @@ class Traced(NDArrayOperatorsMixin):
             return result
         for alias in self._aliases.write(self) if self._aliases else ():
             alias.trace = _OVERWRITTEN
-        self.node = result.node
+        self.node, self.serial = result.node, result.serial
         self._aliases = Aliases(self.trace, self)
         return self
 
