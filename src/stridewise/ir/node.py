@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias, dataclass_transform
 
 import numpy as np
@@ -49,7 +49,9 @@ class Primitive:
     is_residual: ClassVar[bool] = False  # Made for a gradient alone, but cheapest beside the forward pass.
 
     def __init_subclass__(cls) -> None:
-        dataclass(eq=False, repr=False)(cls)
+        cls.__doc__ = cls.__doc__ or cls.__name__  # `dataclass` would write one, slowly.
+        if cls.__annotations__ or len(cls.__bases__) > 1 or not is_dataclass(cls):
+            dataclass(eq=False, repr=False)(cls)
 
     def __post_init__(self) -> None:
         self._key: object = type(self), *vars(self).values()  # Only the fields are set yet.
@@ -164,16 +166,19 @@ def walk(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = None) ->
     """Each node that the outputs need, after its inputs. Nodes where `stop` holds are not looked into."""
     ordered: list[Node] = []
     seen: set[Node] = set()
-    stack = [(node, False) for node in reversed(list(outputs))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            ordered.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            if not (stop and stop(node)):
-                stack += [(source, False) for source in reversed(node.inputs)]
+    path: list[Node] = []
+    pending = [iter(outputs)]  # The outputs, and then the inputs of each node on the path.
+    while pending:
+        for node in pending[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                pending.append(iter(() if stop and stop(node) else node.inputs))
+                break
+        else:
+            pending.pop()
+            if path:
+                ordered.append(path.pop())
     return ordered
 
 

@@ -43,7 +43,7 @@ def fold(nodes: Sequence[Node]) -> list[Host]:
     new = [node for node in nodes if node not in _folded and not isinstance(node.primitive, Constant)]
     starts = [0, *itertools.accumulate(round_up(node.nbytes, CACHE_LINE) for node in new)]
     block = aligned_bytes(starts[-1])
-    for node, start in sorted(zip(new, starts), key=lambda fuse_producers: -fuse_producers[0].nbytes):
+    for node, start in sorted(zip(new, starts), key=lambda pair: -pair[0].nbytes):
         strides = [stride * node.dtype.itemsize for stride in node.strides]
         array = np.ndarray(node.shape, node.dtype, block, start, strides)
         (array[...],) = evaluate([node])

@@ -8,7 +8,7 @@ the rules.
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -24,21 +24,26 @@ Pattern: TypeAlias = str | float | tuple[Any, ...]
 Bindings: TypeAlias = dict[Pattern, Node]
 
 _COMMUTATIVE = ("add", "multiply", "maximum", "minimum")
-_rules: dict[str, list[tuple[Pattern, Callable[..., Array]]]] = defaultdict(list)  # By the last operation.
+_rules: list[tuple[Pattern, set[str], Callable[..., Array]]] = []  # Each with the operations that it needs.
 
 
 def add_rule(patterns: Sequence[tuple[Any, ...]], replacement: Callable[..., Array]) -> None:
     """`replacement` takes the matched node and, as keywords, the named arrays. None declines."""
-    for pattern in patterns:
-        _rules[pattern[0]].append((pattern, replacement))
+    _rules.extend((pattern, _operations_in(pattern), replacement) for pattern in patterns)
+
+
+def _operations_in(pattern: Pattern) -> set[str]:
+    return {pattern[0]}.union(*map(_operations_in, pattern[1:])) if isinstance(pattern, tuple) else set()
 
 
 def rewrite_patterns(outputs: Sequence[Node]) -> list[Node]:
     nodes = walk_variables(outputs)
     uses = Counter([*outputs, *(source for node in nodes for source in node.inputs)])
+    present = set(map(_operation, nodes))
+    possible = [(pattern, make) for pattern, needs, make in _rules if needs <= present]
     replaced: dict[Node, Node] = {}
     for node in nodes:
-        rules = _rules.get(operation_of(node), ()) if node.dtype in (FLOAT32, FLOAT64) else ()
+        rules = possible if node.dtype in (FLOAT32, FLOAT64) else ()
         found = ((_named(bound), make) for pattern, make in rules for bound in _matches(pattern, node, {}))
         for bound, make in (match for match in found if _is_unshared(node, match[0], uses)):
             trace = Trace()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +17,7 @@ from .snapshots import computed, same_bits, snapshot
 
 # CRC-32 is several times slower than memory, so a kernel first sums each 4 KB of a large array into one word.
 # Each word has its own odd factor, so that exchanged values and flipped signs change the sum too.
-_FACTORS = np.frombuffer(hashlib.shake_128().digest(4096), np.int32) | 1
+_FACTORS = np.array([zlib.crc32(b"%d" % n) >> 1 | 1 for n in range(1024)], np.int32)
 _WORTH_A_KERNEL = 1 << 16
 
 
