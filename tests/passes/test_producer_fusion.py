@@ -1,7 +1,5 @@
 """Producer fusion: an expanding convolution runs inside the tasks of the depthwise one that reads it."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from common import assert_matches_reference, normal, pick, steps
@@ -141,7 +139,7 @@ def test_the_kernels_of_a_chain_run_in_order_on_each_task(monkeypatch):
 
     def launch(step):
         *producers, last = (Launch(append_digit, i, step.epilogue.results[0], 5, 8) for i in (1, 2, 3, 4))
-        return replace(last, producers=tuple(producers))
+        return last._replace(producers=tuple(producers))
 
     monkeypatch.setattr(backend, "_launch", launch)
     assert sw.compile(lambda x: x + 1)(np.arange(5)).tolist() == [1234, 11234, 21234, 31234, 41234]

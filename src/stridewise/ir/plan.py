@@ -80,8 +80,7 @@ class Expression(NamedTuple):
         return self.operands + self.results + self.sums
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """The contract of every kernel.
 
     In `relu(conv(x * gate, w) + bias)`, the convolution is the `main` op. It reads its first input through
@@ -115,8 +114,7 @@ class Step:
         return sum(array.nbytes for array in {*self.inputs, *self.epilogue.arrays})
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     steps: tuple[Step, ...]
     arguments: int
     results: tuple[Spec, ...]

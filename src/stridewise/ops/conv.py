@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,8 +27,7 @@ from .padding import mode_of
 from .windows import Padding, Sizes, make_windows, spatial_shape, transposed_windows, whole_number
 
 
-@dataclass(frozen=True)
-class _Geometry:
+class _Geometry(NamedTuple):
     """A convolution's arguments, checked once for the forward pass and both gradients."""
 
     windows: Windows  # After the border, if there is one.
@@ -79,7 +77,7 @@ def _geometry(
     geometry = _Geometry(windows, groups, None, bool(flip_kernel), algorithm)
     if mode == "constant" or not any(map(any, widths)):
         return geometry
-    return replace(geometry, windows=tuple(a.without_padding() for a in windows), border=Pad(widths, mode))
+    return geometry._replace(windows=tuple(a.without_padding() for a in windows), border=Pad(widths, mode))
 
 
 @operation("x", "weight", "bias")
@@ -109,7 +107,7 @@ def conv(
     g = _geometry("conv", x.shape, w, stride, padding, dilation, groups, padding_mode, flip_kernel, algorithm)
     x = g.bordered(x)
     if (border := border_of(x)) and border.fill == 0:
-        x, g = border.inside, replace(g, windows=tuple(map(Window.around, g.windows, border.pad.widths[2:])))
+        x, g = border.inside, g._replace(windows=tuple(map(Window.around, g.windows, border.pad.widths[2:])))
     return _finish(g.apply(Conv, x, g.flipped(weight)), bias, activation, "conv")
 
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,8 +39,7 @@ class Tasks(NamedTuple):
         return self.first * task_size, at_most(self.end * task_size, size)
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     """Tasks are independent. How they are cut depends on shapes alone, so any threads give the same bits."""
 
     kernel: Callable[[Builder, Tasks, Any, Any], None]

@@ -99,7 +99,7 @@ class GpuBackend:
                 "to float32, integers too before they are divided or averaged"
             )
         prologue = step.prologue and _narrowed(step.prologue)
-        return replace(step, prologue=prologue, epilogue=_narrowed(step.epilogue))
+        return step._replace(prologue=prologue, epilogue=_narrowed(step.epilogue))
 
 
 def _narrowed(expression: Expression) -> Expression:

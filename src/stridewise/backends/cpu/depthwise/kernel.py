@@ -18,7 +18,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ....ir.layout import round_up
@@ -216,8 +215,7 @@ class _TilePosition(NamedTuple):
     starts_block: Value
 
 
-@dataclass
-class _Block:
+class _Block(NamedTuple):
     k: Builder
     s: DepthwiseSchedule
     a: DepthwiseArguments
@@ -289,8 +287,7 @@ class _Block:
                 yield _TilePosition(x_tile, y_tile, taps, inside, count, starts_row, starts_block)
 
 
-@dataclass
-class _Tile:
+class _Tile(NamedTuple):
     k: Builder
     s: DepthwiseSchedule
     a: DepthwiseArguments

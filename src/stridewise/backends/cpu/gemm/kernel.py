@@ -13,7 +13,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from ....ir.memory import CACHE_LINE
@@ -177,8 +176,7 @@ def _pack_rows(
                 copy(x.at(row).moved(tap * a.channels), None, a.channels)
 
 
-@dataclass
-class _Panel:
+class _Panel(NamedTuple):
     k: Builder
     schedule: GemmSchedule
     a: GemmArguments
