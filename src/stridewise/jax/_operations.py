@@ -13,7 +13,7 @@ import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from stridewise.jax._callback import call
-from stridewise.jax._formulas import Formula, Gradient, Operation
+from stridewise.jax._computations import Backward, Computation, Forward
 
 _ARRAYS = ("x", "weight", "bias")
 _LAYOUT = inspect.Parameter("channels_last", inspect.Parameter.KEYWORD_ONLY, default=False)
@@ -34,7 +34,7 @@ def for_jax(function: Callable[..., Any]) -> Callable[..., Any]:
             values.pop("bias", None)
         arrays = {name: jnp.asarray(values.pop(name)) for name in _ARRAYS if name in values}
         options = tuple((key, _fixed(x, f"{function.__name__}'s `{key}`")) for key, x in values.items())
-        operation = Operation(function, tuple(arrays), options, channels_last)
+        operation = Forward(function, tuple(arrays), options, channels_last)
         results = _differentiable(operation, *arrays.values())
         return results[0] if len(results) == 1 else results
 
@@ -54,24 +54,26 @@ def _fixed(value: Any, what: str) -> Any:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _differentiable(formula: Formula, *arrays: jax.Array) -> tuple[jax.Array, ...]:
-    results: tuple[jax.Array, ...] = call(formula, *arrays)
+def _differentiable(computation: Computation, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+    results: tuple[jax.Array, ...] = call(computation, *arrays)
     return results
 
 
-def _forward(formula: Formula, *primals: CustomVJPPrimal) -> tuple[Any, Any]:
+def _forward(computation: Computation, *primals: CustomVJPPrimal) -> tuple[Any, Any]:
     """The keys of a dict reach the backward pass as they are, and say which gradients are wanted."""
     arrays = [primal.value for primal in primals]
     wanted = dict.fromkeys(i for i, x in enumerate(primals) if x.perturbed and _is_float(x.value))
-    return _differentiable(formula, *arrays), (arrays, wanted)
+    return _differentiable(computation, *arrays), (arrays, wanted)
 
 
-def _backward(formula: Formula, saved: Any, cotangents: Sequence[Any]) -> tuple[jax.Array | None, ...]:
+def _backward(
+    computation: Computation, saved: Any, cotangents: Sequence[Any]
+) -> tuple[jax.Array | None, ...]:
     arrays, wanted = saved
     given = {i: dy for i, dy in enumerate(cotangents) if not isinstance(dy, SymbolicZero) and _is_float(dy)}
     gradients = {}
     if given and wanted:
-        gradient = Gradient(formula, len(arrays), tuple(wanted), tuple(given))
+        gradient = Backward(computation, len(arrays), tuple(wanted), tuple(given))
         gradients = dict(zip(wanted, _differentiable(gradient, *arrays, *given.values())))
     return tuple(map(gradients.get, range(len(arrays))))
 

@@ -123,7 +123,7 @@ def grid_sample(
     points, sampled = grid.reshape(batch, count, rank), []
     for axis, length in enumerate(lengths):  # Each axis's taps get an axis of their own.
         along = points[..., rank - 1 - axis].reshape(batch, *(1,) * rank, count)
-        places, weights = _Axis(length, padding_mode, bool(align_corners)).taps(along, mode, rank - axis)
+        places, weights = _GridAxis(length, padding_mode, bool(align_corners)).taps(along, mode, rank - axis)
         inside = (places >= 0) & (places < length)
         sampled.append((inside, places.astype(index) * math.prod(lengths[axis + 1 :]), weights))
     combine = operator.and_, operator.add, operator.mul
@@ -135,7 +135,7 @@ def grid_sample(
     return y.reshape(x.shape[:2] + grid.shape[1:-1])
 
 
-class _Axis:
+class _GridAxis:
     """How a grid's coordinates along one axis become indices and weights."""
 
     def __init__(self, length: int, padding_mode: str, aligns_corners: bool) -> None:

@@ -32,7 +32,7 @@ _NEAR = 2
 Use = Literal["inline", "prompt", "late"]
 
 
-class Operation(NamedTuple):
+class RecomputedOp(NamedTuple):
     name: str
     dtype: DType
     arguments: tuple[int, ...]  # Positions among the node's inputs, and after those its earlier operations.
@@ -41,7 +41,7 @@ class Operation(NamedTuple):
 class Recomputed(Elementwise):
     """One reader's copy of several elementwise operations. Its first input is their source."""
 
-    operations: tuple[Operation, ...]
+    operations: tuple[RecomputedOp, ...]
     spec: Spec
     reader: int  # Keeps the copies apart.
     use: Use
@@ -53,11 +53,11 @@ class Recomputed(Elementwise):
         raise NotImplementedError("it exists only in plans")
 
 
-def operations_of(node: Node) -> tuple[Operation, ...]:
+def operations_of(node: Node) -> tuple[RecomputedOp, ...]:
     """An elementwise node's operations: one, unless it is recomputed."""
     if isinstance(node.primitive, Recomputed):
         return node.primitive.operations
-    return (Operation(operation_of(node), node.dtype, tuple(range(len(node.inputs)))),)
+    return (RecomputedOp(operation_of(node), node.dtype, tuple(range(len(node.inputs)))),)
 
 
 def _is_reduction(node: Node) -> bool:
@@ -102,7 +102,7 @@ def rematerialize(outputs: Sequence[Node]) -> list[Node]:
         members = [member for member in members if member not in leaves]
         places = {member: place for place, member in enumerate(leaves + members)}
         operations = tuple(
-            Operation(operation_of(x), x.dtype, tuple(map(places.__getitem__, x.inputs))) for x in members
+            RecomputedOp(operation_of(x), x.dtype, tuple(map(places.__getitem__, x.inputs))) for x in members
         )
         inputs = [read(leaf, reader) for leaf in leaves]
         return apply(Recomputed("recomputed", operations, node.spec, reader, use), *inputs)

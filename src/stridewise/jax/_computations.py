@@ -1,4 +1,4 @@
-"""*Formulas*: functions from traced arrays to a tuple of them, which compare by value so that JAX can cache.
+"""Functions from traced arrays to a tuple of them, which compare by value so that JAX can cache.
 
 An array is *per image* if its first axis is the batch, and each image of it has to do with that image alone.
 """
@@ -13,7 +13,7 @@ import stridewise as sw
 from stridewise.frontend import Array
 
 
-class Formula(Protocol):
+class Computation(Protocol):
     def __call__(self, *arrays: Array) -> tuple[Array, ...]: ...
 
     def per_image(self, position: int) -> bool:
@@ -24,7 +24,7 @@ class Formula(Protocol):
 
 
 @dataclass(frozen=True)
-class Operation:
+class Forward:
     """One of Stridewise's functions with its options fixed. `x` comes first among the arrays `names`."""
 
     function: Callable[..., Any]
@@ -48,13 +48,13 @@ class Operation:
 
 
 @dataclass(frozen=True)
-class Gradient:
-    """The gradients of a formula's arguments at the positions `wanted`.
+class Backward:
+    """The gradients of a computation's arguments at the positions `wanted`.
 
-    It takes that formula's `count` arguments, and then the gradients of its results with the numbers `given`.
+    It takes those `count` arguments, and then the gradients of the results with the numbers `given`.
     """
 
-    formula: Formula
+    computation: Computation
     count: int
     wanted: tuple[int, ...]
     given: tuple[int, ...]
@@ -63,7 +63,9 @@ class Gradient:
         arguments, cotangents = arrays[: self.count], arrays[self.count :]
 
         def of_wanted(*variables: Array) -> tuple[Array, ...]:
-            results = self.formula(*(dict(enumerate(arguments)) | dict(zip(self.wanted, variables))).values())
+            results = self.computation(
+                *(dict(enumerate(arguments)) | dict(zip(self.wanted, variables))).values()
+            )
             return tuple(results[number] for number in self.given)
 
         _, pullback = sw.vjp(of_wanted, *(arguments[position] for position in self.wanted))
@@ -71,8 +73,8 @@ class Gradient:
 
     def per_image(self, position: int) -> bool:
         if position < self.count:
-            return self.formula.per_image(position)
-        return self.formula.gives_per_image(self.given[position - self.count])
+            return self.computation.per_image(position)
+        return self.computation.gives_per_image(self.given[position - self.count])
 
     def gives_per_image(self, number: int) -> bool:
-        return self.formula.per_image(self.wanted[number])
+        return self.computation.per_image(self.wanted[number])
