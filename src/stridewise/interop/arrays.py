@@ -19,14 +19,13 @@ from .torch import TORCH
 _COMMON = frozenset(map(np.dtype, ("float32", "float64", "int64")))
 
 
-KINDS = [*GPU_KINDS, TORCH]
-
-
 def kind_of(value: Any) -> ArrayKind | None:
     """None stands for NumPy, and for whatever NumPy converts."""
     if type(value) is np.ndarray:
         return None
-    return next((kind for kind in KINDS if kind.matches(value)), None)
+    if TORCH.matches(value) and not value.is_cuda:
+        return TORCH
+    return next((kind for kind in GPU_KINDS if kind.matches(value)), None)
 
 
 def host_view(value: Any, what: str) -> Host:
