@@ -1,0 +1,139 @@
+"""From a call's sizes to the numbers that its plan needs: a straight line of arithmetic, with the guards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .nested import branches, rebuilt
+from .symbolic import UNBOUNDED, Function, Hole, ShapeEnv, Symbol, SymInt
+
+Values = list[Any]  # The constants, the sizes, and then the result of each instruction.
+Guard = tuple[int, int, tuple[int, ...]]  # The lowest value, the highest, and those that are left out.
+
+
+class Words(NamedTuple):
+    """Thousands of integers, of which some are symbols. They are filled in at once, as an int64 array."""
+
+    numbers: Any
+    positions: Any  # Of the symbols among the numbers.
+    symbols: tuple[Any, ...]
+
+    @staticmethod
+    def of(numbers: Sequence[int]) -> Any:
+        positions = [i for i, number in enumerate(numbers) if isinstance(number, Symbol)]
+        plain = np.array([0 if isinstance(number, Symbol) else number for number in numbers], np.int64)
+        symbols = tuple(numbers[i] for i in positions)
+        return Words(plain, np.array(positions, np.int64), symbols) if positions else plain
+
+
+class _GuardError(Exception):
+    pass
+
+
+def check(value: int, guard: Guard) -> None:
+    if not guard[0] <= value <= guard[1] or value in guard[2]:
+        raise _GuardError
+
+
+class SizeFunction(NamedTuple):
+    """Each instruction is a function and the positions of its two operands among the values.
+
+    The guards come first, each as soon as its value is known. It also runs on another plan's symbols, which
+    then take over its guards.
+    """
+
+    constants: Values
+    functions: list[Function]
+    left: list[int]
+    right: list[int]
+
+    def __call__(self, sizes: Sequence[int]) -> Values | None:
+        """None if a guard fails."""
+        values = [*self.constants, *sizes]
+        append = values.append
+        try:
+            for function, a, b in zip(self.functions, self.left, self.right):
+                append(function(values[a], values[b]))
+        except (_GuardError, ZeroDivisionError):
+            return None
+        return values
+
+
+def settle(env: ShapeEnv, tree: Any) -> tuple[SizeFunction, Any]:
+    """Closes `env`. Gives its function, and the tree with a `Hole` among the values for each symbol."""
+    env.is_closed = True
+    guards = {x: guard for x in env.symbols if type(x) is SymInt and (guard := _guard(x))}
+    wanted: list[Symbol] = []
+    _with_holes(tree, wanted.append)
+    checked = _needed(env, list(guards))
+    order = [*checked, *(x for x in _needed(env, wanted) if x not in checked)]
+
+    # 2 and 2.0 are equal, and yet different constants.
+    given = [*(x for symbol in order for x in symbol.operands if not isinstance(x, Symbol)), *guards.values()]
+    constants = {key: position for position, key in enumerate(dict.fromkeys((type(x), x) for x in given))}
+    positions = {x: position for position, x in enumerate(env.inputs, len(constants))}
+    function = SizeFunction([value for _, value in constants], [], [], [])
+
+    def emit(instruction: Function, *operands: Any) -> int:
+        a, b = (positions[x] if isinstance(x, Symbol) else constants[type(x), x] for x in operands)
+        function.functions.append(instruction)
+        function.left.append(a)
+        function.right.append(b)
+        return len(constants) + len(env.inputs) + len(function.left) - 1
+
+    for symbol in order:
+        if symbol.function:
+            positions[symbol] = emit(symbol.function, *symbol.operands)
+        if type(symbol) is SymInt and symbol in guards:
+            emit(check, symbol, guards[symbol])
+    return function, _with_holes(tree, positions.__getitem__)
+
+
+def _guard(x: SymInt) -> Guard | None:
+    guard = x.low, x.high, tuple(sorted(value for value in x.excluded if x.low <= value <= x.high))
+    return None if guard == (-UNBOUNDED, UNBOUNDED, ()) else guard
+
+
+def _needed(env: ShapeEnv, symbols: Sequence[Symbol]) -> dict[Symbol, None]:
+    """Those symbols and all that they are made from, in order."""
+    needed = set(symbols)
+    assert all(x.env is env for x in needed), "a symbol belongs to another plan"
+    for symbol in reversed(env.symbols):
+        if symbol in needed:
+            needed.update(x for x in symbol.operands if isinstance(x, Symbol))
+    return dict.fromkeys(x for x in env.symbols if x in needed)
+
+
+def _with_holes(tree: Any, position: Callable[[Symbol], Any]) -> Any:
+    if type(tree) is Words:
+        return tree._replace(symbols=tuple(map(position, tree.symbols)))
+    if isinstance(tree, Symbol):
+        return Hole(position(tree))
+    if (old := branches(tree)) is None:
+        return tree
+    new = [branch if type(branch) is int else _with_holes(branch, position) for branch in old]
+    return tree if all(a is b for a, b in zip(old, new)) else Unfilled(type(tree), new)
+
+
+class Unfilled(NamedTuple):
+    """A branch with a hole in it. It is not built until it is filled, since it may check its numbers."""
+
+    kind: type
+    parts: list[Any]
+
+
+def fill(tree: Any, values: Values) -> Any:
+    """What `settle` was given, at the sizes that these values are for."""
+    kind = type(tree)
+    if kind is Hole:
+        return values[tree.position]
+    if kind is Unfilled:
+        return rebuilt(tree.kind, [fill(part, values) for part in tree.parts])
+    if kind is Words:
+        numbers = tree.numbers.copy()
+        numbers[tree.positions] = [values[position] for position in tree.symbols]
+        return numbers
+    return tree
