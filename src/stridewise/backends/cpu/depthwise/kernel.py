@@ -4,9 +4,9 @@ A register *tile* is a few outputs along the last spatial axis, for one vector o
 outputs read the same input *columns*: 8 outputs of 3 taps read only 10. So each column is loaded once, and
 added to every output whose window holds it. Columns on padding are skipped by a branch, which is why one
 kernel serves every width and border. An output *row* is all the tiles at one position of the other spatial
-axes, and a *block* is some rows, or some tiles of one.
+axes, and a *block* is a *strip* of rows, or a *piece* of one row.
 
-- With dilation, a tile takes outputs that lie a dilation apart: those share their columns again.
+- With dilation, a tile takes outputs that lie a dilation apart, in one *phase*: those share columns again.
 - A transposed convolution has *input dilation*: only every nth column exists, and no zeros are inserted.
 - The weight gradient swaps the roles: the tile holds dy, and each product adds to a weight.
 - Channels-first arrays are *packed*: one vector's channels of a block are transposed into scratch and back,
@@ -16,20 +16,22 @@ axes, and a *block* is some rows, or some tiles of one.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 
 from ....ir.layout import round_up
 from ....lang.builder import Builder, Int, Value
 from ....lang.memory import Pointer
 from ....lang.program import Type
 from ....lang.vectors import at_least, at_most
-from ...shared.access import Fused, Tensor
+from ...shared.access import Fused, Tensor, is_fixed
 from ...shared.reducer import Reducer
 from ...shared.summation import BlockedSums
 from ..launch import Tasks
-from ..loops import Grid, Partition, Prefetcher, Span, table_row, unravel
+from ..loops import Grid, Partition, Prefetcher, Span, unravel
+from .cuts import Blocks, KernelAxis, Taps
 from .packing import PackedBlock
 
 
@@ -40,7 +42,6 @@ class DepthwiseSchedule(NamedTuple):
     size: int  # Taps along the tile.
     chunk: int  # Taps whose weights are in registers at once.
     input_dilation: int
-    phase: int  # The first column that exists.
     group_inputs: int
     group_outputs: int
     channels: int  # Output channels in a vector: whole groups, or part of one.
@@ -85,16 +86,6 @@ class DepthwiseSchedule(NamedTuple):
         return len(self.packed_lanes(self.channels))
 
 
-class OtherAxis(NamedTuple):
-    taps: Any  # For each output, (first input, its tap, how many taps land on inputs).
-    outputs: Int
-    size: Int
-    input_step: Int
-    tap_step: Int
-    input_pitch: Int  # Pixels from one position on this axis to the next, for packing.
-    output_pitch: Int
-
-
 class DepthwiseArguments(NamedTuple):
     x: Fused  # Axes (image, *spatial, channel), or when packed (image, channel, pixel of the plane).
     y: Fused  # Likewise. For the weight gradient it loads dy.
@@ -102,12 +93,11 @@ class DepthwiseArguments(NamedTuple):
     grid: Grid  # (split, block of vectors)
     splits: Partition  # Of (image, block). Only the weight gradient puts several in one split.
     vector_blocks: Partition
-    blocks: Any  # For each, the first and end of its rows, its tiles, its pixels of x and its pixels of y.
-    block_count: Int
-    others: tuple[OtherAxis, ...]
-    tiles: Any  # For each, (first output, a count, first input pixel, first column inside x, end).
+    blocks: Blocks
+    axes: tuple[KernelAxis, ...]
     spacing: Int  # Between the outputs of a tile.
-    dilation: Int
+    first_column: Int  # Of a tile, the first that exists.
+    first_input: Int  # At that column of a row's first tile. It may lie in the padding.
     vectors: Int
     prefetchers: tuple[Prefetcher, ...]  # Of x, and of y's results and its operands that vary in a tile.
 
@@ -116,19 +106,21 @@ def depthwise(k: Builder, tasks: Tasks, s: DepthwiseSchedule, a: DepthwiseArgume
     _walk(k, tasks, s, a, _convolve, reads_y=False)
 
 
-def convolve_block(
+def convolve_strips(
     k: Builder,
     s: DepthwiseSchedule,
     a: DepthwiseArguments,
     x: Fused,
-    y: Fused,
     image: Value,
-    number: Value,
+    strips: Span,
     vectors: Span,
 ) -> None:
-    """One block, without packing. x is that image alone."""
-    bounds = table_row(a.blocks, number, 8)
-    _Block(k, s, a, x, y.for_split(number).at(image), a.w.at(0), bounds, vectors).run_in_place(_convolve)
+    """Without packing. x is that image alone."""
+    y = a.y.with_scalars_loaded()
+    with k.loop(*strips) as strip, k.loop(a.blocks.pieces.parts) as piece:
+        part = y.for_split(strip * a.blocks.pieces.parts + piece).at(image)
+        spans = a.blocks.strips.span(strip), a.blocks.pieces.span(piece), vectors
+        _Block(k, s, a, x, part, a.w.at(0), *spans).run_in_place(_convolve)
 
 
 def _convolve(tile: _Tile, y: Fused, count: Value, is_first: Value) -> None:
@@ -193,12 +185,13 @@ def _walk(
     with k.loop(tasks.first, tasks.end) as task:
         split, vector_block = a.grid.coordinates(task)
         with k.loop(*a.splits.span(split)) as unit:
-            image, number = unravel(unit, (0, a.block_count))
+            image, number = unravel(unit, (0, a.blocks.number))
+            strip, piece = unravel(number, (0, a.blocks.pieces.parts))
             arrays = source.at(image), target.for_split(number).at(image), a.w.at(split)
-            bounds = table_row(a.blocks, number, 8)
-            block = _Block(k, s, a, *arrays, bounds, a.vector_blocks.span(vector_block))
+            spans = a.blocks.strips.span(strip), a.blocks.pieces.span(piece)
+            block = _Block(k, s, a, *arrays, *spans, a.vector_blocks.span(vector_block), reads_y)
             if s.is_packed:
-                block.each_vector(functools.partial(block.run_packed, compute, tasks.scratch, reads_y))
+                block.each_vector(functools.partial(block.run_packed, compute, tasks.scratch, block.pixels()))
             else:
                 block.run_in_place(compute)
 
@@ -208,7 +201,7 @@ class _TilePosition(NamedTuple):
 
     x: Fused
     y: Fused
-    taps: list[list[Value]]
+    taps: list[Taps]
     inside: list[Value]
     outputs: Value
     starts_row: Value
@@ -222,8 +215,10 @@ class _Block(NamedTuple):
     x: Fused
     y: Fused
     w: Tensor
-    bounds: list[Value]
+    strip: Span
+    piece: Span
     vectors: Span
+    reads_y: bool = False
 
     def each_vector(self, body: Callable[[Value, int], None]) -> None:
         """Calls `body(vector, its output channels)`."""
@@ -246,45 +241,70 @@ class _Block(NamedTuple):
             def run(vector: Value, channels: int) -> None:
                 for position, prefetcher in zip(fetched, a.prefetchers):
                     prefetcher.advance(position)
-                x = where.x.moved(*[0] * len(a.others), 0, s.first_input(vector))
+                x = where.x.moved(*[0] * len(a.axes), s.first_input(vector))
                 tile = _Tile(k, s, a, x, where.taps, where.inside, self.w.at(vector).data, channels)
                 compute(tile, where.y.moved(0, vector * s.channels), where.outputs, where.starts_block)
 
             self.each_vector(run)
 
+    def pixels(self) -> tuple[Span, Span]:
+        """Those of x and those of y that are packed. Each are at least a vector's worth."""
+        (first, *inner), lanes = self.a.axes, self.s.reducer.lanes
+        top, bottom = self.strip if inner else self.piece
+        x_each, y_each = math.prod(axis.length for axis in inner), math.prod(axis.outputs for axis in inner)
+        low, high = (edge * x_each for edge in first.inputs_under(top, bottom))
+        low = at_most(low, first.length * x_each - lanes)
+        return (low, at_least(high, low + lanes)), (top * y_each, bottom * y_each)
+
     def run_packed(
-        self, compute: _Compute, scratch: Pointer, reads_y: bool, vector: Value, channels: int
+        self, compute: _Compute, scratch: Pointer, pixels: tuple[Span, Span], vector: Value, channels: int
     ) -> None:
         k, s, a, lanes = self.k, self.s, self.a, self.s.reducer.lanes
-        *_, x_first, x_end, y_first, y_end = self.bounds
+        (x_first, x_end), y_pixels = pixels
         x_copy = PackedBlock(scratch.viewed_as(s.reducer.element), x_first, x_end, s.packed_width, lanes)
-        y_copy = PackedBlock(x_copy.data + (x_end - x_first) * s.packed_width, y_first, y_end, lanes, lanes)
+        y_copy = PackedBlock(x_copy.data + (x_end - x_first) * s.packed_width, *y_pixels, lanes, lanes)
         planes = self.y.moved(vector * s.channels)
         x_copy.pack(k, self.x.moved(s.first_input(vector)), s.packed_lanes(channels))
-        if reads_y:
+        if self.reads_y:
             y_copy.pack(k, planes, [min(lane, channels - 1) for lane in range(lanes)])
-        x = x_copy.image([other.input_pitch for other in a.others])
-        y = y_copy.image([other.output_pitch for other in a.others])
-        arrays = Fused.reading(x), Fused.reading(y) if reads_y else Fused.writing(y)
+        x = x_copy.image([axis.length for axis in a.axes])
+        y = y_copy.image([axis.outputs for axis in a.axes])
+        arrays = Fused.reading(x), Fused.reading(y) if self.reads_y else Fused.writing(y)
         with self._tile_positions(*arrays) as where:
             tile = _Tile(k, s, a, where.x, where.taps, where.inside, self.w.at(vector).data, s.channels)
             compute(tile, where.y, where.outputs, where.starts_block)
-        if not reads_y:
+        if not self.reads_y:
             y_copy.unpack(k, planes, channels)
 
     @contextmanager
     def _tile_positions(self, x: Fused, y: Fused) -> Iterator[_TilePosition]:
-        k, a, (first_row, end_row, first_tile, end_tile, *_) = self.k, self.a, self.bounds
+        k, s, a, (*others, last), (left, right) = self.k, self.s, self.a, self.a.axes, self.piece
+        rows_each = math.prod(axis.outputs for axis in others[1:]) if s.is_packed else 1
+        first_row, end_row = (edge * rows_each for edge in self.strip)
+        phases = Partition((right - left) // a.spacing, (right - left) % a.spacing)
+        phase_count = at_most(right - left, a.spacing)
         with k.loop(first_row, end_row) as row:
-            positions = unravel(row, [axis.outputs for axis in a.others])
-            taps = [table_row(axis.taps, position, 3) for axis, position in zip(a.others, positions)]
-            with k.loop(first_tile, end_tile) as tile:
-                output, count, pixel, *inside = table_row(a.tiles, tile, 5)
-                x_tile = x.moved(*(entry[0] for entry in taps), pixel)
-                y_tile = y.at(*positions).moved(output).every(a.spacing)
-                starts_row = tile == first_tile
-                starts_block = starts_row & (row == first_row)
-                yield _TilePosition(x_tile, y_tile, taps, inside, count, starts_row, starts_block)
+            positions = unravel(row, [axis.outputs for axis in others])
+            taps = [axis.taps(position) for axis, position in zip(others, positions)]
+            x, y = x.moved(*(along.first_input for along in taps)), y.at(*positions)
+            with nullcontext(k.convert(0)) if is_fixed(a.spacing, 1) else k.loop(phase_count) as phase:
+                outputs, inside = phases.length(phase), last.taps_inside(left + phase)
+                with k.loop(0, outputs, s.outputs) as done:
+                    first, count, columns = self._tile(done, outputs, inside)
+                    output = left + phase + first * a.spacing
+                    pixel = output * last.stride // s.input_dilation + a.first_input
+                    arrays = x.moved(*[0] * len(others), pixel), y.moved(output).every(a.spacing)
+                    starts_row = done + phase == 0
+                    starts_block = starts_row & (row == first_row)
+                    yield _TilePosition(*arrays, taps, columns, count, starts_row, starts_block)
+
+    def _tile(self, done: Value, outputs: Value, inside: Span) -> tuple[Value, Value, list[Value]]:
+        """After `done` of a phase's `outputs`: the next tile's first, its count, and its columns inside x."""
+        s, own = self.s, at_most(outputs - done, self.s.outputs)
+        repeated = s.outputs - own if self.reads_y else self.k.convert(0)
+        needed = (own - 1) * s.stride + s.size
+        edges = [at_most(at_least(edge - done * s.stride, 0), needed) for edge in inside]
+        return done - repeated, repeated if self.reads_y else own, [e + repeated * s.stride for e in edges]
 
 
 class _Tile(NamedTuple):
@@ -292,7 +312,7 @@ class _Tile(NamedTuple):
     s: DepthwiseSchedule
     a: DepthwiseArguments
     x: Fused
-    taps: Sequence[Sequence[Value]]
+    taps: Sequence[Taps]
     inside: Sequence[Value]
     w: Pointer
     channels: int
@@ -331,7 +351,7 @@ class _Tile(NamedTuple):
         if axis == len(self.taps):
             yield x, tap
             return
-        other, (_, first, count) = self.a.others[axis], self.taps[axis]
+        other, (_, first, count) = self.a.axes[axis], self.taps[axis]
         with self.k.loop(count) as step:
             number = first + other.size * tap + step * other.tap_step
             with self._other_taps(x.every(other.input_step).at(step), number, axis + 1) as innermost:
@@ -339,17 +359,20 @@ class _Tile(NamedTuple):
 
     def _columns(self, x: Fused, start: Int, size: int, member: int) -> Iterator[_Column]:
         """Yields each column inside a branch that skips padding, so the caller's code lands there too."""
-        k, s = self.k, self.s
+        k, s, a = self.k, self.s, self.a
         count = (s.outputs - 1) * s.stride + size
         low, high = (at_most(at_least(edge - start, 0), count) for edge in self.inside)
         present = (k.convert(1) << high) - (k.convert(1) << low)
-        x = x.every(self.a.dilation).moved(start // s.input_dilation)
-        for column in range(s.phase, count, s.input_dilation):
-            taps = ((output, column - output * s.stride) for output in range(s.outputs))
-            if uses := [(output, tap) for output, tap in taps if 0 <= tap < size]:
-                with k.when(present & (1 << column) != 0):
-                    yield self._value(x, member), uses
-            x = x.moved(1)
+        x = x.every(a.axes[-1].dilation).moved(start // s.input_dilation)
+        for first in [a.first_column] if isinstance(a.first_column, int) else range(s.input_dilation):
+            with k.when(a.first_column == first):
+                here = x
+                for column in range(first, count, s.input_dilation):
+                    taps = ((output, column - output * s.stride) for output in range(s.outputs))
+                    if uses := [(output, tap) for output, tap in taps if 0 <= tap < size]:
+                        with k.when(present & (1 << column) != 0):
+                            yield self._value(here, member), uses
+                    here = here.moved(1)
 
     def _value(self, x: Fused, member: int) -> Value:
         """A vector in which each output channel finds that input channel of its own group."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,9 +25,10 @@ class PackedBlock(NamedTuple):
     width: int  # Lanes for each pixel.
     lanes: int
 
-    def image(self, pitches: Sequence[Int]) -> Tensor:
-        """Indexed as the whole image is, given the pixels from one position to the next on its outer axes."""
-        return Tensor(self._pixel(0), (*(pitch * self.width for pitch in pitches), self.width, 1))
+    def image(self, shape: Sequence[Int]) -> Tensor:
+        """Indexed as the whole image is, which has that spatial shape."""
+        strides = (math.prod(shape[axis + 1 :]) * self.width for axis in range(len(shape)))
+        return Tensor(self._pixel(0), (*strides, 1))
 
     def _pixel(self, pixel: Int) -> Pointer:
         return self.data + (pixel - self.first) * self.width

@@ -11,6 +11,7 @@ from ....ir.dtypes import name_of
 from ....ir.layout import Strides, ceil_div, channels_last
 from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, MemRef, Step, is_light
+from ....ir.symbolic import is_static, less, maximum, minimum, select
 from ....primitives.elementwise import in_order
 from ....primitives.views import reshape, transpose
 from ...shared.access import Tensor
@@ -26,8 +27,8 @@ from ..gemm.tiling import L2_BYTES, SUMS_IN_FLIGHT
 from ..launch import Launch
 from ..loops import Grid, Partition, Prefetcher
 from ..pad.schedule import padded
+from .cuts import Blocks, DepthwiseAxis, KernelAxis, fixed_if_one
 from .kernel import DepthwiseArguments, DepthwiseSchedule, depthwise
-from .tables import DepthwiseAxis, Tables, cut_into_blocks, other_axes
 
 # The columns of a chunk are flags in one 64-bit word.
 _MOST_COLUMNS = 62
@@ -81,28 +82,33 @@ class DepthwiseAlgorithm(CpuAlgorithm):
         """Vector operations for one vector of outputs."""
         return self.schedule.group_inputs * math.prod(axis.size for axis in self.axes)
 
-    def tables(self, overlaps: bool = False) -> Tables:
-        """Cuts the outputs into blocks and tiles, and gives the kernel's tables of both.
+    def blocks(self) -> Blocks:
+        """A packed block is as large as fits L2, unless that leaves too few tasks.
 
-        A packed block is as large as fits L2, unless that leaves too few tasks. Any other is one output row,
-        or several if a row is too little work for a task or for a partial sum.
+        Any other is one output row, or several if a row is too little work for a task or for a partial sum.
         """
-        s, lanes = self.schedule, self.schedule.reducer.lanes
+        s, lanes, pixels = self.schedule, self.schedule.reducer.lanes, self.pixels
         if s.is_packed:
-            inputs_each = math.prod(axis.length for axis in self.axes) / self.pixels
-            fitting = int(L2_BYTES / ((inputs_each * s.packed_width + lanes) * self.result.dtype.itemsize))
-            shared = self.pixels // ceil_div(MANY_TASKS, self.images * self.vectors)
-            size = max(min(fitting, MOST_TERMS, max(shared, LEAST_WORK // self.pixel_work)), lanes)
-        else:
-            row = self.axes[-1].outputs if self.axes[1:] else self.pixels * self.images // MANY_TASKS
-            summed = min(_SUMMED_TERMS, 2 * self.pixels * self.images // MANY_TASKS)
-            size = min(MOST_TERMS, max(row, summed, LEAST_WORK // (self.pixel_work * self.vectors), 1))
-        return cut_into_blocks(self.axes, s.outputs, size, lanes if s.is_packed else 0, overlaps)
+            plane = math.prod(axis.length for axis in self.axes) * s.packed_width + pixels * lanes
+            fitting = L2_BYTES * pixels // (plane * self.result.dtype.itemsize)
+            shared = pixels // ceil_div(MANY_TASKS, self.images * self.vectors)
+            wanted = maximum(shared, LEAST_WORK // self.pixel_work)
+            return Blocks.of(
+                self.axes, s.outputs, maximum(minimum(fitting, MOST_TERMS, wanted), lanes), lanes
+            )
+        row = self.axes[-1].outputs if self.axes[1:] else pixels * self.images // MANY_TASKS
+        summed = minimum(_SUMMED_TERMS, 2 * pixels * self.images // MANY_TASKS)
+        wanted = maximum(LEAST_WORK // (self.pixel_work * self.vectors), 1, row, summed)
+        return Blocks.of(self.axes, s.outputs, minimum(MOST_TERMS, wanted), 0)
 
-    def scratch_bytes(self, tables: Tables) -> int:
-        spans = tables.blocks[:, 5::2] - tables.blocks[:, 4::2]
-        widths = self.schedule.packed_width, self.schedule.reducer.lanes
-        return int((spans @ widths).max()) * self.result.dtype.itemsize
+    def scratch_bytes(self, blocks: Blocks) -> int:
+        s, lanes, (first, *inner) = self.schedule, self.schedule.reducer.lanes, self.axes
+        if not s.is_packed:
+            return 0
+        longest = (blocks.strips if inner else blocks.pieces).longest()
+        x_pixels = maximum(first.most_inputs(longest) * math.prod(axis.length for axis in inner), lanes)
+        y_pixels = longest * math.prod(axis.outputs for axis in inner)
+        return (x_pixels * s.packed_width + y_pixels * lanes) * self.result.dtype.itemsize
 
     def with_packing(self, keep_order: bool, *arrays: Node) -> Self | None:
         """The variant that packs its blocks into scratch, or None if that does not pay or cannot be done.
@@ -117,17 +123,17 @@ class DepthwiseAlgorithm(CpuAlgorithm):
         for x in arrays:
             if 1 not in (x.strides[1], x.strides[-1]) or not has_even_pixels(x.shape, [x.strides]):
                 return None
-        pixels = min(self.pixels, math.prod(a.length for a in self.axes))
-        if pixels < s.reducer.lanes or s.packed_width > _MOST_TRANSPOSES * s.reducer.lanes:
+        pixels = minimum(self.pixels, math.prod(a.length for a in self.axes))
+        if s.packed_width > _MOST_TRANSPOSES * s.reducer.lanes or pixels < s.reducer.lanes:
             return None
         packed = replace(self, schedule=s._replace(is_packed=True))
-        return packed if packed.scratch_bytes(packed.tables()) <= _MOST_SCRATCH else None
+        return packed if packed.scratch_bytes(packed.blocks()) <= _MOST_SCRATCH else None
 
     def arguments(
-        self, tables: Tables, x: Expression, y: Expression, w: Tensor, grid: tuple[int, int]
+        self, blocks: Blocks, x: Expression, y: Expression, w: Tensor, grid: tuple[int, int]
     ) -> DepthwiseArguments:
         """`grid` is the splits, and the blocks of vectors."""
-        is_packed, last, blocks = self.schedule.is_packed, self.axes[-1], len(tables.blocks)
+        is_packed, last = self.schedule.is_packed, self.axes[-1]
 
         def strides(array: MemRef) -> Strides:
             image, channel, *spatial = array.strides
@@ -137,32 +143,34 @@ class DepthwiseAlgorithm(CpuAlgorithm):
             return image, Fixed(1) if channel == 1 else channel, pixel
 
         arrays = [x.operands[0], *y.results, *(array for array in y.operands if array.strides[-1])]
-        prefetchers = [Prefetcher(0, 0)] * len(arrays)
-        if not is_packed and grid[1] == 1 and sum(array.nbytes for array in arrays) >= _PREFETCHED_BYTES:
-            prefetchers = self._prefetchers(*arrays)
+        prefetchers = [Prefetcher(0, 0)] * len(arrays) if is_packed else self._prefetchers(grid[1], *arrays)
+        # Packed, neighbouring tasks go on through the same planes. Otherwise they share cache lines of x.
+        by_plane = less(1, blocks.number) if is_packed else 0
+        padding, first_column = divmod(last.before, last.input_dilation)
         return DepthwiseArguments(
             bind(x, strides),
             bind(y, strides, tiled=not is_packed),
             w,
-            # Packed, neighbouring tasks go on through the same planes. Otherwise they share cache lines of x.
-            Grid.of(grid, (1, 0) if is_packed and blocks > 1 else (0, 1)),
-            splits=Partition.of(self.images * blocks, grid[0]),
+            Grid(grid, (select(by_plane, 1, grid[1]), select(by_plane, grid[0], 1))),
+            splits=Partition.of(self.images * blocks.number, grid[0]),
             vector_blocks=Partition.of(self.vectors, grid[1]),
-            blocks=tables.blocks,
-            block_count=blocks,
-            others=other_axes(self.axes),
-            tiles=tables.tiles,
-            spacing=Fixed(1) if last.dilation == 1 else last.spacing,
-            dilation=Fixed(1) if last.dilation == 1 else last.dilation,
+            blocks=blocks,
+            axes=tuple(map(KernelAxis.of, self.axes)),
+            spacing=fixed_if_one(last.spacing),
+            first_column=Fixed(first_column) if is_static(first_column) else first_column,
+            first_input=-padding,
             vectors=self.vectors,
             prefetchers=tuple(prefetchers),
         )
 
-    def _prefetchers(self, x: MemRef, *ys: MemRef) -> list[Prefetcher]:
-        """They fetch the first input row that an output row does not need, or in 1-D two tiles ahead."""
+    def _prefetchers(self, vector_blocks: int, x: MemRef, *ys: MemRef) -> list[Prefetcher]:
+        """They fetch the first input row that an output row does not need, or in 1-D two tiles ahead.
+
+        They are idle unless the arrays are large, and each task takes all the channels.
+        """
         *others, last = self.axes
         if others:
-            halos = ((a.size - 1) * a.dilation // a.input_dilation for a in others)
+            halos = (a.halo // a.input_dilation for a in others)
             below = sum(halo * step for halo, step in zip(halos, x.strides[2:]))
             leads = [below + x.strides[-2], *(y.strides[-2] for y in ys)]
         else:
@@ -171,7 +179,8 @@ class DepthwiseAlgorithm(CpuAlgorithm):
             leads = [x_ahead * x.strides[-1], *(ahead * y.strides[-1] for y in ys)]
         rows = self.images * self.pixels // last.outputs
         visits = rows * ceil_div(last.outputs, self.schedule.outputs) * self.vectors
-        return [Prefetcher(lead, ceil_div(array.nbytes, visits)) for lead, array in zip(leads, (x, *ys))]
+        is_on = less(vector_blocks, 2) * (1 - less(sum(a.nbytes for a in (x, *ys)), _PREFETCHED_BYTES))
+        return [Prefetcher(lead, is_on * ceil_div(a.nbytes, visits)) for lead, a in zip(leads, (x, *ys))]
 
 
 class Depthwise(DepthwiseAlgorithm):
@@ -188,25 +197,25 @@ class Depthwise(DepthwiseAlgorithm):
             return False
         is_aligned = s.group_inputs == s.group_outputs and s.channels == s.reducer.lanes >= s.group_inputs
         is_plain = len(self.axes) == 2 and not s.is_packed and x.spec == producer.spec
-        rows = 4 * ((self.axes[0].size - 1) * self.axes[0].dilation + 1)
-        fits = rows * x.shape[-1] * gemm.tile.columns * x.dtype.itemsize <= _MOST_PRODUCER_BYTES
-        return is_aligned and is_plain and fits and producer.inputs[1].shape[-2] < x.shape[1]
+        expands = producer.inputs[1].shape[-2] < x.shape[1]
+        column_bytes = 4 * (self.axes[0].halo + 1) * gemm.tile.columns * x.dtype.itemsize
+        return is_aligned and is_plain and expands and x.shape[-1] * column_bytes <= _MOST_PRODUCER_BYTES
 
     def reduction_splits(self, node: Node) -> int | None:
-        return None if self.schedule.is_packed else len(self.tables().blocks)
+        return None if self.schedule.is_packed else self.blocks().number
 
     def launch(self, step: Step, prologue: Expression) -> Launch:
-        tables, (w,) = self.tables(), step.weights
-        splits, vector_blocks = self.images * len(tables.blocks), self.vectors
+        blocks, (w,) = self.blocks(), step.weights
+        splits, vector_blocks = self.images * blocks.number, self.vectors
         if not self.schedule.is_packed:
             work = self.images * self.pixels * self.pixel_work * self.vectors
             worthwhile = work // (splits * LEAST_WORK)
-            vector_blocks = max(1, min(ceil_div(MANY_TASKS, splits), worthwhile, self.vectors // 4))
+            vector_blocks = maximum(1, minimum(ceil_div(MANY_TASKS, splits), worthwhile, self.vectors // 4))
         weights = Tensor(w, (Fixed(0), w.strides[0]))
-        arguments = self.arguments(tables, prologue, step.epilogue, weights, (splits, vector_blocks))
-        tasks, scratch = splits * vector_blocks, self.scratch_bytes(tables)
+        arguments = self.arguments(blocks, prologue, step.epilogue, weights, (splits, vector_blocks))
+        tasks, scratch = splits * vector_blocks, self.scratch_bytes(blocks)
         alone = Launch(depthwise, self.schedule, arguments, tasks, scratch, flushes_denormals=True)
-        return fused_depthwise.launch(step, alone, self.axes, tables.blocks) if step.producers else alone
+        return fused_depthwise.launch(step, alone, self.axes) if step.producers else alone
 
 
 def schedule_for(
@@ -228,7 +237,6 @@ def schedule_for(
         size=axis.size,
         chunk=chunk,
         input_dilation=input_dilation,
-        phase=axis.before % input_dilation,
         group_inputs=inputs,
         group_outputs=outputs,
         channels=channels,

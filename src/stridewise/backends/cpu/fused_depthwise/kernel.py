@@ -1,54 +1,62 @@
 """Producer fusion: a GEMM writes its result into scratch, just before a depthwise convolution reads it.
 
-Each of the two kernels is called for one task at a time. A task is a *band* of depthwise blocks, for a block
+Each of the two kernels is called for one task at a time. A task is a *band* of depthwise strips, for a block
 of the GEMM's panels. Neighbouring bands share a halo of pixels. A thread that goes on from one band to the
 next keeps the halo, and any other computes it again, with the same result.
+
+Bands follow one another through the scratch. After each *period* of them, the halo moves back to its start.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ....lang.builder import Builder, Int, Value, select
-from ....lang.vectors import at_most
+from ....lang.vectors import at_least, at_most
 from ...shared.access import Fused, Tensor
-from ..depthwise.kernel import DepthwiseArguments, DepthwiseSchedule, convolve_block
+from ..depthwise.cuts import Cut, KernelAxis
+from ..depthwise.kernel import DepthwiseArguments, DepthwiseSchedule, convolve_strips
 from ..gemm.kernel import GemmArguments, GemmSchedule, multiply_block, prefetch_rows
 from ..launch import Tasks
-from ..loops import Grid, Partition, Span, table_row
-
-
-class Band(NamedTuple):
-    first_block: Any
-    end_block: Any
-    first_tile: Any
-    end_tile: Any
-    fresh_tile: Any  # The first that the band before has not made.
-    origin: Any  # The pixel at the start of the scratch.
-    old_origin: Any
-    first_output: Any
-    end_output: Any
+from ..loops import Grid, Partition, Span
 
 
 class Bands(NamedTuple):
     grid: Grid  # (image, block of panels, band)
-    table: Any
     panel_blocks: Partition
     panel_vectors: Int
-    row_pitch: Int  # Of the scratch.
-    pitch: Int
+    bands: Cut  # Of the strips.
+    strips: Cut  # Of the output rows.
+    down: KernelAxis
+    width: Int  # Of the input.
+    period: Int
+    overhang: Int  # The pixels by which a GEMM tile can stick out of a band.
+    pitch: Int  # Of the scratch.
 
-    def find(self, task: Value) -> tuple[Value, Span, Band]:
+    def find(self, task: Value) -> tuple[Value, Span, Value]:
         """The image, the panels and the band."""
-        image, panel_block, number = self.grid.coordinates(task)
-        panels = self.panel_blocks.span(panel_block)
-        return image, panels, Band(*table_row(self.table, number, len(Band._fields)))
+        image, panel_block, band = self.grid.coordinates(task)
+        return image, self.panel_blocks.span(panel_block), band
+
+    def top(self, band: Value) -> Value:
+        """Its first output row."""
+        return self.strips.start(self.bands.start(band))
+
+    def edges(self, row: Value) -> Span:
+        """The first pixel that this output row reads, and the end of those that the row before reads."""
+        first, end = self.down.inputs_under(row, row)
+        return first * self.width, end * self.width
+
+    def origin(self, band: Value) -> Value:
+        """The pixel at the start of the scratch."""
+        return self.edges(self.top(band - band % self.period))[0] - self.overhang
 
 
 class OutputPrefetch(NamedTuple):
     """The depthwise result, which the GEMM prefetches as it computes, so that the stores do not stall."""
 
     y: Tensor  # (image, pixel, channel)
+    width: Int
     each: Int  # Pixels for each GEMM tile to prefetch.
 
 
@@ -59,21 +67,30 @@ def band_gemm(
     (bands, a, outputs), lanes = arguments, s.tile.lanes
     image, panels, band = bands.find(tasks.first)
     scratch = Tensor(tasks.scratch.viewed_as(a.w.data.storage), (bands.pitch, 1))
-    with k.when(tasks.resumes & (band.origin != band.old_origin)):
-        old = scratch.moved(band.origin - band.old_origin)
-        with k.loop(0, (a.tiles.start(band.fresh_tile) - band.origin) * bands.pitch, lanes) as at:
+    top, bottom, origin = bands.top(band), bands.top(band + 1), bands.origin(band)
+    (first_pixel, kept), (_, end_pixel) = bands.edges(top), bands.edges(bottom)
+    made = select(tasks.resumes & (band > 0), _tiles_before(a.tiles, kept), 0)
+    with k.when((made > 0) & (band % bands.period == 0)):
+        old = scratch.moved(origin - bands.origin(band - 1))
+        with k.loop(0, (a.tiles.start(made) - origin) * bands.pitch, lanes) as at:
             scratch.moved(0, at).store(old.moved(0, at).load(lanes))
-    first_tile = select(tasks.resumes, band.fresh_tile, band.first_tile)
+    first_tile = at_least(_tiles_before(a.tiles, first_pixel + 1) - 1, made)
 
     def prefetch(tile: Value, column: Value, columns: int) -> None:
-        first = band.first_output + (tile - first_tile) * outputs.each
+        first = top * outputs.width + (tile - first_tile) * outputs.each
         y = Fused.writing(outputs.y.at(image).moved(first, column))
-        prefetch_rows(k, y, at_most(band.end_output - first, outputs.each), columns)
+        prefetch_rows(k, y, at_most(bottom * outputs.width - first, outputs.each), columns)
 
-    result = scratch.moved(-band.origin, -panels[0] * s.tile.columns)
+    result = scratch.moved(-origin, -panels[0] * s.tile.columns)
     y = a.y.with_scalars_loaded().at(image, 0)._replace(results=(result,))
     arrays = a.x.operands[0].at(image, 0), a.w.at(image, 0), y
-    multiply_block(k, s, a, arrays, (first_tile, band.end_tile), panels, prefetch)
+    multiply_block(k, s, a, arrays, (first_tile, _tiles_before(a.tiles, end_pixel)), panels, prefetch)
+
+
+def _tiles_before(tiles: Partition, pixel: Value) -> Value:
+    """How many of them start before that pixel."""
+    each, longer = tiles
+    return at_least((pixel + each) // (each + 1), at_least(pixel - longer + each - 1, 0) // each)
 
 
 def band_depthwise(
@@ -83,7 +100,6 @@ def band_depthwise(
     bands, a = arguments
     image, panels, band = bands.find(tasks.first)
     first, end = (panel * bands.panel_vectors for panel in panels)
-    scratch = Tensor(tasks.scratch.viewed_as(s.reducer.element), (bands.row_pitch, bands.pitch, 1))
-    x, y = Fused.reading(scratch.moved(0, -band.origin, -first * s.channels)), a.y.with_scalars_loaded()
-    with k.loop(band.first_block, band.end_block) as block:
-        convolve_block(k, s, a, x, y, image, block, (first, at_most(end, a.vectors)))
+    scratch = Tensor(tasks.scratch.viewed_as(s.reducer.element), (bands.width * bands.pitch, bands.pitch, 1))
+    x = Fused.reading(scratch.moved(0, -bands.origin(band), -first * s.channels))
+    convolve_strips(k, s, a, x, image, bands.bands.span(band), (first, at_most(end, a.vectors)))

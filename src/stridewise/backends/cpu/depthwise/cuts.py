@@ -1,0 +1,173 @@
+"""How the outputs are cut into blocks, and which inputs a block or a row reads, borders included.
+
+The host gives a few integers, by arithmetic that symbolic sizes can follow. The kernels work out the rest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ....ir.layout import ceil_div, round_up
+from ....ir.symbolic import maximum, minimum
+from ....lang.builder import Int, Value, select
+from ....lang.vectors import at_least, at_most
+from ....primitives.geometry import Window
+from ...shared.access import is_fixed
+from ...shared.arguments import Fixed
+from ..loops import Span
+
+
+class DepthwiseAxis(NamedTuple):
+    """A window with input dilation: input i stands at column i * input_dilation, with nothing between."""
+
+    length: int
+    outputs: int
+    size: int
+    stride: int
+    dilation: int
+    before: int
+    input_dilation: int = 1
+
+    @staticmethod
+    def of(w: Window) -> DepthwiseAxis:
+        return DepthwiseAxis(w.length, w.outputs, w.size, w.stride, w.dilation, w.before)
+
+    @staticmethod
+    def transposed(w: Window) -> DepthwiseAxis:
+        """From dy to dx, with the weights flipped."""
+        return DepthwiseAxis(w.outputs, w.length, w.size, 1, w.dilation, w.reach - 1 - w.before, w.stride)
+
+    @property
+    def halo(self) -> int:
+        return (self.size - 1) * self.dilation
+
+    @property
+    def spacing(self) -> int:
+        """Outputs this far apart have windows on the same lattice of columns."""
+        return self.dilation // math.gcd(self.stride, self.dilation)
+
+    @property
+    def column_stride(self) -> int:
+        return self.stride * self.spacing // self.dilation
+
+    def most_inputs(self, outputs: int) -> int:
+        """That so many neighbouring outputs read."""
+        columns = (outputs - 1) * self.stride + self.halo + 1
+        return minimum(ceil_div(columns, self.input_dilation), self.length)
+
+
+class KernelAxis(NamedTuple):
+    """A `DepthwiseAxis` among a kernel's arguments."""
+
+    length: Int
+    outputs: Int
+    size: Int
+    stride: Int
+    dilation: Int
+    before: Int
+    input_dilation: int
+    tap_step: int  # From one tap that lands on an input to the next.
+    input_step: Int  # Between their inputs.
+    skip: int  # So many taps further on, a column's remainder by the input dilation is one step smaller.
+
+    @staticmethod
+    def of(axis: DepthwiseAxis) -> KernelAxis:
+        common = math.gcd(axis.input_dilation, axis.dilation)
+        tap_step, input_step = axis.input_dilation // common, axis.dilation // common
+        fixed = Fixed(axis.input_dilation), Fixed(tap_step)
+        steps = fixed_if_one(input_step), Fixed(pow(-input_step, -1, tap_step))
+        return KernelAxis(*axis[:4], fixed_if_one(axis.dilation), axis.before, *fixed, *steps)
+
+    def origin(self, output: Value) -> Value:
+        """The column of an output's first tap."""
+        return output * self.stride - self.before
+
+    def taps_inside(self, output: Value) -> Span:
+        """The first and end of the taps that are not on padding, were the window endless."""
+        origin, end = self.origin(output), self.length * self.input_dilation
+        return _steps_over(-origin, self.dilation), _steps_over(end - origin, self.dilation)
+
+    def taps(self, output: Value) -> Taps:
+        first, end = self.taps_inside(output)
+        column = self.origin(output) + first * self.dilation
+        skipped = column * self.skip % self.input_dilation // (self.input_dilation // self.tap_step)
+        first, column = first + skipped, column + skipped * self.dilation
+        count = _steps_over(at_most(end, self.size) - first, self.tap_step)
+        return Taps(column // self.input_dilation, first, select(column % self.input_dilation == 0, count, 0))
+
+    def inputs_under(self, first: Value, end: Value) -> Span:
+        """The first and end of the inputs that a range of outputs can read."""
+        columns = self.origin(first), self.origin(end - 1) + (self.size - 1) * self.dilation + 1
+        low, high = (at_most(_steps_over(edge, self.input_dilation), self.length) for edge in columns)
+        return low, high
+
+
+class Taps(NamedTuple):
+    """Those of one output's taps that land on inputs."""
+
+    first_input: Value
+    first: Value
+    number: Value
+
+
+def fixed_if_one(number: int) -> int:
+    """For a divisor that does not follow the sizes."""
+    return Fixed(1) if number == 1 else number
+
+
+def _steps_over(distance: Value, step: Int) -> Value:
+    return at_least(distance, 0) if is_fixed(step, 1) else (at_least(distance, 0) + (step - 1)) // step
+
+
+class Cut(NamedTuple):
+    """A range in nearly equal parts of whole units. The last part also takes what is short of a unit.
+
+    Unlike a `Partition` it spreads the longer parts evenly, so that half of the parts are half of the work.
+    """
+
+    total: Any
+    parts: Any
+    unit: Any = Fixed(1)
+
+    def start(self, part: Value) -> Value:
+        start: Value = self.total // self.unit * part // self.parts * self.unit
+        return start if is_fixed(self.unit, 1) else select(part == self.parts, self.total, start)
+
+    def span(self, part: Value) -> Span:
+        return self.start(part), self.start(part + 1)
+
+    def longest(self, parts: int = 1) -> int:
+        """On the host: a bound on the length of so many neighbouring parts."""
+        units, rest = divmod(self.total, self.unit)
+        return minimum(ceil_div(units * parts, self.parts) * self.unit + rest, self.total)
+
+
+class Blocks(NamedTuple):
+    """A block is one piece of each row in a strip. The pieces of a strip are numbered one after another."""
+
+    strips: Cut  # Of the rows, or when packed of the first axis.
+    pieces: Cut  # Of the last axis.
+
+    @staticmethod
+    def of(axes: Sequence[DepthwiseAxis], tile: int, size: int, packed: int) -> Blocks:
+        """Blocks of about `size` outputs, for tiles of `tile`.
+
+        If `packed` is not 0, each is a contiguous range of at least that many outputs.
+        """
+        first, last, inner = axes[0], axes[-1], math.prod(axis.outputs for axis in axes[1:])
+        if packed and axes[1:]:
+            # The halo is packed again by the next strip, so a strip is several times that.
+            strips = maximum(1, first.outputs // maximum(ceil_div(size, inner), min(2 * first.halo, 16)))
+            return Blocks(Cut(first.outputs, strips), Cut(last.outputs, Fixed(1)))
+        rows = math.prod(axis.outputs for axis in axes[:-1])
+        strips = ceil_div(rows, maximum(1, size // last.outputs))
+        unit = round_up(max(packed, 1), tile * last.spacing)  # Whole tiles of every phase.
+        pieces = maximum(1, last.outputs // maximum(size, unit))
+        return Blocks(Cut(rows, strips), Cut(last.outputs, pieces, unit))
+
+    @property
+    def number(self) -> Any:
+        """In one image."""
+        return self.strips.parts * self.pieces.parts
