@@ -84,10 +84,15 @@ class KernelAxis(NamedTuple):
         """The column of an output's first tap."""
         return output * self.stride - self.before
 
+    def distances(self, output: Value) -> Span:
+        """From an output's first tap on to the first column of the input, and to its end."""
+        origin = self.origin(output)
+        return at_least(-origin, 0), at_least(self.length * self.input_dilation - origin, 0)
+
     def taps_inside(self, output: Value) -> Span:
         """The first and end of the taps that are not on padding, were the window endless."""
-        origin, end = self.origin(output), self.length * self.input_dilation
-        return _steps_over(-origin, self.dilation), _steps_over(end - origin, self.dilation)
+        first, end = self.distances(output)
+        return _steps_over(first, self.dilation), _steps_over(end, self.dilation)
 
     def taps(self, output: Value) -> Taps:
         first, end = self.taps_inside(output)

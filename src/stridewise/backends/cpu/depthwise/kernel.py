@@ -281,14 +281,16 @@ class _Block(NamedTuple):
         k, s, a, (*others, last), (left, right) = self.k, self.s, self.a, self.a.axes, self.piece
         rows_each = math.prod(axis.outputs for axis in others[1:]) if s.is_packed else 1
         first_row, end_row = (edge * rows_each for edge in self.strip)
-        phases = Partition((right - left) // a.spacing, (right - left) % a.spacing)
-        phase_count = at_most(right - left, a.spacing)
+        phases, phase_count = _dealt(right - left, a.spacing), at_most(right - left, a.spacing)
+        edges = [_dealt(distance, last.dilation) for distance in last.distances(left)]
         with k.loop(first_row, end_row) as row:
             positions = unravel(row, [axis.outputs for axis in others])
             taps = [axis.taps(position) for axis, position in zip(others, positions)]
             x, y = x.moved(*(along.first_input for along in taps)), y.at(*positions)
             with nullcontext(k.convert(0)) if is_fixed(a.spacing, 1) else k.loop(phase_count) as phase:
                 outputs, inside = phases.length(phase), last.taps_inside(left + phase)
+                if s.stride == 1:  # The phases start within one column, which spares each the divisions.
+                    inside = edges[0].length(phase * last.stride), edges[1].length(phase * last.stride)
                 with k.loop(0, outputs, s.outputs) as done:
                     first, count, columns = self._tile(done, outputs, inside)
                     output = left + phase + first * a.spacing
@@ -305,6 +307,10 @@ class _Block(NamedTuple):
         needed = (own - 1) * s.stride + s.size
         edges = [at_most(at_least(edge - done * s.stride, 0), needed) for edge in inside]
         return done - repeated, repeated if self.reads_y else own, [e + repeated * s.stride for e in edges]
+
+
+def _dealt(total: Value, parts: Int) -> Partition:
+    return Partition(total // parts, total % parts)
 
 
 class _Tile(NamedTuple):
