@@ -1,18 +1,21 @@
 """One function of the sizes gives the depthwise kernels' cuts, and their scratch holds every block."""
 
+import math
+
 import numpy as np
 import pytest
 from common import normal, pick
 
 import stridewise as sw
 from stridewise.backends.cpu.depthwise import schedule
-from stridewise.backends.cpu.depthwise.cuts import Cut, DepthwiseAxis, KernelAxis
+from stridewise.backends.cpu.depthwise.cuts import Cut, DepthwiseAxis
 from stridewise.backends.cpu.depthwise.weight_gradient import DepthwiseWeightGradient
 from stridewise.backends.cpu.fused_depthwise.schedule import cut_bands
 from stridewise.backends.cpu.gemm.tiling import choose_tile
+from stridewise.backends.shared.steps import reading, writing
 from stridewise.ir.layout import ceil_div
 from stridewise.ir.node import Spec
-from stridewise.ir.plan import Buffer, MemRef
+from stridewise.ir.plan import Buffer, MemRef, Step
 from stridewise.ir.size_function import fill, settle
 from stridewise.ir.symbolic import ShapeEnv, maximum
 
@@ -30,7 +33,7 @@ def same_axis(length, size, stride, dilation, is_transposed):
     return DepthwiseAxis(length, outputs, size, stride, dilation, before)
 
 
-def draw_layer(rng, rank, is_packed):
+def draw_layer(rng, rank, is_packed, kind=schedule.Depthwise):
     """A function from a batch and lengths to an algorithm."""
     channels, is_transposed = pick(rng, 8, 37, 96, 960), pick(rng, False, True)
     windows = [(pick(rng, 1, 3, 5), pick(rng, 1, 2, 3), pick(rng, 1, 1, 2, 5)) for _ in range(rank)]
@@ -39,13 +42,24 @@ def draw_layer(rng, rank, is_packed):
         axes = tuple(same_axis(n, *window, is_transposed) for n, window in zip(lengths, windows))
         y = Spec((images, channels), FLOAT32, (channels, 1))
         s = schedule.schedule_for(y, axes[-1], (1, 1))._replace(is_packed=is_packed)
-        return DepthwiseWeightGradient("conv", 0, y, axes, s, images, channels)
+        return kind("conv", 0, y, axes, s, images, channels)
 
     return layer
 
 
 def draw_sizes(rng, rank):
-    return int(2 ** rng.uniform(0, 9)), *(int(2 ** rng.uniform(0, 24 / rank)) for _ in range(rank))
+    """No axis has a single input or output, whose stride would be arbitrary."""
+    return int(2 ** rng.uniform(0, 9)), *(int(2 ** rng.uniform(2, 24 / rank)) for _ in range(rank))
+
+
+def image(a, lengths):
+    """Channels-first if it is to be packed."""
+    if a.schedule.is_packed:
+        spatial = [math.prod(lengths[axis:]) for axis in range(len(lengths) + 1)]
+    else:
+        spatial = [1, *(a.channels * math.prod(lengths[axis + 1 :]) for axis in range(len(lengths)))]
+    strides = a.channels * math.prod(lengths), *spatial
+    return MemRef(Buffer("arena"), 0, (a.images, a.channels, *lengths), FLOAT32, strides)
 
 
 def assert_one_function_serves(rng, rank, numbers):
@@ -57,15 +71,18 @@ def assert_one_function_serves(rng, rank, numbers):
         assert fill(tree, values) == numbers(*sizes), sizes
 
 
-@pytest.mark.draws(4)
+@pytest.mark.draws(3)
+@pytest.mark.parametrize("kind", [schedule.Depthwise, DepthwiseWeightGradient])
 @pytest.mark.parametrize("is_packed", [False, True])
 @pytest.mark.parametrize("rank", [1, 2, 3])
-def test_one_function_cuts_the_blocks_at_every_size(rng, rank, is_packed):
-    layer = draw_layer(rng, rank, is_packed)
+def test_one_function_gives_the_launch_at_every_size(rng, rank, is_packed, kind):
+    layer, w = draw_layer(rng, rank, is_packed, kind), MemRef(Buffer("constant"), 0, (9, 9), FLOAT32, (9, 1))
 
     def numbers(*sizes):
         a = layer(*sizes)
-        return a.blocks(), a.scratch_bytes(a.blocks()), a.grid(), tuple(map(KernelAxis.of, a.axes))
+        x, y = image(a, [axis.length for axis in a.axes]), image(a, [axis.outputs for axis in a.axes])
+        second, result = (w, y) if kind is schedule.Depthwise else (y, w)
+        return a.launch(Step(None, reading(x), (second,), writing(result), y.shape, "", "", 0), reading(x))
 
     assert_one_function_serves(rng, rank, numbers)
 

@@ -18,16 +18,18 @@ from ...shared.access import is_fixed
 from ...shared.arguments import Fixed
 from ..loops import Span
 
+Taps = tuple[Value, Value, Value]  # Of those that land on inputs: the first's input, the first, and how many.
+
 
 class DepthwiseAxis(NamedTuple):
     """A window with input dilation: input i stands at column i * input_dilation, with nothing between."""
 
-    length: int
-    outputs: int
-    size: int
-    stride: int
-    dilation: int
-    before: int
+    length: Any
+    outputs: Any
+    size: Any
+    stride: Any
+    dilation: Any
+    before: Any
     input_dilation: int = 1
 
     @staticmethod
@@ -40,90 +42,57 @@ class DepthwiseAxis(NamedTuple):
         return DepthwiseAxis(w.outputs, w.length, w.size, 1, w.dilation, w.reach - 1 - w.before, w.stride)
 
     @property
-    def halo(self) -> int:
+    def halo(self) -> Any:
         return (self.size - 1) * self.dilation
 
     @property
-    def spacing(self) -> int:
+    def spacing(self) -> Any:
         """Outputs this far apart have windows on the same lattice of columns."""
         return self.dilation // math.gcd(self.stride, self.dilation)
 
     @property
-    def column_stride(self) -> int:
+    def column_stride(self) -> Any:
         return self.stride * self.spacing // self.dilation
+
+    @property
+    def tap_steps(self) -> tuple[int, Any]:
+        """From one tap that lands on an input to the next: in taps, and in inputs."""
+        common = math.gcd(self.input_dilation, self.dilation) if self.input_dilation > 1 else 1
+        return self.input_dilation // common, self.dilation // common
 
     def most_inputs(self, outputs: int) -> int:
         """That so many neighbouring outputs read."""
         columns = (outputs - 1) * self.stride + self.halo + 1
         return minimum(ceil_div(columns, self.input_dilation), self.length)
 
-
-class KernelAxis(NamedTuple):
-    """A `DepthwiseAxis` among a kernel's arguments."""
-
-    length: Int
-    outputs: Int
-    size: Int
-    stride: Int
-    dilation: Int
-    before: Int
-    input_dilation: int
-    tap_step: int  # From one tap that lands on an input to the next.
-    input_step: Int  # Between their inputs.
-    skip: int  # So many taps further on, a column's remainder by the input dilation is one step smaller.
-
-    @staticmethod
-    def of(axis: DepthwiseAxis) -> KernelAxis:
-        common = math.gcd(axis.input_dilation, axis.dilation)
-        tap_step, input_step = axis.input_dilation // common, axis.dilation // common
-        fixed = Fixed(axis.input_dilation), Fixed(tap_step)
-        steps = fixed_if_one(input_step), Fixed(pow(-input_step, -1, tap_step))
-        return KernelAxis(*axis[:4], fixed_if_one(axis.dilation), axis.before, *fixed, *steps)
-
-    def origin(self, output: Value) -> Value:
-        """The column of an output's first tap."""
-        return output * self.stride - self.before
+    def as_argument(self) -> DepthwiseAxis:
+        """For a kernel, which calls the methods below. The usual divisors are compiled in."""
+        dilation = Fixed(self.dilation) if self.dilation == 1 or self.input_dilation > 1 else self.dilation
+        return self._replace(dilation=dilation, input_dilation=Fixed(self.input_dilation))
 
     def distances(self, output: Value) -> Span:
-        """From an output's first tap on to the first column of the input, and to its end."""
-        origin = self.origin(output)
-        return at_least(-origin, 0), at_least(self.length * self.input_dilation - origin, 0)
-
-    def taps_inside(self, output: Value) -> Span:
-        """The first and end of the taps that are not on padding, were the window endless."""
-        first, end = self.distances(output)
-        return _steps_over(first, self.dilation), _steps_over(end, self.dilation)
+        """The columns from an output's first tap on to the start of the input, and to its end."""
+        padding = self.before - output * self.stride
+        return at_least(padding, 0), at_least(padding + self.length * self.input_dilation, 0)
 
     def taps(self, output: Value) -> Taps:
-        first, end = self.taps_inside(output)
-        column = self.origin(output) + first * self.dilation
-        skipped = column * self.skip % self.input_dilation // (self.input_dilation // self.tap_step)
-        first, column = first + skipped, column + skipped * self.dilation
-        count = _steps_over(at_most(end, self.size) - first, self.tap_step)
-        return Taps(column // self.input_dilation, first, select(column % self.input_dilation == 0, count, 0))
+        first, end = (steps_over(distance, self.dilation) for distance in self.distances(output))
+        origin, (step, input_step) = output * self.stride - self.before, self.tap_steps
+        if step > 1:  # On to a tap that lands on an input, not between two.
+            remainder = (origin + first * self.dilation) % self.input_dilation
+            first += remainder // (self.input_dilation // step) * pow(-input_step, -1, step) % step
+        column, count = origin + first * self.dilation, steps_over(at_most(end, self.size) - first, step)
+        return column // self.input_dilation, first, select(column % self.input_dilation == 0, count, 0)
 
     def inputs_under(self, first: Value, end: Value) -> Span:
         """The first and end of the inputs that a range of outputs can read."""
-        columns = self.origin(first), self.origin(end - 1) + (self.size - 1) * self.dilation + 1
-        low, high = (at_most(_steps_over(edge, self.input_dilation), self.length) for edge in columns)
-        return low, high
+        columns = first * self.stride, (end - 1) * self.stride + self.halo + 1
+        low, high = (steps_over(column - self.before, self.input_dilation) for column in columns)
+        return at_most(low, self.length), at_most(high, self.length)
 
 
-class Taps(NamedTuple):
-    """Those of one output's taps that land on inputs."""
-
-    first_input: Value
-    first: Value
-    number: Value
-
-
-def fixed_if_one(number: int) -> int:
-    """For a divisor that does not follow the sizes."""
-    return Fixed(1) if number == 1 else number
-
-
-def _steps_over(distance: Value, step: Int) -> Value:
-    return at_least(distance, 0) if is_fixed(step, 1) else (at_least(distance, 0) + (step - 1)) // step
+def steps_over(distance: Value, step: Int) -> Value:
+    return (at_least(distance, 0) + (step - 1)) // step
 
 
 class Cut(NamedTuple):

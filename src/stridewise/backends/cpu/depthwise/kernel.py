@@ -31,7 +31,7 @@ from ...shared.reducer import Reducer
 from ...shared.summation import BlockedSums
 from ..launch import Tasks
 from ..loops import Grid, Partition, Prefetcher, Span, unravel
-from .cuts import Blocks, KernelAxis, Taps
+from .cuts import Blocks, DepthwiseAxis, Taps, steps_over
 from .packing import PackedBlock
 
 
@@ -94,7 +94,7 @@ class DepthwiseArguments(NamedTuple):
     splits: Partition  # Of (image, block). Only the weight gradient puts several in one split.
     vector_blocks: Partition
     blocks: Blocks
-    axes: tuple[KernelAxis, ...]
+    axes: tuple[DepthwiseAxis, ...]
     spacing: Int  # Between the outputs of a tile.
     first_column: Int  # Of a tile, the first that exists.
     first_input: Int  # At that column of a row's first tile. It may lie in the padding.
@@ -107,20 +107,14 @@ def depthwise(k: Builder, tasks: Tasks, s: DepthwiseSchedule, a: DepthwiseArgume
 
 
 def convolve_strips(
-    k: Builder,
-    s: DepthwiseSchedule,
-    a: DepthwiseArguments,
-    x: Fused,
-    image: Value,
-    strips: Span,
-    vectors: Span,
+    k: Builder, s: DepthwiseSchedule, a: DepthwiseArguments, image: Value, strips: Span, vectors: Span
 ) -> None:
-    """Without packing. x is that image alone."""
+    """Without packing. `a.x` is that image alone."""
     y = a.y.with_scalars_loaded()
     with k.loop(*strips) as strip, k.loop(a.blocks.pieces.parts) as piece:
         part = y.for_split(strip * a.blocks.pieces.parts + piece).at(image)
         spans = a.blocks.strips.span(strip), a.blocks.pieces.span(piece), vectors
-        _Block(k, s, a, x, part, a.w.at(0), *spans).run_in_place(_convolve)
+        _Block(k, s, a, a.x, part, a.w.at(0), *spans).run_in_place(_convolve)
 
 
 def _convolve(tile: _Tile, y: Fused, count: Value, is_first: Value) -> None:
@@ -248,7 +242,7 @@ class _Block(NamedTuple):
             self.each_vector(run)
 
     def pixels(self) -> tuple[Span, Span]:
-        """Those of x and those of y that are packed. Each are at least a vector's worth."""
+        """Those of x and those of y that are packed. Each span is at least a vector's worth."""
         (first, *inner), lanes = self.a.axes, self.s.reducer.lanes
         top, bottom = self.strip if inner else self.piece
         x_each, y_each = math.prod(axis.length for axis in inner), math.prod(axis.outputs for axis in inner)
@@ -281,18 +275,21 @@ class _Block(NamedTuple):
         k, s, a, (*others, last), (left, right) = self.k, self.s, self.a, self.a.axes, self.piece
         rows_each = math.prod(axis.outputs for axis in others[1:]) if s.is_packed else 1
         first_row, end_row = (edge * rows_each for edge in self.strip)
-        phases, phase_count = _dealt(right - left, a.spacing), at_most(right - left, a.spacing)
-        edges = [_dealt(distance, last.dilation) for distance in last.distances(left)]
+        width = right - left
+        phases = Partition(width // a.spacing, width % a.spacing)
+        edges = [Partition(n // last.dilation, n % last.dilation) for n in last.distances(left)]
         with k.loop(first_row, end_row) as row:
             positions = unravel(row, [axis.outputs for axis in others])
             taps = [axis.taps(position) for axis, position in zip(others, positions)]
-            x, y = x.moved(*(along.first_input for along in taps)), y.at(*positions)
-            with nullcontext(k.convert(0)) if is_fixed(a.spacing, 1) else k.loop(phase_count) as phase:
-                outputs, inside = phases.length(phase), last.taps_inside(left + phase)
+            x, y = x.moved(*(first_input for first_input, _, _ in taps)), y.at(*positions)
+            one_phase = nullcontext(k.convert(0))
+            with one_phase if is_fixed(a.spacing, 1) else k.loop(at_most(width, a.spacing)) as phase:
                 if s.stride == 1:  # The phases start within one column, which spares each the divisions.
-                    inside = edges[0].length(phase * last.stride), edges[1].length(phase * last.stride)
-                with k.loop(0, outputs, s.outputs) as done:
-                    first, count, columns = self._tile(done, outputs, inside)
+                    inside = [edge.length(phase * last.stride) for edge in edges]
+                else:
+                    inside = [steps_over(n, last.dilation) for n in last.distances(left + phase)]
+                with k.loop(0, phases.length(phase), s.outputs) as done:
+                    first, count, columns = self._tile(done, phases.length(phase), inside)
                     output = left + phase + first * a.spacing
                     pixel = output * last.stride // s.input_dilation + a.first_input
                     arrays = x.moved(*[0] * len(others), pixel), y.moved(output).every(a.spacing)
@@ -300,17 +297,13 @@ class _Block(NamedTuple):
                     starts_block = starts_row & (row == first_row)
                     yield _TilePosition(*arrays, taps, columns, count, starts_row, starts_block)
 
-    def _tile(self, done: Value, outputs: Value, inside: Span) -> tuple[Value, Value, list[Value]]:
+    def _tile(self, done: Value, outputs: Value, inside: list[Value]) -> tuple[Value, Value, list[Value]]:
         """After `done` of a phase's `outputs`: the next tile's first, its count, and its columns inside x."""
         s, own = self.s, at_most(outputs - done, self.s.outputs)
         repeated = s.outputs - own if self.reads_y else self.k.convert(0)
         needed = (own - 1) * s.stride + s.size
         edges = [at_most(at_least(edge - done * s.stride, 0), needed) for edge in inside]
         return done - repeated, repeated if self.reads_y else own, [e + repeated * s.stride for e in edges]
-
-
-def _dealt(total: Value, parts: Int) -> Partition:
-    return Partition(total // parts, total % parts)
 
 
 class _Tile(NamedTuple):
@@ -358,9 +351,10 @@ class _Tile(NamedTuple):
             yield x, tap
             return
         other, (_, first, count) = self.a.axes[axis], self.taps[axis]
+        tap_step, input_step = other.tap_steps
         with self.k.loop(count) as step:
-            number = first + other.size * tap + step * other.tap_step
-            with self._other_taps(x.every(other.input_step).at(step), number, axis + 1) as innermost:
+            number = first + other.size * tap + step * tap_step
+            with self._other_taps(x.every(input_step).at(step), number, axis + 1) as innermost:
                 yield innermost
 
     def _columns(self, x: Fused, start: Int, size: int, member: int) -> Iterator[_Column]:

@@ -27,7 +27,7 @@ from ..gemm.tiling import L2_BYTES, SUMS_IN_FLIGHT
 from ..launch import Launch
 from ..loops import Grid, Partition, Prefetcher
 from ..pad.schedule import padded
-from .cuts import Blocks, DepthwiseAxis, KernelAxis, fixed_if_one
+from .cuts import Blocks, DepthwiseAxis
 from .kernel import DepthwiseArguments, DepthwiseSchedule, depthwise
 
 # The columns of a chunk are flags in one 64-bit word.
@@ -155,8 +155,8 @@ class DepthwiseAlgorithm(CpuAlgorithm):
             splits=Partition.of(self.images * blocks.number, grid[0]),
             vector_blocks=Partition.of(self.vectors, grid[1]),
             blocks=blocks,
-            axes=tuple(map(KernelAxis.of, self.axes)),
-            spacing=fixed_if_one(last.spacing),
+            axes=tuple(axis.as_argument() for axis in self.axes),
+            spacing=Fixed(1) if last.spacing == 1 else last.spacing,
             first_column=Fixed(first_column) if is_static(first_column) else first_column,
             first_input=-padding,
             vectors=self.vectors,

@@ -9,12 +9,12 @@ Bands follow one another through the scratch. After each *period* of them, the h
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....lang.builder import Builder, Int, Value, select
 from ....lang.vectors import at_least, at_most
 from ...shared.access import Fused, Tensor
-from ..depthwise.cuts import Cut, KernelAxis
+from ..depthwise.cuts import Cut, DepthwiseAxis
 from ..depthwise.kernel import DepthwiseArguments, DepthwiseSchedule, convolve_strips
 from ..gemm.kernel import GemmArguments, GemmSchedule, multiply_block, prefetch_rows
 from ..launch import Tasks
@@ -27,11 +27,11 @@ class Bands(NamedTuple):
     panel_vectors: Int
     bands: Cut  # Of the strips.
     strips: Cut  # Of the output rows.
-    down: KernelAxis
+    down: DepthwiseAxis
     width: Int  # Of the input.
-    period: Int
+    period: Any
     overhang: Int  # The pixels by which a GEMM tile can stick out of a band.
-    pitch: Int  # Of the scratch.
+    pitch: Any  # Of the scratch.
 
     def find(self, task: Value) -> tuple[Value, Span, Value]:
         """The image, the panels and the band."""
@@ -49,7 +49,8 @@ class Bands(NamedTuple):
 
     def origin(self, band: Value) -> Value:
         """The pixel at the start of the scratch."""
-        return self.edges(self.top(band - band % self.period))[0] - self.overhang
+        first, _ = self.edges(self.top(band - band % self.period))
+        return first - self.overhang
 
 
 class OutputPrefetch(NamedTuple):
@@ -102,4 +103,4 @@ def band_depthwise(
     first, end = (panel * bands.panel_vectors for panel in panels)
     scratch = Tensor(tasks.scratch.viewed_as(s.reducer.element), (bands.width * bands.pitch, bands.pitch, 1))
     x = Fused.reading(scratch.moved(0, -bands.origin(band), -first * s.channels))
-    convolve_strips(k, s, a, x, image, bands.bands.span(band), (first, at_most(end, a.vectors)))
+    convolve_strips(k, s, a._replace(x=x), image, bands.bands.span(band), (first, at_most(end, a.vectors)))

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
-from ....ir.layout import ceil_div
+from ....ir.layout import Shape, ceil_div
 from ....ir.plan import MemRef, Step
 from ....ir.symbolic import less, maximum, minimum, select
 from ...shared.access import Tensor
 from ...shared.arguments import Fixed
 from ..algorithm import MANY_TASKS
-from ..depthwise.cuts import Cut, DepthwiseAxis, KernelAxis
+from ..depthwise.cuts import Cut, DepthwiseAxis
 from ..gemm.kernel import RegisterTile
 from ..gemm.schedule import ConvGemm, prefetch_rate
 from ..gemm.tiling import L2_BYTES, LEAST_WORK
@@ -35,7 +35,7 @@ def launch(step: Step, after: Launch, axes: Sequence[DepthwiseAxis]) -> Launch:
     (w,), images = producer.weights, step.shape[0]
     bands = cut_bands(axes, after.arguments.blocks.strips, tile, w, images, step.flops)
 
-    def pixels(neighbours: Any) -> Any:
+    def pixels(neighbours: int) -> Any:
         """The most that so many bands read."""
         return down.most_inputs(bands.strips.longest(bands.bands.longest(neighbours))) * across.length
 
@@ -46,7 +46,7 @@ def launch(step: Step, after: Launch, axes: Sequence[DepthwiseAxis]) -> Launch:
     in_scratch = gemm.y._replace(results=())
     gemm = gemm._replace(y=in_scratch, prefetch_bytes=rate, prefetch_lead=0, prefetchers=())
     second = bands, after.arguments._replace(x=None, prefetchers=())
-    tasks: Any = math.prod(bands.grid.extents)
+    tasks = math.prod(cast(Shape, bands.grid.extents))
     first = Launch(band_gemm, before.schedule, (bands, gemm, outputs), tasks)
     work = tasks, (pixels(bands.period) + 2 * bands.overhang) * bands.pitch * w.dtype.itemsize
     return Launch(band_depthwise, after.schedule, second, *work, flushes_denormals=True, producers=(first,))
@@ -74,7 +74,7 @@ def cut_bands(
         panel_vectors=tile.vectors,
         bands=Cut(strips.parts, count),
         strips=strips,
-        down=KernelAxis.of(down),
+        down=down.as_argument(),
         width=across.length,
         period=maximum(1, count * (2 * fitting - halo_pixels) // maximum(1, pixels - halo_pixels)),
         overhang=tile.rows - 1,
