@@ -7,36 +7,38 @@ primitive or a plan is done here, so that those can change without it. This modu
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from .autodiff.forward_backward import ForwardBackward, planner
+from .autodiff.forward_backward import ForwardBackward, Planner
 from .backends.forks import postponed as forks_postponed
 from .backends.gpu.drivers import vendors
 from .errors import DeviceError
 from .graph import devices
-from .graph.compiled import Compiled
+from .graph.compiled import Compiled, Pure
 from .graph.devices import place_of
 from .interop.arrays import as_argument, host_view, is_plain
 from .interop.torch import TORCH, is_tracked, view_tensor
 from .ir.dtypes import FLOAT64, check_dtype, compute_dtype, is_float
-from .ir.layout import Shape, order_of
+from .ir.layout import Shape, broadcast_shapes, order_of
 from .ir.node import Argument, Array, Constant, Host, Spec, apply, walk_variables
-from .ir.plan import Expression, Formula, Step
+from .ir.symbolic import deferred, is_static, specialised
 from .ops.windows import padding_pair, sizes, spatial_shape
-from .passes.fold_constants import evaluate
+from .passes.fold_sizes import SMALL, elements_of, specialised_value
 from .primitives.elementwise import Elementwise
 from .primitives.gather import Gather
 from .primitives.interpolation import cubic_filter
 from .primitives.resample import Resample
-from .primitives.taps import table_taps
+from .primitives.sizes import FromSizes, counting, listed
+from .primitives.taps import Taps
 from .primitives.views import Reshape, base_of
 from .runtime import profiling
 from .runtime.profiling import table
-from .runtime.program import NativeProgram, PlanCache, Program
+from .runtime.program import native_program
+from .runtime.size_classes import PlanCache, SizeClasses
 from .trace import trees
 from .trace.indexing import axes_of
 from .trace.tracing import Trace, Traced, current, placeholder
@@ -49,10 +51,12 @@ __all__ = [  # noqa: RUF022
     "tracing", "placeholder", "before_reshape", "is_argument_view",
     # Constants
     "Weight", "constant", "is_known", "known", "NotKnownError",
+    # Sizes, which may be symbols
+    "sizes_in", "is_listed", "from_sizes", "arange", "broadcast_shapes", "shape_of", "deferred", "specialised",
     # Operations that have no public form
     "elementwise", "take_along_axis", "resample", "cubic_filter", "checked_window", "SIMPLE_POWERS",
     # Running
-    "compile_pure", "compile_into", "TorchPlan", "PlanCache", "forks_postponed",
+    "compile_pure", "compile_into", "TorchPlan", "PlanCache", "SizeClasses", "Spec", "forks_postponed",
     # Profiles and reports
     "is_profiling", "step_recorder", "table",
     # The machine and the kernel cache
@@ -68,15 +72,15 @@ Run = Callable[[Iterable[Host], Sequence[Host]], None]  # Reads the arguments, a
 def tracing() -> Iterator[Callable[[Any], Traced]]:
     """`with tracing() as argument: y = f(argument(x), argument(w))` traces `f` on arrays like those.
 
-    An example is a NumPy array, whose strides count, anything else with a shape and a type, or a float.
+    An example is a spec or a NumPy array, whose strides count, anything else with a shape and a type, or a float.
     """
     trace = Trace()
 
     def argument(like: Any) -> Traced:
         if isinstance(like, float):
             return trace.argument(Spec.dense((), FLOAT64), weak=True)
-        if isinstance(like, np.ndarray):
-            return trace.argument(Spec.of(like))
+        if isinstance(like, (np.ndarray, Spec)):
+            return trace.argument(like if isinstance(like, Spec) else Spec.of(like))
         return trace.argument(Spec.dense(like.shape, check_dtype(np.dtype(like.dtype), "an argument")))
 
     with trace.running():
@@ -116,24 +120,29 @@ class Weight:
 def constant(value: Any, dtype: Any = None) -> Array:
     """A copy of `value` in the running trace. With no axes it is a scalar, which kernels take as a literal.
 
-    A known traced array is computed now, unless it is a plain constant already.
+    A small known traced array is computed now, as far as that needs no real sizes.
     """
-    if isinstance(value, Traced):
-        return constant(known(value)) if value.node.inputs else value
-    array = np.asarray(value, dtype)
-    return _current_trace().array(array if array.ndim else array[()])
+    if not isinstance(value, Traced):
+        array = np.asarray(value, dtype)
+        return _current_trace().array(array if array.ndim else array[()])
+    if not (value.node.inputs and is_known(value) and is_static(value.shape) and value.size <= SMALL):
+        return value
+    if value.node.is_constant:
+        return constant(known(value))
+    elements = elements_of(value.node)
+    return value if elements is None else from_sizes(elements, value.shape, value.dtype)
 
 
 def is_known(x: Traced) -> bool:
     """Whether it depends on no argument's values, as a weight or a shape does."""
-    return x.node.is_constant
+    return x.node.is_known
 
 
 def known(x: Traced) -> Host:
-    """The values of a known array, computed by NumPy."""
+    """The values of a known array, computed by NumPy. This specialises the sizes that they depend on."""
     if not is_known(x):
         raise NotKnownError(x)
-    return evaluate([x.node])[0]
+    return specialised_value(x.node)
 
 
 class NotKnownError(Exception):
@@ -143,6 +152,35 @@ class NotKnownError(Exception):
         """The names of the arguments that it depends on."""
         sources = set(walk_variables([self.args[0].node]))
         return [name for name, x in arguments.items() if x.node in sources]
+
+
+# Sizes, which may be symbols (`ir/symbolic.py`)
+
+
+def sizes_in(x: Traced) -> list[Any]:
+    """The values of a known array as a flat list, with symbols where it is made from such sizes."""
+    elements = elements_of(x.node) if is_known(x) and not x.node.is_constant else None
+    return list(np.ravel(known(x)).tolist() if elements is None else elements)
+
+
+def is_listed(x: Traced) -> bool:
+    """Whether `sizes_in` can give its values, and specialises nothing."""
+    return x.node.is_constant or (is_known(x) and elements_of(x.node) is not None)
+
+
+def from_sizes(numbers: Sequence[Any], shape: Shape, dtype: Any) -> Array:
+    """`constant`, for numbers that may be symbols."""
+    table = FromSizes(listed, tuple(numbers), shape, np.dtype(dtype))
+    return constant(table.reference()) if is_static(table) else Traced(_current_trace(), apply(table))
+
+
+def arange(count: int, dtype: Any = np.int64) -> Array:
+    return constant(0).table(counting, (count,), (count,), dtype)
+
+
+def shape_of(x: Any) -> Any:
+    """Any array's shape, or None. Inside a function of the user's, `x.shape` would specialise it."""
+    return x.node.shape if isinstance(x, Traced) else getattr(x, "shape", None)
 
 
 # Operations that have no public form
@@ -158,9 +196,12 @@ def take_along_axis(x: Traced, indices: Traced, axis: int, what: str) -> Array:
     return x.apply(Gather(axis, x.shape[axis], what), indices.astype(np.int64))
 
 
-def resample(x: Traced, tables: Mapping[int, tuple[Host, Host]]) -> Array:
-    """`y[i] = sum over t of x[indices[i, t]] * weights[i, t]`, along each axis with (indices, weights)."""
-    taps = tuple(table_taps(length, *tables[a]) if a in tables else None for a, length in enumerate(x.shape))
+def resample(x: Traced, axes: Mapping[int, tuple[int, Callable[..., Any], tuple[Any, ...]]]) -> Array:
+    """`y[i] = sum over t of x[indices[i, t]] * weights[i, t]`, along each axis with (outputs, rule, arguments).
+
+    `rule(*arguments)` gives a column of the numbers i, the indices and the weights.
+    """
+    taps = tuple(Taps(length, *axes[a]) if a in axes else None for a, length in enumerate(x.shape))
     return x.apply(Resample("sum", taps))
 
 
@@ -178,9 +219,14 @@ def checked_window(shape: Shape, padding: Sequence[Any], odd_first: bool, **name
 # Running
 
 
-def compile_pure(fn: Callable[..., Any]) -> Compiled:
-    """`stridewise.compile` without its checks for edits, since nothing that `fn` closes over can change."""
-    return Compiled(fn, tune=False, reference=False, is_pure=True)
+def compile_pure(
+    fn: Callable[..., Any], varying: Sequence[Collection[int]] = (), store: Any = None
+) -> Compiled:
+    """`stridewise.compile`, for a function that takes symbols as sizes and closes over nothing that changes.
+
+    `varying` has each array's axes that are expected to vary.
+    """
+    return Compiled(fn, tune=False, reference=False, pure=Pure(varying, store))
 
 
 def compile_into(fn: Callable[..., Sequence[Any]], arguments: Sequence[Host], results: Sequence[Host]) -> Run:
@@ -188,25 +234,28 @@ def compile_into(fn: Callable[..., Sequence[Any]], arguments: Sequence[Host], re
     started = time.perf_counter()
     with tracing() as argument:
         nodes = [y.astype(result.dtype).node for y, result in zip(fn(*map(argument, arguments)), results)]
-    return NativeProgram(nodes, list(map(Spec.of, results)), len(arguments), started).run
+    return native_program(nodes, list(map(Spec.of, results)), len(arguments), started).run
 
 
-class TorchPlan:
-    """A tree of traced arrays as one node of PyTorch's autograd: a forward plan and a backward plan.
+class TorchPlan(NamedTuple):
+    """A tree of traced arrays as one node of PyTorch's autograd: a forward plan and a backward plan."""
 
-    `arrays` are like the trace's arguments, and those at the positions `wanted` get gradients. Each plan runs
-    as `wrap(run)`.
-    """
+    structure: trees.Structure
+    passes: ForwardBackward
 
-    is_tracked = staticmethod(is_tracked)
-
-    def __init__(
-        self, tree: Any, arrays: Sequence[Host], wanted: Sequence[int], tune: bool, wrap: Callable[[Run], Run]
-    ) -> None:
+    @staticmethod
+    def of(
+        tree: Any, specs: Sequence[Spec], wanted: Sequence[int], tune: bool, wrap: Callable[[Run], Run]
+    ) -> TorchPlan:
+        """The trace's arguments at the positions `wanted` get gradients. Each plan runs as `wrap(run)`."""
         outputs: list[Traced] = []
-        self._structure, self._has_backward, plan = trees.flatten(tree, outputs), bool(wanted), planner(tune)
+        structure = trees.flatten(tree, outputs)
         nodes = [y.node for y in outputs]
-        self._passes = ForwardBackward(nodes, arrays, wanted, lambda *args: _Wrapped(plan(*args), wrap))
+        return TorchPlan(structure, ForwardBackward.of(nodes, specs, wanted, Planner(tune), None, wrap))
+
+    @staticmethod
+    def is_tracked(tensor: Any) -> bool:
+        return is_tracked(tensor)
 
     @staticmethod
     def array_of(tensor: Any) -> Host:
@@ -219,19 +268,13 @@ class TorchPlan:
         self, arrays: Sequence[Host], tensors: Mapping[int, Any], private: Container[int], finish: Any
     ) -> Any:
         """The tree, as tensors. The arguments are those of `interop.torch_autograd.run`."""
-        if self._has_backward:
+        if self.passes.shared.wanted:
             from .interop import torch_autograd  # It imports torch.
 
-            results = torch_autograd.run(self._passes, arrays, tensors, private, finish)
+            results = torch_autograd.run(self.passes, arrays, tensors, private, finish)
         else:
-            finish(results := list(map(TORCH.wrap, self._passes.forward(arrays, TORCH)[0])))
-        return trees.unflatten(self._structure, iter(results))
-
-
-class _Wrapped(Program):
-    def __init__(self, program: Program, wrap: Callable[[Run], Run]) -> None:
-        super().__init__(program.specs)
-        self.run = wrap(program.run)  # type: ignore[assignment, method-assign]
+            finish(results := list(map(TORCH.wrap, self.passes.forward(arrays, TORCH)[0])))
+        return trees.unflatten(self.structure, iter(results))
 
 
 # Profiles and reports
@@ -243,9 +286,7 @@ def is_profiling() -> bool:
 
 def step_recorder(name: str, shape: Shape, library: str) -> Callable[[float, float], None]:
     """Gives `record(start, end)`, which adds one call of another library's step to the open profiles."""
-    record = profiling.recorder(
-        [Step(None, None, (), Expression(Formula((), ()), ()), shape, name, library, 0)]
-    )
+    record = profiling.recorder([profiling.StepSummary(name, shape, library, 0, 0)])
     return lambda start, end: record(0, start, end)
 
 

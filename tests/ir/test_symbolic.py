@@ -7,8 +7,9 @@ import random
 import numpy as np
 import pytest
 
-from stridewise.ir.size_function import Words, fill, settle
+from stridewise.ir.size_function import settle
 from stridewise.ir.symbolic import ShapeEnv, deferred, hint, is_static, less, maximum, minimum, select
+from stridewise.ir.templates import Words, fill
 
 ARITHMETIC = [
     operator.add,

@@ -24,7 +24,10 @@ class Copying(GpuBackend):
         self.driver = driver
 
     def link(self, plan):
-        return _Executable(super().link(plan), self.driver, plan.arguments)
+        return super().link(plan), plan.arguments
+
+    def load(self, linked, constants):
+        return _Executable(super().load(linked[0], constants), self.driver, linked[1])
 
     def trial(self, plan, arrays):
         return GpuBackend(self.driver).trial(plan, arrays)

@@ -6,6 +6,7 @@ against a guard page at its start, and once at its end. An access outside kills 
 that is no element of an output, such as a gap in a strided one, fails it.
 """
 
+import collections
 import ctypes
 import functools
 import itertools
@@ -13,44 +14,54 @@ import itertools
 import numpy as np
 from common import guarded
 
-from stridewise.backends.cpu.launch import Launch
-from stridewise.backends.cpu.runtime import arenas, executable, jit
+from stridewise.backends.cpu.runtime import arenas, executable, jit, linking
 from stridewise.backends.cpu.runtime.executable import CpuExecutable
 from stridewise.ir.memory import address_of
 from stridewise.ir.plan import MemRef
 
 _Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
+_Step = collections.namedtuple("_Step", "name inputs arrays")
 _NO_BASES = np.zeros(1, np.int64)
 
 
 def install(monkeypatch):
     """For plans that are linked from now on. Their arenas end at a guard page too."""
-    link = CpuExecutable.__init__
+    link, load = linking.link, CpuExecutable.__init__
 
-    def link_with_trials(self, plan, launches):
-        link(self, plan, launches)
-        for step, launch, segments in zip(plan.steps, launches, self._steps):
-            if isinstance(launch, Launch):
-                trial = functools.partial(_try, self._words, step, launch)
-                segments.insert(0, executable._Segment(0, 0, trial))
-        self._segments = [segment for segments in self._steps for segment in segments]
+    def link_with_trials(plan, launches):
+        """The launches go along in the linked plan, so they get the same sizes."""
+        steps = [_Step(step.name, step.inputs, step.epilogue.arrays) for step in plan.steps]
+        return link(plan, launches), list(zip(steps, launches))
 
-    monkeypatch.setattr(CpuExecutable, "__init__", link_with_trials)
+    def load_with_trials(self, linked, constants):
+        if isinstance(linked, executable.Linked):  # It was planned before this test.
+            return load(self, linked, constants)
+        load(self, linked[0], constants)
+        segments, self._segments = self._segments, []
+        for first, end, then in segments:
+            for number in range(first, end):
+                trial = functools.partial(_try, *linked[1][number])
+                self._segments += [
+                    executable._Segment(number, number, trial),
+                    executable._Segment(number, number + 1),
+                ]
+            self._segments.append(executable._Segment(end, end, then))
+
+    monkeypatch.setattr(linking, "link", link_with_trials)
+    monkeypatch.setattr(CpuExecutable, "__init__", load_with_trials)
     monkeypatch.setattr(arenas, "borrow", lambda size: (guarded(size, np.uint8, at_end=True), []))
 
 
-def _try(locate, step, launch, arrays, _):
+def _try(step, launch, loaded, arrays, _):
     inputs = step.inputs
-    known = {*inputs, *step.epilogue.arrays}
+    known = {*inputs, *step.arrays}
 
     def copy_of(leaf, at_end):
         if not isinstance(leaf, MemRef):
             return _Copy(leaf, address_of(leaf), at_end, is_output=False)
         if leaf not in known:  # An algorithm may have given an input another shape.
             leaf = next((x for x in inputs if (x.buffer, x.offset) == (leaf.buffer, leaf.offset)), leaf)
-        entry, offset = locate(leaf)
-        address = offset + (address_of(arrays[entry - 1]) if entry else 0)
-        return _Copy(leaf, address, at_end, is_output=leaf not in inputs)
+        return _Copy(leaf, loaded.address_of(leaf, arrays), at_end, is_output=leaf not in inputs)
 
     def link(stage, at_end):
         key, leaves = stage.flatten()

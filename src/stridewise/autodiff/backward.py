@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..ir.dtypes import compute_dtype, is_float
-from ..ir.layout import Shape
+from ..ir.layout import Shape, broadcast_shapes
 from ..ir.node import Argument, Node, Spec, apply, scalar, walk
 from ..primitives.elementwise import Elementwise, in_order, operation_of
 from ..primitives.views import Broadcast, View, broadcast
@@ -79,7 +79,7 @@ def _spread(gradient: Traced, shape: Shape) -> Traced:
 
 
 def _unbroadcast(gradient: Traced, node: Node) -> Traced:
-    shape = np.broadcast_shapes(gradient.shape, node.shape)
+    shape = broadcast_shapes(gradient.shape, node.shape)
     added = len(shape) - node.ndim
     axes = tuple(a for a, length in enumerate(shape) if a < added or length != node.shape[a - added])
     gradient = _spread(gradient, shape)

@@ -21,7 +21,8 @@ from ..ir.devices import on_host
 from ..ir.dtypes import DType
 from ..ir.node import Argument, Host, Node, Spec, apply, substitute, walk
 from ..primitives.views import reapply
-from ..runtime.program import NativeProgram, PlanCache, result_spec
+from ..runtime.program import NativeProgram, native_program, result_spec
+from ..runtime.size_classes import PlanCache
 from ..runtime.snapshots import same_bits, snapshot
 from ..trace.tracing import Trace
 
@@ -99,7 +100,7 @@ class ConcreteTrace(Trace):
             specs = [*map(result_spec, outputs), *(None for _ in keep)]
             program = _programs.keep(
                 key,
-                NativeProgram(
+                native_program(
                     substitute(nodes, given, reapply), specs, len(arrays), started, device=self.device
                 ),
             )

@@ -14,12 +14,15 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ..interop.kind import ArrayKind
-from ..ir.devices import Device, DeviceArray
-from ..ir.dtypes import is_float
+from ..ir.devices import Device
+from ..ir.dtypes import DType, is_float
+from ..ir.layout import Shape
 from ..ir.memory import address_of
 from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, substitute, walk
 from ..ir.plan import Workspace
@@ -27,79 +30,136 @@ from ..passes.plan_memory import footprint
 from ..primitives.contraction import ConvGradWeight, Convolution, Matmul
 from ..primitives.views import Detach, Marker, View, base_of, reapply
 from ..runtime import checksum
-from ..runtime.program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
+from ..runtime.program import Program, ReferenceProgram, native_program, result_spec
+from ..runtime.size_classes import Layout, PlanCache, SizeClasses, Sizes
 from .backward import Nodes, backward, stand_ins, worth_keeping
+from .resizing import Resizable
 
-# Takes the outputs, their specs (None for any layout), the number of arguments and any workspace.
-Planner = Callable[[Sequence[Node], Sequence[Spec | None], int, Workspace | None], Program]
+T = TypeVar("T")
+Run = Callable[..., None]
 
 _PAGE = 4096
-
 Cotangents = Sequence[Host | None]  # One for each output. None stands for zeros.
 
 
-def planner(tune: bool = False, reference: bool = False, device: Device | None = None) -> Planner:
-    def plan(
-        outputs: Sequence[Node], specs: Sequence[Spec | None], arguments: int, workspace: Workspace | None
+class Planner(NamedTuple):
+    tune: bool = False
+    reference: bool = False
+    device: Device | None = None
+
+    def __call__(
+        self,
+        outputs: Sequence[Node],
+        specs: Sequence[Spec | None],
+        arguments: int,
+        workspace: Workspace | None,
     ) -> Program:
-        if reference:
+        """A result with no spec takes any layout."""
+        if self.reference:
             settled = [spec or result_spec(x) for spec, x in zip(specs, outputs)]
-            return ReferenceProgram(outputs, settled, device)
-        return NativeProgram(outputs, specs, arguments, time.perf_counter(), tune, device, workspace)
+            return ReferenceProgram(outputs, settled, self.device)
+        return native_program(
+            outputs, specs, arguments, time.perf_counter(), self.tune, self.device, workspace
+        )
 
-    return plan
+
+class _Graph(NamedTuple):
+    outputs: Nodes
+    arguments: Nodes
+    residuals: Nodes = ()
+
+    def gradients(self, wanted: Sequence[int], cotangents: Sequence[Spec | None]) -> tuple[list[int], Nodes]:
+        """The wanted positions that such cotangents reach, and their gradients."""
+        outputs = tuple(node for node, spec in zip(self.outputs, cotangents) if spec)
+        reached = set(walk(outputs, _blocks))
+        positions = [position for position in wanted if self.arguments[position] in reached]
+        variables = tuple(self.arguments[position] for position in positions)
+        return positions, backward(outputs, stand_ins(cotangents), variables)
 
 
+class _Backward(NamedTuple):
+    """The gradients at some positions, as nodes over the backward pass's own arguments."""
+
+    positions: list[int]
+    gradients: Nodes
+    specs: list[Spec]
+    arguments: list[Spec]
+    residuals: Nodes
+
+
+class _Shared:
+    """What is the same at every size that the forward plan serves."""
+
+    def __init__(
+        self, graph: _Graph, wanted: Sequence[int], plan: Planner, wrap: Callable[[Run], Run]
+    ) -> None:
+        self.graph, self.wanted, self.plan, self.wrap = Resizable(graph), wanted, plan, wrap
+        self.classes = SizeClasses[Any]()
+
+
+@dataclass(eq=False)
 class ForwardBackward:
-    """`outputs` are nodes over arguments like `arrays`. Those at the positions `wanted` get gradients."""
+    """Plain data, which holds symbols if its graph does."""
+
+    shared: _Shared
+    sizes: Sizes  # Those that the graph's symbols follow from.
+    program: Program
+    saved: list[int]
+    recomputed_from: set[int]  # The saved arguments that the backward pass does more with than contract.
+    has_gradient: list[bool]
+    kept: list[tuple[Shape, DType]]  # Of the saved arguments and the residuals.
+    offsets: list[int]  # Of the residuals in their block, and then its end. Empty if there is no block.
 
     watch = staticmethod(checksum.watch)
 
-    def __init__(
-        self,
-        outputs: Sequence[Node],
-        arrays: Sequence[Host | Spec],
-        wanted: Sequence[int],
-        plan: Planner | None = None,
-        specs: Sequence[Spec] | None = None,
-    ) -> None:
-        self._outputs, self._plan = tuple(outputs), plan or planner()
-        self._arguments = _arguments(arrays)
-        self._wanted = wanted
-        active = depending_on(self._outputs, [self._arguments[position] for position in wanted])
-        self.has_gradient = [node in active for node in outputs]
+    def __post_init__(self) -> None:
+        self._later = PlanCache[Any]()
 
-        _, gradients = self._gradients([node.spec if node in active else None for node in outputs])
+    @staticmethod
+    def of(
+        outputs: Sequence[Node],
+        arguments: Sequence[Spec],
+        wanted: Sequence[int],
+        plan: Planner,
+        specs: Sequence[Spec] | None = None,
+        wrap: Callable[[Run], Run] = lambda run: run,
+    ) -> ForwardBackward:
+        """The arguments at the positions `wanted` get gradients. Each plan runs as `wrap(run)`."""
+        graph = _Graph(tuple(outputs), _arguments(arguments))
+        active = depending_on(graph.outputs, [graph.arguments[position] for position in wanted])
+        _, gradients = graph.gradients(wanted, [node.spec if node in active else None for node in outputs])
         needed = set(walk(gradients))
-        self.saved = [position for position, node in enumerate(self._arguments) if node in needed]
-        residuals = worth_keeping(gradients, set(walk(outputs)))
-        self._residuals = tuple(sorted(residuals, key=lambda node: node.depth))
-        # The saved arguments that the backward pass does more with than convolve or multiply as matrices.
+        saved = [position for position, node in enumerate(graph.arguments) if node in needed]
+        residuals = tuple(sorted(worth_keeping(gradients, set(walk(outputs))), key=lambda node: node.depth))
         read = _read_outside_contractions(gradients, set(residuals))
-        self.recomputed_from = {position for position in self.saved if self._arguments[position] in read}
-        sizes = (footprint(node.nbytes) for node in self._residuals)
-        *self._offsets, self._workspace_bytes = itertools.accumulate(sizes, initial=0)
-        workspace = None
-        if self._workspace_bytes and not any(isinstance(array, DeviceArray) for array in arrays):
-            workspace = Workspace(self._workspace_bytes, results=dict(enumerate(self._offsets, len(outputs))))
-        self._has_workspace = workspace is not None
-        layouts = [*(specs or map(result_spec, outputs)), *(None for _ in self._residuals)]
-        count = len(arrays) + self._has_workspace
-        self._forward = self._plan((*outputs, *self._residuals), layouts, count, workspace)
-        self._backward = PlanCache[tuple[list[int], Program]]()
-        self._derivatives = PlanCache[tuple[list[int], ForwardBackward]]()
+
+        offsets, workspace = _offsets(residuals), None
+        if has_block := not plan.device and bool(offsets[-1]):
+            workspace = Workspace(offsets[-1], results=dict(enumerate(offsets[:-1], len(outputs))))
+        layouts = [*(specs or map(result_spec, outputs)), *(None for _ in residuals)]
+        shared = _Shared(graph._replace(residuals=residuals), wanted, plan, wrap)
+        return ForwardBackward(
+            shared,
+            shared.graph.sizes,
+            plan((*outputs, *residuals), layouts, len(arguments) + has_block, workspace),
+            saved,
+            {position for position in saved if graph.arguments[position] in read},
+            [node in active for node in outputs],
+            [(x.shape, x.dtype) for x in (*map(graph.arguments.__getitem__, saved), *residuals)],
+            offsets if has_block else [],
+        )
 
     def forward(self, arrays: Sequence[Host], kind: ArrayKind) -> tuple[list[Host], list[Host], Host | None]:
         """The outputs, the residuals, and the array that owns their block."""
-        count, memory = len(self._outputs), None
-        if self._has_workspace:
-            memory = np.empty(self._workspace_bytes + _PAGE, np.uint8)
+        count, memory, program = len(self.has_gradient), None, self.program
+        if self.offsets:
+            memory = np.empty(self.offsets[-1] + _PAGE, np.uint8)
             block = _aligned(memory)
-            residuals = (self._forward.view(i, block, at) for i, at in enumerate(self._offsets, count))
-            arrays, results = [*arrays, block], [*self._forward.allocate_for(kind, count), *residuals]
+            residuals = (program.view(i, block, at) for i, at in enumerate(self.offsets[:-1], count))
+            arrays, results = [*arrays, block], [*program.allocate_for(kind, count), *residuals]
         else:
-            results = self._forward.allocate_for(kind)
-        self._forward.run(arrays, results)
+            results = program.allocate_for(kind)
+        self.shared.wrap(program.run)(arrays, results)
         return results[:count], results[count:], memory
 
     def backward(
@@ -110,19 +170,21 @@ class ForwardBackward:
         An argument that no cotangent reaches is left out. `spent` owns the residuals' block, which
         is then overwritten.
         """
-        arrays, key = _joined(kept, cotangents)
-        workspace, blocks = None, []
+        blocks, first = [], len(self.saved)
         if spent is not None:  # Hooks may have moved the residuals, which is why their places are checked.
-            start, offsets = address_of(_aligned(spent)), dict(enumerate(self._offsets, len(self.saved)))
-            if all(address_of(kept[i]) == start + offset for i, offset in offsets.items()):
-                workspace, blocks = Workspace(self._workspace_bytes, arguments=offsets), [_aligned(spent)]
-        if (entry := self._backward.get((key, workspace is None))) is None:
-            positions, gradients = self._over(arrays, cotangents, self._residuals)
-            program = self._plan(gradients, self._gradient_specs(positions), len(arrays + blocks), workspace)
-            entry = self._backward.keep((key, workspace is None), (positions, program))
-        positions, program = entry
+            start = address_of(_aligned(spent))
+            if all(address_of(x) == start + offset for x, offset in zip(kept[first:], self.offsets)):
+                blocks = [_aligned(spent)]
+
+        def plan(graph: _Backward) -> tuple[list[int], Program]:
+            *offsets, end = _offsets(graph.residuals)
+            workspace = Workspace(end, arguments=dict(enumerate(offsets, first))) if blocks else None
+            count = len(graph.arguments) + len(blocks)
+            return graph.positions, self.shared.plan(graph.gradients, graph.specs, count, workspace)
+
+        arrays, (positions, program) = self._planned(kept, cotangents, bool(blocks), plan)
         results = program.allocate_for(kind)
-        program.run(arrays + blocks, results)
+        self.shared.wrap(program.run)(arrays + blocks, results)
         return dict(zip(positions, results))
 
     def derivative(
@@ -132,54 +194,77 @@ class ForwardBackward:
 
         Its arguments are the saved ones and the cotangents that exist. It computes the residuals again.
         """
-        arrays, key = _joined(saved, cotangents)
-        if (entry := self._derivatives.get((key, wanted))) is None:
-            positions, gradients = self._over(arrays, cotangents, ())
-            plans = ForwardBackward(gradients, arrays, wanted, self._plan, self._gradient_specs(positions))
-            entry = self._derivatives.keep((key, wanted), (positions, plans))
-        return entry
+
+        def plan(graph: _Backward) -> tuple[list[int], ForwardBackward]:
+            how = self.shared.plan, graph.specs, self.shared.wrap
+            return graph.positions, ForwardBackward.of(graph.gradients, graph.arguments, wanted, *how)
+
+        return self._planned(saved, cotangents, wanted, plan)[1]
 
     def explain(self) -> str:
-        return self._forward.explain()
+        return self.program.explain()
 
-    def _gradients(self, cotangents: Sequence[Spec | None]) -> tuple[list[int], Nodes]:
-        """The wanted positions that such cotangents reach, and their gradients."""
-        outputs = tuple(node for node, spec in zip(self._outputs, cotangents) if spec)
-        reached = set(walk(outputs, _blocks))
-        positions = [position for position in self._wanted if self._arguments[position] in reached]
-        variables = tuple(self._arguments[position] for position in positions)
-        return positions, backward(outputs, stand_ins(cotangents), variables)
+    def _planned(
+        self, kept: Sequence[Host], cotangents: Cotangents, purpose: Any, plan: Callable[[_Backward], T]
+    ) -> tuple[list[Host], T]:
+        """A backward pass's arguments, and what `plan` makes of its graph."""
+        key = purpose, *(None if x is None else (x.shape, x.strides, x.dtype) for x in (*kept, *cotangents))
+        arrays = [*kept, *(array for array in cotangents if array is not None)]
+        if (found := self._later.get(key)) is None:
+            given = [array is not None for array in cotangents]
+            expected = [
+                *self.kept[: len(kept)],
+                *(y[:2] for y in itertools.compress(self.program.specs, given)),
+            ]
+            _check_kept(arrays, expected)
+            found = self._later.keep(key, self._find(arrays, given, purpose, plan))
+        return arrays, found
 
-    def _over(self, arrays: Sequence[Host], cotangents: Cotangents, known: Nodes) -> tuple[list[int], Nodes]:
-        """`_gradients` over new arguments: the saved ones, the nodes that are `known` and the cotangents."""
-        specs = [None if array is None else Spec.of(array) for array in cotangents]
-        positions, gradients = self._gradients(specs)
-        old = (*(self._arguments[position] for position in self.saved), *known, *stand_ins(specs))
-        for node, array in zip(old, arrays):
-            if (node.shape, node.dtype) != (array.shape, array.dtype):
-                raise RuntimeError(
-                    f"a tensor that was saved as {node.dtype} of shape {node.shape} has become "
-                    f"{array.dtype} of shape {array.shape}: leave it alone until the backward pass"
-                )
-        return positions, tuple(substitute(gradients, dict(zip(old, _arguments(arrays))), rebuild))
+    def _find(self, arrays: list[Host], given: list[bool], purpose: Any, plan: Callable[[_Backward], T]) -> T:
+        """The arrays' lengths follow from the forward plan's sizes, so only their other strides are new."""
+        pairs = [Layout.of(Spec.of(array)) for array in arrays]
+        layouts, count = [layout for layout, _ in pairs], len(self.sizes)
 
-    def _gradient_specs(self, positions: Sequence[int]) -> list[Spec]:
-        return [result_spec(self._arguments[position]) for position in positions]
+        def at(sizes: Sizes) -> T:
+            graph: _Graph = self.shared.graph.at(sizes[:count])
+            known = graph.residuals[: len(arrays) - sum(given) - len(self.saved)]
+            old = [*map(graph.arguments.__getitem__, self.saved), *known]
+            shapes = (x.shape for x in (*old, *itertools.compress(graph.outputs, given)))
+            strides = iter(sizes[count:])
+            specs = [layout.spec(shape, strides) for layout, shape in zip(layouts, shapes)]
+            left = iter(specs[len(old) :])
+            cotangents = [next(left) if is_given else None for is_given in given]
+            positions, gradients = graph.gradients(self.shared.wanted, cotangents)
+            moved = substitute(
+                gradients, dict(zip((*old, *stand_ins(cotangents)), _arguments(specs))), rebuild
+            )
+            results = [result_spec(graph.arguments[position]) for position in positions]
+            return plan(_Backward(positions, tuple(moved), results, specs, known))
+
+        sizes = *self.sizes, *(stride for _, strides in pairs for stride in strides)
+        found: T = self.shared.classes.for_sizes((purpose, *given, *layouts), sizes, at, range(count))
+        return found
+
+
+def _offsets(residuals: Nodes) -> list[int]:
+    return list(itertools.accumulate((footprint(node.nbytes) for node in residuals), initial=0))
+
+
+def _check_kept(arrays: Sequence[Host], expected: Sequence[tuple[Shape, DType]]) -> None:
+    for array, (shape, dtype) in zip(arrays, expected):
+        if (shape, dtype) != (array.shape, array.dtype):
+            raise RuntimeError(
+                f"a tensor that was saved as {dtype} of shape {shape} has become "
+                f"{array.dtype} of shape {array.shape}: leave it alone until the backward pass"
+            )
 
 
 def _aligned(memory: Host) -> Host:
     return memory[-address_of(memory) % _PAGE :]
 
 
-def _arguments(arrays: Sequence[Host | Spec]) -> Nodes:
-    specs = (array if isinstance(array, Spec) else Spec.of(array) for array in arrays)
+def _arguments(specs: Sequence[Spec]) -> Nodes:
     return tuple(apply(Argument(position, spec)) for position, spec in enumerate(specs))
-
-
-def _joined(kept: Sequence[Host], cotangents: Cotangents) -> tuple[list[Host], object]:
-    """A backward pass's arguments, and all that can differ between two such lists."""
-    key = tuple(None if x is None else (x.shape, x.strides, x.dtype) for x in (*kept, *cotangents))
-    return [*kept, *(array for array in cotangents if array is not None)], key
 
 
 def _blocks(node: Node) -> bool:

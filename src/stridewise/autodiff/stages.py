@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..interop.tracked import Tensors
 from ..ir.node import Argument, Host, Node, Spec, apply, substitute, walk_variables
@@ -18,45 +18,45 @@ from ..runtime.program import result_spec
 from .forward_backward import ForwardBackward, Planner, depending_on, rebuild
 
 
-class Stages:
-    """Takes what `ForwardBackward` takes."""
+class Stages(NamedTuple):
+    stages: list[ForwardBackward]
+    places: list[int]  # Each output's position among the results of all stages.
 
-    def __init__(
-        self, outputs: Sequence[Node], arrays: Sequence[Host], wanted: Sequence[int], plan: Planner
-    ) -> None:
-        self._stages: list[ForwardBackward] = []
-        self._places = [0] * len(outputs)  # Each output's position among the results of all stages.
-        arguments: list[Host | Spec] = list(arrays)
-        variables = [apply(Argument(position, Spec.of(arrays[position]))) for position in wanted]
+    @staticmethod
+    def of(outputs: Sequence[Node], arrays: Sequence[Spec], wanted: Sequence[int], plan: Planner) -> Stages:
+        """Takes what `ForwardBackward.of` takes."""
+        stages, places, arguments = list[ForwardBackward](), [0] * len(outputs), list(arrays)
+        variables = [apply(Argument(position, arrays[position])) for position in wanted]
         active, wanted = depending_on(tuple(outputs), variables), list(wanted)
         stage_of, carried = _schedule(outputs, active.intersection(outputs).difference(variables))
         known: dict[Node, Node] = {}
         for stage in range(max(stage_of.values(), default=0) + 1):
             own = [i for i, node in enumerate(outputs) if stage_of.get(node, 0) == stage]
             for place, i in enumerate(own, len(arguments) - len(arrays)):
-                self._places[i] = place
+                places[i] = place
             nodes = [outputs[i] for i in own]
             nodes += [node for node in carried[stage] if node not in nodes]
             specs = list(map(result_spec, nodes))
             rebuilt = substitute(nodes, known, rebuild) if known else nodes
-            self._stages.append(ForwardBackward(rebuilt, arguments, tuple(wanted), plan, specs))
-            for node, spec, has_gradient in zip(nodes, specs, self._stages[-1].has_gradient):
+            stages.append(ForwardBackward.of(rebuilt, arguments, tuple(wanted), plan, specs))
+            for node, spec, has_gradient in zip(nodes, specs, stages[-1].has_gradient):
                 if node in carried[stage]:
                     known.setdefault(node, apply(Argument(len(arguments), spec)))
                     wanted += [len(arguments)] if has_gradient else []
                 arguments.append(spec)
+        return Stages(stages, places)
 
     def run(self, tensors: Tensors, arrays: Sequence[Host]) -> list[Any]:
-        arrays, results = list(arrays), tensors.run(self._stages[0], arrays)
+        arrays, results = list(arrays), tensors.run(self.stages[0], arrays)
         count = len(arrays)
-        for plans in self._stages[1:]:
+        for plans in self.stages[1:]:
             for result in results[len(arrays) - count :]:
                 arrays.append(tensors.add(len(arrays), result))
             results += tensors.run(plans, arrays)
-        return [results[place] for place in self._places]
+        return [results[place] for place in self.places]
 
     def explain(self) -> str:
-        return "\n\n".join(plans.explain() for plans in self._stages)
+        return "\n\n".join(plans.explain() for plans in self.stages)
 
 
 def _schedule(

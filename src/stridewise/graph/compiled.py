@@ -1,7 +1,8 @@
-"""`compile`: traces a function once for each set of argument specs, and runs its plan from then on."""
+"""`compile`: traces a function once for each class of sizes, and runs its plan from then on."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import time
@@ -9,13 +10,13 @@ import types
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from ..autodiff.forward_backward import planner
+from ..autodiff.forward_backward import Planner
 from ..autodiff.stages import Stages
 from ..errors import DTypeError, TracingError
 from ..interop.arrays import as_argument, is_plain, kind_of
@@ -23,7 +24,8 @@ from ..interop.kind import ArrayKind, wrap_result
 from ..interop.tracked import Tensors, outside_dynamo
 from ..ir.devices import Device, device_of
 from ..ir.node import Host, Spec
-from ..runtime.program import NativeProgram, PlanCache, Program, ReferenceProgram, result_spec
+from ..runtime.program import Program, ReferenceProgram, native_program, result_spec
+from ..runtime.size_classes import PlanCache, SizeClasses, Store
 from ..trace import tracing, trees
 from ..trace.capture import Captures
 from ..trace.tracing import Trace, Traced
@@ -51,6 +53,10 @@ class _Call(NamedTuple):
     kind: ArrayKind | None
     tensors: Tensors
 
+    @property
+    def specs(self) -> list[Spec]:
+        return list(map(Spec.of, self.arrays))
+
 
 class _Entry(NamedTuple):
     program: Program | Stages
@@ -67,6 +73,7 @@ class _Tracer:
     keys: tuple[Any, ...]
     specs: tuple[Spec, ...]
     device: Device | None
+    is_pure: bool
     is_tracked: bool = False  # By another library's autograd, which may ask for the gradient of a result.
 
     def __call__(self, captures: Captures) -> TracedCall:
@@ -87,7 +94,7 @@ class _Tracer:
     def _run(self, captures: Captures, marked: set[int]) -> tuple[TracedCall, set[int]]:
         """Also gives the serial numbers of the results that are not constant."""
         trace = Trace(captures, self.device, any(spec.shape for spec in self.specs), marked)
-        specs = iter(self.specs)
+        trace.specialises, specs = not self.is_pure, iter(self.specs)
         traced = (
             k.value if isinstance(k, _Static) else trace.argument(next(specs), k is float) for k in self.keys
         )
@@ -105,6 +112,13 @@ class _Tracer:
                     outputs.append(trace.array(leaf, "a result"))
         serials = {y.serial for y in outputs if not y.node.is_constant}
         return TracedCall(trace, [y.node for y in outputs], (structure, leaves)), serials
+
+
+class Pure(NamedTuple):
+    """A front end's promise that its function closes over nothing that can change, and takes symbols as sizes."""
+
+    varying: Sequence[Collection[int]] = ()  # For each array, the axes that are expected to vary.
+    store: Store | None = None
 
 
 class Explanation(str):
@@ -134,15 +148,14 @@ class _Method(NamedTuple):
 class Compiled(Wrapper):
     """A function that runs as fused native steps. See `compile`."""
 
-    def __init__(self, fn: Callable[..., Any], tune: bool, reference: bool, is_pure: bool = False) -> None:
-        """`is_pure` promises that nothing which `fn` closes over can change, which spares checking that."""
+    def __init__(self, fn: Callable[..., Any], tune: bool, reference: bool, pure: Pure | None = None) -> None:
         if not callable(fn):
             raise TypeError(f"compile takes a function, not {type(fn).__name__}")
         super().__init__(fn)
-        self._tune, self._reference = tune, reference
-        self._history = History(getattr(fn, "__name__", "the function"), is_pure)
+        self._tune, self._reference, self._pure = tune, reference, pure
+        self._history = History(getattr(fn, "__name__", "the function"), pure is not None)
         self._bound: dict[int, Compiled] = {}
-        self._entries = PlanCache[_Entry]()
+        self._entries, self._classes = PlanCache[_Entry](), SizeClasses[_Entry](pure and pure.store)
         self._seen: defaultdict[str, set[Any]] | None = defaultdict(set)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -168,11 +181,13 @@ class Compiled(Wrapper):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self._read(args, kwargs)
         is_nested = tracing.current.get() is not None
-        if call is None or (is_nested and self._history.closes_over_traced(self._tracer(call))):
+        if call is None or (is_nested and self._history.closes_over_traced(self._tracer(call, call.specs))):
             # It is then just more of the enclosing graph. As ever, its arguments and results are its own.
             self._history.check()
             args, kwargs = _own_arrays((args, kwargs))
-            return _own_arrays(self._fn(*args, **kwargs))
+            trace = tracing.current.get()
+            with trace.keeping_symbols() if trace and self._pure else contextlib.nullcontext():
+                return _own_arrays(self._fn(*args, **kwargs))
         program, structure, leaves = self._entry(call)
         self._history.captures.check()
         if isinstance(program, Stages):
@@ -222,28 +237,35 @@ class Compiled(Wrapper):
 
     def _entry(self, call: _Call) -> _Entry:
         key = call.structure, call.keys, call.tensors.wanted
-        return self._entries.get(key) or self._entries.keep(key, self._trace(call))
+        return self._entries.get(key) or self._entries.keep(key, self._new_entry(call))
 
-    def _trace(self, call: _Call) -> _Entry:
+    def _new_entry(self, call: _Call) -> _Entry:
+        if self._reference:
+            return self._trace(call, call.specs)
+        keys = (key[3:] if type(key) is tuple else key for key in call.keys)  # Of an array, its device.
+        kind, varying = (call.structure, *keys, call.tensors.wanted), self._pure.varying if self._pure else ()
+        return self._classes.for_arrays(kind, call.specs, functools.partial(self._trace, call), varying)
+
+    def _trace(self, call: _Call, arguments: Sequence[Spec]) -> _Entry:
         started = time.perf_counter()
         self._notice_retracing(call)
         fixed = call.structure, *(key for key in call.keys if isinstance(key, _Static))
-        trace, outputs, (structure, leaves) = self._history.trace(self._tracer(call), fixed)
+        trace, outputs, (structure, leaves) = self._history.trace(self._tracer(call, arguments), fixed)
         if wanted := call.tensors.wanted:
-            stages = Stages(outputs, call.arrays, wanted, planner(self._tune, self._reference, trace.device))
+            stages = Stages.of(outputs, arguments, wanted, Planner(self._tune, self._reference, trace.device))
             return _Entry(stages, structure, leaves)
         specs = list(map(result_spec, outputs))
         if self._reference:
             return _Entry(ReferenceProgram(outputs, specs, trace.device), structure, leaves)
-        program = NativeProgram(outputs, specs, len(call.arrays), started, self._tune, trace.device)
+        program = native_program(outputs, specs, len(call.arrays), started, self._tune, trace.device)
         return _Entry(program, structure, leaves)
 
-    def _tracer(self, call: _Call) -> _Tracer:
+    def _tracer(self, call: _Call, specs: Sequence[Spec]) -> _Tracer:
         keys = zip(self._names(call.structure), call.keys)
         names = (name for name, key in keys if not isinstance(key, _Static))
         device = device_of({f"`{name}`": array for name, array in zip(names, call.arrays)})
-        specs = tuple(map(Spec.of, call.arrays))
-        return _Tracer(self._fn, call.structure, call.keys, specs, device, bool(call.tensors.wanted))
+        is_pure, is_tracked = self._pure is not None, bool(call.tensors.wanted)
+        return _Tracer(self._fn, call.structure, call.keys, tuple(specs), device, is_pure, is_tracked)
 
     def _names(self, structure: Any) -> list[str]:
         """What the user calls each leaf of the arguments."""
@@ -271,11 +293,14 @@ class Compiled(Wrapper):
                 cause, remedy = (
                     ("values", "pass it as a 0-d array or a float, which are read afresh on every call")
                     if is_static
-                    else ("shapes or layouts", "pad or resize it to a few shapes if tracing takes too long")
+                    else (
+                        "shapes or layouts",
+                        "reading a `shape` or `len` ties a trace to it, so use -1 in a reshape",
+                    )
                 )
                 function = getattr(self, "__name__", "a compiled function")
                 message = f"{function} has been traced for {len(seen[name])} {cause} of `{name}`: {remedy}"
-                warnings.warn(message, RuntimeWarning, stacklevel=6)
+                warnings.warn(message, RuntimeWarning, stacklevel=11)
                 return
 
 
@@ -293,7 +318,8 @@ def compile(fn: Callable[..., Any] | None = None, *, tune: bool = False, referen
     """Traces `fn`, fuses its operations and runs them in one native call. It also works as a decorator.
 
     Arguments and results may be nested dicts, lists and tuples. Arrays and floats are read afresh on every
-    call; ints, bools, strings and None are fixed, and a new value traces `fn` again, as a new shape does.
+    call; ints, bools, strings and None are fixed, and a new value traces `fn` again. One trace serves many
+    sizes, unless `fn` reads them.
     Arrays that `fn` closes over are copied at first use, and later edits to them are not seen. Where one
     would be, as through `w * 2` at a new shape, the call raises RuntimeError.
 

@@ -10,24 +10,29 @@ import inspect
 import sys
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec
 
 import numpy as np
 
-from ..autodiff.forward_backward import ForwardBackward, planner
+from ..autodiff.forward_backward import ForwardBackward, Planner
 from ..errors import DTypeError, TracingError
 from ..interop.arrays import as_argument, host_view, is_addressable, is_plain, kind_of
 from ..interop.tracked import Tensors, outside_dynamo
 from ..ir.devices import Device, device_of, mixed_devices, on_host
 from ..ir.dtypes import FLOAT32, compute_dtype, is_float
 from ..ir.node import Array, Host, Node, Spec
-from ..runtime.program import NativeProgram, PlanCache, Program, copy_into, result_spec
+from ..ir.symbolic import SymFloat
+from ..runtime.program import Program, copy_into, native_program, result_spec
+from ..runtime.size_classes import PlanCache, SizeClasses
 from ..trace.tracing import Trace, Traced
-from .out import check_fit, overlaps, writable
+from .out import check_distinct, check_fit, overlaps, writable
 
 P = ParamSpec("P")
+
+# A layer's parameters have the same shapes in every call, and its kernels are made for those.
+_PARAMETERS = ("weight", "bias", "running_mean", "running_var")
 
 
 def operation(
@@ -71,6 +76,7 @@ class _Operation:
     floats: tuple[str, ...]
     programs: PlanCache[Program] = field(default_factory=PlanCache)
     tracked_plans: PlanCache[ForwardBackward] = field(default_factory=PlanCache)
+    classes: SizeClasses[Any] = field(default_factory=SizeClasses)
 
     def __post_init__(self) -> None:
         self.positional = self.formula.__code__.co_varnames[: self.formula.__code__.co_argcount]
@@ -122,12 +128,13 @@ class _Operation:
         arrays = list(arguments.values())
         if (plans := self.tracked_plans.get(key)) is None:
             device = self._device(arguments)
-            plans = self.tracked_plans.keep(
-                key,
-                ForwardBackward(
-                    self._trace(values, arguments, device), arrays, tensors.wanted, planner(device=device)
-                ),
-            )
+
+            def plan(specs: Sequence[Spec]) -> ForwardBackward:
+                nodes = self._trace(values, dict(zip(arguments, specs)), device)
+                return ForwardBackward.of(nodes, specs, tensors.wanted, Planner(device=device))
+
+            kind, specs = (*self._kind(values, arguments), tensors.wanted), list(map(Spec.of, arrays))
+            plans = self.tracked_plans.keep(key, self.classes.for_arrays(kind, specs, plan))
         results = tensors.run(plans, arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -154,12 +161,29 @@ class _Operation:
         direct: bool = False,
     ) -> Program:
         started, device = time.perf_counter(), self._device(arguments, out)
-        nodes = self._trace(values, arguments, device)
+        arrays = [*arguments.values(), *([out] if out is not None and direct else [])]
+
+        def plan(specs: Sequence[Spec]) -> Program:
+            nodes, wanted = self._trace(values, dict(zip(arguments, specs)), device), specs[len(arguments) :]
+            fits = [node.spec[:2] for node in nodes] == [spec[:2] for spec in wanted]
+            results = wanted if fits else list(map(result_spec, nodes))
+            return native_program(nodes, results, len(arguments), started, device=device)
+
         if out is not None:
-            check_fit(out, nodes, self._what("out"))
-        specs = [Spec.of(out)] if out is not None and direct else list(map(result_spec, nodes))
-        program = NativeProgram(nodes, specs, len(arguments), started, device=device)
+            check_distinct(out, self._what("out"))
+        kind = *self._kind(values, arguments), device
+        program: Program = self.classes.for_arrays(kind, list(map(Spec.of, arrays)), plan)
+        if out is not None:
+            check_fit(out, program.specs, self._what("out"))
         return self.programs.keep(tuple(key), program)
+
+    def _kind(self, values: dict[str, Any], arguments: dict[str, Host]) -> list[Any]:
+        """All that sets a call apart, but for its arrays' specs."""
+        arrays = [(name, x.device, name in _PARAMETERS and x.shape) for name, x in arguments.items()]
+        return [
+            *arrays,
+            *((name, _hashable(value)) for name, value in values.items() if name not in arguments),
+        ]
 
     def _device(self, arguments: dict[str, Host], out: Host | None = None) -> Device | None:
         named = arguments if out is None else arguments | {"out": out}
@@ -168,9 +192,9 @@ class _Operation:
             raise mixed_devices("the result", device, self._what("out"), None)
         return device
 
-    def _trace(self, values: dict[str, Any], arguments: dict[str, Host], device: Device | None) -> list[Node]:
+    def _trace(self, values: dict[str, Any], specs: dict[str, Spec], device: Device | None) -> list[Node]:
         trace = Trace(device=device)
-        traced = {name: trace.argument(Spec.of(x), weak=name in self.floats) for name, x in arguments.items()}
+        traced = {name: trace.argument(spec, weak=name in self.floats) for name, spec in specs.items()}
         result = self._apply(trace, values | traced)
         return [x.node for x in result] if isinstance(result, tuple) else [result.node]
 
@@ -194,14 +218,15 @@ class _Operation:
             elif name in values and not values[name].weak and self.converted:
                 converted[name] = values[name]
         widened = {name: x.astype(compute_dtype(dtype)) for name, x in converted.items()}
-        result = self.formula(**values | given | widened)
+        with trace.keeping_symbols():
+            result = self.formula(**values | given | widened)
         if not self.converted:
             return result.copy()  # The formula may give a view, and an operation gives a new array.
         return (result[0].astype(dtype), *result[1:]) if isinstance(result, tuple) else result.astype(dtype)
 
     def _number(self, name: str, value: Any) -> Any:
         """As a float, but for an integer that a float would round."""
-        if type(value) is float:
+        if type(value) is float or isinstance(value, SymFloat):
             return value
         if (
             isinstance(value, (str, bytes))

@@ -17,6 +17,7 @@ from ..interop.kind import wrap_result
 from ..ir.dtypes import FLOAT64, is_float
 from ..ir.node import Node, apply, scalar, substitute, walk
 from ..primitives.elementwise import in_order
+from ..primitives.sizes import size_scalar
 from ..primitives.views import GradientSource, broadcast, reapply
 from ..trace import tracing, trees
 from ..trace.tracing import Trace, Traced
@@ -153,8 +154,8 @@ def _cotangents(trace: Trace, y: Any, dy: Any) -> Nodes:
 
 def _cotangent(trace: Trace, result: Traced, given: Any) -> Node:
     if given is None:
-        return broadcast(scalar(0, result.dtype), result.shape)
-    if np.shape(given) != result.shape:
+        return broadcast(scalar(0, result.dtype), result.node.shape)
+    if (given.node.shape if isinstance(given, Traced) else np.shape(given)) != result.node.shape:
         raise ShapeError(
             f"the pullback got a gradient of shape {np.shape(given)} for a result of {result.shape}"
         )
@@ -211,7 +212,7 @@ class Gradient(Wrapper):
                     raise TypeError(f"with has_aux the function must return (value, anything), not {value!r}")
                 value, aux = value
             value = _scalar_result(trace, value)
-        one = broadcast(scalar(1, value.dtype), value.shape)
+        one = broadcast(size_scalar(1, value.dtype), value.node.shape)
         gradients = (remembered_backward if own else backward)((value.node,), (one,), variables)
         gradient = _refilled(tuple(args[p] for p in positions), (Traced(trace, g) for g in gradients))
         gradient = gradient if np.iterable(argnums) else gradient[0]
@@ -236,7 +237,7 @@ def _scalar_result(trace: Trace, value: Any) -> Traced:
             f"the function returns a {type(value).__name__}, not one number: pass has_aux=True, or use vjp"
         )
     result = trace.array(value, "the function's value")
-    if result.size != 1:
+    if result.node.size != 1:
         raise ShapeError(f"the function returns shape {result.shape}, not one number: sum it, or use vjp")
     if not is_float(result.dtype):
         raise DTypeError(f"the function returns {result.dtype}, and only floats have gradients")

@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import DTypeError, ShapeError
 from ..interop.arrays import host_view, kind_of
 from ..ir.devices import DeviceArray
-from ..ir.node import Host, Node
+from ..ir.node import Host, Spec
 
 
 def writable(out: Any, what: str) -> Host:
@@ -22,7 +22,7 @@ def writable(out: Any, what: str) -> Host:
     return target
 
 
-def check_fit(out: Host, results: Sequence[Node], what: str) -> None:
+def check_fit(out: Host, results: Sequence[Spec], what: str) -> None:
     if len(results) > 1:
         raise ValueError(f"{what} is for one result, and this call has {len(results)}")
     (result,) = results
@@ -30,6 +30,9 @@ def check_fit(out: Host, results: Sequence[Node], what: str) -> None:
         raise ShapeError(f"{what} has shape {out.shape}, and the result {result.shape}")
     if out.dtype.newbyteorder("=") != result.dtype:
         raise DTypeError(f"{what} holds {out.dtype}, and the result {result.dtype}")
+
+
+def check_distinct(out: Host, what: str) -> None:
     covered = out.itemsize
     for stride, length in sorted((abs(s), n) for s, n in zip(out.strides, out.shape) if n > 1 and out.size):
         if stride < covered:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..errors import TracingError
 from ..ir.node import Argument, Constant, Node, walk
 from ..primitives.elementwise import operation_of
-from ..runtime.program import PlanCache
+from ..runtime.size_classes import PlanCache
 from ..trace.capture import Captures
 from ..trace.tracing import Trace
 

@@ -71,7 +71,14 @@ class Backend(Protocol):
         With `keep_order`, a result in another memory order than the first input's would be copied back.
         """
 
-    def link(self, plan: Plan) -> Executable: ...
+    def link(self, plan: Plan) -> Any:
+        """Compiles its kernels. The result is plain data (`nested.py`) that names them, and may hold symbols."""
+
+    def load(self, linked: Any, constants: Sequence[Host]) -> Executable:
+        """What `link` gave and the plan's constants, with numbers and arrays for the symbols.
+
+        Raises LookupError if it was linked by another process, and a kernel has left the cache since.
+        """
 
     def trial(self, plan: Plan, arrays: tuple[Host, ...]) -> Callable[[], None]:
         """A run of the plan on arrays like these, for timing. It returns when the work is done."""

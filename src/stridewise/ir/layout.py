@@ -9,9 +9,13 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
+from ..errors import ShapeError
+from .symbolic import as_size, is_static
 
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]
@@ -26,6 +30,45 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
+
+
+@dataclass(unsafe_hash=True)
+class Range:
+    """Python's `range`, for bounds that may be symbols."""
+
+    start: int
+    stop: int
+    step: int
+
+    def __init__(self, start: int, stop: int | None = None, step: int = 1) -> None:
+        self.start, stop = (0, start) if stop is None else (start, stop)
+        self.length = max(ceil_div(stop - self.start, step), 0)
+        self.step = int(step) if self.length > 1 else 1
+        self.stop = self.start + self.length * self.step
+
+    @staticmethod
+    def of(part: slice, length: int) -> Range:
+        """`range(length)[part]`"""
+        step = 1 if part.step is None else operator.index(part.step)
+        if not step:
+            raise ValueError("slice step cannot be zero")
+        first, last = (0, length) if step > 0 else (-1, length - 1)
+
+        def edge(index: Any, otherwise: int) -> int:
+            if index is None:
+                return otherwise
+            number = as_size(index)
+            return max(number + length, first) if number < 0 else min(number, last)
+
+        start, stop = (first, last) if step > 0 else (last, first)
+        return Range(edge(part.start, start), edge(part.stop, stop), step)
+
+    @property
+    def last(self) -> int:
+        return self.stop - self.step
+
+    def reversed(self) -> Range:
+        return Range(self.last, self.start - self.step, -self.step)
 
 
 def channels_last(ndim: int) -> Order:
@@ -51,7 +94,15 @@ def order_of(shape: Shape, strides: Strides) -> Order:
 
 @_remembered
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    return np.broadcast_shapes(*shapes)
+    """NumPy's own function would specialise symbols."""
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, length in enumerate(shape, -len(shape)):
+            if length < 0 or (length != 1 != result[axis] and length != result[axis]):
+                raise ShapeError(f"cannot broadcast shapes {' and '.join(map(str, shapes))}")
+            if result[axis] == 1 or (length != 1 and is_static(length)):
+                result[axis] = length
+    return tuple(result)
 
 
 def same_addresses(shape: Shape, a: Strides, b: Strides) -> bool:

@@ -1,10 +1,11 @@
-"""Trees of plain data: tuples, lists, dicts and dataclasses, such as a primitive with its windows."""
+"""Trees of plain data: tuples, lists, dicts, dataclasses and their bound methods."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import MethodType
 from typing import Any
 
 
@@ -21,6 +22,8 @@ def branches(tree: Any) -> Sequence[Any] | None:
         return tree
     if isinstance(tree, dict):
         return list(tree.items())
+    if type(tree) is MethodType:
+        return tree.__func__, tree.__self__
     kind: type = type(tree)
     names = _field_names(kind)
     return None if names is None else [getattr(tree, name) for name in names]
@@ -32,6 +35,13 @@ def rebuilt(kind: type, parts: Sequence[Any]) -> Any:
         return kind(parts)
     names = _field_names(kind)
     return kind(*parts) if names is None else kind(**dict(zip(names, parts)))
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if (parts := branches(tree)) is None:
+        yield tree
+    for part in parts or ():
+        yield from leaves(part)
 
 
 def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:

@@ -16,6 +16,7 @@ import numpy as np
 
 from .dtypes import DType
 from .layout import Order, Shape, Strides, dense_strides, order_of
+from .symbolic import is_static
 
 Host = np.ndarray[Any, Any]
 # Whatever an operation takes or gives as an array. In formulas and gradient rules it is always traced.
@@ -58,7 +59,8 @@ class Primitive:
         self._hash = hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Primitive) and self._key == other._key
+        """The hashes come first, so that different symbols are never compared, which would guard them."""
+        return isinstance(other, Primitive) and self._hash == other._hash and self._key == other._key
 
     def __hash__(self) -> int:
         return self._hash
@@ -93,7 +95,10 @@ class Node:
         self.shape, self.dtype, self.strides = primitive.infer(*inputs)
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
         self.depth: int = 1 + max([0, *[node.depth for node in inputs]])
-        self.is_constant: bool = primitive.foldable and all(node.is_constant for node in inputs)
+        # What is known follows from constants and sizes. What is constant is the same at every size.
+        self.is_known: bool = type(primitive) is not Argument and all(node.is_known for node in inputs)
+        is_folded = self.is_known and primitive.foldable and all(node.is_constant for node in inputs)
+        self.is_constant: bool = is_folded and is_static(primitive)
 
     @property
     def spec(self) -> Spec:
@@ -183,7 +188,7 @@ def walk(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = None) ->
 
 
 def walk_variables(outputs: Iterable[Node]) -> list[Node]:
-    """`walk`, for the nodes that depend on an argument."""
+    """`walk`, for the nodes that are not constant."""
     return [node for node in walk(outputs, lambda node: node.is_constant) if not node.is_constant]
 
 
@@ -197,7 +202,7 @@ def substitute(outputs: Sequence[Node], given: dict[Node, Node], build: Callable
 
 
 def rewrite(outputs: Sequence[Node], rule: Callable[[Node, list[Node]], Node]) -> list[Node]:
-    """Replaces each node that depends on an argument by `rule(node, its replaced inputs)`."""
+    """Replaces each node that is not constant by `rule(node, its replaced inputs)`."""
     replaced: dict[Node, Node] = {}
     for node in walk_variables(outputs):
         replaced[node] = rule(node, [replaced.get(source, source) for source in node.inputs])

@@ -2,31 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from .nested import branches, rebuilt
-from .symbolic import UNBOUNDED, Function, Hole, ShapeEnv, Symbol, SymInt
+from .symbolic import UNBOUNDED, Function, ShapeEnv, Symbol, SymInt
+from .templates import with_holes
 
 Values = list[Any]  # The constants, the sizes, and then the result of each instruction.
 Guard = tuple[int, int, tuple[int, ...]]  # The lowest value, the highest, and those that are left out.
-
-
-class Words(NamedTuple):
-    """Thousands of integers, of which some are symbols. They are filled in at once, as an int64 array."""
-
-    numbers: Any
-    positions: Any  # Of the symbols among the numbers.
-    symbols: tuple[Any, ...]
-
-    @staticmethod
-    def of(numbers: Sequence[int]) -> Any:
-        positions = [i for i, number in enumerate(numbers) if isinstance(number, Symbol)]
-        plain = np.array([0 if isinstance(number, Symbol) else number for number in numbers], np.int64)
-        symbols = tuple(numbers[i] for i in positions)
-        return Words(plain, np.array(positions, np.int64), symbols) if positions else plain
 
 
 class _GuardError(Exception):
@@ -63,11 +46,11 @@ class SizeFunction(NamedTuple):
 
 
 def settle(env: ShapeEnv, tree: Any) -> tuple[SizeFunction, Any]:
-    """Closes `env`. Gives its function, and the tree with a `Hole` among the values for each symbol."""
+    """Closes `env`. Gives its function, and the tree as a template that its values fill."""
     env.is_closed = True
     guards = {x: guard for x in env.symbols if type(x) is SymInt and (guard := _guard(x))}
     wanted: list[Symbol] = []
-    _with_holes(tree, wanted.append)
+    with_holes(tree, Symbol, wanted.append)
     checked = _needed(env, list(guards))
     order = [*checked, *(x for x in _needed(env, wanted) if x not in checked)]
 
@@ -89,7 +72,7 @@ def settle(env: ShapeEnv, tree: Any) -> tuple[SizeFunction, Any]:
             positions[symbol] = emit(symbol.function, *symbol.operands)
         if type(symbol) is SymInt and symbol in guards:
             emit(check, symbol, guards[symbol])
-    return function, _with_holes(tree, positions.__getitem__)
+    return function, with_holes(tree, Symbol, positions.__getitem__)
 
 
 def _guard(x: SymInt) -> Guard | None:
@@ -105,35 +88,3 @@ def _needed(env: ShapeEnv, symbols: Sequence[Symbol]) -> dict[Symbol, None]:
         if symbol in needed:
             needed.update(x for x in symbol.operands if isinstance(x, Symbol))
     return dict.fromkeys(x for x in env.symbols if x in needed)
-
-
-def _with_holes(tree: Any, position: Callable[[Symbol], Any]) -> Any:
-    if type(tree) is Words:
-        return tree._replace(symbols=tuple(map(position, tree.symbols)))
-    if isinstance(tree, Symbol):
-        return Hole(position(tree))
-    if (old := branches(tree)) is None:
-        return tree
-    new = [branch if type(branch) is int else _with_holes(branch, position) for branch in old]
-    return tree if all(a is b for a, b in zip(old, new)) else Unfilled(type(tree), new)
-
-
-class Unfilled(NamedTuple):
-    """A branch with a hole in it. It is not built until it is filled, since it may check its numbers."""
-
-    kind: type
-    parts: list[Any]
-
-
-def fill(tree: Any, values: Values) -> Any:
-    """What `settle` was given, at the sizes that these values are for."""
-    kind = type(tree)
-    if kind is Hole:
-        return values[tree.position]
-    if kind is Unfilled:
-        return rebuilt(tree.kind, [fill(part, values) for part in tree.parts])
-    if kind is Words:
-        numbers = tree.numbers.copy()
-        numbers[tree.positions] = [values[position] for position in tree.symbols]
-        return numbers
-    return tree

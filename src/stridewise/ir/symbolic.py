@@ -20,13 +20,15 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeGuard, TypeVar, cast
 
 import numpy as np
 
 from .nested import branches, mapped, rebuilt
+from .templates import fill, with_holes
 
 F = TypeVar("F", bound=Callable[..., Any])
+N = TypeVar("N", int, float)
 T = TypeVar("T")
 Function = Callable[[Any, Any], Any]
 
@@ -42,7 +44,7 @@ class ShapeEnv:
     def __init__(self, sizes: tuple[int, ...]) -> None:
         self.symbols: list[Symbol] = []
         self.is_closed = False
-        self.shown: set[Symbol] = set()  # Those that users' code has read.
+        self.is_read = False  # Whether users' code has read one, and so specialised it.
         self._results: dict[object, Any] = {}
         self._sums: dict[object, SymInt] = {}
         self.inputs = [self.symbol(None, (), size) for size in sizes]
@@ -308,8 +310,22 @@ def is_static(tree: Any) -> bool:
     return not isinstance(tree, Symbol) if parts is None else all(map(is_static, parts))
 
 
-def is_integer(value: Any) -> bool:
+def may_be_nonzero(number: int) -> bool:
+    """For work that does no harm at 0, such as padding. Asking whether it is 0 would split the sizes."""
+    return isinstance(number, Symbol) or number != 0
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, (float, int, np.floating, np.integer, SymFloat))
+
+
+def is_integer(value: Any) -> TypeGuard[int]:
     return isinstance(value, (int, np.integer, SymInt)) and not isinstance(value, bool)
+
+
+def as_size(value: Any) -> int:
+    """`operator.index`, which leaves a symbol as it is."""
+    return cast(int, value) if type(value) is SymInt else operator.index(value)
 
 
 def specialised(tree: T) -> T:
@@ -338,12 +354,12 @@ def unguarded(function: F) -> F:
 
 
 @unguarded
-def _smaller(a: int, b: int) -> int:
+def _smaller(a: Any, b: Any) -> Any:
     return a if a < b else b
 
 
 @unguarded
-def _larger(a: int, b: int) -> int:
+def _larger(a: Any, b: Any) -> Any:
     return a if a > b else b
 
 
@@ -366,30 +382,17 @@ def round_up_to_power(number: int, base: int) -> int:
     return power
 
 
-def minimum(*numbers: int) -> int:
+def minimum(*numbers: N) -> N:
     return functools.reduce(_smaller, numbers)
 
 
-def maximum(*numbers: int) -> int:
+def maximum(*numbers: N) -> N:
     return functools.reduce(_larger, numbers)
 
 
 def select(flag: int, a: int, b: int) -> int:
     """`a if flag else b`, for a flag of 1 or 0."""
     return b + flag * (a - b)
-
-
-class Hole(NamedTuple):
-    """Where a symbol stood in a tree: its position in a list of values."""
-
-    position: int
-
-
-def filled(tree: Any, values: Any) -> Any:
-    if type(tree) is Hole:
-        return values[tree.position]
-    parts = branches(tree)
-    return tree if parts is None else rebuilt(type(tree), [filled(part, values) for part in parts])
 
 
 def deferred(function: F) -> F:
@@ -405,13 +408,11 @@ def deferred(function: F) -> F:
             return function(*arguments)
         symbols: list[Symbol] = []
 
-        def hole(leaf: Any) -> Any:
-            if not isinstance(leaf, Symbol):
-                return leaf
-            symbols.append(leaf)
-            return Hole(len(symbols) - 1)
+        def position(symbol: Symbol) -> int:
+            symbols.append(symbol)
+            return len(symbols) - 1
 
-        template = mapped(arguments, hole)
+        template = with_holes(arguments, Symbol, position)
         env = symbols[0].env
         values = functools.reduce(functools.partial(env.apply, appended), symbols, ())
         return _taken_apart(env.apply(called, (lifted, template), values))
@@ -425,7 +426,7 @@ def appended(values: tuple[Any, ...], value: Any) -> tuple[Any, ...]:
 
 def called(call: tuple[Callable[..., Any], Any], values: tuple[Any, ...]) -> Any:
     function, template = call
-    return function(*filled(template, values))
+    return function(*fill(template, values))
 
 
 def _taken_apart(result: Any) -> Any:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import stridewise as sw
-from stridewise.frontend import Array
+from stridewise.frontend import Array, shape_of
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Layers:
         initial_bias: float | None = None,
     ) -> Array:
         """A square convolution, padded by half its window. It has a bias if given one to start from."""
-        shape = (channels, x.shape[1] // groups, size, size)
+        shape = (channels, shape_of(x)[1] // groups, size, size)
         # The 2 makes up for the half of the signal's power that a rectifier removes.
         w = self._array(name, "weight", Slot(shape, std=math.sqrt(2 / math.prod(shape[1:]))))
         b = None if initial_bias is None else self._array(name, "bias", Slot((channels,), initial_bias, 0.1))
@@ -62,7 +62,7 @@ class Layers:
 
     def norm(self, name: str, x: Array, *, residual: bool = False) -> Array:
         """Batch normalisation. One that ends a `residual` branch starts small, or deep stacks blow up."""
-        shape = (x.shape[1],)
+        shape = (shape_of(x)[1],)
         scale = 0.2 if residual else 1.0
         weight = self._array(name, "weight", Slot(shape, scale, 0.1 * scale))
         bias = self._array(name, "bias", Slot(shape, 0.0, 0.1 * scale))
@@ -73,7 +73,9 @@ class Layers:
     def linear(self, name: str, x: Array, features: int) -> Array:
         """A fully connected layer with a bias."""
         # Variance 1 / (3 inputs) is PyTorch's, which the usual fine-tuning recipes assume of a fresh head.
-        w = self._array(name, "weight", Slot((features, x.shape[1]), std=math.sqrt(1 / (3 * x.shape[1]))))
+        w = self._array(
+            name, "weight", Slot((features, shape_of(x)[1]), std=math.sqrt(1 / (3 * shape_of(x)[1])))
+        )
         return sw.linear(x, w, self._array(name, "bias", Slot((features,))))
 
     def _array(self, layer: str, role: str, slot: Slot) -> Array:

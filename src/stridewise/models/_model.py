@@ -12,7 +12,7 @@ import numpy as np
 
 import stridewise as sw
 from stridewise import DeviceError, DTypeError, ShapeError, _pickles
-from stridewise.frontend import Array, Weight, compile_pure, place_of
+from stridewise.frontend import Array, Weight, compile_pure, place_of, shape_of
 from stridewise.models._catalog import Architecture, find
 from stridewise.models._errors import WeightsError
 from stridewise.models._images import ImageSource
@@ -158,7 +158,7 @@ def restored(name: str, drop_rates: Any, arrays: Any, preprocessing: Any, labels
 
 
 def _check(images: Array) -> None:
-    shape = getattr(images, "shape", None)
+    shape = shape_of(images)
     if shape is None:
         raise DTypeError(
             f"images must be an array, not {type(images).__name__}: model.preprocess makes one from "

@@ -28,6 +28,11 @@ class Port(NamedTuple):
         return None if self.dtype is None else type_name(self.dtype)
 
 
+def open_axes(port: Port, ndim: int) -> list[int]:
+    """Those whose length the model leaves open."""
+    return [axis for axis in range(ndim) if port.shape is None or not isinstance(port.shape[axis], int)]
+
+
 class TypeRule(NamedTuple):
     """The types that an operator allows an input. Inputs with the same `variable` must agree."""
 

@@ -9,15 +9,11 @@ from typing import Any
 import numpy as np
 
 from stridewise import ShapeError
-from stridewise.frontend import Array, Weight, constant, is_known
+from stridewise.frontend import Array, Weight, constant
 from stridewise.onnx._errors import ModelError
 from stridewise.onnx._graph import Graph, Node, type_name
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators import OPERATORS
-
-# A known result up to this size is computed at once, so that long chains of shape arithmetic are walked
-# only once. Larger ones are weights, which the planner folds together with their packing.
-_SMALL = 64
 
 
 class Interpreter:
@@ -68,7 +64,7 @@ def _apply(node: Node, inputs: list[Array], attributes: dict[str, Any]) -> dict[
 
 def _finished(y: Array) -> Array:
     check_size(y.shape, y.dtype, "its result")
-    return constant(y) if is_known(y) and y.size <= _SMALL else y
+    return constant(y)  # So that long chains of shape arithmetic are walked only once.
 
 
 def _check_types(node: Node, inputs: Sequence[Array]) -> None:

@@ -15,7 +15,7 @@ from stridewise import _pickles, frontend
 from stridewise.frontend import Array, NotKnownError, PlanCache, compile_pure, constant
 from stridewise.onnx._errors import ModelError, UnsupportedError
 from stridewise.onnx._feed import checked_feed
-from stridewise.onnx._graph import Model, Port, as_plain_data, from_plain_data, type_name
+from stridewise.onnx._graph import Model, Port, as_plain_data, from_plain_data, open_axes, type_name
 from stridewise.onnx._interpret import Interpreter
 from stridewise.onnx._limits import DEFAULT_SIZE_LIMIT, limited_to
 
@@ -109,7 +109,7 @@ class Session:
             if self._device != "cpu":
                 inputs = sw.to_device(inputs, self._device)
             try:
-                return use(self._function(outputs, static), inputs)
+                return use(self._function(outputs, static, inputs), inputs)
             except _StaticInputsError as error:
                 self._static = self._static.union(error.args)
 
@@ -122,11 +122,18 @@ class Session:
             raise ValueError(f"the model has no output {unknown[0]!r}: it has {list(self._output_names)}")
         return tuple(names or self._output_names)
 
-    def _function(self, outputs: tuple[str, ...], static: dict[str, np.ndarray]) -> Any:
-        key = outputs, *((name, array.shape, array.tobytes()) for name, array in static.items())
+    def _function(
+        self, outputs: tuple[str, ...], static: dict[str, np.ndarray], inputs: dict[str, Array]
+    ) -> Any:
+        key = (
+            outputs,
+            tuple(inputs),
+            *((name, array.shape, array.tobytes()) for name, array in static.items()),
+        )
         if (function := self._functions.get(key)) is None:
             traced = functools.partial(_trace, self._model, self._interpreter, outputs, static)
-            function = self._functions.keep(key, compile_pure(traced))
+            varying = [open_axes(self._model.inputs[name], len(x.shape)) for name, x in inputs.items()]
+            function = self._functions.keep(key, compile_pure(traced, varying))
         return function
 
 

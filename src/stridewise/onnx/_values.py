@@ -3,12 +3,12 @@
 One that depends on no input's values is *known*: NumPy computes it, so shape arithmetic leaves no step.
 """
 
-from stridewise.frontend import Array, constant, is_known, known
+from stridewise.frontend import Array, constant
 
 
 def as_scalar(x: Array) -> Array:
     """An array of one element, without its axes."""
-    return constant(known(x).reshape(())) if is_known(x) else x.reshape(())
+    return constant(x.reshape(()))
 
 
 def along(values: Array, axis: int, ndim: int) -> Array:

@@ -10,10 +10,11 @@ import numpy as np
 from ..errors import ShapeError
 from ..graph.eager import operation
 from ..ir.node import Array
+from ..ir.symbolic import is_number
 from ..primitives.elementwise import Bound, Elementwise
 from ..trace.indexing import axes_of
 from .channels import per_channel
-from .checks import checked, is_number
+from .checks import checked
 
 # `stridewise` exports these.
 __all__ = [  # noqa: RUF022

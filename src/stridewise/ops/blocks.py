@@ -32,7 +32,7 @@ def pixel_shuffle(x: Array, factor: int, *, out: Array | None = None) -> Array:
             f"pixel_shuffle by {factor} on {rank} axes needs a multiple of {factor**rank} channels, and x "
             f"has shape {x.shape}"
         )
-    split = x.reshape(len(x), channels, *(factor,) * rank, *lengths)
+    split = x.reshape(x.shape[0], channels, *(factor,) * rank, *lengths)
     return _gathered(x, split, [(0,), (1,), *((axis + rank, axis) for axis in range(2, x.ndim))])
 
 
@@ -95,4 +95,4 @@ def fold(
             f"fold's x has shape {x.shape}, and {outputs} windows of {window} elements need "
             f"(batch, a multiple of {math.prod(window)}, {math.prod(outputs)})"
         )
-    return folded(x.reshape(len(x), channels, *window, *outputs), windows)
+    return folded(x.reshape(x.shape[0], channels, *window, *outputs), windows)

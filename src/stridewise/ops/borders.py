@@ -49,7 +49,7 @@ def resampled(x: Array, kind: Literal["sum", "max"], taps: Sequence[Taps], title
         is_neutral = border.fill == (0 if kind == "sum" else -math.inf)
         is_clamped = inside.primitive == Bound("maximum") and number_in(inside.inputs[1]) == border.fill
         if kind == "max" and is_clamped:
-            is_neutral = all(along.table.counts.all() for along in unpadded)  # Zeros around a ReLU's result.
+            is_neutral = all(along.fewest for along in unpadded)  # Zeros around a ReLU's result.
         if repeats or is_neutral:
             x, taps = border.inside, unpadded
     return x.apply(Resample(kind, (None, None, *taps), title))

@@ -7,17 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import ParamSpec
 
-import numpy as np
-
 from ..ir.node import Array
+from ..ir.symbolic import maximum
 from ..runtime.program import backend_of
 
 P = ParamSpec("P")
-
-
-def is_number(value: object) -> bool:
-    """Whether it has a value now, which a traced float has not."""
-    return isinstance(value, (float, int, np.floating, np.integer))
 
 
 def checked(check: Callable[..., None]) -> Callable[[Callable[P, Array]], Callable[P, Array]]:
@@ -40,6 +34,6 @@ def checked(check: Callable[..., None]) -> Callable[[Callable[P, Array]], Callab
 def check_fits_memory(x: Array, lengths: Sequence[int], name: str) -> None:
     """For a result like `x` with those spatial lengths. The planner's check comes after tables are built."""
     shape = (*x.shape[:2], *lengths)
-    size = math.prod(max(n, 1) for n in shape) * x.dtype.itemsize
-    if size > 1 << 30 and size > backend_of(x.trace.device).memory_bytes:
+    size = math.prod(maximum(n, 1) for n in shape) * x.dtype.itemsize
+    if size > backend_of(x.trace.device).memory_bytes:
         raise MemoryError(f"{name} has a result of shape {shape}, which takes {size / 1e9:,.1f} GB of memory")

@@ -15,9 +15,10 @@ from ..ir.devices import device_of
 from ..ir.dtypes import FLOAT32, compute_dtype, is_float
 from ..ir.layout import Shape
 from ..ir.node import Array
+from ..ir.symbolic import specialised
 from ..primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution
 from ..primitives.geometry import Window, Windows
-from ..primitives.pad import Pad
+from ..primitives.pad import Pad, pads
 from ..runtime.program import backend_of
 from ..trace.tracing import Traced, placeholder
 from .activations import activate
@@ -70,12 +71,12 @@ def _geometry(
     algorithm: str = "auto",
 ) -> _Geometry:
     lengths, groups = spatial_shape(x, name), whole_number(groups, "groups", 1)
-    _check_weight(name, x, w, groups)
+    _check_weight(name, x, w := specialised(w), groups)
     windows = make_windows(lengths, w[2:], stride, padding, dilation, odd_first=bool(flip_kernel))
     mode = mode_of(padding_mode, "padding_mode")
     widths = pad_widths(windows)
     geometry = _Geometry(windows, groups, None, bool(flip_kernel), algorithm)
-    if mode == "constant" or not any(map(any, widths)):
+    if mode == "constant" or not pads(widths):
         return geometry
     return geometry._replace(windows=tuple(a.without_padding() for a in windows), border=Pad(widths, mode))
 
@@ -132,7 +133,7 @@ def conv_transpose(
     With "same" padding an axis of length n gets length n * stride.
     """
     lengths, groups = spatial_shape(x.shape, "conv_transpose"), whole_number(groups, "groups", 1)
-    if weight.ndim != x.ndim or 0 in weight.shape[2:] or len(weight) != x.shape[1]:
+    if weight.ndim != x.ndim or 0 in weight.shape[2:] or weight.shape[0] != x.shape[1]:
         raise ShapeError(
             f"conv_transpose's weight has shape {weight.shape}, and x of shape {x.shape} needs "
             f"({x.shape[1]}, outputs // groups, *window) with a window of {len(lengths)} positive sizes"

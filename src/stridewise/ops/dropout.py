@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from ..errors import DTypeError
 from ..graph.eager import operation
 from ..ir.dtypes import FLOAT32
+from ..ir.layout import Shape
 from ..ir.node import Array
+from ..ir.symbolic import is_number
 from ..primitives.elementwise import Elementwise
-from .checks import is_number
+from ..primitives.sizes import counting
 
 
 def dropout(x: Array, p: float = 0.5, *, seed: Array, out: Array | None = None) -> Array:
@@ -34,8 +35,8 @@ def _dropout(x: Array, p: float, seed: Array, *, out: Array | None = None) -> Ar
         raise DTypeError(f"dropout's `seed` must be one integer, not {seed.dtype} in shape {seed.shape}")
     seed = seed.astype(np.uint64)
     key = (word.astype(np.uint32) for word in (seed, seed >> 32))
-    rows, columns = _counters(x.shape)
-    uniform = x.constant(rows).apply(Elementwise("uniform"), x.constant(columns), *key, x)
+    rows, columns = (x.table(counting, (math.prod(half),), half, np.uint32) for half in _halves(x.shape))
+    uniform = rows.apply(Elementwise("uniform"), columns, *key, x)
     threshold = x.with_node(x.trace.node(p, FLOAT32))  # Rounded alike for every type, so the mask is too.
     scale = x.with_node(x.trace.node(1 / (1 - p + (p == 1)), x.dtype))
     if not is_number(p):
@@ -43,8 +44,7 @@ def _dropout(x: Array, p: float, seed: Array, *, out: Array | None = None) -> Ar
     return x * ((uniform >= threshold).astype(x.dtype) * scale)
 
 
-def _counters(shape: tuple[int, ...]) -> list[Any]:
+def _halves(shape: Shape) -> tuple[Shape, Shape]:
     """An index as two numbers: on the first axes, and on the others. The split keeps both tables short."""
     split = min(range(len(shape) + 1), key=lambda axis: math.prod(shape[:axis]) + math.prod(shape[axis:]))
-    halves = shape[:split] + (1,) * (len(shape) - split), shape[split:]
-    return [np.arange(math.prod(half), dtype=np.uint32).reshape(half) for half in halves]
+    return shape[:split] + (1,) * (len(shape) - split), shape[split:]

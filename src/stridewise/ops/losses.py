@@ -10,9 +10,10 @@ from ..errors import ShapeError
 from ..graph.eager import operation
 from ..ir.dtypes import is_float
 from ..ir.node import Array
+from ..ir.symbolic import is_number
 from ..primitives.gather import Gather
 from .channels import per_channel
-from .checks import checked, is_number
+from .checks import checked
 from .indexing import as_indices
 from .normalization import log_softmax
 

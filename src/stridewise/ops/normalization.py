@@ -57,7 +57,11 @@ def batch_norm_train(
     centre, offset, variance = x.moments(axes)
     y = _standardized(x, centre, offset, variance + eps, *_per_channel("batch_norm_train", x, weight, bias))
     mean = running_mean * (1 - momentum) + (centre + offset).ravel() * momentum
-    return y, mean, running_var * (1 - momentum) + (variance * count / (count - 1)).ravel() * momentum
+    return (
+        y,
+        mean,
+        running_var * (1 - momentum) + (variance * x.count(count) / x.count(count - 1)).ravel() * momentum,
+    )
 
 
 @operation("x", "weight", "bias", floats=("eps",))
@@ -79,7 +83,7 @@ def group_norm(
     weight, bias = _per_channel("group_norm", x, weight, bias)
     if not x.size:
         return x
-    grouped, spatial = (len(x), groups, x.shape[1] // groups), tuple(range(2, x.ndim))
+    grouped, spatial = (x.shape[0], groups, x.shape[1] // groups), tuple(range(2, x.ndim))
     channels = x.shape[:2] + (1,) * len(spatial)
     # Each channel's moments come first, since those are quick to sum in any layout.
     centres, offsets, variances = (np.broadcast_to(m, channels).reshape(grouped) for m in x.moments(spatial))

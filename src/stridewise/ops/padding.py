@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..errors import ShapeError
 from ..graph.eager import operation
 from ..ir.node import Array
-from ..primitives.pad import Mode, Pad
+from ..primitives.pad import Mode, Pad, pads
 from .windows import whole_number
 
 # PyTorch's words and NumPy's.
@@ -51,4 +51,4 @@ def pad(
     if border.mode != "constant" and any(any(width) and not n for width, n in zip(widths, x.shape)):
         raise ShapeError(f"mode={mode!r} has nothing to repeat along an empty axis of {x.shape}")
     fill = x.with_node(x.trace.node(constant_values, x.dtype))
-    return x.apply(border, fill) if any(map(any, widths)) else x
+    return x.apply(border, fill) if pads(widths) else x

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..ir.node import Array, Node
 from ..passes.patterns import Pattern, add_rule, number_in
+from ..primitives.sizes import size_scalar
 from .activations import gelu, hardsigmoid, hardswish, silu
 from .normalization import layer_norm
 
@@ -31,12 +32,16 @@ _DEVIATION = ("subtract", "x", ("divide", ("sum", "x"), "count"))
 _VARIANCE = ("divide", ("sum", ("multiply", _DEVIATION, _DEVIATION)), "count")
 
 
+def _counts(count: Array, terms: int) -> bool:
+    return count.node is size_scalar(terms, count.dtype) or number_in(count.node) == terms
+
+
 def _layer_norm(y: Node, x: Array, count: Array, eps: Array) -> Array:
     """The pattern does not say which axes are summed. The sums' shapes do."""
-    (deviation, std), terms, epsilon = y.inputs, number_in(count.node), number_in(eps.node)
+    (deviation, std), epsilon = y.inputs, number_in(eps.node)
     for axis in range(x.ndim):
         kept = x.shape[:axis] + (1,) * (x.ndim - axis)
-        if deviation.inputs[1].shape == std.shape == kept and math.prod(x.shape[axis:]) == terms:
+        if deviation.inputs[1].shape == std.shape == kept and _counts(count, math.prod(x.shape[axis:])):
             return None if math.isnan(epsilon) else layer_norm(x, x.shape[axis:], eps=epsilon)
     return None
 

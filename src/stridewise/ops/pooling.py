@@ -13,6 +13,7 @@ from ..errors import ShapeError
 from ..graph.eager import operation
 from ..ir.layout import ceil_div
 from ..ir.node import Array, Host
+from ..ir.symbolic import is_number, minimum, specialised
 from ..primitives.contraction import Conv
 from ..primitives.gather import Gather
 from ..primitives.geometry import Window, Windows, describe, padded
@@ -21,7 +22,7 @@ from ..primitives.resample import Argmax, Resample
 from ..primitives.taps import Taps, adaptive_taps, window_taps
 from ..primitives.unfold import Unfold
 from .borders import pad_widths, resampled
-from .checks import check_fits_memory, is_number
+from .checks import check_fits_memory
 from .windows import Padding, Sizes, by_axis, padding_pair, per_axis, sizes, spatial_shape, whole_number
 
 OutputSize: TypeAlias = int | Sequence[int | None]
@@ -71,8 +72,7 @@ def avg_pool(
     for window, (before, after), wanted in zip(windows, widths, per_axis(padding, "padding", len(windows))):
         counts_padding = count_include_pad and wanted != "same"
         span = (-before, window.length + after) if counts_padding else (0, window.length)
-        first, end = window.taps_between(*span)
-        counts.append(end - first)
+        counts.append(_taps_within(x, window, *span))
     return _divided(_window_sums(x, windows), counts)
 
 
@@ -101,8 +101,8 @@ def lp_pool(
         sign = math.copysign(1, norm_type)
         pool = functools.partial(max_pool, stride=stride, padding=padding, dilation=dilation)
         return pool(abs(x) * sign, kernel_size, ceil_mode=ceil_mode) * sign
-    spans = (w.taps_between(-before, w.length + after) for w, (before, after) in zip(windows, widths))
-    shares = [(end - first) / w.size for w, (first, end) in zip(windows, spans)]
+    spans = ((w, -before, w.length + after) for w, (before, after) in zip(windows, widths))
+    shares = [_taps_within(x, *span) / span[0].size for span in spans]
     total = _divided(_window_sums(x ** float(norm_type), windows), shares)
     # The root's slope at 0 is infinite: this way a window of zeros gets a gradient of 0 rather than NaN.
     return np.where(total == 0, 0, total) ** (1 / float(norm_type))
@@ -115,7 +115,7 @@ def adaptive_avg_pool(x: Array, output_size: OutputSize, *, out: Array | None = 
     if all(along.outputs in (1, along.length) for along in taps):
         return x.mean(tuple(axis for axis, along in enumerate(taps, 2) if along.outputs == 1), keepdims=True)
     sums = resampled(x, "sum", taps, "adaptive pool")
-    return _divided(sums, [along.table.counts for along in taps]) if sums.size else sums
+    return _divided(sums, [_tap_counts(x, along) for along in taps]) if sums.size else sums
 
 
 @operation("x")
@@ -145,19 +145,39 @@ def _window_sums(x: Array, windows: Windows) -> Array:
     if not _is_long(windows):
         return resampled(x, "sum", tuple(map(window_taps, windows)), f"sum pool {describe(windows)}")
     channels = x.shape[1]
-    ones = x.constant(np.ones((channels, 1, *(w.size for w in windows)), x.dtype))
+    ones = x.constant(np.ones(specialised((channels, 1, *(w.size for w in windows))), x.dtype))
     return x.apply(Conv(windows, max(channels, 1)), ones)
 
 
-def _divided(sums: Array, counts: Sequence[Host]) -> Array:
-    """By the product of one count for each axis. An axis whose counts are all equal needs no table."""
-    factors = (along[:1] if along.min() == along.max() else along for along in counts)
-    table = functools.reduce(np.multiply.outer, factors).astype(sums.dtype)
-    return sums / sums.constant(table.flat[0] if table.size == 1 else table)
+def _taps_within(x: Array, window: Window, low: int, high: int) -> Array:
+    """For each output, how many taps land on indices `low` to `high - 1`. If all do, it needs no table."""
+    if low <= -window.before and (window.outputs - 1) * window.stride - window.before + window.reach <= high:
+        return window.size
+    return x.table(_count_between, (window, low, high), (window.outputs,), x.dtype)
+
+
+def _count_between(window: Window, low: int, high: int) -> Host:
+    first, end = window.taps_between(low, high)
+    counts: Host = end - first
+    return counts
+
+
+def _tap_counts(x: Array, taps: Taps) -> Array:
+    return x.table(_count_taps, (taps,), (taps.outputs,), x.dtype)
+
+
+def _count_taps(taps: Taps) -> Host:
+    return taps.table.counts
+
+
+def _divided(sums: Array, counts: Sequence[Array]) -> Array:
+    """By the product of one count for each axis: a number, or one for each output."""
+    ends = range(len(counts) - 1, -1, -1)
+    return sums / math.prod(n if is_number(n) else n[:, *[None] * end] for n, end in zip(counts, ends))
 
 
 def _is_long(windows: Windows) -> bool:
-    return any(window.outputs * min(window.size, window.length) > _MOST_TAPS for window in windows)
+    return any(window.outputs * minimum(window.size, window.length) > _MOST_TAPS for window in windows)
 
 
 def _long_maxima(x: Array, windows: Windows) -> tuple[Array, Array]:
@@ -166,11 +186,16 @@ def _long_maxima(x: Array, windows: Windows) -> tuple[Array, Array]:
     border = Pad(pad_widths(windows), "constant")
     unfold = Unfold(tuple(window.without_padding() for window in windows))
     seen = x.detach().apply(border, lowest).apply(unfold)
-    places = x.constant(padded(np.arange(area).reshape(1, 1, *x.shape[2:]), windows, area)).apply(unfold)
+    places = x.table(_places, (windows,), (1, 1, *(w.padded for w in windows)), np.int64).apply(unfold)
     indices = np.where((seen == seen.max(axes, keepdims=True)) | np.isnan(seen), places, area).min(axes)
     flat = x.reshape(*x.shape[:2], area).apply(Pad(((0, 0), (0, 0), (0, 1)), "constant"), lowest)
     along = indices.reshape(*x.shape[:2], math.prod(indices.shape[2:]))
     return flat.apply(Gather(2, area + 1, "a maximum's index"), along).reshape(indices.shape), indices
+
+
+def _places(windows: Windows) -> Host:
+    lengths = [window.length for window in windows]
+    return padded(np.arange(area := math.prod(lengths)).reshape(1, 1, *lengths), windows, area)
 
 
 def _windows(

@@ -14,11 +14,12 @@ from ..errors import ShapeError
 from ..graph.eager import operation
 from ..ir.layout import Shape
 from ..ir.node import Array
+from ..ir.symbolic import is_number
 from ..primitives import interpolation
 from ..primitives.gather import Sample
 from ..primitives.resample import Resample
 from ..primitives.taps import Taps
-from .checks import check_fits_memory, is_number
+from .checks import check_fits_memory
 from .pooling import adaptive_avg_pool
 from .windows import Sizes, per_axis, sizes, spatial_shape, whole_number
 
@@ -81,8 +82,13 @@ def _sizes_and_steps(lengths: Shape, size: Sizes | None, factor: Any) -> tuple[l
         raise ShapeError(
             f"scale_factor={factor} must be finite, and leave at least one pixel of each of {lengths}"
         )
-    outputs = [whole_number(math.floor(n * float(f)), "a scaled length", 1) for n, f in zip(lengths, factors)]
+    outputs = [whole_number(_scaled(n, float(f)), "a scaled length", 1) for n, f in zip(lengths, factors)]
     return outputs, [1 / float(f) for f in factors]
+
+
+def _scaled(length: int, factor: float) -> int:
+    """A whole factor keeps a symbol's formula simple."""
+    return length * int(factor) if factor.is_integer() else math.floor(length * factor)
 
 
 def _taps(mode: str, length: int, outputs: int, step: float, aligns: bool, antialias: bool) -> Taps | None:
@@ -113,7 +119,7 @@ def grid_sample(
     lengths, mode = spatial_shape(x.shape, "grid_sample"), _mode(mode, "grid_sample", "nearest")
     if padding_mode not in ("zeros", "border", "reflection"):
         raise ValueError(f"padding_mode={padding_mode!r} is unknown: use zeros, border or reflection")
-    batch, rank, area = len(x), len(lengths), math.prod(lengths)
+    batch, rank, area = x.shape[0], len(lengths), math.prod(lengths)
     if grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (batch, rank):
         raise ShapeError(
             f"grid_sample's grid has shape {grid.shape}, and x of shape {x.shape} needs "

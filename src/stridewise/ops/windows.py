@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from ..errors import ShapeError
 from ..ir.layout import Shape, ceil_div
+from ..ir.symbolic import as_size, is_integer, maximum
 from ..primitives.geometry import Window, Windows
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -30,13 +29,13 @@ def spatial_shape(shape: Shape, operation: str) -> Shape:
 
 
 def whole_number(value: Any, name: str, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
+    if not is_integer(value):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if not least <= value <= _LARGEST:
         raise ValueError(
             f"{name} must be {f'at least {least}' if value < least else 'under 2**31'}, not {value}"
         )
-    return int(value)
+    return as_size(value)
 
 
 def per_axis(value: Any, name: str, rank: int) -> Sequence[Any]:
@@ -120,7 +119,7 @@ def padding_pair(
         case "causal":
             return overhang, 0
         case "same":
-            total = max(0, (ceil_div(length, stride) - 1) * stride + overhang + 1 - length)
+            total = maximum(0, (ceil_div(length, stride) - 1) * stride + overhang + 1 - length)
             return (total + odd_first) // 2, (total + 1 - odd_first) // 2
         case str():
             raise ValueError(f"padding={wanted!r} is unknown: use numbers or one of {_PADDING_WORDS}")

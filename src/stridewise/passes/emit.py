@@ -11,10 +11,12 @@ from ..ir.layout import Shape, broadcast_strides, round_up
 from ..ir.memory import CACHE_LINE
 from ..ir.node import Argument, Node, Scalar, walk_variables
 from ..ir.plan import Buffer, Expression, Formula, MemRef, Step, Term, Workspace
+from ..ir.symbolic import is_static, maximum
 from ..primitives.assemble import Place, is_assembly
+from ..primitives.sizes import FromSizes
 from ..primitives.views import base_and_offset, base_of
 from .fuse import FusionGroup
-from .plan_memory import LiveRange, place
+from .plan_memory import LiveRange, place, place_symbolic
 from .rematerialize import operations_of
 
 
@@ -30,7 +32,7 @@ class Buffers:
         self._results = {node: position for position, node in enumerate(results)}
         self._wholes = {part: x for x in walk_variables(roots) if is_assembly(x) for part in x.inputs}
         self._scratch = {x.first.inputs[0] for group in groups for x in [*group.producers, group][1:]}
-        self._workspace, self._workspace_bytes = Buffer("argument", last), workspace.size
+        self._workspace = Buffer("argument", last)
         first_writes: dict[Node, int] = {}
         last_reads: dict[Node, int] = {}
         for step, group in enumerate(groups):
@@ -52,9 +54,14 @@ class Buffers:
             for node, step in first_writes.items()
             if node in last_reads and node not in self._results
         }
-        self._offsets = dict(zip(live_ranges, place(list(live_ranges.values()), fixed, workspace.size)))
+        ranges = list(live_ranges.values())
+        if is_static((ranges, fixed, workspace.size)):
+            offsets, self._workspace_bytes = place(ranges, fixed, workspace.size), workspace.size
+        else:  # Whether an array fits a gap in the workspace would change with the size.
+            offsets, self._workspace_bytes = place_symbolic(ranges), 0
+        self._offsets = dict(zip(live_ranges, offsets))
         ends = (offset + round_up(node.nbytes, CACHE_LINE) for node, offset in self._offsets.items())
-        self.arena_bytes = max([workspace.size, *ends]) - workspace.size
+        self.arena_bytes = maximum(self._workspace_bytes, *ends) - self._workspace_bytes
 
     def holds(self, node: Node) -> bool:
         return any(node in nodes for nodes in (self._offsets, self._results, self._wholes, self._scratch))
@@ -68,13 +75,13 @@ class Buffers:
             base = self._wholes[base]
         if isinstance(base.primitive, Argument):
             buffer = Buffer("argument", base.primitive.position)
-        elif base.is_constant:
+        elif base.is_constant or isinstance(base.primitive, FromSizes):
             buffer = Buffer("constant", self.constants.setdefault(base, len(self.constants)))
         elif base in self._results:
             buffer = Buffer("result", self._results[base])
         elif base in self._scratch:
             buffer = Buffer("scratch")
-        elif self._offsets[base] < self._workspace_bytes:
+        elif self._workspace_bytes and self._offsets[base] < self._workspace_bytes:
             buffer, offset = self._workspace, offset + self._offsets[base]
         else:
             buffer, offset = Buffer("arena"), offset + self._offsets[base] - self._workspace_bytes

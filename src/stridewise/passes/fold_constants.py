@@ -12,7 +12,9 @@ import numpy as np
 from ..ir.layout import round_up
 from ..ir.memory import CACHE_LINE, aligned_bytes
 from ..ir.node import Argument, Constant, Host, Node, walk
+from ..primitives.sizes import FromSizes
 
+_LEAVES = Constant, FromSizes
 _folded: weakref.WeakKeyDictionary[Node, Host] = weakref.WeakKeyDictionary()
 
 
@@ -40,7 +42,7 @@ def fold(nodes: Sequence[Node]) -> list[Host]:
     New values share one block of memory, which the system can back with huge pages. It is resident only
     once written, so the largest values are made first, when their temporaries have the least beside them.
     """
-    new = [node for node in nodes if node not in _folded and not isinstance(node.primitive, Constant)]
+    new = [node for node in nodes if node not in _folded and not isinstance(node.primitive, _LEAVES)]
     starts = [0, *itertools.accumulate(round_up(node.nbytes, CACHE_LINE) for node in new)]
     block = aligned_bytes(starts[-1])
     for node, start in sorted(zip(new, starts), key=lambda pair: -pair[0].nbytes):
@@ -48,4 +50,4 @@ def fold(nodes: Sequence[Node]) -> list[Host]:
         array = np.ndarray(node.shape, node.dtype, block, start, strides)
         (array[...],) = evaluate([node])
         _folded[node] = array
-    return [n.primitive.array if isinstance(n.primitive, Constant) else _folded[n] for n in nodes]
+    return [n.primitive.reference() if isinstance(n.primitive, _LEAVES) else _folded[n] for n in nodes]

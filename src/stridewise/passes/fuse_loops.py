@@ -64,7 +64,7 @@ def _as_loop(group: FusionGroup) -> _Loop | None:
         if (iteration_space := group.algorithm.iteration_space(first)) is None:
             return None
         first, terms, sums = first.inputs[0], group.prologue, [first]
-    if first.size < _LEAST_SIZE:
+    if first.size < 2:
         return None
     sources = {source for node in (*terms, *sums) for source in node.inputs}.difference(terms)
     arrays = {source for source in sources if source.size == first.size}
@@ -76,7 +76,9 @@ def _as_loop(group: FusionGroup) -> _Loop | None:
 
 def _can_share(earlier: _Step, later: _Step) -> bool:
     a, b = earlier.loop, later.loop
-    if not (a and b and a.extent == b.extent) or len({a.iteration_space, b.iteration_space} - {None}) > 1:
+    if not (a and b and a.extent == b.extent):
+        return False
+    if a.iteration_space and b.iteration_space and a.iteration_space != b.iteration_space:
         return False
     if b.arrays.isdisjoint(a.terms) and b.arrays.isdisjoint(a.arrays):
         return False
@@ -87,6 +89,7 @@ def _can_share(earlier: _Step, later: _Step) -> bool:
         and len(a.terms) + len(b.terms) <= _MOST_TERMS
         and len(a.sums) + len(b.sums) <= _MOST_SUMS
         and len((a.arrays | b.arrays).difference(a.terms)) <= _MOST_ARRAYS
+        and a.first.size >= _LEAST_SIZE
     )
 
 

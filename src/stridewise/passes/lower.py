@@ -18,6 +18,7 @@ from ..primitives.gather import Gather, Indexed, Scatter
 from ..primitives.pad import Pad
 from ..primitives.reduction import Kind, Moment, Reduce, identity, is_zero
 from ..primitives.resample import Resample
+from ..primitives.sizes import FromSizes, size_scalar
 from ..primitives.taps import in_stages
 from ..primitives.views import Reshape, Transpose, View, base_of, broadcast, reapply, reshape
 
@@ -47,7 +48,7 @@ def lower(outputs: Sequence[Node], backend: Backend, choose: Chooser) -> list[No
             return broadcast(scalar(0, node.dtype), node.shape)
         if isinstance(primitive, Elementwise) and (moved := _before_reshape(node, inputs)):
             return moved
-        if isinstance(primitive, (Argument, Elementwise, View)):
+        if isinstance(primitive, (Argument, FromSizes, Elementwise, View)):
             return reapply(primitive, inputs)
         if isinstance(primitive, Assemble):
             return assemble_in_place(node.shape, primitive.parts, inputs)
@@ -82,7 +83,7 @@ def index_checks(outputs: Sequence[Node]) -> list[Node]:
 
 def _resample(resample: Resample, backend: Backend, x: Node) -> Node:
     """A sum of very many taps takes the axes one at a time, and a long axis in stages."""
-    counts = [int(taps.table.counts.max()) if taps else 1 for taps in resample.taps]
+    counts = [taps.most if taps else 1 for taps in resample.taps]
     if resample.kind != "sum" or math.prod(counts) <= MOST_TERMS:
         return backend.lower(apply(resample, x), False)
     for axis, taps in enumerate(resample.taps):
@@ -100,7 +101,7 @@ def _moment(moment: Moment, backend: Backend, x: Node, origin: Node, centre: Nod
 
     def mean(terms: Node) -> Node:
         total = backend.lower(apply(Reduce("sum", axes), terms), False) if axes else terms
-        return elementwise("divide", total, scalar(moment.count(x), dtype))
+        return elementwise("divide", total, size_scalar(moment.count(x), dtype))
 
     def square(value: Node) -> Node:
         return elementwise("multiply", value, value)
@@ -139,7 +140,7 @@ def _before_reshape(node: Node, inputs: Sequence[Node]) -> Node | None:
     ):
         return None
     (made,) = latest.inputs
-    if made.is_constant or isinstance(made.primitive, (Argument, View)):
+    if made.is_constant or not made.inputs or isinstance(made.primitive, View):
         return None
     expanded = [broadcast(source, node.shape) if source.shape else source for source in inputs]
     if any(x.shape and reshape_strides(x.shape, x.strides, made.shape) is None for x in expanded):
@@ -153,7 +154,7 @@ def into_results(outputs: Sequence[Node], specs: Sequence[Spec]) -> list[Node]:
     results: list[Node] = []
     for position, (node, spec) in enumerate(zip(outputs, specs)):
         base = base_of(node)
-        is_computed = not (base.is_constant or isinstance(base.primitive, Argument))
+        is_computed = bool(base.inputs) and not base.is_constant
         fits = _shows_whole_base(node) and same_addresses(node.shape, node.strides, spec.strides)
         direct = is_computed and fits and base not in results
         results.append(base if direct else apply(_ResultCopy(spec.strides, position), node))

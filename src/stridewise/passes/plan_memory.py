@@ -9,6 +9,7 @@ import numpy as np
 
 from ..ir.layout import round_up
 from ..ir.memory import CACHE_LINE
+from ..ir.symbolic import hint, less, maximum
 
 # An odd number of lines, after each array of a megabyte or more.
 _STAGGER = 17 * CACHE_LINE
@@ -24,7 +25,7 @@ class LiveRange(NamedTuple):
 
 def footprint(size: int) -> int:
     """Large arrays that lie a round number of pages apart can halve the speed of a step that walks both."""
-    return round_up(size, CACHE_LINE) + _STAGGER * (size >= 1 << 20)
+    return round_up(size, CACHE_LINE) + _STAGGER * (1 - less(size, 1 << 20))
 
 
 def place(
@@ -47,12 +48,37 @@ def place(
         # Live arrays may overlap each other, at other times. Gap i is from lows[i] to highs[i].
         starts, ends = (np.sort(np.append(edges[is_live], edge)) for edges in (starts, ends))
         lows, highs = np.append(0, ends), np.append(starts, np.iinfo(np.int64).max)
-        centred = np.array(centres, np.int64) - size // (2 * CACHE_LINE) * CACHE_LINE
+        centred = np.array(centres, np.int64) - _half(size)
         fits = centred + size <= highs[np.searchsorted(lows, centred, "right") - 1]
         if fits.any():
             offsets[number] = int(centred[fits.argmax()])
         else:
             offsets[number] = int(lows[(highs - lows >= size).argmax()])
-            centres.append(offsets[number] + size // (2 * CACHE_LINE) * CACHE_LINE)
+            centres.append(offsets[number] + _half(size))
         table[:, column] = offsets[number], offsets[number] + size, first, last
     return offsets
+
+
+def place_symbolic(ranges: Sequence[LiveRange]) -> list[int]:
+    """`place`, as formulas that hold at every size.
+
+    The arrays keep the order in memory that they get at the hints. Each starts after those that lie just below
+    it while it lives, and stays centred on a larger one if it is so at the hints.
+    """
+    sizes = [footprint(live.size) for live in ranges]
+    hinted = place([live._replace(size=hint(live.size)) for live in ranges])
+    offsets = [0] * len(ranges)
+    highest = np.full(max((live.last for live in ranges), default=0) + 1, -1)  # So far, at each step.
+    centres: dict[int, int] = {}
+    for number in sorted(range(len(ranges)), key=hinted.__getitem__):
+        steps, half = slice(ranges[number].first, ranges[number].last + 1), _half(sizes[number])
+        bounds = [offsets[below] + sizes[below] for below in set(highest[steps].tolist()) - {-1}]
+        if (centre := hinted[number] + hint(half)) in centres:
+            bounds.append(centres[centre] - half)
+        offsets[number], highest[steps] = maximum(0, *bounds), number
+        centres.setdefault(centre, offsets[number] + half)
+    return offsets
+
+
+def _half(size: int) -> int:
+    return size // (2 * CACHE_LINE) * CACHE_LINE

@@ -13,7 +13,8 @@ from typing import Literal, NamedTuple
 
 from ..ir.backend import Algorithm
 from ..ir.dtypes import DType
-from ..ir.node import Argument, Host, Node, Spec, apply, walk, walk_variables
+from ..ir.node import Host, Node, Spec, apply, walk, walk_variables
+from ..ir.symbolic import less
 from ..primitives.elementwise import Elementwise, operation_of
 from ..primitives.views import View
 
@@ -123,7 +124,8 @@ def rematerialize(outputs: Sequence[Node]) -> list[Node]:
             get = read if is_reduction or isinstance(node.primitive, Elementwise) else in_memory
             inputs = tuple(get(x, position) for x in node.inputs)
             replaced[node] = node if inputs == node.inputs else _rebuilt(node, inputs, position)
-            clock += isinstance(node.primitive, Algorithm) and not is_reduction and node.size >= _LEAST_SIZE
+            if isinstance(node.primitive, Algorithm) and not is_reduction:
+                clock += 1 - less(node.size, _LEAST_SIZE)
     return [copy(node, ~i, "prompt") if node in sources else read(node, ~i) for i, node in enumerate(outputs)]
 
 
@@ -138,19 +140,25 @@ def _sources(nodes: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, Node]
     """The source of each node that is worth recomputing."""
     summed, stored = only_summed(nodes, outputs), set(outputs)
     for node in nodes:
-        if isinstance(node.primitive, (Argument, View)):
+        if not node.inputs or isinstance(node.primitive, View):
             stored.add(node)
         if node in summed or not isinstance(node.primitive, Elementwise):
             stored.update(x for x in node.inputs if x not in summed)
     sources: dict[Node, Node] = {}
     members: dict[Node, set[Node]] = {}
     for node in nodes:
-        if operation_of(node) in ("", "copy") or node.size < _LEAST_SIZE:
+        if operation_of(node) in ("", "copy"):
             continue
         large = [x for x in node.inputs if x.size == node.size]
         source, *others = {sources.get(x, x) for x in large} or [node]
         own = {node}.union(*(members.get(x, ()) for x in large))
         is_cheap = sum(_COSTS.get(operation_of(member), 1) for member in own) <= _MOST_COST
-        if source in stored and source is not node and not (others or source.is_constant) and is_cheap:
+        if (
+            source in stored
+            and source is not node
+            and not (others or source.is_constant)
+            and is_cheap
+            and node.size >= _LEAST_SIZE
+        ):
             sources[node], members[node] = source, own
     return sources

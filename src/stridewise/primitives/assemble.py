@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..ir.layout import Order, Shape
+from ..ir.layout import Order, Range, Shape
 from ..ir.node import Array, Host, Node, Primitive, Spec, apply
 from .elementwise import Copy
 from .views import Slice
 
-Region = tuple[range, ...]  # The indices along each axis.
+Region = tuple[Range, ...]  # The indices along each axis.
 
 
 class Assemble(Primitive):

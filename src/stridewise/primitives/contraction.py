@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from ..ir.layout import broadcast_shapes
 from ..ir.node import Array, Host, Node, Primitive, Spec
 from .geometry import Windows, describe, inside, padded, taps
 
@@ -135,7 +136,7 @@ class Matmul(Primitive):
 
     def infer(self, *inputs: Node) -> Spec:
         a, b = inputs
-        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        stack = broadcast_shapes(a.shape[:-2], b.shape[:-2])
         return Spec.dense((*stack, a.shape[-2], b.shape[-1]), a.dtype)
 
     def reference(self, *arrays: Host) -> Host:

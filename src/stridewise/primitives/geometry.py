@@ -9,7 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import ShapeError
+from ..ir.layout import Range
 from ..ir.node import Host
+from ..ir.symbolic import maximum, minimum
 
 
 @dataclass(frozen=True)
@@ -68,13 +70,13 @@ Windows = tuple[Window, ...]
 
 def window_over(
     length: int, start: int, outputs: int, size: int, stride: int, dilation: int
-) -> tuple[range, Window | None]:
+) -> tuple[Range, Window | None]:
     """For windows from index `start` on: the indices that they cover, and the window on those, if any."""
     end = start + (outputs - 1) * stride + (size - 1) * dilation + 1
-    covered = range(max(start, 0), min(end, length))
-    if not (covered and size):
+    covered = Range(maximum(start, 0), minimum(end, length))
+    if not (covered.length and size):
         return covered, None
-    return covered, Window(len(covered), size, stride, dilation, covered.start - start, end - covered.stop)
+    return covered, Window(covered.length, size, stride, dilation, covered.start - start, end - covered.stop)
 
 
 def describe(windows: Windows) -> str:

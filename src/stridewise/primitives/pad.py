@@ -10,6 +10,7 @@ import numpy as np
 from ..ir.dtypes import compute_dtype
 from ..ir.layout import Shape
 from ..ir.node import Array, Host, Node, Primitive, Spec, apply, scalar
+from ..ir.symbolic import may_be_nonzero
 from .resample import AxisTaps, Resample
 from .taps import border_taps
 
@@ -37,8 +38,9 @@ class Pad(Primitive):
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array | None:
         x, _ = inputs
         if position:
-            border = np.pad(np.zeros(x.shape, bool), self.widths, constant_values=True)
-            return np.where(dy.constant(border), dy, 0) if self.mode == "constant" else None
+            inside: Array = np.broadcast_to(dy.constant(False), x.shape)
+            border = inside.apply(Pad(self.widths, "constant"), np.True_)
+            return np.where(border, dy, 0) if self.mode == "constant" else None
         if self.mode == "constant":
             return dy[tuple(slice(before, before + n) for n, (before, _) in zip(x.shape, self.widths))]
         adjoint = tuple(taps and taps.transposed for taps in self.taps(x.shape))
@@ -46,8 +48,13 @@ class Pad(Primitive):
         return wide.apply(Resample("sum", adjoint, "pad gradient")).astype(dy.dtype)
 
     def taps(self, shape: Shape) -> AxisTaps:
-        return tuple(border_taps(n, w, self.mode) if any(w) else None for n, w in zip(shape, self.widths))
+        return tuple(border_taps(n, w, self.mode) if pads([w]) else None for n, w in zip(shape, self.widths))
+
+
+def pads(widths: Sequence[tuple[int, int]]) -> bool:
+    """Whether they add anything, at some size."""
+    return any(may_be_nonzero(side) for width in widths for side in width)
 
 
 def pad(x: Node, widths: Sequence[tuple[int, int]], mode: Mode = "constant") -> Node:
-    return apply(Pad(tuple(widths), mode), x, scalar(0, x.dtype)) if any(map(any, widths)) else x
+    return apply(Pad(tuple(widths), mode), x, scalar(0, x.dtype)) if pads(widths) else x

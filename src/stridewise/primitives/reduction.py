@@ -101,9 +101,9 @@ class Moment(Primitive):
         if position:
             return None
         if not self.is_variance:
-            return np.broadcast_to(dy / self.count(x), x.shape)
+            return np.broadcast_to(dy / dy.count(self.count(x)), x.shape)
         deviations = centred(x, centre) - x.apply(Moment(self.axes, is_variance=False), origin, centre)
-        return deviations * (dy * 2 / self.count(x))
+        return deviations * (dy * 2 / dy.count(self.count(x)))
 
     def label(self) -> str:
         return "variance" if self.is_variance else "mean"

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..ir.layout import Shape
 from ..ir.node import Array, Host, Node, Primitive, Spec
+from ..ir.symbolic import maximum
 from .gather import Scatter
 from .taps import Table, Taps, unweighted
 
@@ -33,7 +34,7 @@ def _segment_reduce(combine: np.ufunc, terms: Host, table: Table, empty: float) 
 
 
 def _operations(node: Node, taps: AxisTaps) -> int:
-    return int(node.size * math.prod(len(along.table.sources) / along.outputs for along in taps if along))
+    return math.prod(along.total if along else length for along, length in zip(taps, node.shape))
 
 
 class Resample(Primitive):
@@ -66,7 +67,7 @@ class Resample(Primitive):
             return dy.apply(Resample("sum", transposed, f"{self.title} gradient"))
         # One spare element takes the gradient of any window that holds nothing but padding.
         plane_size, flat = math.prod(x.shape[2:]), (*y.shape[:2], math.prod(y.shape[2:]))
-        spare = any(taps and not taps.table.counts.all() for taps in self.taps)
+        spare = any(taps and not taps.fewest for taps in self.taps)
         length = plane_size + spare
         unpool = Unpool(2, length, "a maximum's index", wraps=False, taps=self.taps, shape=x.shape)
         dx = dy.reshape(flat).apply(unpool, y.apply(Argmax(self.taps), x).reshape(flat))
@@ -121,7 +122,7 @@ class Unpool(Scatter):
     shape: Shape = ()  # Of the array that was pooled.
 
     def most_terms(self, values: Node) -> int:
-        return math.prod(int(taps.transposed.table.counts.max(initial=1)) for taps in self.taps if taps)
+        return math.prod(maximum(taps.transposed.most, 1) for taps in self.taps if taps)
 
     def as_gather(self) -> tuple[Resample, Shape] | None:
         """The sum over each element's windows, and dy's shape for it. None if there is a spare element."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ir.node import Host
+from ..ir.symbolic import deferred, specialised
 from .geometry import Window
 
 
@@ -42,12 +43,32 @@ class Taps(NamedTuple):
 
     @property
     def table(self) -> Table:
-        return _table(self)
+        return _table(specialised(self))
+
+    @property
+    def total(self) -> int:
+        """The taps of all outputs."""
+        return _counts(self)[0]
+
+    @property
+    def most(self) -> int:
+        """The most taps that an output has."""
+        return _counts(self)[1]
+
+    @property
+    def fewest(self) -> int:
+        return _counts(self)[2]
 
     @property
     def transposed(self) -> Taps:
         original: Taps | None = self.arguments[0] if self.rule is _transposed else None
         return original or Taps(self.outputs, self.length, _transposed, (self,))
+
+
+@deferred
+def _counts(taps: Taps) -> tuple[int, int, int]:
+    counts = taps.table.counts.tolist()
+    return len(taps.table.sources), max(counts, default=0), min(counts, default=1)
 
 
 @functools.lru_cache(maxsize=32)
@@ -76,8 +97,13 @@ def _unweighted(taps: Taps) -> Entries:
 
 def in_stages(taps: Taps, most: int) -> tuple[Taps, Taps]:
     """Splits long sums in two stages: partial sums of at most `most` taps, and then the sum of those."""
-    count, arguments = int(_splits(taps, most)[-1]), (taps, most)
+    count, arguments = _split_count(taps, most), (taps, most)
     return Taps(taps.length, count, _partial, arguments), Taps(count, taps.outputs, _joining, arguments)
+
+
+@deferred
+def _split_count(taps: Taps, most: int) -> int:
+    return int(_splits(taps, most)[-1])
 
 
 def _splits(taps: Taps, most: int) -> Host:
@@ -99,17 +125,6 @@ def _joining(taps: Taps, most: int) -> Entries:
 def rows(count: int) -> Host:
     """Numbers the outputs down a column, for rules whose taps run along the rows."""
     return np.arange(count)[:, None]
-
-
-def table_taps(length: int, sources: Host, weights: Host) -> Taps:
-    """From two arrays of shape (outputs, taps)."""
-    sources, weights = np.broadcast_arrays(np.asarray(sources, np.int64), np.asarray(weights, np.float64))
-    return Taps(length, len(sources), _listed, (sources.shape, sources.tobytes(), weights.tobytes()))
-
-
-def _listed(shape: tuple[int, int], sources: bytes, weights: bytes) -> Entries:
-    indices = np.frombuffer(sources, np.int64).reshape(shape)
-    return rows(shape[0]), indices, np.frombuffer(weights).reshape(shape)
 
 
 def window_taps(window: Window) -> Taps:

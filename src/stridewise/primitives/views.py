@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..ir.layout import Shape, broadcast_strides, reshape_strides, same_addresses
+from ..ir.layout import Range, Shape, broadcast_strides, reshape_strides, same_addresses
 from ..ir.node import Array, Host, Node, Primitive, Spec, apply
 from .elementwise import Copy, in_order
 from .pad import pad
@@ -51,19 +51,20 @@ class Transpose(View):
 class Slice(View):
     """The indices that are kept of each axis."""
 
-    ranges: tuple[range, ...]
+    ranges: tuple[Range, ...]
 
     def infer(self, *inputs: Node) -> Spec:
         (x,) = inputs
-        strides = tuple(s * (r.step if len(r) > 1 else 1) for s, r in zip(x.strides, self.ranges))
-        return Spec(tuple(map(len, self.ranges)), x.dtype, strides)
+        strides = tuple(s * r.step for s, r in zip(x.strides, self.ranges))
+        return Spec(tuple(r.length for r in self.ranges), x.dtype, strides)
 
     def offset(self, x: Node) -> int:
-        return sum(stride * r.start for stride, r in zip(x.strides, self.ranges) if r)
+        return sum(stride * r.start for stride, r in zip(x.strides, self.ranges) if r.length)
 
     def reference(self, *arrays: Host) -> Host:
         slices = (
-            slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0) for r in self.ranges
+            slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r.length else slice(0)
+            for r in self.ranges
         )
         return arrays[0][(*slices, ...)]
 
@@ -71,14 +72,14 @@ class Slice(View):
         if not dy.size:
             return None
         dx = np.flip(dy, tuple(axis for axis, r in enumerate(self.ranges) if r.step < 0))
-        rising = [r if r.step > 0 else r[::-1] for r in self.ranges]
+        rising = [r if r.step > 0 else r.reversed() for r in self.ranges]
         for axis, r in enumerate(rising):
-            if len(r) > 1 and r.step > 1:  # Dilates dy: the zeros are padding on an axis of their own.
+            if r.step > 1:  # Dilates dy: the zeros are padding on an axis of their own.
                 gaps = [(0, r.step - 1 if a == axis + 1 else 0) for a in range(dx.ndim + 1)]
                 dilated = _with_zeros(np.expand_dims(dx, axis + 1), gaps)
                 dilated = dilated.reshape(*dx.shape[:axis], -1, *dx.shape[axis + 1 :])
-                dx = dilated[(slice(None),) * axis + (slice(r[-1] - r[0] + 1),)]
-        return _with_zeros(dx, [(r[0], n - 1 - r[-1]) for r, n in zip(rising, inputs[0].shape)])
+                dx = dilated[(slice(None),) * axis + (slice(r.last - r.start + 1),)]
+        return _with_zeros(dx, [(r.start, n - 1 - r.last) for r, n in zip(rising, inputs[0].shape)])
 
 
 def _with_zeros(x: Array, widths: Sequence[tuple[int, int]]) -> Array:
@@ -140,9 +141,9 @@ def transpose(x: Node, axes: Sequence[int]) -> Node:
     return x if tuple(axes) == tuple(range(x.ndim)) else apply(Transpose(tuple(axes)), x)
 
 
-def cut(x: Node, ranges: Mapping[int, range]) -> Node:
+def cut(x: Node, ranges: Mapping[int, Range]) -> Node:
     """Keeps those indices of some axes."""
-    whole = tuple(map(range, x.shape))
+    whole = tuple(map(Range, x.shape))
     kept = tuple(ranges.get(axis, ranges.get(axis - x.ndim, whole[axis])) for axis in range(x.ndim))
     return x if kept == whole else apply(Slice(kept), x)
 

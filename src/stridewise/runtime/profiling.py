@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import atexit
+import itertools
 import os
 import sys
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..ir.layout import Shape
-from ..ir.plan import Step
+from ..ir.node import Host
+from ..ir.plan import Plan
+from ..ir.symbolic import minimum
+from ..ir.templates import Words
 
 # A trace keeps this many events, about 30 MB, so that a profile can stay on. Totals go on counting.
 _MOST_EVENTS = 200_000
@@ -44,6 +49,35 @@ class StepProfile:
         return self.bytes * self.calls / self.seconds / 1e9 if self.seconds else 0.0
 
 
+class StepSummary(NamedTuple):
+    name: str
+    shape: Shape
+    algorithm: str
+    flops: int
+    nbytes: int
+
+
+class Summary(NamedTuple):
+    """All that is shown of a plan, in a form that is quick to fill in for a new size."""
+
+    labels: tuple[tuple[str, str, int], ...]  # Each step's name, algorithm and number of axes.
+    numbers: Host  # Each step's flops, bytes and lengths.
+    arena_bytes: int
+
+    @staticmethod
+    def of(plan: Plan) -> Summary:
+        numbers = [n for step in plan.steps for n in (minimum(step.flops, 1 << 62), step.nbytes, *step.shape)]
+        labels = tuple((step.name, step.algorithm, len(step.shape)) for step in plan.steps)
+        return Summary(labels, Words.of(numbers), plan.arena_bytes)
+
+    def steps(self) -> list[StepSummary]:
+        numbers, steps = iter(self.numbers.tolist()), []
+        for name, algorithm, ndim in self.labels:
+            flops, nbytes, *shape = itertools.islice(numbers, 2 + ndim)
+            steps.append(StepSummary(name, tuple(shape), algorithm, flops, nbytes))
+        return steps
+
+
 class _Event(NamedTuple):
     step: StepProfile | None  # None for compiling.
     start: float
@@ -57,7 +91,8 @@ class Profile:
     def __init__(self) -> None:
         self.compile_seconds = 0.0
         self.plans = self.kernels_compiled = self.kernels_loaded = 0
-        self._steps: dict[int, tuple[Step, StepProfile]] = {}  # By identity, which holding the step keeps.
+        # By identity, which holding the step keeps.
+        self._steps: dict[int, tuple[StepSummary, StepProfile]] = {}
         self._events: list[_Event] = []
 
     def __enter__(self) -> Profile:
@@ -120,20 +155,17 @@ class Profile:
         with open(path, "w", encoding="utf-8") as file:
             json.dump({"traceEvents": events, "displayTimeUnit": "ms"}, file)
 
-    def _record_step(self, step: Step, start: float, end: float) -> None:
+    def _record_step(self, step: StepSummary, start: float, end: float) -> None:
         if id(step) not in self._steps:
-            self._steps[id(step)] = (
-                step,
-                StepProfile(step.name, step.shape, step.algorithm, step.flops, step.nbytes),
-            )
+            self._steps[id(step)] = step, StepProfile(*step)
         _, record = self._steps[id(step)]
         record.calls += 1
         record.seconds += end - start
         self._record_event(record, start, end)
 
-    def _record_compile(self, start: float, end: float, compiled: int, loaded: int) -> None:
+    def _record_compile(self, start: float, end: float, plans: int, compiled: int, loaded: int) -> None:
         self.compile_seconds += end - start
-        self.plans += 1
+        self.plans += plans
         self.kernels_compiled += compiled
         self.kernels_loaded += loaded
         self._record_event(None, start, end)
@@ -148,7 +180,15 @@ def profile() -> Profile:
     return Profile()
 
 
-def recorder(steps: Sequence[Step]) -> Callable[[int, float, float], None]:
+def record_compile(started: float, plans: int, before: tuple[int, int], after: tuple[int, int]) -> None:
+    """`before` and `after` are the back end's counts of kernels."""
+    for profile in active:
+        profile._record_compile(
+            started, time.perf_counter(), plans, after[0] - before[0], after[1] - before[1]
+        )
+
+
+def recorder(steps: Sequence[StepSummary]) -> Callable[[int, float, float], None]:
     def record(number: int, start: float, end: float) -> None:
         for profile in active:
             profile._record_step(steps[number], start, end)

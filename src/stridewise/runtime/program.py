@@ -1,4 +1,4 @@
-"""A traced graph made ready to run, for one set of argument specs."""
+"""A traced graph made ready to run."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import functools
 import math
 import time
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,14 +16,15 @@ from ..interop.kind import ArrayKind
 from ..ir.devices import Device, DeviceArray, on_host
 from ..ir.memory import aligned_bytes
 from ..ir.node import Argument, Host, Node, Spec, apply, walk_variables
+from ..ir.symbolic import less
 from ..passes.fold_constants import evaluate
 from . import profiling, recycling
+from .size_classes import PlanCache, SizeClasses
 
 if TYPE_CHECKING:
-    from ..ir.backend import Backend
+    from ..ir.backend import Backend, Executable
     from ..ir.plan import Workspace
 
-T = TypeVar("T")
 
 # Results this large start on a page, which costs 2 µs each. No vector store is then split, and none lies just
 # ahead of an input modulo 4 KB, where the core would take each load for dependent on the store before it.
@@ -31,11 +33,9 @@ _ALIGNED_SIZE = 1 << 16
 
 @functools.cache
 def cpu_backend() -> Backend:
-    """`import stridewise` leaves the back end, and the passes, to the first plan."""
+    """`import stridewise` leaves the back end to the first plan."""
     with forks.postponed:
         from ..backends.cpu.backend import CpuBackend
-        from ..passes import pipeline  # noqa: F401
-        from . import tuning  # noqa: F401
 
         return CpuBackend()
 
@@ -51,20 +51,20 @@ def result_spec(node: Node) -> Spec:
 
 class Program:
     def __init__(self, specs: Sequence[Spec], device: Device | None = None) -> None:
-        self.specs, self._device = specs, device
+        self.specs, self.device = specs, device
         self._blanks = [
             (shape, dtype, None, 0, tuple(stride * dtype.itemsize for stride in strides))
             for shape, dtype, strides in specs
         ]
         size = sum(math.prod(shape) for shape, _, _ in specs)
-        self._is_small = not device and size < _ALIGNED_SIZE * len(specs)
+        self._is_small = not device and less(size, _ALIGNED_SIZE * len(specs))
 
     def allocate(self, count: int | None = None) -> list[Host]:
         """New arrays for the results, or for the first few."""
         if self._is_small:
             return [np.ndarray(*blank) for blank in self._blanks[:count]]
-        if self._device:
-            arrays: list[Any] = list(map(self._device.empty, self.specs[:count]))
+        if self.device:
+            arrays: list[Any] = list(map(self.device.empty, self.specs[:count]))
             return arrays
         return [
             np.ndarray(shape, dtype, aligned_bytes(math.prod(shape) * dtype.itemsize, 4096), 0, strides)
@@ -73,14 +73,14 @@ class Program:
 
     def allocate_for(self, kind: ArrayKind | None, count: int | None = None) -> list[Host]:
         """`allocate`, for results that `kind` will wrap."""
-        if kind and kind.empty and not self._device:
+        if kind and kind.empty and not self.device:
             return list(map(kind.empty, self.specs[:count]))
         return self.allocate(count)
 
     def allocate_recycled(self) -> list[Host]:
         """`allocate`, with large results in memory that earlier ones have given back."""
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype, _ in self.specs]
-        if self._device or max(sizes, default=0) < recycling.LEAST_BYTES:
+        if self.device or max(sizes, default=0) < recycling.LEAST_BYTES:
             return self.allocate()
         blocks = (
             recycling.recycled_bytes(n) if n >= recycling.LEAST_BYTES else aligned_bytes(n) for n in sizes
@@ -99,45 +99,71 @@ class Program:
         raise NotImplementedError
 
 
+@dataclass(eq=False)
 class NativeProgram(Program):
-    def __init__(
-        self,
-        outputs: Sequence[Node],
-        specs: Sequence[Spec | None],
-        arguments: int,
-        started: float,
-        tune: bool = False,
-        device: Device | None = None,
-        workspace: Workspace | None = None,
-    ) -> None:
-        """A result with no spec takes any layout. `started` is when tracing began, for the profile."""
-        backend = backend_of(device)
+    """Plain data, which may hold symbols. It runs once they have been filled in."""
+
+    specs: Sequence[Spec]
+    device: Device | None
+    linked: Any
+    constants: tuple[Host, ...]
+    folded: tuple[Node, ...]  # Holding the constant nodes lets the next plan find them folded and packed.
+    summary: profiling.Summary
+
+    def __post_init__(self) -> None:
+        super().__init__(self.specs, self.device)
+        self._executable: Executable | None = None
+        self._steps: list[profiling.StepSummary] = []
+
+    def load(self) -> Executable:
+        self._executable = backend_of(self.device).load(self.linked, self.constants)
+        return self._executable
+
+    @property
+    def steps(self) -> list[profiling.StepSummary]:
+        self._steps = self._steps or self.summary.steps()
+        return self._steps
+
+    def run(self, arguments: Iterable[Host], results: Sequence[Host]) -> None:
+        executable = self._executable or self.load()
+        if profiling.active:
+            executable.run_timed((*arguments, *results), profiling.recorder(self.steps))
+        else:
+            executable.run((*arguments, *results))
+
+    def explain(self) -> str:
+        steps = enumerate(self.steps, 1)
+        rows = [(str(i), s.name, profiling.show_shape(s.shape), s.algorithm) for i, s in steps]
+        buffers, constants = self.summary.arena_bytes / 1e6, sum(x.nbytes for x in self.constants) / 1e6
+        totals = f"{len(rows)} steps, {buffers:.2f} MB of buffers, {constants:.2f} MB of constants"
+        return f"{profiling.table(('#', 'step', 'result', 'algorithm'), rows, '><<<')}\n{totals}"
+
+
+def native_program(
+    outputs: Sequence[Node],
+    specs: Sequence[Spec | None],
+    arguments: int,
+    started: float,
+    tune: bool = False,
+    device: Device | None = None,
+    workspace: Workspace | None = None,
+) -> NativeProgram:
+    """A result with no spec takes any layout. `started` is when tracing began, for the profile."""
+    backend, (make_plan, choose) = backend_of(device), _planning()
+    before, chooser = backend.kernel_counts(), functools.partial(choose, backend, tune)
+    plan, nodes = make_plan(outputs, specs, arguments, backend, chooser, workspace)
+    linked, folded = backend.link(plan), tuple(node for node in nodes if node.is_constant)
+    profiling.record_compile(started, 1, before, backend.kernel_counts())
+    return NativeProgram(plan.results, device, linked, plan.constants, folded, profiling.Summary.of(plan))
+
+
+def _planning() -> tuple[Any, Any]:
+    """A process that finds its plans stored never imports the passes."""
+    with forks.postponed:
         from ..passes.pipeline import make_plan
         from .tuning import choose
 
-        before, chooser = backend.kernel_counts(), functools.partial(choose, backend, tune)
-        # Holding the constant nodes is what lets the next shape find them already folded and packed.
-        self.plan, self._constants = make_plan(outputs, specs, arguments, backend, chooser, workspace)
-        super().__init__(self.plan.results, device)
-        self._executable = backend.link(self.plan)
-        compiled, loaded = (now - then for now, then in zip(backend.kernel_counts(), before))
-        for profile in profiling.active:
-            profile._record_compile(started, time.perf_counter(), compiled, loaded)
-
-    def run(self, arguments: Iterable[Host], results: Sequence[Host]) -> None:
-        if profiling.active:
-            self._executable.run_timed((*arguments, *results), profiling.recorder(self.plan.steps))
-        else:
-            self._executable.run((*arguments, *results))
-
-    def explain(self) -> str:
-        plan = self.plan
-        rows = [
-            (str(i), s.name, profiling.show_shape(s.shape), s.algorithm) for i, s in enumerate(plan.steps, 1)
-        ]
-        buffers, constants = plan.arena_bytes / 1e6, sum(array.nbytes for array in plan.constants) / 1e6
-        totals = f"{len(rows)} steps, {buffers:.2f} MB of buffers, {constants:.2f} MB of constants"
-        return f"{profiling.table(('#', 'step', 'result', 'algorithm'), rows, '><<<')}\n{totals}"
+    return make_plan, choose
 
 
 class ReferenceProgram(Program):
@@ -150,8 +176,8 @@ class ReferenceProgram(Program):
     def run(self, arguments: Iterable[Host], results: Sequence[Any]) -> None:
         values = evaluate(self._outputs, list(map(on_host, arguments)))
         for result, value, spec in zip(results, values, self.specs):
-            if self._device:
-                copy_into(result, self._device.upload(value.astype(spec.dtype), spec))
+            if self.device:
+                copy_into(result, self.device.upload(value.astype(spec.dtype), spec))
             else:
                 result[...] = value
 
@@ -164,19 +190,8 @@ class ReferenceProgram(Program):
         return profiling.table(("#", "step", "result", "algorithm"), rows, "><<<")
 
 
-class PlanCache(dict[object, T], Generic[T]):
-    """Forgets its oldest entry when it is full. Kernels stay loaded, so planning again is quick."""
-
-    CAPACITY = 256
-
-    def keep(self, key: object, value: T) -> T:
-        for oldest in list(self)[: max(0, len(self) + 1 - self.CAPACITY)]:
-            self.pop(oldest, None)
-        self[key] = value
-        return value
-
-
 _copies = PlanCache[Program]()
+_copy_classes = SizeClasses[Program]()
 
 
 def copy_into(target: Any, source: Any) -> None:
@@ -184,9 +199,14 @@ def copy_into(target: Any, source: Any) -> None:
     if not isinstance(target, DeviceArray):
         target[...] = source
         return
-    key = specs = Spec.of(source), Spec.of(target), target.device  # type: ignore[arg-type]
-    if (program := _copies.get(key)) is None:
-        argument, started = apply(Argument(0, specs[0])), time.perf_counter()
-        program = _copies.keep(key, NativeProgram([argument], [specs[1]], 1, started, device=target.device))
+
+    def plan(specs: Sequence[Spec]) -> Program:
+        argument, result = apply(Argument(0, specs[0])), specs[1]
+        assert argument.shape == result.shape
+        return native_program([argument], [result], 1, time.perf_counter(), device=target.device)
+
+    specs = Spec.of(source), Spec.of(target)  # type: ignore[arg-type]
+    if (program := _copies.get((specs, target.device))) is None:
+        program = _copies.keep((specs, target.device), _copy_classes.for_arrays(target.device, specs, plan))
     results: list[Any] = [target]
     program.run([source], results)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from ..ir.devices import DeviceArray, on_host, span_of
 from ..ir.node import Argument, Node, Spec, apply
 from ..primitives.elementwise import elementwise
 from ..primitives.reduction import Reduce
-from .program import NativeProgram, PlanCache, result_spec
+from .program import NativeProgram, native_program, result_spec
+from .size_classes import PlanCache, SizeClasses
 
 
 def snapshot(array: Any) -> Any:
@@ -51,16 +52,21 @@ def _largest_difference(a: Node, b: Node) -> Node:
     return apply(Reduce("max", axes), differences) if axes else differences
 
 
-_programs = PlanCache[NativeProgram]()
+_programs, _classes = PlanCache[NativeProgram](), SizeClasses[NativeProgram]()
 
 
 def computed(formula: Callable[..., Node], *arrays: Any) -> Any:
     specs = tuple(map(Spec.of, arrays))
     device = arrays[0].device if isinstance(arrays[0], DeviceArray) else None
-    if (program := _programs.get((formula, specs, device))) is None:
+
+    def plan(specs: Sequence[Spec]) -> NativeProgram:
         y = formula(*(apply(Argument(position, spec)) for position, spec in enumerate(specs)))
-        program = NativeProgram([y], [result_spec(y)], len(arrays), time.perf_counter(), device=device)
-        _programs.keep((formula, specs, device), program)
+        return native_program([y], [result_spec(y)], len(specs), time.perf_counter(), device=device)
+
+    if (program := _programs.get((formula, specs, device))) is None:
+        program = _programs.keep(
+            (formula, specs, device), _classes.for_arrays((formula, device), specs, plan)
+        )
     results = program.allocate_recycled()
     program.run(arrays, results)
     return results[0]

@@ -14,6 +14,7 @@ import numpy as np
 from ..ir.backend import Backend
 from ..ir.memory import aligned_bytes
 from ..ir.node import Argument, Host, Node, Spec, apply
+from ..ir.symbolic import specialised
 from ..passes.pipeline import make_plan
 from ..primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution
 from . import records
@@ -43,6 +44,7 @@ def fastest(node: Node, backend: Backend, keep_order: bool) -> str:
     candidates = [name for name in backend.algorithms(node) if name != "reference"]
     if len(candidates) == 1:
         return candidates[0]
+    node = _specialised(node)
     call = _describe(node, backend, keep_order)
     key = json.dumps(call)
     if key not in _winners:
@@ -51,6 +53,12 @@ def fastest(node: Node, backend: Backend, keep_order: bool) -> str:
             winner = records.settle(call, candidates, _race(_trials(node, backend, keep_order, candidates)))
         _winners.setdefault(key, winner)  # Threads that tune at once all take the first answer.
     return _winners[key]
+
+
+def _specialised(node: Node) -> Node:
+    """A winner holds for the sizes that it was timed at, and so then does the plan."""
+    inputs = (x if x.is_constant else apply(Argument(0, specialised(x.spec))) for x in node.inputs)
+    return apply(specialised(node.primitive), *inputs)
 
 
 def _describe(node: Node, backend: Backend, keep_order: bool) -> records.Key:

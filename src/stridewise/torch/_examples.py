@@ -83,6 +83,14 @@ def shape(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(map(hint, tensor.shape))
 
 
+def dynamic_axes(node: Node) -> list[int]:
+    """Of its tensor: those whose length Dynamo has not specialised."""
+    lengths = (n for tensor in tensors(node) for n in tensor.shape)
+    return [
+        axis for axis, n in enumerate(lengths) if isinstance(n, torch.SymInt) and not n.node.expr.is_number
+    ]
+
+
 def order(tensor: torch.Tensor) -> tuple[int, ...]:
     return order_of(shape(tensor), tuple(map(hint, tensor.stride())))
 

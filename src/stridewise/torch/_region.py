@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.fx import GraphModule, Node
 
-from stridewise.frontend import PlanCache, TorchPlan, Traced, tracing
+from stridewise.frontend import PlanCache, SizeClasses, Spec, TorchPlan, Traced, tracing
 from stridewise.torch import _examples as examples
 from stridewise.torch._aliases import is_count
 from stridewise.torch._rules import needs_fixed_floats, translate
@@ -22,7 +22,7 @@ from stridewise.torch._threads import taking_turns
 
 
 class _Call(NamedTuple):
-    """A call's inputs. Tensors and most floats become arrays, and sizes are fixed in the plan."""
+    """A call's inputs. Tensors and most floats become arrays, and ints are sizes."""
 
     arrays: list[np.ndarray]
     tensors: dict[int, int]  # For each tensor's position among the inputs, that among the arrays.
@@ -45,14 +45,14 @@ class Region:
         self._updated = dict.fromkeys(updated)
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._fixed = [any(map(needs_fixed_floats, node.users)) for node in self._placeholders]
-        self._plans = PlanCache[TorchPlan | None]()
+        self._plans, self._classes = PlanCache[TorchPlan | None](), SizeClasses[TorchPlan | None]()
 
     def __call__(self, *inputs: Any) -> Any:
         if _is_transformed():
             return self.module(*inputs)
         call = _read(inputs, self._fixed)
         if (plan := self._plans.get(call.key, False)) is False:
-            plan = self._plans.keep(call.key, self._plan(inputs, call))
+            plan = self._plans.keep(call.key, self._find(inputs, call))
         if not isinstance(plan, TorchPlan):
             return self.module(*inputs)
 
@@ -65,23 +65,42 @@ class Region:
         tensors = {p: inputs[i] for i, p in tracked if i not in self._updated}
         return plan.run(call.arrays, tensors, {p for i, p in tracked if i in self._private}, update)[0]
 
-    def _plan(self, inputs: Sequence[Any], call: _Call) -> TorchPlan | None:
+    def _find(self, inputs: Sequence[Any], call: _Call) -> TorchPlan | None:
+        """The sizes that Dynamo takes to be dynamic are symbols from the first call on."""
+        specs, counts = list(map(Spec.of, call.arrays)), [i for i, x in enumerate(inputs) if type(x) is int]
+        varying: list[Collection[int]] = [() for _ in specs]
+        for number, position in call.tensors.items():
+            varying[position] = examples.dynamic_axes(self._placeholders[number])
+
+        def plan(symbolic: Sequence[Spec], *sizes: int) -> TorchPlan | None:
+            given = dict(enumerate(inputs)) | dict(zip(counts, sizes))
+            return self._plan(list(given.values()), symbolic, call)
+
+        fixed = (x for x, is_fixed in zip(inputs, self._fixed) if is_fixed or not isinstance(x, float))
+        kind = tuple(x for x in fixed if not (isinstance(x, torch.Tensor) or type(x) is int))
+        return self._classes.for_arrays(
+            (kind, call.wanted), specs, plan, varying, [inputs[i] for i in counts]
+        )
+
+    def _plan(self, inputs: Sequence[Any], specs: Sequence[Spec], call: _Call) -> TorchPlan | None:
         """None leaves these sizes to PyTorch, which also raises its own error if they make no sense."""
         try:
-            results = self._trace(inputs, call)
+            results = self._trace(inputs, specs, call)
         except DECLINED as error:
             warnings.warn(f"Stridewise leaves these sizes to PyTorch: {error}", RuntimeWarning, stacklevel=2)
             return None
-        return TorchPlan(results, call.arrays, call.wanted, self._tune, taking_turns)
+        return TorchPlan.of(results, specs, call.wanted, self._tune, taking_turns)
 
-    def _trace(self, inputs: Sequence[Any], call: _Call) -> tuple[list[Any], list[Traced]]:
+    def _trace(
+        self, inputs: Sequence[Any], specs: Sequence[Spec], call: _Call
+    ) -> tuple[list[Any], list[Traced]]:
         """The outputs, and the new values of the updated inputs."""
         values: dict[Node, Any] = dict(zip(self._placeholders, inputs))
         *calls, output = list(self.module.graph.nodes)[len(inputs) :]
         with tracing() as argument:
             for number, (node, x, is_fixed) in enumerate(zip(self._placeholders, inputs, self._fixed)):
                 if number in call.tensors:
-                    values[node] = argument(call.arrays[call.tensors[number]])
+                    values[node] = argument(specs[call.tensors[number]])
                 elif isinstance(x, float) and not is_fixed:
                     values[node] = argument(x)
             for node in calls:

@@ -118,7 +118,8 @@ def _stack(tensors: Sequence[Array], dim: int = 0) -> Array:
 def _split(input: Array, split_size: Any, dim: int = 0) -> list[Array]:
     if isinstance(split_size, Sequence):
         return list(np.split(input, list(itertools.accumulate(split_size[:-1])), dim))
-    return list(np.split(input, list(range(split_size, input.shape[dim], split_size)), dim))
+    parts = -(-input.shape[dim] // split_size)
+    return list(np.split(input, [split_size * part for part in range(1, parts)], dim))
 
 
 @translates("chunk", promotes="none")

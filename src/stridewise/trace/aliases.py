@@ -13,6 +13,7 @@ import numpy as np
 
 from ..ir.devices import span_of
 from ..ir.node import Host, Node
+from ..ir.symbolic import specialised
 from ..primitives.views import base_and_offset, base_of
 
 
@@ -34,13 +35,14 @@ class Aliases:
 
     def write(self, target: Any) -> list[Any]:
         """Takes `target` out, and returns the others that writing it would change."""
-        self._flags(target.node)[...] = True
         others = [view for member in self._readable if (view := member()) is not None and view is not target]
         self._readable = []
+        if others:  # Flags need real sizes. With no array left, no view can follow that would ask for them.
+            self._flags(target.node)[...] = True
         return [view for view in others if not self.add(view)]
 
     def _flags(self, view: Node) -> Host:
-        span = span_of(0, self._base.shape, self._base.strides, 1)
+        span = span_of(0, *specialised((self._base.shape, self._base.strides)), 1)
         if self._written is None:
             self._written = np.zeros(len(span), bool)
         first = base_and_offset(view)[1] - span.start if view.size else 0

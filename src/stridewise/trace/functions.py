@@ -10,7 +10,9 @@ import numpy as np
 
 from ..errors import ShapeError, TracingError
 from ..ir.dtypes import BOOL
+from ..ir.layout import Range, broadcast_shapes
 from ..ir.node import Array
+from ..ir.symbolic import as_size
 from ..primitives import views
 from ..primitives.assemble import Assemble
 from ..primitives.elementwise import cast, elementwise
@@ -33,15 +35,15 @@ def _flip(x: Array, axis: Any = None) -> Array:
 
 
 def _expand_dims(x: Array, axis: Any) -> Array:
-    ndim, lengths = x.ndim + np.size(axis), iter(x.shape)
+    ndim, lengths = x.ndim + np.size(axis), iter(x.node.shape)
     axes = indexing.axes_of(axis, ndim)
     return x.reshape([1 if a in axes else next(lengths) for a in range(ndim)])
 
 
 def _broadcast_to(x: Array, shape: Any) -> Array:
-    target = np.broadcast_shapes(shape)
-    if np.broadcast_shapes(x.shape, target) != target:
-        raise ShapeError(f"cannot broadcast {x.shape} to {target}")
+    target = tuple(map(as_size, shape if np.iterable(shape) else (shape,)))
+    if broadcast_shapes(x.node.shape, target) != target:
+        raise ShapeError(f"cannot broadcast {x.node.shape} to {target}")
     return x.view(views.broadcast(x.node, target))
 
 
@@ -49,24 +51,29 @@ def _concatenate(arrays: Sequence[Array], axis: int | None = 0) -> Array:
     if axis is None:
         arrays, axis = [x.ravel() for x in arrays], 0
     first, (axis,) = arrays[0], indexing.axes_of(axis, arrays[0].ndim)
-    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    before, after = first.node.shape[:axis], first.node.shape[axis + 1 :]
     for x in arrays:
-        if x.ndim != first.ndim or (x.shape[:axis], x.shape[axis + 1 :]) != (before, after):
+        if x.ndim != first.ndim or (x.node.shape[:axis], x.node.shape[axis + 1 :]) != (before, after):
             raise ShapeError(
-                f"cannot join {first.shape} and {x.shape} along axis {axis}: the others must match"
+                f"cannot join {first.node.shape} and {x.node.shape} along axis {axis}: the others must match"
             )
     dtype = ufuncs.common_dtype([x.dtype for x in arrays])
-    parts = [x.astype(dtype) for x in arrays if x.shape[axis]] or [first.astype(dtype)]
-    edges = [0, *accumulate(x.shape[axis] for x in parts)]
-    boxes = tuple((*map(range, before), range(*span), *map(range, after)) for span in pairwise(edges))
-    assembly = Assemble((*before, edges[-1], *after), boxes, max(parts, key=np.size).node.order)
+    parts = [x.astype(dtype) for x in arrays if x.node.shape[axis]] or [first.astype(dtype)]
+    edges = [0, *accumulate(x.node.shape[axis] for x in parts)]
+    boxes = tuple((*map(Range, before), Range(*span), *map(Range, after)) for span in pairwise(edges))
+    order = max(parts, key=lambda x: x.node.size).node.order
+    assembly = Assemble((*before, edges[-1], *after), boxes, order)
     return parts[0].apply(assembly, *parts[1:]) if len(parts) > 1 else parts[0].copy()
 
 
 def _split(x: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     (axis,) = indexing.axes_of(axis, x.ndim)
-    pieces = np.split(np.arange(x.shape[axis]), indices_or_sections)
-    return [x[(slice(None),) * axis + (slice(p[0], p[-1] + 1) if p.size else slice(0),)] for p in pieces]
+    length, edges = x.node.shape[axis], indices_or_sections
+    if not np.iterable(edges):
+        if (sections := int(edges)) < 1 or length % sections:
+            raise ShapeError(f"cannot split an axis of length {length} into {sections} equal parts")
+        edges = [length // sections * part for part in range(1, sections)]
+    return [x[(slice(None),) * axis + (slice(*span),)] for span in pairwise([0, *edges, None])]
 
 
 def _diff(x: Array, n: int = 1, axis: int = -1) -> Array:

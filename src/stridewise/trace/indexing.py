@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
 
 from ..errors import ShapeError, TracingError
+from ..ir.layout import Range
 from ..ir.node import Node
+from ..ir.symbolic import SymInt, as_size
 from ..primitives import views
 
 
@@ -30,7 +31,7 @@ def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
 
 
 def reshaped(x: Node, lengths: Any) -> Node:
-    given = tuple(map(operator.index, lengths if np.iterable(lengths) else (lengths,)))
+    given = tuple(map(as_size, lengths if np.iterable(lengths) else (lengths,)))
     known = math.prod(n for n in given if n != -1)
     shape = given
     if given.count(-1) == 1 and known:
@@ -50,18 +51,18 @@ def transposed(x: Node, axes: Any) -> Node:
 def indexed(x: Node, index: Any) -> Node:
     items = list(index) if isinstance(index, tuple) else [index]
     for item in items:
-        basic = item is None or item is ... or isinstance(item, (slice, int, np.integer))
+        basic = item is None or item is ... or isinstance(item, (slice, int, np.integer, SymInt))
         if not basic or isinstance(item, bool):
             raise TracingError(
                 f"a traced array takes integers, slices, None and ... as indices, not {type(item).__name__}"
             )
     unnamed = x.ndim - sum(item is not None and item is not ... for item in items)
-    if unnamed < 0 or items.count(...) > 1:
+    if unnamed < 0 or sum(item is ... for item in items) > 1:
         raise IndexError(f"too many indices for an array of shape {x.shape}")
     gap = items.index(...) if ... in items else len(items)
     items[gap : gap + 1] = [slice(None)] * unnamed
 
-    ranges: list[range] = []
+    ranges: list[Range] = []
     shape: list[int] = []
     for item in items:
         if item is None:
@@ -69,10 +70,11 @@ def indexed(x: Node, index: Any) -> Node:
             continue
         length = x.shape[len(ranges)]
         if isinstance(item, slice):
-            ranges.append(range(length)[item])
-            shape.append(len(ranges[-1]))
+            ranges.append(Range.of(item, length))
+            shape.append(ranges[-1].length)
         elif -length <= item < length:
-            ranges.append(range(item % length, item % length + 1))
+            start = as_size(item + length if item < 0 else item)
+            ranges.append(Range(start, start + 1))
         else:
             raise IndexError(f"index {item} is out of range for axis {len(ranges)}, of length {length}")
     return views.reshape(views.cut(x, dict(enumerate(ranges))), shape)

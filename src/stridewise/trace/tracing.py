@@ -19,14 +19,19 @@ from ..ir.devices import Device, DeviceArray, mixed_devices
 from ..ir.dtypes import FLOAT32, FLOAT64, DType, check_dtype, compute_dtype, is_float
 from ..ir.layout import Order, Shape
 from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, scalar
+from ..ir.symbolic import Symbol, SymFloat, SymInt, is_static, specialised
 from ..primitives.contraction import Convolution
 from ..primitives.elementwise import COMPARISONS, Bound, Clip, cast, in_order, operation_of
 from ..primitives.reduction import Kind, Moment, Reduce
+from ..primitives.sizes import FromSizes, counting, size_scalar
 from ..primitives.views import Detach, GradientSource, base_of
 from . import indexing, ufuncs
 from .aliases import Aliases
 from .capture import Captures, constant
 from .functions import FUNCTIONS
+
+# What each stands for in type promotion.
+_NUMBERS: dict[type, Any] = {int: int, float: float, SymInt: int, SymFloat: float}
 
 
 class Trace:
@@ -37,6 +42,9 @@ class Trace:
         "was traced by another call of a compiled or differentiated function: pass it as an argument or "
         "return it, rather than keep it in a variable outside the function"
     )
+
+    # Whether the code that is running is the user's, which gets plain ints for shapes.
+    specialises = False
 
     def __init__(
         self,
@@ -64,6 +72,21 @@ class Trace:
             current.reset(token)
             self.is_open = False
 
+    @contextmanager
+    def keeping_symbols(self) -> Iterator[None]:
+        """For our own code, inside a function of the user's."""
+        before, self.specialises = self.specialises, False
+        try:
+            yield
+        finally:
+            self.specialises = before
+
+    def shown(self, shape: Shape) -> Shape:
+        for length in shape if self.specialises else ():
+            if isinstance(length, Symbol):
+                length.env.is_read = True
+        return specialised(shape) if self.specialises else shape
+
     def argument(self, spec: Spec, weak: bool = False) -> Traced:
         """Stands for the next of the arrays that each call will bring."""
         self._arguments += 1
@@ -88,6 +111,8 @@ class Trace:
             raise mixed_devices(what, device, "the function's other arrays", self.device)
 
     def number(self, value: float, dtype: DType) -> Node:
+        if isinstance(value, Symbol):
+            return size_scalar(value, dtype)
         node = scalar(value, dtype)
         self.constants.update([node] * (type(value) is not int))
         return node
@@ -112,13 +137,15 @@ class Trace:
 
     def node(self, value: Any, dtype: DType) -> Node:
         """An array or a number, converted."""
-        is_number = type(value) in (int, float)
+        is_number = type(value) in _NUMBERS
         return self.number(value, dtype) if is_number else cast(self.array(value).node, dtype)
 
     def operands(self, values: Sequence[Any]) -> tuple[list[Any], list[ufuncs.Promotable]]:
         """The values as traced arrays or Python numbers, and what each brings to type promotion."""
-        operands = [value if type(value) in (int, float) else self.array(value) for value in values]
-        types = [(float if x.weak else x.dtype) if isinstance(x, Traced) else type(x) for x in operands]
+        operands = [value if type(value) in _NUMBERS else self.array(value) for value in values]
+        types = [
+            (float if x.weak else x.dtype) if isinstance(x, Traced) else _NUMBERS[type(x)] for x in operands
+        ]
         return operands, types
 
 
@@ -132,7 +159,7 @@ class _Overwritten(Trace):
 
     def __init__(self) -> None:
         super().__init__()
-        self.is_open = False
+        self.is_open, self.specialises = False, True
 
     def value(self, node: Node) -> Host:
         raise TracingError(f"a traced array {self.fault}")
@@ -173,13 +200,23 @@ class Traced(NDArrayOperatorsMixin):
         """A table that a formula needs. It is the same node on every call, wherever that runs."""
         return self.with_node(constant(value))
 
+    def table(self, rule: Callable[..., Any], arguments: tuple[Any, ...], shape: Shape, dtype: Any) -> Traced:
+        """`constant(rule(*arguments))`, for arguments that may hold symbols."""
+        table = FromSizes(rule, arguments, shape, np.dtype(dtype))
+        return self.constant(table.reference()) if is_static(table) else self.with_node(apply(table))
+
+    def count(self, number: int) -> Traced:
+        """A number of elements, in this array's type."""
+        is_constant = self.node.is_constant and is_static(number)
+        return self.with_node((scalar if is_constant else size_scalar)(number, self.dtype))
+
     def apply(self, primitive: Primitive, *others: Any) -> Traced:
         """A primitive, with this array as its first input."""
         return self.with_node(apply(primitive, self.node, *(self.trace.array(x).node for x in others)))
 
     @property
     def shape(self) -> Shape:
-        return self.node.shape
+        return self.trace.shown(self.node.shape)
 
     @property
     def dtype(self) -> DType:
@@ -191,24 +228,24 @@ class Traced(NDArrayOperatorsMixin):
 
     @property
     def size(self) -> int:
-        return self.node.size
+        return self.trace.shown((self.node.size,))[0]
 
     def __repr__(self) -> str:
-        return f"Traced({self.dtype}, shape={self.shape})"
+        return f"Traced({self.dtype}, shape={self.node.shape})"
 
     # Views
 
     def __len__(self) -> int:
-        if not self.shape:
+        if not self.node.shape:
             raise TypeError("an array with no axes has no length")
-        return self.shape[0]
+        return self.trace.shown(self.node.shape[:1])[0]
 
     def __iter__(self) -> Iterator[Traced]:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: Any) -> Traced:
         view = self.view(indexing.indexed(self.node, index))
-        return view if view.shape else view.copy()  # One element is a number in NumPy, not a view.
+        return view if view.node.shape else view.copy()  # One element is a number in NumPy, not a view.
 
     def reshape(self, *shape: Any) -> Traced:
         return self.view(indexing.reshaped(self.node, shape[0] if len(shape) == 1 else shape))
@@ -238,9 +275,9 @@ class Traced(NDArrayOperatorsMixin):
 
     def squeeze(self, axis: Any = None) -> Traced:
         axes = indexing.axes_of(axis, self.ndim)
-        if axis is not None and any(self.shape[a] != 1 for a in axes):
-            raise ShapeError(f"cannot squeeze axis {axis} of {self.shape}: its length is not 1")
-        return self.reshape([n for a, n in enumerate(self.shape) if n != 1 or a not in axes])
+        if axis is not None and any(self.node.shape[a] != 1 for a in axes):
+            raise ShapeError(f"cannot squeeze axis {axis} of {self.node.shape}: its length is not 1")
+        return self.reshape([n for a, n in enumerate(self.node.shape) if n != 1 or a not in axes])
 
     def astype(self, dtype: Any, copy: bool = True) -> Traced:
         if self.dtype == dtype and dtype is not None and not self.weak:
@@ -263,10 +300,10 @@ class Traced(NDArrayOperatorsMixin):
 
     def _reduce(self, kind: Kind, axis: Any) -> Traced:
         axes = indexing.axes_of(axis, self.ndim)
-        if kind in ("max", "min") and any(self.shape[a] == 0 for a in axes):
-            raise ShapeError(f"{kind} has no value over an empty axis: the shape is {self.shape}")
+        if kind in ("max", "min") and any(self.node.shape[a] == 0 for a in axes):
+            raise ShapeError(f"{kind} has no value over an empty axis: the shape is {self.node.shape}")
         wide = cast(self.node, compute_dtype(self.dtype))
-        axes = tuple(sorted(a for a in axes if self.shape[a] != 1))
+        axes = tuple(sorted(a for a in axes if self.node.shape[a] != 1))
         return self.with_node(apply(Reduce(kind, axes), wide) if axes else wide)
 
     def _finish(self, dtype: Any, axis: Any, keepdims: bool) -> Traced:
@@ -274,7 +311,7 @@ class Traced(NDArrayOperatorsMixin):
         return y if keepdims else y.squeeze(axis=indexing.axes_of(axis, self.ndim)).copy()
 
     def _count(self, axis: Any) -> int:
-        return math.prod(self.shape[a] for a in indexing.axes_of(axis, self.ndim))
+        return math.prod(self.node.shape[a] for a in indexing.axes_of(axis, self.ndim))
 
     def _float_dtype(self, dtype: Any) -> DType:
         return np.dtype(dtype) if dtype is not None else self.dtype if is_float(self.dtype) else FLOAT64
@@ -305,9 +342,9 @@ class Traced(NDArrayOperatorsMixin):
     def _first_equal(self, extreme: Traced, axis: int | None, keepdims: bool) -> Traced:
         axes = indexing.axes_of(axis if axis is None else operator.index(axis), self.ndim)
         count = self._count(axis)
-        places = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
-        places = places.reshape([n if a in axes else 1 for a, n in enumerate(self.shape)])
-        found: Any = np.where((self == extreme) | (self != self), self.constant(places), count)
+        shape = tuple(n if a in axes else 1 for a, n in enumerate(self.node.shape))
+        places = self.table(counting, (count,), shape, np.int32 if count < 2**31 else np.int64)
+        found: Any = np.where((self == extreme) | (self != self), places, count)
         first: Traced = found.min(axis, keepdims=keepdims).astype(np.int64)
         return first
 
@@ -329,7 +366,8 @@ class Traced(NDArrayOperatorsMixin):
 
     def mean(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
         dtype = self._float_dtype(dtype)
-        mean: Traced = self.astype(compute_dtype(dtype))._reduce("sum", axis) / self._count(axis)
+        total = self.astype(compute_dtype(dtype))._reduce("sum", axis)
+        mean: Traced = total / total.count(self._count(axis))
         return mean._finish(dtype, axis, keepdims)
 
     def var(self, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Traced:
@@ -338,7 +376,7 @@ class Traced(NDArrayOperatorsMixin):
         count = self._count(axis)
         variance: Traced = x.moments(axis)[2] if count else x._reduce("sum", axis)
         if ddof or not count:
-            variance = variance * count / max(count - ddof, 0)
+            variance = variance * x.count(count) / x.count(max(count - ddof, 0))
         return variance._finish(dtype, axis, keepdims)
 
     def std(self, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Traced:
@@ -366,8 +404,8 @@ class Traced(NDArrayOperatorsMixin):
         if not is_float(self.dtype) and not np.can_cast(result.dtype, self.dtype, "same_kind"):
             raise DTypeError(f"an in-place operator cannot store {result.dtype} in an array of {self.dtype}")
         result = result.astype(self.dtype)
-        is_number = not (self.shape or self._aliases)
-        if is_number or result.shape != self.shape:  # Neither is changed in NumPy.
+        is_number = not (self.node.shape or self._aliases)
+        if is_number or result.node.shape != self.node.shape:  # Neither is changed in NumPy.
             return result
         for alias in self._aliases.write(self) if self._aliases else ():
             alias.trace = _OVERWRITTEN

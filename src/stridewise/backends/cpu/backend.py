@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ...ir.node import Host, Node
 from ...ir.plan import Plan, Step
@@ -24,7 +24,8 @@ from .launch import Launch, LibraryCall
 from .pad import schedule as pad
 from .reduce import schedule as reduce
 from .resample import schedule as resample
-from .runtime.executable import CpuExecutable
+from .runtime import linking
+from .runtime.executable import CpuExecutable, Linked
 from .sample import schedule as sample
 
 
@@ -67,11 +68,14 @@ class CpuBackend:
                 return gather.lower(node, primitive)
         raise NotImplementedError(f"the CPU has no algorithm for {primitive.label()}")
 
-    def link(self, plan: Plan) -> CpuExecutable:
-        return CpuExecutable(plan, [_launch(step) for step in plan.steps])
+    def link(self, plan: Plan) -> Linked:
+        return linking.link(plan, [_launch(step) for step in plan.steps])
+
+    def load(self, linked: Linked, constants: Sequence[Host]) -> CpuExecutable:
+        return CpuExecutable(linked, constants)
 
     def trial(self, plan: Plan, arrays: tuple[Host, ...]) -> Callable[[], None]:
-        return functools.partial(self.link(plan).run, arrays)
+        return functools.partial(self.load(self.link(plan), plan.constants).run, arrays)
 
     def kernel_counts(self) -> tuple[int, int]:
         return cache.counts()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
-from ...ir.layout import round_up
+from ...ir.layout import Range, round_up
 from ...ir.memory import CACHE_LINE
 from ...ir.node import Node, apply
 from ...primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution, Matmul
@@ -92,7 +92,7 @@ def _channels_first(node: Node, conv: Conv) -> Node | None:
     (x, w), lanes, last = node.inputs, lanes_for(node.dtype), conv.windows[-1]
     is_pointwise = all(window.is_pointwise for window in conv.windows)
     row = math.prod(node.shape[2:]) if is_pointwise else node.shape[-1]
-    if row < 0.8 * round_up(row, lanes):
+    if 5 * row < 4 * round_up(row, lanes):
         return None
     # A tile reads about two cache lines of each packed row, and wants them all in L1.
     packed_rows = w.shape[1] * conv.taps // last.size * min(last.stride, last.size)
@@ -126,7 +126,7 @@ def _grad_input(node: Node, conv: ConvGradInput, name: str, keep_order: bool) ->
         if _needs_nchw(dy, conv, outputs):
             dy = _for_nchw(dy)  # Once, for all the phases.
         elif is_narrow and tile_covers_phases and name in ("auto", "direct"):
-            flips = {axis: range(w.shape[axis])[::-1] for axis in range(2, w.ndim)}
+            flips = {axis: Range(w.shape[axis]).reversed() for axis in range(2, w.ndim)}
             w = cut(transposed.swapped(w, conv.groups), flips)
             axes = list(map(DepthwiseAxis.transposed, conv.windows))
             return depthwise.lower_conv(node, dy, w, axes, conv.groups, keep_order)

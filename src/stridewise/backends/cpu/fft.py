@@ -23,6 +23,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ...ir.dtypes import DType
 from ...ir.layout import Shape, ceil_div
 from ...ir.node import Host, Node, apply
+from ...ir.symbolic import deferred
 from ...primitives.contraction import Conv
 from ...primitives.geometry import Window, Windows
 from ..shared.steps import standing_for
@@ -261,10 +262,14 @@ def _skipped(window: Window, outputs: int, taps: int) -> Host:
 
 
 def _schedule(node: Node, conv: Conv) -> _Schedule:
-    """The cheapest, from blocks that are as long as a piece's reach to one that holds all the outputs."""
     outputs, inputs = node.inputs[1].shape[:2]
-    channels = _Channels(node.shape[0], conv.groups, outputs // conv.groups, inputs)
-    windows, taps = conv.windows, _piece(conv.windows)
+    return _cheapest(_Channels(node.shape[0], conv.groups, outputs // conv.groups, inputs), conv.windows)
+
+
+@deferred
+def _cheapest(channels: _Channels, windows: Windows) -> _Schedule:
+    """The cheapest, from blocks that are as long as a piece's reach to one that holds all the outputs."""
+    taps = _piece(windows)
     schedules: list[_Schedule] = []
     for doublings in itertools.count():
         block = tuple(_block(window, n, 1 << doublings) for window, n in zip(windows, taps))
@@ -272,7 +277,7 @@ def _schedule(node: Node, conv: Conv) -> _Schedule:
         if math.prod(lengths) > _MOST_ELEMENTS:
             break
         schedules.append(_priced(channels, windows, taps, block, lengths))
-        if block == node.shape[2:]:
+        if block == tuple(window.outputs for window in windows):
             break
     return min(schedules, key=lambda schedule: schedule.cost)
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from ...ir.dtypes import name_of
 from ...ir.plan import Buffer, MemRef
+from ...ir.symbolic import specialised
 from ...lang.builder import Builder, Int, Value
 from ...lang.memory import Pointer
 from ...lang.program import INDEX, Function
@@ -58,7 +59,7 @@ class Launch(NamedTuple):
     def flatten(self) -> tuple[object, list[Leaf]]:
         """All that is compiled in, and the leaves that are passed at run time."""
         leaves: list[Leaf] = []
-        return (self.schedule, outline(self.arguments, leaves)), leaves
+        return (specialised(self.schedule), outline(self.arguments, leaves)), leaves
 
     def trace(self) -> Function:
         """kernel(argument words, base addresses, *tasks). A location takes two words."""
@@ -74,5 +75,5 @@ class Launch(NamedTuple):
             start = (bases + next(loads)).follow("uint8") + next(loads)
             return Pointer(start.address, name_of(leaf.dtype), streams=type(leaf) is Streamed)
 
-        self.kernel(k, tasks, self.schedule, received(self.arguments, read))
+        self.kernel(k, tasks, specialised(self.schedule), received(self.arguments, read))
         return k.program

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ...ir.memory import CACHE_LINE
+from ...ir.symbolic import select
 from ...lang.builder import Builder, Int, Value, Variable
 from ...lang.memory import Pointer
 from ...lang.vectors import at_least, at_most
@@ -30,6 +31,12 @@ class Grid(NamedTuple):
         axes = list(range(len(extents)) if order is None else order)
         steps = (math.prod(extents[a] for a in axes[axes.index(axis) + 1 :]) for axis in range(len(extents)))
         return Grid(tuple(extents), tuple(steps))
+
+    @staticmethod
+    def either(flag: int, extents: Sequence[int], order: Sequence[int], otherwise: Sequence[int]) -> Grid:
+        """In one order if the flag is 1, and in the other if it is 0."""
+        pairs = zip(*(Grid.of(extents, axes).steps for axes in (order, otherwise)))
+        return Grid(tuple(extents), tuple(select(flag, *cast("tuple[int, int]", pair)) for pair in pairs))
 
     def coordinates(self, task: Value) -> list[Value]:
         narrow = task.cast("uint32")  # Dividing 64 bits is slower, and takes LLVM a branch.

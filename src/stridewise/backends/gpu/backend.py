@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ...errors import DeviceError
@@ -23,7 +23,7 @@ from . import conv
 from .algorithm import GpuAlgorithm
 from .driver import Driver
 from .elementwise.schedule import launch_elementwise
-from .executable import GpuExecutable
+from .executable import GpuExecutable, Linked, link
 from .gather import schedule as gather
 from .launch import Launch
 from .pad.schedule import Padding
@@ -71,11 +71,17 @@ class GpuBackend:
         steps = plan.steps if self.has_float64 else map(self._without_float64, plan.steps)
         return [self._launch(number, step) for number, step in enumerate(steps)]
 
-    def link(self, plan: Plan) -> GpuExecutable:
-        return GpuExecutable(plan, self.launches(plan), self._driver)
+    def link(self, plan: Plan) -> Linked:
+        return link(plan, self.launches(plan), self._driver)
+
+    def load(self, linked: Linked, constants: Sequence[Host]) -> GpuExecutable:
+        return GpuExecutable(linked, constants, self._driver)
 
     def trial(self, plan: Plan, arrays: tuple[Host, ...]) -> Callable[[], None]:
-        executable, copies = self.link(plan), tuple(map(self._driver.upload, arrays))
+        executable, copies = (
+            self.load(self.link(plan), plan.constants),
+            tuple(map(self._driver.upload, arrays)),
+        )
         return lambda: executable.run_timed(copies, lambda *_: None)
 
     def kernel_counts(self) -> tuple[int, int]:

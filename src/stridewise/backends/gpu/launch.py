@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.devices import span_of
 from ...ir.dtypes import name_of
 from ...ir.plan import Buffer, MemRef
+from ...ir.symbolic import deferred, hint, is_integer, maximum, specialised
 from ...lang.builder import Builder, Value
 from ...lang.c import print_c
 from ...lang.dialects import Dialect
@@ -51,24 +51,28 @@ class Launch:
     @property
     def arrays(self) -> list[Any]:
         """Operands and tables, in the order of the kernel's pointers."""
-        return [leaf for leaf in self._flattened[1] if not isinstance(leaf, int)]
+        return [leaf for leaf in self._flattened[1] if not is_integer(leaf)]
 
     @functools.cached_property
     def index(self) -> Type:
         operands = (leaf for leaf in self.arrays if isinstance(leaf, MemRef))
-        spans = (len(span_of(0, operand.shape, operand.strides, 1)) for operand in operands)
-        largest = max(self.groups * self.group_size, _largest(self.arguments), *spans)
+        spans = (1 + sum(abs(s) * (n - 1) for n, s in zip(x.shape, x.strides)) for x in operands)
+        largest = maximum(self.groups * self.group_size, _largest(self.arguments), *spans)
         return Type("int32" if largest < _NARROW else "int64")
 
     @property
-    def words(self) -> bytes:
-        """The end of the kernel's structure, padded as C pads it."""
-        numbers = [leaf for leaf in self._flattened[1] if isinstance(leaf, int)] or [0]
-        data = np.array(numbers, self.index.element).tobytes()
-        return data + bytes(-len(data) % 8)
+    def numbers(self) -> list[int]:
+        """The end of the kernel's structure, which C does not allow to be empty."""
+        return [leaf for leaf in self._flattened[1] if is_integer(leaf)] or [0]
 
     def source(self, dialect: Dialect) -> Source:
-        details = dialect.name, self.schedule, self._flattened[0], self.group_size, self.index
+        details = (
+            dialect.name,
+            specialised(self.schedule),
+            self._flattened[0],
+            int(self.group_size),
+            self.index,
+        )
         name = cache.key(self.kernel.__name__, *details)
         return Source(name, functools.partial(self._text, name, dialect))
 
@@ -82,7 +86,7 @@ class Launch:
             return next_word(k) if isinstance(leaf, int) else Pointer(k.parameter(), name_of(leaf.dtype))
 
         item = Item(group_number(k), item_in_group(k), self.group_size)
-        self.kernel(k, item, self.schedule, received(self.arguments, read))
+        self.kernel(k, item, specialised(self.schedule), received(self.arguments, read))
         return k.program
 
 
@@ -90,5 +94,16 @@ def _largest(tree: Any) -> int:
     if isinstance(tree, Divisor):
         return _largest(tree.value)
     if isinstance(tree, tuple):
-        return max(map(_largest, tree), default=0)
-    return abs(tree) if isinstance(tree, int) else tree.size if isinstance(tree, np.ndarray) else 0
+        return maximum(0, *map(_largest, tree))
+    return (
+        maximum(tree, -tree)
+        if is_integer(tree)
+        else size_of(tree)
+        if isinstance(hint(tree), np.ndarray)
+        else 0
+    )
+
+
+@deferred
+def size_of(table: Any) -> int:
+    return int(table.size)

@@ -7,6 +7,7 @@ compiled in. So a kernel's cache key comes from the tree, without tracing the ke
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,8 +16,11 @@ import numpy as np
 from ...ir.dtypes import name_of
 from ...ir.node import Host
 from ...ir.plan import MemRef
+from ...ir.symbolic import Symbol, SymInt, deferred, hint
 
 Leaf = int | MemRef | Host
+_NUMBERS = int, SymInt
+_ARRAYS: Any = MemRef, np.ndarray, Symbol  # Any other symbol stands for a table.
 
 
 class Fixed(int):
@@ -36,12 +40,12 @@ class LibraryCall(NamedTuple):
 
 def outline(tree: Any, leaves: list[Leaf]) -> object:
     """All that is compiled in. What is passed at run time is appended to `leaves`."""
-    if type(tree) is int:
+    if type(tree) in _NUMBERS:
         leaves.append(tree)
         return "int"
     if isinstance(tree, tuple):
         return tuple([outline(branch, leaves) for branch in tree])
-    if isinstance(tree, (MemRef, np.ndarray)):
+    if isinstance(tree, _ARRAYS):
         leaves.append(tree)
         return name_of(tree.dtype) + "!" * (type(tree) is Streamed)
     return tree
@@ -52,4 +56,12 @@ def received(tree: Any, read: Callable[[Leaf], Any]) -> Any:
     if isinstance(tree, tuple):
         branches = [received(branch, read) for branch in tree]
         return type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches)
-    return read(tree) if type(tree) is int or isinstance(tree, (MemRef, np.ndarray)) else tree
+    tree = hint(tree)
+    return read(tree) if type(tree) is int or isinstance(tree, _ARRAYS) else tree
+
+
+@deferred
+def offsets(extents: tuple[int, ...], steps: tuple[int, ...]) -> Host:
+    """A table of the offset of each place in a small box, row-major."""
+    table: Host = functools.reduce(np.add.outer, [np.arange(n) * step for n, step in zip(extents, steps)])
+    return table.ravel().astype(np.int64)

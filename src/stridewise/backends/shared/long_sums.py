@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from ...ir.layout import Range
 from ...ir.node import Node, apply, scalar
 from ...primitives.contraction import Conv, Matmul
 from ...primitives.elementwise import elementwise
@@ -25,7 +26,7 @@ def lower_matmul(node: Node, lower_one: Callable[[Node], Node]) -> Node:
     """Split-K: a batch of GEMMs over equal splits of the depth, their sum, and one more for the rest."""
     a, b = node.inputs
     splits, rest = divmod(a.shape[-1], _MOST_TERMS)
-    whole, tail = range(splits * _MOST_TERMS), range(splits * _MOST_TERMS, a.shape[-1])
+    whole, tail = Range(splits * _MOST_TERMS), Range(splits * _MOST_TERMS, a.shape[-1])
     rows = reshape(cut(a, {-1: whole}), (*a.shape[:-1], splits, _MOST_TERMS))
     rows = transpose(rows, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2, a.ndim))
     columns = reshape(cut(b, {-2: whole}), (*b.shape[:-2], splits, _MOST_TERMS, b.shape[-1]))
@@ -41,15 +42,15 @@ def lower(node: Node, conv: Conv, lower_conv: Callable[[Node], Node]) -> Node:
     x, w = node.inputs
     axis = max(range(1, w.ndim), key=w.shape.__getitem__)
     halves = []
-    for span in (range(w.shape[axis] // 2), range(w.shape[axis] // 2, w.shape[axis])):
+    for span in (Range(w.shape[axis] // 2), Range(w.shape[axis] // 2, w.shape[axis])):
         if axis == 1:
             by_group = reshape(x, (x.shape[0], conv.groups, w.shape[1], *x.shape[2:]))
-            x_half = reshape(cut(by_group, {2: span}), (x.shape[0], conv.groups * len(span), *x.shape[2:]))
+            x_half = reshape(cut(by_group, {2: span}), (x.shape[0], conv.groups * span.length, *x.shape[2:]))
             half = conv
         else:
             a = conv.windows[axis - 2]
             start = span.start * a.dilation - a.before
-            sources, window = window_over(a.length, start, a.outputs, len(span), a.stride, a.dilation)
+            sources, window = window_over(a.length, start, a.outputs, span.length, a.stride, a.dilation)
             if window is None:
                 halves.append(broadcast(scalar(0, node.dtype), node.shape))
                 continue

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from ...ir.dtypes import is_float
 from ...ir.layout import ceil_div
 from ...ir.node import Node
+from ...ir.symbolic import minimum
 from ...lang.builder import Builder, Int, Value, Variable, select
 from ...lang.vectors import at_most
 from ...primitives.gather import Scatter
@@ -66,7 +67,7 @@ class BlockedSums:
 
 def needs_compensation(scatter: Scatter, values: Node, splits: int = 1) -> bool:
     """A scatter's terms come in any order, so it has no blocks. A sum of a few hundred needs none."""
-    terms = min(scatter.most_terms(values), ceil_div(values.shape[scatter.axis], splits))
+    terms = minimum(scatter.most_terms(values), ceil_div(values.shape[scatter.axis], splits))
     return scatter.kind == "sum" and is_float(values.dtype) and terms > _BLOCK
 
 

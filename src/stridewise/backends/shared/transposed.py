@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ...ir.layout import Range
 from ...ir.node import Node, apply, scalar
 from ...primitives.assemble import assemble_in_place
 from ...primitives.contraction import Conv, ConvGradInput
@@ -19,20 +20,22 @@ from ...primitives.views import broadcast, cut, reshape, transpose
 
 
 class _Phase(NamedTuple):
-    outputs: range
-    taps: range  # Last first, since the weights are flipped.
-    sources: range
+    outputs: Range
+    taps: Range  # Last first, since the weights are flipped.
+    sources: Range
     window: Window | None  # None if nothing reaches it.
 
 
 def _phases(w: Window) -> list[_Phase]:
     common, phases = math.gcd(w.stride, w.dilation), []
     for first in range(min(w.stride, w.length)):
-        outputs, gap = range(first, w.length, w.stride), w.dilation // common
+        outputs, gap = Range(first, w.length, w.stride), w.dilation // common
         reaching = (t for t in reversed(range(w.size)) if (first + w.before - t * w.dilation) % w.stride == 0)
-        taps = range(next(reaching, -1), -1, -(w.stride // common))
+        taps = Range(next(reaching, -1), -1, -(w.stride // common))
         start = (first + w.before - taps.start * w.dilation) // w.stride
-        phases.append(_Phase(outputs, taps, *window_over(w.outputs, start, len(outputs), len(taps), 1, gap)))
+        phases.append(
+            _Phase(outputs, taps, *window_over(w.outputs, start, outputs.length, taps.length, 1, gap))
+        )
     return phases
 
 
@@ -46,10 +49,10 @@ def swapped(w: Node, groups: int) -> Node:
 def lower(node: Node, conv: ConvGradInput, dy: Node, lower_conv: Callable[[Node], Node]) -> Node:
     w, regions, parts = swapped(node.inputs[1], conv.groups), [], []
     for phases in itertools.product(*map(_phases, conv.windows)):
-        regions.append((*map(range, node.shape[:2]), *(phase.outputs for phase in phases)))
+        regions.append((*map(Range, node.shape[:2]), *(phase.outputs for phase in phases)))
         windows = tuple(phase.window for phase in phases if phase.window)
         if len(windows) < len(phases):
-            parts.append(broadcast(scalar(0, node.dtype), tuple(map(len, regions[-1]))))
+            parts.append(broadcast(scalar(0, node.dtype), tuple(r.length for r in regions[-1])))
             continue
         sources = cut(dy, {axis: phase.sources for axis, phase in enumerate(phases, 2)})
         taps = cut(w, {axis: phase.taps for axis, phase in enumerate(phases, 2)})

@@ -8,7 +8,17 @@ from typing import Any, Literal
 import numpy as np
 
 from stridewise import frontend
-from stridewise.frontend import Array, compute_dtype, constant, elementwise, is_float, is_known, known
+from stridewise.frontend import (
+    Array,
+    compute_dtype,
+    constant,
+    elementwise,
+    is_float,
+    is_known,
+    is_listed,
+    known,
+    sizes_in,
+)
 from stridewise.onnx._operators.table import Flag, operator
 from stridewise.onnx._values import as_scalar
 
@@ -69,7 +79,10 @@ def _rounds_away(a: Array, b: Array) -> Array:
 @operator("Div")
 def divide(a: Array, b: Array) -> Array:
     a, b = _operands(a, b)
-    return a / b if is_float(a.dtype) else a // b + _rounds_away(a, b).astype(a.dtype)
+    if is_float(a.dtype):
+        return a / b
+    are_sizes = all(is_listed(x) and min(sizes_in(x), default=0) >= 0 for x in (a, b))
+    return a // b if are_sizes else a // b + _rounds_away(a, b).astype(a.dtype)
 
 
 @operator("Mod", widens=True)

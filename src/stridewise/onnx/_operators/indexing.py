@@ -1,5 +1,6 @@
 """Operators that pick elements."""
 
+import itertools
 import math
 from typing import Literal
 
@@ -7,7 +8,7 @@ import numpy as np
 
 import stridewise as sw
 from stridewise import ShapeError
-from stridewise.frontend import Array, axes_of, constant, is_known, known, take_along_axis
+from stridewise.frontend import Array, arange, axes_of, constant, is_listed, sizes_in, take_along_axis
 from stridewise.onnx._operators.table import Flag, Ints, Known, operator, single_axis
 from stridewise.onnx._values import as_scalar, cut
 
@@ -26,20 +27,27 @@ def slice_axes(
     return x
 
 
+def _out_of_range(index: int, length: int) -> IndexError:
+    return IndexError(f"index {index} is out of range for an axis of length {length}")
+
+
 def _from_front(indices: np.ndarray, length: int) -> np.ndarray:
     if (wrong := indices[(indices < -length) | (indices >= length)]).size:
-        raise IndexError(f"index {wrong[0]} is out of range for an axis of length {length}")
+        raise _out_of_range(wrong[0], length)
     return np.where(indices < 0, indices + length, indices)
 
 
 @operator("Gather")
 def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
     axis = single_axis(axis, x.ndim)
-    if is_known(indices) and indices.size:
-        positions = _from_front(known(indices).ravel(), x.shape[axis])
-        step = int(positions[1] - positions[0]) if len(positions) > 1 else 1
-        if step > 0 and (np.diff(positions) == step).all():  # Evenly spaced elements are a view.
-            picked = cut(x, axis, slice(int(positions[0]), int(positions[-1]) + 1, step))
+    if is_listed(indices) and indices.size:
+        given, length = sizes_in(indices), x.shape[axis]
+        for index in (index for index in (min(given), max(given)) if not -length <= index < length):
+            raise _out_of_range(index, length)
+        positions = [index + length if index < 0 else index for index in given]
+        step = positions[1] - positions[0] if len(positions) > 1 else 1
+        if step > 0 and all(b - a == step for a, b in itertools.pairwise(positions)):  # They are a view.
+            picked = cut(x, axis, slice(positions[0], positions[-1] + 1, step))
             return picked.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
     return sw.take(x, indices, axis)
 
@@ -74,6 +82,6 @@ def scatter_nd(x: Array, indices: Known, updates: Array, *, reduction: Literal["
 def triangle(x: Array, k: Array = None, *, upper: Flag = 1) -> Array:
     if x.ndim < 2:
         raise ShapeError("it takes at least two axes")
-    rows, columns = (constant(np.arange(length)) for length in x.shape[-2:])
+    rows, columns = map(arange, x.shape[-2:])
     diagonals, edge = columns - rows[:, None], 0 if k is None else as_scalar(k)
     return np.where(diagonals >= edge if upper else diagonals <= edge, x, constant(0, x.dtype))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stridewise import ShapeError
-from stridewise.frontend import Array, is_float
+from stridewise.frontend import Array, broadcast_shapes, is_float
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators.table import Flag, operator
 from stridewise.onnx._values import cut
@@ -90,7 +90,7 @@ def _contracted(a: _Labelled, b: _Labelled, kept: str) -> _Labelled:
     rows, columns = ("".join(label for label in side.labels if label not in shared) for side in (a, b))
     if any(1 != m != n != 1 for m, n in zip(a.lengths(inner), b.lengths(inner))):
         raise ShapeError(f"the axes called {inner!r} have lengths {a.lengths(inner)} and {b.lengths(inner)}")
-    lengths = np.broadcast_shapes(tuple(a.lengths(inner)), tuple(b.lengths(inner)))
+    lengths = broadcast_shapes(tuple(a.lengths(inner)), tuple(b.lengths(inner)))
     a, b = (side.broadcast(dict(zip(inner, lengths))) for side in (a, b))
     depth = math.prod(lengths)
     left = a.arranged(batch + rows + inner).reshape(*a.lengths(batch), math.prod(a.lengths(rows)), depth)

@@ -47,7 +47,7 @@ def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5)
     groups = x.shape[1]
     # PyTorch exports a group norm as this norm of a reshaped array, which channels-last would have to copy.
     whole = before_reshape(x) if x.size else None
-    if whole is not None and whole.ndim > 2 and len(whole) == len(x) and whole.shape[1] % groups == 0:
+    if whole is not None and whole.ndim > 2 and whole.shape[0] == x.shape[0] and whole.shape[1] % groups == 0:
         scale, bias = _by_group(whole, groups, scale, bias)
         return sw.group_norm(whole, groups, scale, bias, eps=epsilon).reshape(x.shape)
     if math.prod(x.shape[2:]) == 1:  # sw.instance_norm refuses that, as PyTorch does.

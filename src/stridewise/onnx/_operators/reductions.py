@@ -85,6 +85,7 @@ def cumulative_sum(x: Array, axis: Known, *, exclusive: Flag = 0, reverse: Flag 
     if not x.size:
         return x
     x = shifted(x, 1) if exclusive else x
-    for step in range((x.shape[along] - 1).bit_length()):
-        x = x + shifted(x, 1 << step)
+    distance = 1
+    while distance < x.shape[along]:
+        x, distance = x + shifted(x, distance), 2 * distance
     return x

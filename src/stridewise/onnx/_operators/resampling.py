@@ -1,136 +1,60 @@
 """Resizing, and sampling at the points of a grid."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
 import stridewise as sw
 from stridewise import ShapeError
-from stridewise.frontend import Array, axes_of, compute_dtype, constant, cubic_filter, is_float, resample
+from stridewise.frontend import (
+    Array,
+    axes_of,
+    compute_dtype,
+    constant,
+    is_float,
+    resample,
+    specialised,
+)
 from stridewise.onnx._graph import Node
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators.table import Flag, Ints, Known, operator
+from stridewise.onnx._resize import Axis, Coordinates, Filter, Mode, Rounding, scaled_length
 from stridewise.onnx._values import along
 
-Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
-Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
-Coordinates: TypeAlias = Literal[
-    "half_pixel",
-    "half_pixel_symmetric",
-    "pytorch_half_pixel",
-    "align_corners",
-    "asymmetric",
-    "tf_half_pixel_for_nn",
-    "tf_crop_and_resize",
-]
 
-_TIE = 1e-6  # A position this near the middle of two elements is there, but for rounding.
-
-
-@dataclass(frozen=True)
-class _Axis:
-    """An axis that is resized. Only "tf_crop_and_resize" heeds its region, which is in shares of it."""
-
-    length: int
-    outputs: int
-    scale: float
-    region: tuple[float, float] = (0, 1)
-
-    def positions(self, coordinates: Coordinates, dtype: Any) -> Any:
-        """Where each output lies, as an index of the input."""
-        indices, last = np.arange(self.outputs, dtype=dtype), self.length - 1
-        centres = (indices + 0.5) / self.scale
-        match coordinates:
-            case "asymmetric":
-                return indices / self.scale
-            case "tf_half_pixel_for_nn":
-                return centres
-            case "align_corners":
-                return indices * last / max(self.outputs - 1, 1)
-            case "half_pixel_symmetric":
-                return centres - 0.5 + (self.length - self.outputs / self.scale) / 2
-            case "pytorch_half_pixel" if self.outputs == 1:
-                return indices
-            case "tf_crop_and_resize":
-                start, end = self.region
-                if self.outputs == 1:
-                    return indices + (start + end) / 2 * last
-                return start * last + indices * (end - start) * last / (self.outputs - 1)
-        return centres - 0.5
-
-
-@dataclass(frozen=True)
-class _Filter:
-    mode: Mode
-    coordinates: Coordinates
-    rounding: Rounding | None  # None is the rule of opset 10: down when growing, and up when shrinking.
-    antialias: bool = False
-    cubic_a: float = -0.75
-    excludes_outside: bool = False
-
-    def _positions(self, axis: _Axis) -> Any:
-        # Which element is nearest at a tie depends on rounding, and other runtimes work in float32.
-        return axis.positions(self.coordinates, np.float32 if self.mode == "nearest" else np.float64)
-
-    def table(self, axis: _Axis) -> tuple[np.ndarray, np.ndarray]:
-        """For each output, the indices that it reads and their weights."""
-        positions = self._positions(axis)[:, None].clip(-axis.length, 2 * axis.length)
-        if self.mode == "nearest":
-            indices, weights = self._nearest(positions, axis.scale), np.ones(positions.shape)
-        else:
-            stretch = min(axis.scale, 1) if self.antialias else 1
-            radius = math.ceil((1 if self.mode == "linear" else 2) / stretch)
-            check_size([axis.outputs, 2 * radius], np.dtype(np.float64), "its filter")
-            indices = np.floor(positions) + np.arange(1 - radius, 1 + radius)
-            weights = self._weights(abs(indices - positions) * stretch)
-            if self.excludes_outside:
-                weights = weights * ((indices >= 0) & (indices < axis.length))
-            totals = weights.sum(1, keepdims=True)
-            weights = weights / np.where(totals == 0, 1, totals)
-        return indices.clip(0, axis.length - 1).astype(np.int64), weights
-
-    def _nearest(self, positions: np.ndarray, scale: float) -> Any:
-        match self.rounding or ("ceil" if scale < 1 else "floor"):
-            case "round_prefer_floor":
-                return np.ceil(positions - np.float64(0.5 + _TIE))
-            case "round_prefer_ceil":
-                return np.floor(positions + np.float64(0.5 + _TIE))
-            case "floor":
-                return np.floor(positions)
-        return np.ceil(positions)
-
-    def _weights(self, distance: np.ndarray) -> Any:
-        if self.mode == "linear":
-            return np.maximum(1 - distance, 0)
-        return cubic_filter(np.minimum(distance, 2), self.cubic_a)
-
-
-def _resized(x: Array, axes: dict[int, _Axis], how: _Filter) -> Array:
+def _resized(x: Array, axes: dict[int, Axis], how: Filter) -> Array:
     shape = tuple(axes[a].outputs if a in axes else length for a, length in enumerate(x.shape))
     check_size(shape, x.dtype, "its result")
     if 0 in shape:
         return np.broadcast_to(constant(0, x.dtype), shape)
     if not x.size:
         raise ShapeError(f"it cannot fill shape {shape} from an empty input")
-    tables = {a: how.table(axis) for a, axis in axes.items() if axis != _Axis(axis.length, axis.length, 1)}
-    if not tables or (how.mode == "nearest" and not is_float(x.dtype)):
-        for a, (indices, _) in tables.items():
-            x = sw.take(x, indices.ravel(), a)
+    axes = {a: axis for a, axis in axes.items() if axis != Axis(axis.length, axis.length, 1)}
+    if not axes or (how.mode == "nearest" and not is_float(x.dtype)):
+        for a, axis in axes.items():
+            x = sw.take(x, x.table(how.sources, (axis,), (axis.outputs,), np.int64), a)
         return x
+    for axis in axes.values() if how.mode != "nearest" else ():
+        check_size([axis.outputs, 2 * how.radius(axis)], np.dtype(np.float64), "its filter")
+    rules = {a: (axis.outputs, how.taps, (axis,)) for a, axis in axes.items()}
     if is_float(x.dtype):
-        return resample(x.astype(compute_dtype(x.dtype)), tables).astype(x.dtype)
-    y, limits = resample(x.astype(np.float64), tables), np.iinfo(x.dtype)
+        return resample(x.astype(compute_dtype(x.dtype)), rules).astype(x.dtype)
+    y, limits = resample(x.astype(np.float64), rules), np.iinfo(x.dtype)
     return np.rint(y).clip(float(limits.min), float(limits.max)).astype(x.dtype)
 
 
 def _scaled_axes(lengths: list[int], scales: Any) -> list[tuple[int, float]]:
-    """The new length and the scale of each axis. The product is rounded to float32, as the scale was."""
+    """The new length and the scale of each axis."""
     factors = np.asarray(scales, np.float32).ravel()
     if len(factors) != len(lengths) or not (np.isfinite(factors) & (factors > 0)).all():
         raise ShapeError(f"its scales {factors.tolist()} must be {len(lengths)} positive numbers")
-    return [(n if factor == 1 else int(factor * n), float(factor)) for n, factor in zip(lengths, factors)]
+    return [(_scaled(n, factor), factor) for n, factor in zip(lengths, factors.tolist())]
+
+
+def _scaled(length: int, factor: float) -> int:
+    is_exact = factor == 1 or (factor.is_integer() and length * int(factor) <= 2**24)
+    return length * int(factor) if is_exact else scaled_length(length, factor)
 
 
 def _sized_axes(lengths: list[int], sizes: Ints, policy: str) -> list[tuple[int, float]]:
@@ -146,8 +70,8 @@ def _sized_axes(lengths: list[int], sizes: Ints, policy: str) -> list[tuple[int,
 @operator("Upsample")
 def upsample(x: Array, scales: Known, *, mode: Literal["nearest", "linear"] = "nearest") -> Array:
     targets = _scaled_axes(list(x.shape), scales)
-    axes = {a: _Axis(length, *target) for a, (length, target) in enumerate(zip(x.shape, targets))}
-    return _resized(x, axes, _Filter(mode, "asymmetric", None))
+    axes = {a: Axis(length, *target) for a, (length, target) in enumerate(zip(x.shape, targets))}
+    return _resized(x, axes, Filter(mode, "asymmetric", None))
 
 
 @operator("Resize")
@@ -178,11 +102,11 @@ def resize(
     targets = _sized_axes(lengths, sizes, policy) if sizes else _scaled_axes(lengths, scales)
     crops = coordinates == "tf_crop_and_resize"
     regions = _regions(roi, len(chosen)) if crops else [(0.0, 1.0)] * len(chosen)
-    resized = {a: _Axis(x.shape[a], *target, region) for a, target, region in zip(chosen, targets, regions)}
-    how = _Filter(mode, coordinates, nearest_mode, bool(antialias), cubic_coeff_a, bool(exclude_outside))
+    resized = {a: Axis(x.shape[a], *target, region) for a, target, region in zip(chosen, targets, regions)}
+    how = Filter(mode, coordinates, nearest_mode, bool(antialias), cubic_coeff_a, bool(exclude_outside))
     y = _resized(x, resized, how)
     for a, axis in resized.items() if crops and y.size else ():
-        positions = axis.positions("tf_crop_and_resize", np.float32)
+        positions = specialised(axis).positions("tf_crop_and_resize", np.float32)
         if (outside := (positions < 0) | (positions > axis.length - 1)).any():
             fill = constant(extrapolation_value).astype(y.dtype)
             y = np.where(along(constant(outside), a, y.ndim), fill, y)
@@ -218,7 +142,7 @@ def grid_sample(
 
 @operator("AffineGrid", widens=True)
 def affine_grid(theta: Array, size: Ints, *, align_corners: Flag = 0) -> Array:
-    rank = len(size) - 2
+    rank, size = len(size) - 2, [size[0], *specialised(size[1:])] if size else size
     if rank not in (2, 3) or theta.shape != (size[0], rank, rank + 1):
         raise ShapeError(f"its matrices do not fit the size {size}")
     check_size([size[0], *size[2:], rank + 1], theta.dtype, "its grid")

@@ -8,7 +8,7 @@ import numpy as np
 
 import stridewise as sw
 from stridewise import ShapeError
-from stridewise.frontend import Array, axes_of, constant
+from stridewise.frontend import Array, axes_of, broadcast_shapes, constant
 from stridewise.onnx._graph import Node
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators.table import Flag, Ints, operator, single_axis
@@ -66,7 +66,7 @@ def split_axis(
 @operator("Expand")
 def expand(x: Array, shape: Ints) -> Array:
     check_size(shape, x.dtype, "its result")
-    return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape)))
+    return np.broadcast_to(x, broadcast_shapes(x.shape, tuple(shape)))
 
 
 @operator("Tile")

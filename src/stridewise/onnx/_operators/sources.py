@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from stridewise.frontend import Array, constant, is_float
+from stridewise.frontend import Array, constant, from_sizes, is_float, sizes_in
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators.table import Ints, Known, operator
 from stridewise.onnx._values import as_scalar
@@ -36,23 +36,27 @@ def constant_of_shape(shape: Ints, *, value: Array = None) -> Array:
 
 
 @operator("Range", ignores=["stash_type"])
-def arithmetic_range(start: Known, limit: Known, delta: Known) -> Array:
-    first, end, step = start.item(), limit.item(), delta.item()
+def arithmetic_range(start: Array, limit: Array, delta: Array) -> Array:
+    (first,), (end,), (step,) = map(sizes_in, (start, limit, delta))
     if not step:
         raise ValueError("its step is 0")
     count = max(0, math.ceil((end - first) / step) if is_float(start.dtype) else -((first - end) // step))
     check_size([count], start.dtype, "its result")
-    return constant((first + np.arange(count) * step).astype(start.dtype))
+    return start.table(_progression, (first, count, step), (count,), start.dtype)
+
+
+def _progression(first: float, count: int, step: float) -> np.ndarray:
+    return first + np.arange(count) * step
 
 
 @operator("Shape")
 def shape_of(x: Array, *, start: int = 0, end: int | None = None) -> Array:
-    return constant(x.shape[start:end], np.int64)
+    return from_sizes(lengths := x.shape[start:end], (len(lengths),), np.int64)
 
 
 @operator("Size")
 def size_of(x: Array) -> Array:
-    return constant(x.size, np.int64)
+    return from_sizes([x.size], (), np.int64)
 
 
 @operator("Identity")

@@ -3,7 +3,8 @@
 A rule takes the operator's inputs by position and its attributes by name, so one parameter serves an
 attribute that a later opset made an input. Its annotations say the rest:
 
-- An input marked `Known` or `Ints` decides a shape, and arrives as a NumPy array or as a list.
+- An input marked `Known` or `Ints` decides a shape, and arrives as a NumPy array or as a list. Only
+  a list keeps sizes as symbols, so that one plan serves them all.
 - An attribute marked `Literal[...]` is supported with those values only.
 - A default that is a float is rounded to float32, as ONNX stores it. That shows in a float64 result.
 - A parameter named `node` gets the node, for its version and its number of outputs.
@@ -15,7 +16,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_or
 
 import numpy as np
 
-from stridewise.frontend import Array, axes_of, compute_dtype, is_float, known
+from stridewise.frontend import Array, axes_of, compute_dtype, is_float, known, sizes_in
 from stridewise.onnx._graph import Node
 
 Known: TypeAlias = Annotated[np.ndarray, "known"]
@@ -51,7 +52,7 @@ class Operator:
     def _argument(self, x: Array, mark: Any) -> Any:
         marks = (mark, *get_args(mark))  # It may be optional.
         if x is not None and Ints in marks:
-            return np.ravel(known(x)).tolist()
+            return sizes_in(x)
         if x is not None and Known in marks:
             return known(x)
         return x.astype(compute_dtype(x.dtype)) if x is not None and self._widens else x

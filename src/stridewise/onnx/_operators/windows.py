@@ -4,11 +4,9 @@ import functools
 import math
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import numpy as np
-
 import stridewise as sw
 from stridewise import ShapeError
-from stridewise.frontend import Array, checked_window, constant
+from stridewise.frontend import Array, arange, checked_window
 from stridewise.onnx._graph import Node
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators.table import Flag, Ints, operator
@@ -138,8 +136,8 @@ def _flat_indices(indices: Array, shape: tuple[int, ...], column_major: bool) ->
             indices // math.prod(lengths[axis + 1 :]) % length * math.prod(lengths[:axis])
             for axis, length in enumerate(lengths)
         )
-    channels = np.arange(math.prod(shape[:2])).reshape(shape[:2] + (1,) * len(lengths))
-    return indices + constant(channels * math.prod(lengths))
+    channels = arange(math.prod(shape[:2])).reshape(shape[:2] + (1,) * len(lengths))
+    return indices + channels * math.prod(lengths)
 
 
 @operator("AveragePool")

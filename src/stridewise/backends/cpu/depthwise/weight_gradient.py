@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from ....ir.layout import ceil_div
+from ....ir.layout import Range, ceil_div
 from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, Step
 from ....ir.symbolic import maximum, minimum
@@ -62,6 +62,6 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
         x, dy = with_channels_inside(x), with_channels_inside(dy)
     shape = (algorithm.vectors, *window[:-1], inputs, window[-1], s.reducer.lanes)
     algorithm = replace(algorithm, result=Spec.dense((algorithm.grid()[0], *shape), node.dtype))
-    dw = cut(sum_splits(apply(algorithm, x, dy)), {-1: range(s.channels)})
+    dw = cut(sum_splits(apply(algorithm, x, dy)), {-1: Range(s.channels)})
     dw = transpose(dw, (0, dw.ndim - 1, dw.ndim - 3, *range(1, dw.ndim - 3), dw.ndim - 2))
-    return cut(reshape(dw, (algorithm.vectors * s.channels, inputs, *window)), {0: range(outputs)})
+    return cut(reshape(dw, (algorithm.vectors * s.channels, inputs, *window)), {0: Range(outputs)})

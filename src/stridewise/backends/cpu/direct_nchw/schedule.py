@@ -10,15 +10,16 @@ from dataclasses import replace
 import numpy as np
 
 from ....ir.dtypes import name_of
-from ....ir.layout import Strides, ceil_div, round_up
+from ....ir.layout import Shape, Strides, ceil_div, round_up
 from ....ir.node import Host, Node, Spec, apply
 from ....ir.plan import Expression, MemRef, Step
+from ....ir.symbolic import deferred, less, maximum, minimum
 from ....primitives.contraction import Convolution
 from ....primitives.elementwise import in_order
 from ....primitives.geometry import Window, Windows
 from ....primitives.views import reshape
 from ...shared.access import Tensor
-from ...shared.arguments import Fixed
+from ...shared.arguments import Fixed, offsets
 from ...shared.reducer import Reducer
 from ...shared.steps import has_even_pixels, reading, standing_for, stride_along
 from ...shared.summation import MOST_TERMS
@@ -70,15 +71,17 @@ class DirectNchw(CpuAlgorithm):
         (deep, down, across), lanes = self.windows, self.schedule.reducer.lanes
         column_bytes = self.inputs * deep.size * across.stride * self.result.dtype.itemsize
         # As large as L2 allows, but never so small that its edges are most of a patch.
-        widest = max(min(L2_BYTES // (column_bytes * down.reach), _MOST_COLUMNS), 6 * lanes, across.reach)
+        widest = maximum(
+            minimum(L2_BYTES // (column_bytes * down.reach), _MOST_COLUMNS), 6 * lanes, across.reach
+        )
         ranges = ceil_div(across.outputs, widest)
         fitting = L2_BYTES // (column_bytes * (ceil_div(across.outputs, ranges) + across.reach))
-        rows = max((fitting - down.reach) // down.stride + 1, min(down.reach // down.stride, 4), 1)
+        rows = maximum((fitting - down.reach) // down.stride + 1, min(down.reach // down.stride, 4), 1)
         # Then smaller, until there are enough tasks.
         work = down.outputs * ceil_div(across.outputs, lanes) * self.taps * self.outputs
-        wanted = min(ceil_div(MANY_TASKS, self.images * self.groups * deep.outputs), work // LEAST_WORK)
-        bands = max(ceil_div(down.outputs, rows), min(wanted // ranges, down.outputs // down.reach))
-        return bands, max(ranges, min(wanted // bands, across.outputs // (12 * lanes)))
+        wanted = minimum(ceil_div(MANY_TASKS, self.images * self.groups * deep.outputs), work // LEAST_WORK)
+        bands = maximum(ceil_div(down.outputs, rows), minimum(wanted // ranges, down.outputs // down.reach))
+        return bands, maximum(ranges, minimum(wanted // bands, across.outputs // (12 * lanes)))
 
     @property
     def patches(self) -> tuple[int, ...]:
@@ -88,10 +91,9 @@ class DirectNchw(CpuAlgorithm):
     def _packed_shape(self) -> tuple[int, int]:
         """The rows of a channel's copy, and the elements of one phase of a row."""
         (_, down, across), (bands, ranges), lanes = self.windows, self._cuts, self.schedule.reducer.lanes
-        columns = max(ceil_div(across.outputs, ranges), lanes) + (across.reach - 1) // across.stride
+        columns = maximum(ceil_div(across.outputs, ranges), lanes) + (across.reach - 1) // across.stride
         pitch = round_up(columns, lanes)
-        if pitch % 64 == 0:  # Rows a large power of two apart would share a few sets of the cache.
-            pitch += lanes
+        pitch += lanes * less(pitch % 64, 1)  # Rows a large power of two apart would share a few cache sets.
         return (ceil_div(down.outputs, bands) - 1) * down.stride + down.reach, pitch
 
     @property
@@ -100,16 +102,14 @@ class DirectNchw(CpuAlgorithm):
         return (elements + self.schedule.reducer.lanes) * self.result.dtype.itemsize * self.schedule.is_packed
 
     def _offsets(self, x: Strides) -> Host:
-        (deep, _, across), (rows, pitch) = self.windows, self._packed_shape
-        depths, lines, columns = (np.arange(window.size) * window.dilation for window in self.windows)
-        steps = [np.arange(self.inputs) * x[2], depths * x[3], lines * x[4], columns]
-        if self.schedule.is_packed:
-            row = across.stride * pitch
-            phases = columns % across.stride * pitch + columns // across.stride
-            channels = np.arange(self.inputs) * deep.size * rows * row
-            steps = [channels, np.arange(deep.size) * rows * row, lines * row, phases]
-        table: Host = functools.reduce(np.add.outer, steps)
-        return table.ravel().astype(np.int64)
+        """Of each input and tap."""
+        (deep, down, across), (rows, pitch) = self.windows, self._packed_shape
+        extents = self.inputs, deep.size, down.size, across.size
+        if not self.schedule.is_packed:
+            return offsets(extents, (x[2], deep.dilation * x[3], down.dilation * x[4], across.dilation))
+        row = across.stride * pitch
+        steps = deep.size * rows * row, rows * row, down.dilation * row, 0
+        return _with_phases(extents, steps, across.stride, across.dilation, pitch)
 
     def _strides(self, array: MemRef, channels: int) -> Strides:
         image, channel, *spatial = array.strides
@@ -124,7 +124,7 @@ class DirectNchw(CpuAlgorithm):
         tiles = ceil_div(self.outputs, self.schedule.outputs)
         # Each block of outputs packs its patch again, so it takes enough of them to hide that.
         worthwhile = self.taps * tiles // (16 * self.inputs)
-        output_blocks = max(1, min(ceil_div(MANY_TASKS, splits * self.groups), worthwhile, tiles))
+        output_blocks = maximum(1, minimum(ceil_div(MANY_TASKS, splits * self.groups), worthwhile, tiles))
         grid = (splits, self.groups, output_blocks)
         axes = list(map(WindowAxis.of, self.windows))
         axes[2] = axes[2]._replace(stride=small_stride(across.stride))
@@ -173,6 +173,14 @@ class DirectNchwWeightGradient(DirectNchw):
         return self._launch(direct_nchw_weight_gradient, prologue.operands[0], dy, w, dw.shape[0])
 
 
+@deferred
+def _with_phases(extents: Shape, steps: Strides, stride: int, dilation: int, pitch: int) -> Host:
+    """`offsets`, where a packed row holds each phase of the stride by itself."""
+    columns = np.arange(extents[-1]) * dilation
+    table: Host = offsets(extents, steps).reshape(extents) + columns % stride * pitch + columns // stride
+    return table.ravel()
+
+
 def _plan(
     kind: type[DirectNchw], node: Node, x: Node, y: Node, windows: Windows, groups: int
 ) -> DirectNchw | None:
@@ -214,6 +222,6 @@ def lower_grad_weight(node: Node, conv: Convolution, x: Node) -> Node | None:
     if not (algorithm := _plan(DirectNchwWeightGradient, node, x, dy, conv.windows, conv.groups)):
         return None
     patches = math.prod(algorithm.patches)
-    splits = min(patches, max(MANY_TASKS, ceil_div(patches, MOST_TERMS)))
+    splits = minimum(patches, maximum(MANY_TASKS, ceil_div(patches, MOST_TERMS)))
     algorithm = replace(algorithm, result=Spec.dense((splits, node.size), node.dtype))
     return reshape(sum_splits(apply(algorithm, x, dy)), node.shape)

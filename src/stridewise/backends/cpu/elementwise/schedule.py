@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ....ir.layout import ceil_div, merge_axes, order_of
 from ....ir.plan import MemRef, Step
+from ....ir.symbolic import is_static, maximum
 from ...shared.arguments import Fixed
 from ...shared.steps import Run, crossing_run, extent, stride_along
 from ..algorithm import TASK_ELEMENTS, bind, lanes_for_formulas
@@ -25,13 +26,13 @@ def launch_elementwise(step: Step) -> Launch:
     lanes = lanes_for_formulas(y)
     order = order_of(shape, y.results[0].strides)
     runs = merge_axes(shape, order, [array.strides for array in y.arrays]) or [()]
-    if extent(shape, runs[-1]) <= lanes // 2 and len(runs) > 1 and extent(shape, runs[-2]) >= lanes:
-        members = extent(shape, runs[-1])
-        steps = {(stride_along(result, runs[-2]), stride_along(result, runs[-1])) for result in y.results}
-        if members <= _MOST_INTERLEAVED and steps == {(members, 1)}:
+    members = extent(shape, runs[-1])
+    if is_static(members) and members <= lanes // 2 and len(runs) > 1 and extent(shape, runs[-2]) >= lanes:
+        steps = ((stride_along(result, runs[-2]), stride_along(result, runs[-1])) for result in y.results)
+        if members <= _MOST_INTERLEAVED and all(pair == (members, 1) for pair in steps):
             return _launch_interleaving(step, runs, lanes)
         runs[-2:] = runs[-1], runs[-2]  # Strided lanes that are all used beat a vector that is mostly masked.
-    elif extent(shape, runs[-1]) >= lanes and (across := crossing_run(y.operands, runs, lanes)):
+    elif (across := crossing_run(y.operands, runs, lanes)) and members >= lanes:
         outer = [run for run in runs[:-1] if run != across]
         return _launch_transposing(step, [*outer, across, runs[-1]], lanes)
     runs = [()] * (2 - len(runs)) + runs  # One kernel serves one and two axes.
@@ -57,7 +58,7 @@ def _launch_transposing(step: Step, runs: Sequence[Run], side: int) -> Launch:
         *others, row, column = (stride_along(array, run) for run in runs)
         return *others, Fixed(1) if row == 1 else row, column
 
-    extents = [*outer, *(max(1, length // block) for length, block in zip((rows, columns), _BLOCK))]
+    extents = [*outer, *(maximum(1, length // block) for length, block in zip((rows, columns), _BLOCK))]
     cuts = Partition.of(rows // side, extents[-2]), Partition.of(columns // side, extents[-1])
     arguments = TransposeArguments(bind(step.epilogue, strides), Grid.of(extents), rows, columns, *cuts)
     return Launch(transposing, side, arguments, math.prod(extents))

@@ -8,6 +8,7 @@ from ....ir.dtypes import compute_dtype, name_of
 from ....ir.layout import broadcast_strides, ceil_div, merge_axes, order_of
 from ....ir.node import Node, apply
 from ....ir.plan import Expression, MemRef, Step
+from ....ir.symbolic import maximum, minimum
 from ....primitives.elementwise import cast
 from ....primitives.gather import Indexed, Scatter
 from ...shared.access import Tensor
@@ -50,9 +51,9 @@ class Indexing(CpuAlgorithm):
             return tensor(array, (*strides, stride_along(array, inner)))
 
         width = extent(y.shape, inner)
-        pieces = ceil_div(max(count, y.shape[axis]) * width, TASK_ELEMENTS)
-        index_ranges = 1 if adds else min(count, pieces)
-        inner_ranges = max(1, min(width // _LEAST_INNER, pieces // index_ranges))
+        pieces = ceil_div(maximum(count, y.shape[axis]) * width, TASK_ELEMENTS)
+        index_ranges = 1 if adds else minimum(count, pieces)
+        inner_ranges = maximum(1, minimum(width // _LEAST_INNER, pieces // index_ranges))
         grid = [*(extent(y.shape, run) for run in outer), index_ranges, inner_ranges]
         tensors = view(x), view(indices), view(y)
         cuts = Partition.of(count, index_ranges), Partition.of(width, inner_ranges)

@@ -47,7 +47,7 @@ class GemmSchedule(NamedTuple):
     tile: RegisterTile
     addressing: Addressing
     has_full_panels: bool
-    tail: int  # Columns in a last, narrower panel.
+    tails: tuple[int, ...]  # The widths that a last, narrower panel may have.
     unroll: int  # Steps of depth in one iteration of the inner loop. It divides the depth.
     is_long: bool  # Whether the sums need blocked summation.
 
@@ -79,7 +79,7 @@ class GemmArguments(NamedTuple):
     windows: tuple[WindowAxis, ...]
     table: Any  # Zeros for "indirect", and the offsets for "offsets".
     prefetchers: tuple[tuple[Tensor, Prefetcher], ...]  # Axes (*outer, row). They fetch for the next block.
-    last_lanes: Int | None  # Of the tail's last vector, where the schedule has rounded them up.
+    tail: Int | None  # The columns of that last panel, where the schedule has rounded them up to vectors.
     fetched_rows: Int = 0  # Where a block is not contiguous, each tile prefetches for its own epilogue.
     prefetch_lead: Int = 0  # Weights for each tile, where a panel's tasks share out fetching the next.
     channels: Int = 0  # At each tap of a window in im2col.
@@ -135,11 +135,17 @@ def multiply_block(
             here.store_tile(k, panel.microkernel(x, row, rows), rows, columns, tile == tiles[0], last)
 
     if schedule.has_full_panels:
-        with k.loop(first_panel, at_most(end_panel, a.panels - bool(schedule.tail))) as number:
+        with k.loop(first_panel, at_most(end_panel, a.panels - bool(schedule.tails))) as number:
             run_panel(number, schedule.tile.columns)
-    if schedule.tail:
-        with k.when(end_panel == a.panels):
-            run_panel(end_panel - 1, schedule.tail, a.last_lanes)
+    for width in schedule.tails:
+        last = None if a.tail is None else a.tail - (width - schedule.tile.lanes)
+        fits = (
+            k.convert(last - 1).within(schedule.tile.lanes)
+            if last is not None and schedule.tails[1:]
+            else True
+        )
+        with k.when(end_panel == a.panels), k.when(fits):
+            run_panel(end_panel - 1, width, last)
 
 
 def prefetch_rows(k: Builder, y: Fused, rows: Int, columns: int) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,17 +9,18 @@ from typing import ClassVar
 
 import numpy as np
 
-from ....ir.layout import Strides, ceil_div, channels_last, merge_axes
+from ....ir.layout import Range, Strides, ceil_div, channels_last, merge_axes
 from ....ir.memory import CACHE_LINE
-from ....ir.node import Host, Node, apply
+from ....ir.node import Node, apply
 from ....ir.plan import Expression, MemRef, Step
+from ....ir.symbolic import is_static, less, maximum, minimum, select
 from ....primitives.assemble import assemble_in_place
 from ....primitives.contraction import Conv
 from ....primitives.elementwise import in_order
 from ....primitives.geometry import Windows
 from ....primitives.views import broadcast, cut, reshape, transpose
 from ...shared.access import Tensor
-from ...shared.arguments import Fixed
+from ...shared.arguments import Fixed, offsets
 from ...shared.steps import Run, extent, has_even_pixels, standing_for, stride_along
 from ...shared.summation import MOST_TERMS
 from ..algorithm import CpuAlgorithm, bind, lanes_for, with_channels_inside
@@ -28,7 +28,7 @@ from ..launch import Launch
 from ..loops import Grid, Partition, Prefetcher
 from ..pad.schedule import padded, padded_windows
 from .kernel import Addressing, GemmArguments, GemmSchedule, RegisterTile, WindowAxis, gemm
-from .tiling import L2_BYTES, PREFETCHED_BYTES, Blocks, choose_tile, cut_blocks, tail_of, unroll_for
+from .tiling import L2_BYTES, PREFETCHED_BYTES, Blocks, choose_tile, cut_blocks, panel_widths, unroll_for
 
 # With fewer channels than this, finding each tap's rows costs more than padding the input first.
 _FEW_CHANNELS = 16
@@ -48,10 +48,12 @@ class Gemm(CpuAlgorithm):
         return "direct" if self.addressing in ("indirect", "offsets") else "matmul"
 
     def takes_prologue(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
-        if _divides_weights(node) and node.inputs[1].nbytes > L2_BYTES:
-            return False  # Each task would pack the same rows again.
         along_depth = all(strides[self.column_axis] in (0, 1) for strides in operands)
-        return not self.windows and along_depth and self.takes_epilogue(node, operands)
+        if self.windows or not (along_depth and self.takes_epilogue(node, operands)):
+            return False
+        return node.inputs[1].nbytes <= L2_BYTES or not _divides_weights(
+            node
+        )  # Or each task would pack all rows.
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return True
@@ -67,7 +69,7 @@ class Gemm(CpuAlgorithm):
         x, w = node.inputs
         batch *= self.groups
         is_packed = self.addressing == "packed"
-        row_bytes = w.shape[-2] * x.dtype.itemsize if is_packed else max(x.nbytes // (batch * rows), 1)
+        row_bytes = w.shape[-2] * x.dtype.itemsize if is_packed else maximum(x.nbytes // (batch * rows), 1)
         return cut_blocks(self.tile, batch, rows, row_bytes, w.shape[-2], w.shape[-3], x.dtype.itemsize)
 
     def launch(self, step: Step, prologue: Expression) -> Launch:
@@ -87,53 +89,53 @@ class Gemm(CpuAlgorithm):
         addressing = "packed" if len(prologue.formula.terms) > 1 else self.addressing
         table, depth = None, w.shape[-2]
         if addressing == "indirect":
-            table, depth = np.zeros(channels, x.dtype), channels
+            table, depth = np.zeros(int(channels), x.dtype), channels
         if addressing == "offsets":
-            table = _offsets(self.windows, channels, prologue.operands[0].strides)
+            channel, *spatial = prologue.operands[0].strides[1:]
+            steps = (window.dilation * stride for window, stride in zip(self.windows, spatial))
+            table = offsets((*(window.size for window in self.windows), channels), (*steps, channel))
 
         # Threads take neighbouring tasks, so they divide the first of these coordinates between them.
         grid = [*extents, self.groups, tile_blocks, panel_blocks]
         *images, group, tile_block, panel_block = range(len(grid))
-        order = [*images, tile_block, group, panel_block]
-        by_panel = _divides_weights(step.main) and addressing != "packed"
-        if by_panel:
-            order = [group, panel_block, *images, tile_block]
+        orders = [group, panel_block, *images, tile_block], [*images, tile_block, group, panel_block]
+        by_panel = _divides_weights(step.main) * (addressing != "packed")
 
-        is_scattered = panel_blocks * self.groups > 1
-        exceeds_l2 = math.prod(step.shape) * x.dtype.itemsize >= PREFETCHED_BYTES
+        is_scattered = less(1, panel_blocks * self.groups)
+        exceeds_l2 = 1 - less(math.prod(step.shape) * x.dtype.itemsize, PREFETCHED_BYTES)
 
         def prefetcher(array: MemRef, is_input: bool) -> tuple[Tensor, Prefetcher]:
             *_, row = along = strides(array, is_input)[: len(outer) + 2]
             is_contiguous = 0 < row <= (channels if is_input else columns) and not (is_input and self.windows)
-            is_fetched = is_contiguous and array.nbytes >= PREFETCHED_BYTES and not is_scattered
+            is_fetched = is_contiguous * (1 - less(array.nbytes, PREFETCHED_BYTES)) * (1 - is_scattered)
             each = ceil_div(row * array.dtype.itemsize * ceil_div(rows, tiles), w.shape[-3])
             lead = row * ceil_div(rows, tile_blocks)
-            return Tensor(array, tuple(map(int, along))), Prefetcher(lead, each * is_fetched)
+            return Tensor(array, along), Prefetcher(lead, each * is_fetched)
 
         full = [array for array in step.epilogue.operands if stride_along(array, row_run)]
         outputs = [prefetcher(array, False) for array in (*step.epilogue.results, *full)]
-        tail, last_lanes = tail_of(tile, columns)
+        has_full_panels, tails, tail = panel_widths(tile, columns)
         unroll, is_long = unroll_for(tile, depth), w.shape[-2] > MOST_TERMS
-        schedule = GemmSchedule(tile, addressing, columns >= tile.columns, tail, unroll, is_long)
-        fetching_tiles = tiles if by_panel else tiles // tile_blocks
+        schedule = GemmSchedule(tile, addressing, has_full_panels, tails, unroll, is_long)
+        fetching_tiles = select(by_panel, tiles, tiles // tile_blocks)
         arguments = GemmArguments(
             bind(prologue, lambda array: strides(array, is_input=True)),
             Tensor(w, (*(stack[run[-1]] if run else 0 for run in outer), *w.strides[-4:-2], Fixed(1))),
             bind(step.epilogue, lambda array: strides(array, is_input=False), tiled=True),
-            Grid.of(grid, order),
+            Grid.either(by_panel, grid, *orders),
             tiles=Partition.of(rows, tiles),
             tile_blocks=Partition.of(tiles, tile_blocks),
             panel_blocks=Partition.of(w.shape[-3], panel_blocks),
             depth=depth,
             panels=w.shape[-3],
             prefetch_bytes=prefetch_rate(schedule, x.dtype.itemsize, fetching_tiles),
-            prefetch_lead=w.strides[-3] // tiles if by_panel else 0,
+            prefetch_lead=w.strides[-3] // tiles * by_panel,
             windows=tuple(map(WindowAxis.of, self.windows)),
             table=table,
             prefetchers=(prefetcher(prologue.operands[0], True), *outputs),
-            last_lanes=last_lanes,
+            tail=tail,
             channels=channels,
-            fetched_rows=tile.rows if is_scattered and exceeds_l2 else 0,
+            fetched_rows=tile.rows * is_scattered * exceeds_l2,
         )
         packed_rows = ceil_div(tiles, tile_blocks) * tile.rows if addressing == "packed" else 0
         scratch = packed_rows * depth * x.dtype.itemsize
@@ -157,22 +159,15 @@ class ConvGemm(Gemm):
         return super()._runs(step, arrays, stack)
 
 
-def _divides_weights(node: Node) -> bool:
+def _divides_weights(node: Node) -> int:
     """Where x fits each thread's cache, the threads take different weights, and not different rows."""
     x, w = node.inputs
-    return x.nbytes < min(w.nbytes, 4 * L2_BYTES)
+    return less(x.nbytes, minimum(w.nbytes, 4 * L2_BYTES))
 
 
 def prefetch_rate(schedule: GemmSchedule, itemsize: int, tiles: int) -> int:
     """So that a block of that many tiles prefetches the next panel once."""
-    return min(CACHE_LINE, ceil_div(min(schedule.unroll, 2) * schedule.tile.columns * itemsize, tiles))
-
-
-def _offsets(windows: Windows, channels: int, strides: Strides) -> Host:
-    """From a window's corner to each of its values, in the order of the packed weights."""
-    steps = [np.arange(w.size) * (w.dilation * stride) for w, stride in zip(windows, strides[2:])]
-    table: Host = functools.reduce(np.add.outer, [*steps, np.arange(channels) * strides[1]])
-    return table.ravel().astype(np.int64)
+    return minimum(CACHE_LINE, ceil_div(min(schedule.unroll, 2) * schedule.tile.columns * itemsize, tiles))
 
 
 def pack(w: Node, stack: int, tile: RegisterTile) -> Node:
@@ -185,14 +180,20 @@ def pack(w: Node, stack: int, tile: RegisterTile) -> Node:
         return transpose(w, (*range(stack + 1), *range(stack + 2, w.ndim), stack + 1))
 
     full = columns // tile.columns
-    if w.is_constant or w.nbytes <= L2_BYTES or not full or not columns % tile.columns:
+    if (
+        w.is_constant
+        or not is_static(columns)
+        or w.nbytes <= L2_BYTES
+        or not full
+        or not columns % tile.columns
+    ):
         packed = in_order(in_panels(w))
     else:  # Only the last panel is copied twice.
         split = full * tile.columns
-        parts = [in_panels(cut(w, {stack: span})) for span in (range(split), range(split, columns))]
+        parts = [in_panels(cut(w, {stack: span})) for span in (Range(split), Range(split, columns))]
         shape = (*w.shape[:stack], full + 1, *depth, tile.columns)
-        spans = (range(full), range(full, full + 1))
-        regions = [tuple(span if a == stack else range(n) for a, n in enumerate(shape)) for span in spans]
+        spans = (Range(full), Range(full, full + 1))
+        regions = [tuple(span if a == stack else Range(n) for a, n in enumerate(shape)) for span in spans]
         packed = assemble_in_place(shape, regions, parts, tuple(range(len(shape))))
     return reshape(packed, (*packed.shape[: stack + 1], math.prod(depth), tile.columns))
 
@@ -219,7 +220,7 @@ def lower_conv(node: Node, conv: Conv, im2col: bool = False) -> Node:
     algorithm = ConvGemm(*standing_for(node, channels_last(node.ndim)), tile, conv.groups)
     if all(window.size == 1 and window.padded == window.length for window in conv.windows):
         # A stride only picks pixels. Gathered first, they fill the cache's sets evenly and need no taps.
-        strided = {axis: range(0, a.length, a.stride) for axis, a in enumerate(conv.windows, 2)}
+        strided = {axis: Range(0, a.length, a.stride) for axis, a in enumerate(conv.windows, 2)}
         x = with_channels_inside(cut(x, strided))
         if not has_even_pixels(x.shape, [x.strides]):
             x = in_order(x, channels_last(x.ndim))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ....ir.layout import ceil_div, round_up
 from ....ir.memory import CACHE_LINE
+from ....ir.symbolic import is_static, less, maximum, minimum, select
 from ...shared.summation import MOST_TERMS
 from .. import isa
 from ..algorithm import MANY_TASKS
@@ -41,7 +42,12 @@ def step_cost(rows: int, vectors: int) -> float:
 
 
 def choose_tile(columns: int, lanes: int) -> RegisterTile:
-    """The tile that spends the fewest cycles on a row of that many columns."""
+    """The tile that spends the fewest cycles on a row of that many columns.
+
+    A symbol takes a narrow one, since each width of its last panel is compiled.
+    """
+    if not is_static(columns):
+        return tiles_for((2 if columns <= 32 * lanes else 3) * lanes, lanes)[-1]
 
     def cost(tile: RegisterTile) -> float:
         full, tail = divmod(ceil_div(columns, lanes), tile.vectors)
@@ -56,14 +62,14 @@ def unroll_for(tile: RegisterTile, depth: int) -> int:
 
     A tile of 32 registers hides them anyway, and LLVM would spill its sums to hasten the next loads.
     """
-    if tile.rows * tile.vectors > 12 or tile.rows == 1:
+    if tile.rows * tile.vectors > 12 or tile.rows == 1 or not is_static(depth):
         return 1
     return next(steps for steps in (4, 3, 2, 1) if depth % steps == 0)
 
 
 def odd_lines(elements: int, itemsize: int) -> int:
     """A pitch for rows of that many elements, which spreads them evenly over the cache's sets."""
-    return (ceil_div(elements * itemsize, CACHE_LINE) | 1) * CACHE_LINE // itemsize
+    return (ceil_div(elements * itemsize, CACHE_LINE) // 2 * 2 + 1) * CACHE_LINE // itemsize
 
 
 class Blocks(NamedTuple):
@@ -81,22 +87,29 @@ def cut_blocks(
     tiles, weight_bytes = ceil_div(rows, tile.rows), panels * depth * tile.columns * itemsize
     # Small weights stay in L2, and a few rows in L1 are multiplied by them all. Large ones come from memory,
     # so as many rows as L2 holds share the cost of fetching each panel.
-    budget = L1_BYTES if weight_bytes <= L2_BYTES else L2_BYTES
-    block_rows = min(budget // row_bytes, MOST_TERMS)  # A fused reduction adds up a block's rows.
-    tile_blocks = ceil_div(tiles, max(1, block_rows // tile.rows))
+    budget = select(less(L2_BYTES, weight_bytes), L2_BYTES, L1_BYTES)
+    block_rows = minimum(budget // row_bytes, MOST_TERMS)  # A fused reduction adds up a block's rows.
+    fewest = ceil_div(tiles, maximum(1, block_rows // tile.rows))
     work = tiles * panels * depth * max(tile.rows * tile.vectors, SUMS_IN_FLIGHT)
-    wanted = max(1, min(ceil_div(MANY_TASKS, batch), work // LEAST_WORK))
-    if weight_bytes > min(rows * row_bytes, L2_BYTES):
-        panel_blocks = min(panels, ceil_div(wanted, tile_blocks))
-        return Blocks(tile, tiles, min(tiles, max(tile_blocks, wanted // panel_blocks)), panel_blocks)
-    tile_blocks = min(tiles, max(tile_blocks, wanted))
-    return Blocks(tile, tiles, tile_blocks, min(panels, max(1, wanted // tile_blocks)))
+    wanted = maximum(1, minimum(ceil_div(MANY_TASKS, batch), work // LEAST_WORK))
+
+    # More tasks come from the larger of the two first: the weights, or the rows.
+    weights_first = less(minimum(rows * row_bytes, L2_BYTES), weight_bytes)
+    panel_blocks = select(weights_first, minimum(panels, ceil_div(wanted, fewest)), 1)
+    tile_blocks = minimum(tiles, maximum(fewest, wanted // panel_blocks))
+    panel_blocks = select(weights_first, panel_blocks, minimum(panels, maximum(1, wanted // tile_blocks)))
+    return Blocks(tile, tiles, tile_blocks, panel_blocks)
 
 
-def tail_of(tile: RegisterTile, columns: int) -> tuple[int, int | None]:
-    """The columns of a last, narrower panel, and the lanes of its last vector if those are left to run time.
+def panel_widths(tile: RegisterTile, columns: int) -> tuple[bool, tuple[int, ...], int | None]:
+    """Whether there are full panels, the widths that a narrower last one may have, and its columns.
 
-    Networks have multiples of 4, which are compiled in. All other counts share a few masked kernels.
+    Networks have multiples of 4, which are compiled in, and then the last is None. All other counts share a
+    few masked kernels, whose widths are whole vectors.
     """
-    tail = columns % tile.columns
-    return (round_up(tail, tile.lanes), tail % tile.lanes) if tail % min(4, tile.lanes) else (tail, None)
+    if not is_static(columns):
+        return True, tuple(range(tile.lanes, tile.columns + 1, tile.lanes)), (columns - 1) % tile.columns + 1
+    tail, has_full = columns % tile.columns, columns >= tile.columns
+    if tail % min(4, tile.lanes):
+        return has_full, (round_up(tail, tile.lanes),), tail
+    return has_full, (tail,) if tail else (), None

@@ -7,21 +7,19 @@ fit the cache, each a GEMM of its own, and a later step adds those up.
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import replace
 
-import numpy as np
-
-from ....ir.layout import Shape, Strides, ceil_div, dense_strides
-from ....ir.node import Host, Node, Spec, apply
+from ....ir.layout import Range, Shape, Strides, ceil_div, dense_strides
+from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, MemRef, Step
+from ....ir.symbolic import deferred, less
 from ....primitives.contraction import ConvGradWeight
 from ....primitives.elementwise import elementwise, in_order
 from ....primitives.geometry import Windows
 from ....primitives.views import cut, reshape, transpose
 from ...shared.access import Tensor
-from ...shared.arguments import Fixed
+from ...shared.arguments import Fixed, offsets
 from ...shared.summation import MOST_TERMS
 from ..algorithm import CpuAlgorithm, bind, lanes_for
 from ..launch import Launch
@@ -30,7 +28,7 @@ from ..pad.schedule import padded_windows
 from ..reduce.schedule import sum_splits
 from .kernel import GemmArguments, GemmSchedule, RegisterTile, WindowAxis, gemm
 from .schedule import pack, prefetch_rate
-from .tiling import L2_BYTES, PREFETCHED_BYTES, choose_tile, cut_blocks, tail_of, unroll_for
+from .tiling import L2_BYTES, PREFETCHED_BYTES, choose_tile, cut_blocks, panel_widths, unroll_for
 
 # Each split has a whole set of weights. Together they may take this much memory.
 _MOST_PARTIAL_BYTES = 64 << 20
@@ -55,7 +53,6 @@ class WeightGradientGemm(CpuAlgorithm):
         (*counts, _, panels, depth, _), itemsize = dy.shape, x.dtype.itemsize
         channels, (image, channel, *spatial) = x.shape[1] // groups, x.strides
         steps = [image, *(stride * window.stride for stride, window in zip(spatial, self.windows))]
-        offsets: Host = functools.reduce(np.add.outer, [np.arange(n) * s for n, s in zip(self.split, steps)])
 
         def x_strides(_: MemRef) -> Strides:
             taps = (stride * window.dilation for stride, window in zip(spatial, self.windows))
@@ -72,11 +69,12 @@ class WeightGradientGemm(CpuAlgorithm):
         sizes = (channels, *(window.size for window in self.windows))
         # Where a split of x is contiguous, each block of rows fetches its share of the next.
         elements = depth * channels
-        is_contiguous = groups * panel_blocks == 1 == channel and x.nbytes >= PREFETCHED_BYTES
-        share = elements // rows if is_contiguous and all(w.is_pointwise for w in self.windows) else 0
+        is_contiguous = channel == 1 and all(w.is_pointwise for w in self.windows)
+        is_fetched = is_contiguous * less(groups * panel_blocks, 2) * (1 - less(x.nbytes, PREFETCHED_BYTES))
+        share = elements // rows * is_fetched
         prefetcher = Prefetcher(elements, ceil_div(share * itemsize * ceil_div(rows, tiles), panels))
-        tail, last_lanes = tail_of(tile, outputs)
-        schedule = GemmSchedule(tile, "offsets", outputs >= tile.columns, tail, unroll, depth > MOST_TERMS)
+        has_full_panels, tails, tail = panel_widths(tile, outputs)
+        schedule = GemmSchedule(tile, "offsets", has_full_panels, tails, unroll, depth > MOST_TERMS)
         arguments = GemmArguments(
             bind(prologue, x_strides),
             Tensor(dy, (*dy.strides[:-2], Fixed(1))),
@@ -89,9 +87,9 @@ class WeightGradientGemm(CpuAlgorithm):
             panels=panels,
             prefetch_bytes=prefetch_rate(schedule, itemsize, tiles // tile_blocks),
             windows=tuple(WindowAxis(size, size, Fixed(1), Fixed(1), Fixed(1), Fixed(0)) for size in sizes),
-            table=offsets.ravel().astype(np.int64),
+            table=offsets(self.split, tuple(steps)),
             prefetchers=((Tensor(x, (*x_strides(x)[: len(counts) + 1], share)), prefetcher),),
-            last_lanes=last_lanes,
+            tail=tail,
         )
         return Launch(gemm, schedule, arguments, math.prod(grid), flushes_denormals=True)
 
@@ -124,7 +122,7 @@ def _summed(x: Node, dy: Node, windows: Windows, groups: int, title: str) -> Nod
     for axis, length, size, count in zip((0, *range(2, dy.ndim)), lengths, split, counts):
         if length % size or (is_large and count > 1):
             edge = (count if length % size else count // 2) * size
-            halves = (_slices(x, dy, windows, axis, span) for span in (range(edge), range(edge, length)))
+            halves = (_slices(x, dy, windows, axis, span) for span in (Range(edge), Range(edge, length)))
             return elementwise("add", *(_summed(*half, groups, title) for half in halves))
 
     # dy's axes become (count, size) pairs, with the channels' (group, output) second.
@@ -136,16 +134,17 @@ def _summed(x: Node, dy: Node, windows: Windows, groups: int, title: str) -> Nod
     return sum_splits(apply(algorithm, x, packed))
 
 
+@deferred
 def _split_size(count: int, most: int) -> int:
     """A divisor of `count` that is near `most` if there is one, and otherwise `most`."""
     most = max(1, min(most, count))
     return next((size for size in range(most, most // 2, -1) if count % size == 0), most)
 
 
-def _slices(x: Node, dy: Node, windows: Windows, axis: int, outputs: range) -> tuple[Node, Node, Windows]:
+def _slices(x: Node, dy: Node, windows: Windows, axis: int, outputs: Range) -> tuple[Node, Node, Windows]:
     if axis == 0:
         return cut(x, {0: outputs}), cut(dy, {0: outputs}), windows
     window = windows[axis - 2]
-    under = range(outputs.start * window.stride, outputs[-1] * window.stride + window.reach)
-    windows = (*windows[: axis - 2], replace(window, length=len(under)), *windows[axis - 1 :])
+    under = Range(outputs.start * window.stride, outputs.last * window.stride + window.reach)
+    windows = (*windows[: axis - 2], replace(window, length=under.length), *windows[axis - 1 :])
     return cut(x, {axis: under}), cut(dy, {axis: outputs}), windows

@@ -7,10 +7,11 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from ....ir.layout import Strides, ceil_div, merge_axes, round_up
+from ....ir.layout import Range, Strides, ceil_div, merge_axes, round_up
 from ....ir.memory import CACHE_LINE
 from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, MemRef, Step
+from ....ir.symbolic import deferred
 from ....primitives.contraction import ConvGradWeight
 from ....primitives.views import cut, reshape, transpose
 from ...shared.access import Tensor
@@ -88,7 +89,7 @@ def suits(node: Node, conv: ConvGradWeight) -> bool:
 
 def lower(node: Node, conv: ConvGradWeight) -> Node:
     dy, x = node.inputs
-    x = cut(x, {axis: range(0, w.length, w.stride) for axis, w in enumerate(conv.windows, 2)})
+    x = cut(x, {axis: Range(0, w.length, w.stride) for axis, w in enumerate(conv.windows, 2)})
     wide, narrow = (dy, x) if dy.shape[1] > x.shape[1] else (x, dy)
     rows, columns = narrow.shape[1], wide.shape[1]
 
@@ -101,10 +102,11 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
     splits, *blocks = _grid(tile, wide.size // columns, *padded, node.dtype.itemsize)
     result = Spec.dense((splits, *padded), node.dtype)
     algorithm = OuterProducts(conv.label(), conv.flops(node), result, tile, (blocks[0], blocks[1]))
-    dw = sum_splits(cut(apply(algorithm, wide, narrow), {1: range(rows), 2: range(columns)}))
+    dw = sum_splits(cut(apply(algorithm, wide, narrow), {1: Range(rows), 2: Range(columns)}))
     return reshape(transpose(dw, (1, 0)) if wide is dy else dw, node.shape)
 
 
+@deferred
 @functools.lru_cache(maxsize=256)
 def _grid(tile: RegisterTile, pixels: int, rows: int, columns: int, itemsize: int) -> tuple[int, int, int]:
     """The splits, blocks of rows and blocks of columns that make enough tasks for the least extra work."""

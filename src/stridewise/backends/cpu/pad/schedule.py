@@ -9,7 +9,7 @@ from ....ir.layout import ceil_div, order_of
 from ....ir.node import Node, apply
 from ....ir.plan import Expression, Step
 from ....primitives.geometry import Windows
-from ....primitives.pad import Pad
+from ....primitives.pad import Pad, pads
 from ....primitives.pad import pad as pad_node
 from ...shared.steps import Run, extent, standing_for, stride_along
 from ..algorithm import TASK_ELEMENTS, CpuAlgorithm, lanes_for, tensor
@@ -32,7 +32,7 @@ class Padding(CpuAlgorithm):
         for axis in order_of(y.shape, y.strides):
             last = runs[-1]
             follows = last and stride_along(x, last) == x.strides[axis] * x.shape[axis]
-            if follows and not any(widths[axis]) and (mode == "constant" or not any(widths[last[0]])):
+            if follows and not pads([widths[axis]]) and (mode == "constant" or not pads([widths[last[0]]])):
                 runs[-1] += (axis,)
             elif y.shape[axis] > 1:
                 runs.append((axis,))

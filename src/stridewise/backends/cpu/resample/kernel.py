@@ -32,6 +32,7 @@ class TapAxis(NamedTuple):
 
 class Terms(NamedTuple):
     pieces: Any  # Of a line. Rows of first and end for: vectors of outputs, and packed elements.
+    piece_count: Int
     starts: Any  # For each vector of outputs, its first term.
     offsets: Any
     lanes: Any

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import cast
 
-import numpy as np
-
-from ....ir.dtypes import DType, name_of
-from ....ir.layout import Strides, ceil_div, channels_last, dense_strides, merge_axes, round_up
-from ....ir.memory import CACHE_LINE, aligned_zeros
-from ....ir.node import Host, Node, Spec, apply
+from ....ir.dtypes import name_of
+from ....ir.layout import Strides, ceil_div, channels_last, dense_strides, merge_axes
+from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, Formula, MemRef, Step, Term
+from ....ir.symbolic import is_static, maximum
 from ....primitives.elementwise import in_order
 from ....primitives.resample import Argmax, AxisTaps, Resample, Unpool
-from ....primitives.taps import Taps
 from ....primitives.views import reshape
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
@@ -25,11 +22,9 @@ from ..algorithm import TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for, tensor, wi
 from ..gemm.tiling import PREFETCHED_BYTES
 from ..launch import Launch
 from ..loops import Prefetcher
-from .kernel import ResampleArguments, TapAxis, Terms, resample
+from .kernel import ResampleArguments, resample
+from .tables import PIECE, tap_axis, terms_of
 
-# Elements in a piece of a line, which leaves room in L1 for the lines that it is made of.
-_PIECE = 2048
-_MOST_UNROLLED, _MOST_UNROLLED_TERMS = 4, 10
 # Where each input is read more often than this, the axes are worth a step each.
 _MOST_READS = 32
 
@@ -75,18 +70,21 @@ class Resampling(CpuAlgorithm):
         if not outer or taps[outer[0][0]]:  # One kernel serves a batch of one and of many.
             outer = [(), *outer]
         length, lanes, terms = extent(shape, line), lanes_for(dtype), None
-        pieces = ceil_div(length, _PIECE)
+        pieces = ceil_div(length, PIECE)
         if self.line and (along := taps[line[0]]):
             index = indices.dtype if indices else None
-            terms = _terms(along, length // along.outputs, lanes, dtype, index, positions[line[0]])
-            pieces = len(terms.pieces)
+            terms = terms_of(along, length // along.outputs, lanes, dtype, index, positions[line[0]])
+            pieces = cast(int, terms.piece_count)
 
         def strides(array: MemRef) -> Strides:
             return tuple(stride_along(array, run) for run in (*outer, line))
 
-        extents = *(extent(shape, run) for run in outer), pieces if pieces > 1 or terms else Fixed(1)
+        extents = (
+            *(extent(shape, run) for run in outer),
+            pieces if terms or not is_static(pieces) or pieces > 1 else Fixed(1),
+        )
         size = math.prod(extents)
-        task_size = ceil_div(TASK_ELEMENTS * size, max(source.size, node.size))
+        task_size = ceil_div(TASK_ELEMENTS * size, maximum(source.size, node.size))
         prefetcher, vectors = Prefetcher(0, 0), node.size // length * ceil_div(length, lanes)
         if terms and len(outer) > 1 and source.nbytes >= 8 * PREFETCHED_BYTES:  # Two lines of outputs ahead.
             lines = 1 + ceil_div(source.size // extent(source.shape, line), node.size // length)
@@ -98,10 +96,10 @@ class Resampling(CpuAlgorithm):
             tensor(indices, (*strides(indices)[:-1], strides(indices)[-1] or 1)) if indices else None,
             tensor(argmax, strides(argmax)) if argmax else None,
             extents,
-            axes=tuple(_axis(along, dtype) if run and (along := taps[run[0]]) else None for run in outer),
+            axes=tuple(tap_axis(along, dtype) if run and (along := taps[run[0]]) else None for run in outer),
             position_steps=tuple(positions[run[-1]] if run and any(positions) else Fixed(0) for run in outer),
             elements=math.prod(source.shape[2:]),
-            piece=_PIECE,
+            piece=PIECE,
             length=length,
             terms=terms,
             prefetcher=prefetcher,
@@ -153,7 +151,7 @@ def lower(node: Node, primitive: Resample | Argmax) -> Node:
     *y, x = node.inputs
     resampling = primitive if isinstance(primitive, Resample) else Resample("max", primitive.taps)
     taps, tapped = primitive.taps, _tapped(primitive.taps)
-    if not y and len(tapped) > 1 and primitive.flops(node) > _MOST_READS * max(x.size, node.size):
+    if not y and len(tapped) > 1 and primitive.flops(node) > _MOST_READS * maximum(x.size, node.size):
         for axis in tapped:
             own_taps = tuple(along if a == axis else None for a, along in enumerate(taps))
             one = Resample(resampling.kind, own_taps, primitive.label())
@@ -187,53 +185,3 @@ def _runs(node: Node, taps: AxisTaps, line: Run, arrays: Sequence[Strides]) -> l
         axes = list(group)
         runs += [(axis,) for axis in axes] if has_taps else merge_axes(node.shape, axes, arrays)
     return runs
-
-
-@functools.lru_cache(maxsize=32)
-def _axis(taps: Taps, dtype: DType) -> TapAxis:
-    table, most = taps.table, int(taps.table.counts.max())
-    sources, weights = (np.pad(column, (0, _MOST_UNROLLED)) for column in (table.sources, table.weights))
-    bound = Fixed(most) if most <= _MOST_UNROLLED else most
-    return TapAxis(table.starts, sources, weights.astype(dtype), bound)
-
-
-@functools.lru_cache(maxsize=32)
-def _terms(taps: Taps, inner: int, lanes: int, dtype: DType, index: DType | None, plane_step: int) -> Terms:
-    """The nth taps of a vector's outputs make one term, or several if they lie more than a vector apart."""
-    table, outputs = taps.table, taps.outputs * inner
-    targets, sources = ((column[:, None] * inner + np.arange(inner)).ravel() for column in table[:2])
-    ranks = np.repeat(np.arange(len(table.sources)) - table.starts[table.targets], inner)
-    vectors, count = targets // lanes, ceil_div(outputs, lanes)
-    _, alike = np.unique(vectors * (ranks.max(initial=0) + 1) + ranks, return_inverse=True)
-    lowest = _reduce_by_key(np.minimum, alike, sources, len(alike), taps.length * inner)[alike]
-    offsets = sources - (sources - lowest) % lanes
-    keys = alike * (taps.length * inner) + offsets
-    _, firsts, terms = np.unique(keys, return_index=True, return_inverse=True)
-    owners = vectors[firsts]
-    starts = np.searchsorted(owners, np.arange(count + 1)).astype(np.int64)
-    most = int(np.diff(starts).max())
-    unrolls = 0 < most <= _MOST_UNROLLED_TERMS  # Empty terms then fill each vector's up to that many.
-    slots = np.arange(len(firsts)) + (owners * most - starts[owners] if unrolls else 0)
-    shape = (count * most if unrolls else len(firsts), lanes)
-    chosen, weights = aligned_zeros(shape, np.dtype(np.int32)), aligned_zeros(shape, dtype)
-    chosen[slots[terms], targets % lanes] = sources - offsets
-    weights[slots[terms], targets % lanes] = np.repeat(table.weights, inner)
-
-    each = max(1, _PIECE * taps.outputs // (max(taps.length, taps.outputs) * lanes))
-    edges, length = np.append(np.arange(0, count, each), count), taps.length * inner
-    low = _reduce_by_key(np.minimum, vectors // each, sources, len(edges) - 1, length)
-    high = np.maximum(_reduce_by_key(np.maximum, vectors // each, sources + 1, len(edges) - 1, 0), low)
-    reads = np.repeat(low, each * most)[: shape[0]] if unrolls else np.empty(shape[0], np.int64)
-    reads[slots] = offsets[firsts]
-    positions = None if index is None else (np.arange(length + lanes) // inner * plane_step).astype(index)
-    pieces = np.stack([edges[:-1], edges[1:], low, high], axis=1)
-    packed_bytes = round_up((int((high - low).max()) + lanes) * dtype.itemsize, CACHE_LINE)
-    unrolled = Fixed(most if unrolls else 0)
-    return Terms(pieces, starts, reads, chosen, weights, positions, outputs, packed_bytes, unrolled)
-
-
-def _reduce_by_key(combine: np.ufunc, keys: Host, values: Host, count: int, start: int) -> Host:
-    """The values combined by key."""
-    combined = np.full(count, start, np.int64)
-    combine.at(combined, keys, values)
-    return combined

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import llvmlite
 
-from ....lang.llvm import print_llvm
 from ....lang.program import Function
 from ... import cache, forks
 from .. import isa
 from . import compile_threads, loader, threads
 
-_addresses: dict[object, int] = {}
+# A function's name is the same for every target. Its symbol, which is its key in the cache, is not.
+_names: dict[object, str] = {}
+_addresses: dict[str, int] = {}
 
 
 class Request(NamedTuple):
@@ -30,37 +31,53 @@ class _Object(NamedTuple):
 
 
 def function(name: str, parameters: object, trace: Callable[[], Function]) -> int:
-    return _addresses.get((name, parameters)) or functions([Request(name, parameters, trace)])[0]
+    return _addresses[names([Request(name, parameters, trace)])[0]]
 
 
-def functions(requests: Sequence[Request]) -> list[int]:
-    """Their addresses."""
-    if missing := {request[:2]: request for request in requests if request[:2] not in _addresses}:
+def names(requests: Sequence[Request]) -> list[str]:
+    """Loads the functions, and gives the names that `address` takes."""
+    found = list(map(_name, requests))
+    if missing := {name: request for name, request in zip(found, requests) if name not in _addresses}:
         with forks.postponed:
-            _load([request for key, request in missing.items() if key not in _addresses])
-    return [_addresses[request[:2]] for request in requests]
+            _load([request for name, request in missing.items() if name not in _addresses])
+    return found
+
+
+def address(name: str) -> int:
+    """Raises LookupError if the function is neither loaded nor in the cache."""
+    if name not in _addresses:
+        with forks.postponed:
+            if name not in _addresses and isa.current() == isa.runnable() and (found := _cached(name)):
+                _addresses[name] = loader.load(*found)
+    return _addresses[name]
+
+
+def _name(request: Request) -> str:
+    if (name := _names.get(request[:2])) is None:
+        name = _names[request[:2]] = cache.key(request.name, request.parameters)
+    return name
 
 
 def _load(requests: Sequence[Request]) -> None:
     target, host = isa.current(), isa.runnable()
-    objects = [_cached(request, target) for request in requests]
+    objects = [_cached(_name(request)) for request in requests]
     new = [number for number, found in enumerate(objects) if found is None]
     for number, made in zip(new, _compile([requests[number] for number in new], target)):
         cache.write(*made)
         objects[number] = made
     loadable = filter(None, objects) if host == target else _compile(requests, host)
     for request, (symbol, code) in zip(requests, loadable):
-        _addresses[request[:2]] = loader.load(symbol, code)
+        _addresses[_name(request)] = loader.load(symbol, code)
 
 
-def _symbol(request: Request, target: isa.Isa) -> str:
-    return cache.key(request.name, request.parameters, llvmlite.__version__, isa.TRIPLE, target)
+def _symbol(name: str, target: isa.Isa) -> str:
+    return cache.key(name.rpartition("_")[0], name, llvmlite.__version__, isa.TRIPLE, target)
 
 
-def _cached(request: Request, target: isa.Isa) -> _Object | None:
+def _cached(name: str) -> _Object | None:
     """Code for this very CPU, or else for any with its instruction set, as `stridewise cache warm` writes."""
-    for candidate in dict.fromkeys([target, isa.portable(target)]):
-        if code := cache.read(symbol := _symbol(request, candidate)):
+    for candidate in dict.fromkeys([isa.current(), isa.portable(isa.current())]):
+        if code := cache.read(symbol := _symbol(name, candidate)):
             return _Object(symbol, code)
     return None
 
@@ -68,10 +85,11 @@ def _cached(request: Request, target: isa.Isa) -> _Object | None:
 def _compile(requests: Sequence[Request], target: isa.Isa) -> list[_Object]:
     if not requests:
         return []
+    from ....lang.llvm import print_llvm
     from . import codegen
 
     def make(request: Request) -> _Object:
-        symbol = _symbol(request, target)
+        symbol = _symbol(_name(request), target)
         text = print_llvm(request.trace(), symbol, isa.ARCHITECTURE)
         return _Object(symbol, codegen.object_code(text, target))
 

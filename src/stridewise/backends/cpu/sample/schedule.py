@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ....ir.layout import Strides, ceil_div
 from ....ir.node import Node, apply
 from ....ir.plan import Expression, MemRef, Step
+from ....ir.symbolic import maximum
 from ...shared.steps import standing_for
 from ..algorithm import TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for, tensor
 from ..launch import Launch
@@ -30,7 +31,7 @@ class Sampling(CpuAlgorithm):
             return (image, pixel, channel) if along_channels else array.strides
 
         # Tasks of whole vectors, and long enough that a channel's pixels are read again while in cache.
-        size, task_size = images * points, max(256, TASK_ELEMENTS // channels)
+        size, task_size = images * points, maximum(256, TASK_ELEMENTS // channels)
         arguments = SampleArguments(
             tensor(x, strides(x)),
             bind(step.epilogue, strides),

@@ -13,6 +13,7 @@ from ....ir.layout import Strides, ceil_div, channels_last, round_up
 from ....ir.memory import CACHE_LINE
 from ....ir.node import Constant, Node, Spec, apply, scalar
 from ....ir.plan import Expression, MemRef, Step
+from ....ir.symbolic import is_static, less, maximum, minimum
 from ....primitives.contraction import Conv, Matmul
 from ....primitives.elementwise import elementwise, in_order
 from ....primitives.geometry import Windows
@@ -71,7 +72,7 @@ class WinogradStep(CpuAlgorithm):
         s, depth = self.schedule, self.depth(x)
         register_tiles = ceil_div(self.tile_count(x), s.register_tile.rows)
         fitting = 2 * L2_BYTES // (s.positions * depth * x.dtype.itemsize * s.register_tile.rows)
-        most = min(max(min(fitting, register_tiles // MANY_TASKS), 2 if depth < 128 else 3), 8)
+        most = minimum(maximum(minimum(fitting, register_tiles // MANY_TASKS), 2 if depth < 128 else 3), 8)
         return ceil_div(register_tiles, 8 if is_shared else most)
 
 
@@ -115,7 +116,7 @@ class Winograd(WinogradStep):
             outputs=outputs,
             product_pitch=product_pitch,
             packed_at=packed_at,
-            prefetch_bytes=min(CACHE_LINE, ceil_div(s.columns * itemsize, register_tiles // grid[1])),
+            prefetch_bytes=minimum(CACHE_LINE, ceil_div(s.columns * itemsize, register_tiles // grid[1])),
         )
         scratch = (packed_at + 9 * depth * s.columns) * itemsize
         return Launch(winograd, s, arguments, math.prod(grid), scratch, flushes_denormals=True)
@@ -136,7 +137,7 @@ def can_run(windows: Windows) -> bool:
 
 def cost(node: Node, conv: Conv) -> float:
     """In vector multiply-adds."""
-    return min(_cost(node, conv, side) for side in WEIGHT_TRANSFORMS)
+    return minimum(*(_cost(node, conv, side) for side in WEIGHT_TRANSFORMS))
 
 
 def _cost(node: Node, conv: Conv, side: int) -> float:
@@ -144,20 +145,24 @@ def _cost(node: Node, conv: Conv, side: int) -> float:
     vectors = ceil_div(w.shape[0] // conv.groups, lanes)
     tiles = math.prod(_tiles(node.shape[0], windows, side))
     weights = (side + 2) ** 2 * w.shape[1] * windows[0].size * vectors
-    products = round_up(tiles, _register_tile(node, conv, tiles).rows)
-    fetch = _FETCH_COST * lanes * w.dtype.itemsize / CACHE_LINE
-    overlapped = max(products, fetch) + min(products, fetch) / 4
+    products = round_up(tiles, _rows_for(tiles, _register_tile(node, conv)))
+    fetch = _FETCH_COST * lanes * w.dtype.itemsize // CACHE_LINE
+    overlapped = maximum(products, fetch) + minimum(products, fetch) / 4
     each = overlapped + _WEIGHT_COST * (not w.is_constant)
     transforms = _TRANSFORM_COSTS[side] * (ceil_div(w.shape[1], lanes) * windows[0].size + vectors)
     return conv.groups * (weights * each + tiles * (transforms + _TILE_COST))
 
 
-def _register_tile(node: Node, conv: Conv, tiles: int) -> RegisterTile:
-    """Narrow panels make many tasks of a deep layer. A row less may divide its few tiles."""
+def _register_tile(node: Node, conv: Conv) -> RegisterTile:
+    """Narrow panels make many tasks of a deep layer."""
     lanes = lanes_for(node.dtype)
-    register_tile = choose_tile(min(node.shape[1] // conv.groups, 2 * lanes), lanes)
-    is_exact = tiles % (register_tile.rows - 1) == 0 and round_up(tiles, register_tile.rows) > 1.1 * tiles
-    return register_tile._replace(rows=register_tile.rows - is_exact)
+    return choose_tile(min(node.shape[1] // conv.groups, 2 * lanes), lanes)
+
+
+def _rows_for(tiles: int, register_tile: RegisterTile) -> int:
+    """A row less may divide a deep layer's few tiles."""
+    rows = register_tile.rows
+    return rows - less(tiles % (rows - 1), 1) * less(11 * tiles, 10 * round_up(tiles, rows))
 
 
 @functools.cache
@@ -193,7 +198,9 @@ def lower(node: Node, conv: Conv) -> Node:
     side = min(WEIGHT_TRANSFORMS, key=functools.partial(_cost, node, conv))
     tiles = math.prod(_tiles(x.shape[0], windows, side))
     outputs, inputs = w.shape[0] // groups, w.shape[1]
-    register_tile, depth = _register_tile(node, conv, tiles), inputs * windows[0].size
+    register_tile, depth = _register_tile(node, conv), inputs * windows[0].size
+    if is_static(tiles):
+        register_tile = register_tile._replace(rows=_rows_for(tiles, register_tile))
     x, lanes = with_channels_inside(x), register_tile.lanes
     tails, unroll = (inputs % lanes, outputs % lanes), unroll_for(register_tile, depth)
     s = WinogradSchedule(side, register_tile, name_of(x.dtype), *tails, unroll, depth > MOST_TERMS)
@@ -204,7 +211,7 @@ def lower(node: Node, conv: Conv) -> Node:
     transformed = transformed if transformed.is_constant else lower_matmul(transformed)
     weights = [transformed, plain, _gains(plain, lanes)]
     algorithm = Winograd(*standing_for(node, channels_last(node.ndim)), windows, groups, s)
-    if groups * algorithm.blocks(x) < _FEW_BLOCKS and outputs > register_tile.columns:
+    if outputs > register_tile.columns and groups * algorithm.blocks(x) < _FEW_BLOCKS:
         spec = Spec.dense((groups, s.positions + 1, odd_lines(tiles * depth, x.dtype.itemsize)), x.dtype)
         weights.append(apply(Transform("transform for winograd", 0, spec, windows, groups, s), x))
     return apply(algorithm, x, *weights)
