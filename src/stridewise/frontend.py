@@ -26,8 +26,10 @@ from .ir.dtypes import FLOAT64, check_dtype, compute_dtype, is_float
 from .ir.layout import Shape, order_of
 from .ir.node import Argument, Array, Constant, Host, Spec, apply, walk_variables
 from .ir.plan import Expression, Formula, Step
+from .ops.recurrence import recurrence
 from .ops.windows import padding_pair, sizes, spatial_shape
 from .passes.fold_constants import evaluate
+from .primitives.cells import Cell, Gru, Lstm
 from .primitives.elementwise import Elementwise
 from .primitives.gather import Gather
 from .primitives.interpolation import cubic_filter
@@ -51,6 +53,7 @@ __all__ = [  # noqa: RUF022
     "Weight", "constant", "is_known", "known", "NotKnownError",
     # Operations that have no public form
     "elementwise", "take_along_axis", "resample", "cubic_filter", "checked_window", "SIMPLE_POWERS",
+    "recurrence", "Cell", "Gru", "Lstm",
     # Running
     "compile_pure", "compile_into", "TorchPlan", "PlanCache", "forks_postponed",
     # Profiles and reports

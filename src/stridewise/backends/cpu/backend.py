@@ -11,6 +11,7 @@ from ...ir.plan import Plan, Step
 from ...primitives.contraction import Convolution, Matmul
 from ...primitives.gather import Indexed, Sample
 from ...primitives.pad import Pad
+from ...primitives.recurrence import Recurrence
 from ...primitives.reduction import Reduce
 from ...primitives.resample import Argmax, Resample, Unpool
 from .. import cache
@@ -22,6 +23,7 @@ from .gather import schedule as gather
 from .gemm import schedule as gemm
 from .launch import Launch, LibraryCall
 from .pad import schedule as pad
+from .recurrence import schedule as recurrence
 from .reduce import schedule as reduce
 from .resample import schedule as resample
 from .runtime.executable import CpuExecutable
@@ -57,6 +59,8 @@ class CpuBackend:
                 return resample.lower(node, primitive)
             case Sample():
                 return sample.lower(node)
+            case Recurrence():
+                return recurrence.lower(node, primitive)
             case Reduce():
                 return reduce.lower(node, primitive)
             case Pad():

@@ -13,6 +13,7 @@ from ...ir.plan import Expression, Formula, MemRef, Plan, Step
 from ...primitives.contraction import Convolution, Matmul
 from ...primitives.gather import Indexed, Sample
 from ...primitives.pad import Pad
+from ...primitives.recurrence import Recurrence
 from ...primitives.reduction import Reduce
 from ...primitives.resample import Argmax, Resample, Unpool
 from .. import cache
@@ -27,6 +28,7 @@ from .executable import GpuExecutable
 from .gather import schedule as gather
 from .launch import Launch
 from .pad.schedule import Padding
+from .recurrence import schedule as recurrence
 from .reduce import schedule as reduce
 from .resample import schedule as resample
 from .sample.schedule import Sampling
@@ -55,6 +57,8 @@ class GpuBackend:
                 return conv.lower_matmul(device, node)
             case Resample() | Argmax():
                 return resample.lower(device, node, primitive)
+            case Recurrence():
+                return recurrence.lower(device, node, primitive)
             case Reduce():
                 return reduce.lower(device, node, primitive)
             case Pad():

@@ -1,72 +1,57 @@
-"""Recurrent layers, as text recognisers end with. Time is unrolled: each step is a GEMM in the plan."""
+"""Recurrent layers: one matrix product projects the inputs of all the steps, and one loop runs them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 import stridewise as sw
 from stridewise import ShapeError
-from stridewise.frontend import Array, constant
+from stridewise.frontend import Array, Cell, Gru, Lstm, constant, recurrence
 from stridewise.onnx._errors import UnsupportedError
 from stridewise.onnx._operators.table import Flag, operator
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
-# An RNN cell: from a direction's number, a step's projected input, its recurrent weight and bias, and
-# the state, to the next state. The hidden values come first in a state.
-Cell: TypeAlias = Callable[[int, Array, Array, Array, list[Array]], list[Array]]
-
-_MOST_STEPS = 4096  # Tracing and planning take about 2 ms for each.
 
 
-def _unrolled(
+def _layer(
     cell: Cell,
-    gates: int,
-    inputs: tuple[Array, Array, Array, Array, Array],
+    inputs: tuple[Array, Array, Array, Array, Array, Array],
     initial: Sequence[Array],
     direction: Direction,
     layout: int,
 ) -> list[Array]:
     """The hidden values of every step, and then each part of the last state."""
-    x, w, r, bias, lengths = inputs
+    x, w, r, bias, lengths, peepholes = inputs
     directions = 1 + (direction == "bidirectional")
     if x.ndim != 3 or r.ndim != 3 or not x.size:
         raise ShapeError("its input and weights must have three axes, none of them empty")
-    x = x.swapaxes(0, 1) if layout else x
     initial = [part.swapaxes(0, 1) if layout and part is not None else part for part in initial]
-    (steps, batch, features), hidden = x.shape, r.shape[2]
+    batch, features, hidden = x.shape[1 - layout], x.shape[2], r.shape[2]
+    columns = cell.stages[-1].stop * hidden
     shapes = [
-        *((w, (directions, gates * hidden, features)), (r, (directions, gates * hidden, hidden))),
-        *((bias, (directions, 2 * gates * hidden)), (lengths, (batch,))),
+        *((w, (directions, columns, features)), (r, (directions, columns, hidden))),
+        *((bias, (directions, 2 * columns)), (lengths, (batch,)), (peepholes, (directions, 3 * hidden))),
         *((part, (directions, batch, hidden)) for part in initial),
     ]
     for array, shape in shapes:
         if array is not None and array.shape != shape:
             raise ShapeError(f"its input of shape {array.shape} must have shape {shape}")
-    if steps > _MOST_STEPS:
-        raise UnsupportedError(f"it has {steps} steps, and at most {_MOST_STEPS} are unrolled")
 
-    zeros = constant(np.zeros((batch, hidden), x.dtype))
-    histories, last_states = [], []
-    for d in range(directions):
-        input_bias, recurrent_bias = (None, None) if bias is None else np.split(bias[d], 2)
-        projected = sw.linear(x, w[d], input_bias)
-        state, history = [zeros if part is None else part[d] for part in initial], {}
-        for step in reversed(range(steps)) if d or direction == "reverse" else range(steps):
-            new = cell(d, projected[step], r[d], recurrent_bias, state)
-            if lengths is None:
-                state, history[step] = new, new[0]
-            else:
-                is_running = (lengths > step)[:, None]
-                state = [np.where(is_running, now, before) for now, before in zip(new, state)]
-                history[step] = np.where(is_running, new[0], 0)
-        histories.append([history[step] for step in range(steps)])
-        if lengths is not None:  # As in ONNX Runtime, an empty sequence ends in zeros whatever it starts in.
-            state = [np.where((lengths > 0)[:, None], part, 0) for part in state]
-        last_states.append(state)
-    y = np.stack([h for step in zip(*histories) for h in step]).reshape(steps, directions, batch, hidden)
-    last = [np.stack(parts, layout) for parts in zip(*last_states)]
-    return [y.transpose(2, 0, 1, 3) if layout else y, *last]
+    vectors = [] if peepholes is None else np.split(peepholes, 3, 1)
+    if bias is not None:
+        bias, recurrent_bias = np.split(bias, 2, 1)
+        if isinstance(cell, Gru) and cell.resets_product:  # The reset scales the candidate's bias too.
+            vectors = [recurrent_bias[:, 2 * hidden :]]
+            recurrent_bias = np.where(constant(np.arange(columns) < 2 * hidden), recurrent_bias, 0)
+        bias = (bias + recurrent_bias).reshape(directions * columns)
+    projected = sw.linear(x, w.reshape(directions * columns, features), bias)
+    projected = projected.reshape(*x.shape[:2], directions, columns).swapaxes(0, layout)
+    state = [None if part is None else part.swapaxes(0, 1) for part in initial]
+    y, last = recurrence(cell, projected, r, lengths, state, vectors, forwards=int(direction != "reverse"))
+    if lengths is not None:  # As in ONNX Runtime, an empty sequence ends in zeros whatever it starts in.
+        last = [np.where((lengths > 0)[:, None, None], part, 0) for part in last]
+    return [y.swapaxes(0, 1), *last] if layout else [y.swapaxes(1, 2), *(a.swapaxes(0, 1) for a in last)]
 
 
 def _check_activations(given: Sequence[str], usual: list[str]) -> None:
@@ -91,17 +76,7 @@ def lstm(
     layout: Flag = 0,
 ) -> Array:
     _check_activations(activations, ["sigmoid", "tanh", "tanh"])
-
-    def cell(d: int, projected: Array, r: Array, bias: Array, state: list[Array]) -> list[Array]:
-        def gate(total: Array, number: int, c: Array) -> Array:
-            return sw.sigmoid(total if peepholes is None else total + np.split(peepholes[d], 3)[number] * c)
-
-        h, c = state
-        i, o, f, candidate = np.split(sw.linear(h, r, bias) + projected, 4, 1)
-        c = gate(f, 2, c) * c + gate(i, 0, c) * np.tanh(candidate)
-        return [gate(o, 1, c) * np.tanh(c), c]
-
-    return _unrolled(cell, 4, (x, w, r, bias, lengths), [initial_h, initial_c], direction, layout)
+    return _layer(Lstm(), (x, w, r, bias, lengths, peepholes), [initial_h, initial_c], direction, layout)
 
 
 @operator("GRU", ignores=["hidden_size"], widens=True)
@@ -119,15 +94,5 @@ def gru(
     linear_before_reset: Flag = 0,
 ) -> Array:
     _check_activations(activations, ["sigmoid", "tanh"])
-
-    def cell(_: int, projected: Array, r: Array, bias: Array, state: list[Array]) -> list[Array]:
-        (h,) = state
-        new, old = np.split(projected, 3, 1), np.split(sw.linear(h, r, bias), 3, 1)
-        update, reset = sw.sigmoid(new[0] + old[0]), sw.sigmoid(new[1] + old[1])
-        if linear_before_reset:
-            recalled = reset * old[2]
-        else:
-            recalled = sw.linear(reset * h, np.split(r, 3)[2], None if bias is None else np.split(bias, 3)[2])
-        return [(1 - update) * np.tanh(new[2] + recalled) + update * h]
-
-    return _unrolled(cell, 3, (x, w, r, bias, lengths), [initial_h], direction, layout)
+    cell = Gru(resets_product=bool(linear_before_reset))
+    return _layer(cell, (x, w, r, bias, lengths, None), [initial_h], direction, layout)
