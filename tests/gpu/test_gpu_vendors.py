@@ -14,6 +14,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from common import ROOT, run_python
+from recurrent_layers import CELLS, layer
 
 import stridewise as sw
 from stridewise.backends.gpu.drivers import nvrtc
@@ -34,6 +35,7 @@ KINDS = {
     "gather",
     "scatter",
     "sample",
+    "recurrence",
 }
 
 
@@ -49,6 +51,7 @@ def every_kind(x, w, depthwise, indices, grid, half, double, huge):
         sw.dropout(half + half.T, 0.5, seed=1).astype(ml_dtypes.bfloat16),
         sw.logsumexp(np.sqrt(double)),
         huge.sum(axis=0),
+        [layer(cell, 300)(x.reshape(-1, 2, 4)) for cell in CELLS.values()],
     )
 
 

@@ -13,6 +13,7 @@ import devices
 import numpy as np
 import pytest
 from common import assert_is_result
+from recurrent_layers import CELLS, layer
 
 import stridewise as sw
 from stridewise.backends.gpu import launch
@@ -63,6 +64,8 @@ CASES = {
     "take": (with_gradients(lambda x: sw.take(x, INDICES, 0)), [first(6, 8)]),
     "scatter": (partial(sw.scatter, indices=np.arange(150) % 7, size=7, reduce="max"), first(150, 4)),
     "grid_sample": (lambda xs: sw.grid_sample(*xs), [last(1, 4, 3, 4), first(1, 2, 3, 2)]),
+    "lstm": (layer(CELLS["lstm"], 12, lengths=[3, 1]), first(3, 2, 4)),
+    "gru": (layer(CELLS["gru in two stages"], 5), first(2, 1, 4)),
 }
 
 

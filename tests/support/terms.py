@@ -22,6 +22,7 @@ from stridewise.primitives.contraction import ConvGradWeight, Convolution, Matmu
 from stridewise.primitives.elementwise import Cast, Copy, Elementwise
 from stridewise.primitives.gather import Gather, Sample, Scatter
 from stridewise.primitives.pad import Pad
+from stridewise.primitives.recurrence import Recurrence
 from stridewise.primitives.reduction import Moment, Reduce
 from stridewise.primitives.resample import Resample
 from stridewise.primitives.views import View
@@ -112,6 +113,9 @@ def _computed(node, y, *inputs):
         case Sample():
             x, indices, weights = inputs
             return _products(lambda x, w: primitive.reference(x, indices.value, w), x, weights)
+        case Recurrence():  # Gates are at most 1, and those of a stable layer forget their errors.
+            x, r, *_ = inputs
+            return np.full(y.shape, x.size.max() + abs(r.value).sum(-1).max())
         case Moment():
             return _moment(primitive, node.dtype, y, *inputs)
         case Reduce() | Scatter() | Resample():

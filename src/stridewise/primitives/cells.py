@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-Functions = Mapping[str, Callable[..., Any]]  # Elementwise ones, by the names of their primitives.
+Functions = Mapping[str, Callable[..., Any]]  # Elementwise ones, by the names in `elementwise.REFERENCES`.
 
 
 class Terms(NamedTuple):
