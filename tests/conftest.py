@@ -18,6 +18,7 @@ from stridewise.backends.cpu import isa
 from stridewise.backends.cpu.runtime import arenas
 from stridewise.runtime import recycling
 from stridewise.runtime.program import Program
+from stridewise.runtime.size_classes import SizeClasses
 
 
 def pytest_addoption(parser):
@@ -29,6 +30,9 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="run every plan there, and leave out tests of the CPU")
     gpu_options.add(parser)
     parser.addoption("--sample", type=int, default=1, help="run about one in so many tests, chosen by name")
+    parser.addoption(
+        "--symbolic", action="store_true", help="plan every size as a symbol, from the first call"
+    )
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
     parser.addoption("--draws", type=int, default=1, help="multiply the cases of each property test")
 
@@ -39,6 +43,11 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         os.environ["STRIDEWISE_CACHE_DIR"] = folder.name
     gpu_options.configure(config)
+    if config.getoption("--symbolic"):
+        find = SizeClasses.for_sizes
+        SizeClasses.for_sizes = lambda self, kind, sizes, plan, _: find(
+            self, kind, sizes, plan, range(len(sizes))
+        )
     if config.getoption("--device") != "cpu":
         devices.install(config.getoption("--device"), like_h100=config.getoption("--schedules") == "h100")
     elif name := config.getoption("--schedules"):

@@ -76,11 +76,13 @@ def _as_loop(group: FusionGroup) -> _Loop | None:
 
 def _can_share(earlier: _Step, later: _Step) -> bool:
     a, b = earlier.loop, later.loop
-    if not (a and b and a.extent == b.extent):
+    if (
+        not (a and b)
+        or (b.arrays.isdisjoint(a.terms) and b.arrays.isdisjoint(a.arrays))
+        or a.extent != b.extent
+    ):
         return False
     if a.iteration_space and b.iteration_space and a.iteration_space != b.iteration_space:
-        return False
-    if b.arrays.isdisjoint(a.terms) and b.arrays.isdisjoint(a.arrays):
         return False
     # A view of the earlier step's work, or a sum of it, exists only once that step ends.
     made = (source for source in later.sources if not earlier.makes.isdisjoint(parts_of(source)))
