@@ -55,7 +55,7 @@ def allowed_error(sizes, dtype):
 def term_sizes(fn, /, *args, **kwargs):
     """For each element of `fn(*args, **kwargs)`, nested as its results are."""
     call = sw.compile(fn)._read(args, kwargs)
-    tracer = _Tracer(fn, call.structure, call.keys, tuple(map(Spec.of, call.arrays)), None)
+    tracer = _Tracer(fn, call.structure, call.keys, tuple(map(Spec.of, call.arrays)), None, False)
     _, outputs, (structure, leaves) = tracer(Captures())
     known = {}
     with np.errstate(all="ignore"):
