@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from .autodiff.forward_backward import ForwardBackward, Planner
+from .backends import cache
 from .backends.forks import postponed as forks_postponed
 from .backends.gpu.drivers import vendors
 from .errors import DeviceError
@@ -24,8 +25,9 @@ from .interop.arrays import as_argument, host_view, is_plain
 from .interop.torch import TORCH, is_tracked, view_tensor
 from .ir.dtypes import FLOAT64, check_dtype, compute_dtype, is_float
 from .ir.layout import Shape, broadcast_shapes, order_of
-from .ir.node import Argument, Array, Constant, Host, Spec, apply, walk_variables
+from .ir.node import Argument, Array, Host, Spec, apply, walk_variables
 from .ir.symbolic import deferred, is_static, specialised
+from .ir.templates import fill, with_holes
 from .ops.recurrence import recurrence
 from .ops.windows import padding_pair, sizes, spatial_shape
 from .passes.fold_sizes import SMALL, elements_of, specialised_value
@@ -38,6 +40,8 @@ from .primitives.sizes import FromSizes, counting, listed
 from .primitives.taps import Taps
 from .primitives.views import Reshape, base_of
 from .runtime import profiling
+from .runtime.encoding import decode, encode
+from .runtime.plan_store import Weights, digest
 from .runtime.profiling import table
 from .runtime.program import native_program
 from .runtime.size_classes import PlanCache, SizeClasses
@@ -52,7 +56,7 @@ __all__ = [  # noqa: RUF022
     # Tracing
     "tracing", "placeholder", "before_reshape", "is_argument_view",
     # Constants
-    "Weight", "constant", "is_known", "known", "NotKnownError",
+    "Weights", "weight", "constant", "is_known", "known", "NotKnownError",
     # Sizes, which may be symbols
     "sizes_in", "is_listed", "from_sizes", "arange", "broadcast_shapes", "shape_of", "deferred", "specialised",
     # Operations that have no public form
@@ -62,7 +66,9 @@ __all__ = [  # noqa: RUF022
     "compile_pure", "compile_into", "TorchPlan", "PlanCache", "SizeClasses", "Spec", "forks_postponed",
     # Profiles and reports
     "is_profiling", "step_recorder", "table",
-    # The machine and the kernel cache
+    # Plain data, and the disk cache
+    "with_holes", "fill", "encode", "digest", "remember", "recall",
+    # The machine and the cache
     "find_device", "describe_machine", "compile_for", "cache_state", "clear_cache",
 ]  # fmt: skip
 
@@ -109,15 +115,9 @@ def _current_trace() -> Trace:
     return trace
 
 
-class Weight:
-    """An array that nobody will edit. It is not copied, and all traces share it and its packed forms."""
-
-    def __init__(self, array: Host) -> None:
-        self._node = apply(Constant(array))
-
-    def traced(self, beside: Traced | None = None) -> Traced:
-        """As an array of the same trace as `beside`, or of the running one."""
-        return Traced(_current_trace() if beside is None else beside.trace, self._node)
+def weight(weights: Weights, array: Host, beside: Traced | None = None) -> Traced:
+    """One of the weights, as an array of the same trace as `beside`, or of the running one."""
+    return Traced(_current_trace() if beside is None else beside.trace, weights.node(array))
 
 
 def constant(value: Any, dtype: Any = None) -> Array:
@@ -223,13 +223,14 @@ def checked_window(shape: Shape, padding: Sequence[Any], odd_first: bool, **name
 
 
 def compile_pure(
-    fn: Callable[..., Any], varying: Sequence[Collection[int]] = (), store: Any = None
+    fn: Callable[..., Any], weights: Weights, name: object, varying: Sequence[Collection[int]] = ()
 ) -> Compiled:
     """`stridewise.compile`, for a function that takes symbols as sizes and closes over nothing that changes.
 
-    `varying` has each array's axes that are expected to vary.
+    Its plans are stored, so the weights and the repr of `name` must determine it. `varying` has each array's
+    axes that are expected to vary.
     """
-    return Compiled(fn, tune=False, reference=False, pure=Pure(varying, store))
+    return Compiled(fn, tune=False, reference=False, pure=Pure(varying, weights, name))
 
 
 def compile_into(fn: Callable[..., Sequence[Any]], arguments: Sequence[Host], results: Sequence[Host]) -> Run:
@@ -293,7 +294,20 @@ def step_recorder(name: str, shape: Shape, library: str) -> Callable[[float, flo
     return lambda start, end: record(0, start, end)
 
 
-# The machine and the kernel cache. Only the command uses the CPU back end and the cache, so they load late.
+# Plain data (`ir/nested.py`), and the disk cache
+
+
+def remember(key: object, tree: Any) -> None:
+    cache.write(cache.plan_key("model", key), encode(tree), cache.PLAN)
+
+
+def recall(key: object) -> Any:
+    """What this package, in any process, has remembered under a key with that repr, or None."""
+    data = cache.read(cache.plan_key("model", key), cache.PLAN)
+    return data and decode(data)
+
+
+# The machine and the cache. Only the command uses the CPU back end and the tuning records, so they load late.
 
 
 def find_device(device: str) -> str | None:
@@ -333,15 +347,13 @@ class CacheState(NamedTuple):
 
 
 def cache_state() -> CacheState:
-    from .backends import cache
     from .runtime import records
 
     return CacheState(str(cache.folder()), *cache.usage(), records.count(), *cache.counts())
 
 
 def clear_cache() -> int:
-    """Removes the compiled kernels and the tuning records, and returns how many files that was."""
-    from .backends import cache
+    """Removes the kernels, the plans and the tuning records, and returns how many files that was."""
     from .runtime import records
 
     return cache.clear() + records.clear()

@@ -1,7 +1,7 @@
-"""The disk cache of every back end's compiled kernels. It is disposable: an entry in doubt is compiled again.
+"""The disk cache of every back end's kernels, and of plans. It is disposable: an entry in doubt is made again.
 
-A back end makes a `key`, tries to `read` it, and on a miss compiles and calls `write`. Neither ever fails.
-An *entry* is a file that holds a SHA-256 digest of its key and its code, and then that code. It is written as
+A caller makes a `key`, tries to `read` it, and on a miss does the work and calls `write`. Neither ever fails.
+An *entry* is a file that holds a SHA-256 digest of its key and its data, and then that data. It is written as
 a temporary file and renamed, so readers see all of it or none, and processes need no lock between them.
 """
 
@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from .._version import __version__
 
-# A network's kernels take under 1 MB, so this holds a hundred or more. The least recently used go first.
+# A network's kernels and plans take 1 or 2 MB, so this holds dozens. The least recently used go first.
 MOST_BYTES = 128 << 20
 # The folder is measured at a process's first write, and again whenever it has added this share of the limit.
 # Each measurement evicts enough entries to leave that much free.
@@ -29,7 +29,10 @@ _BLOCK_BYTES = 4096
 # A temporary file of this age was left by a process that died.
 _STALE_SECONDS = 3600
 
-_ENTRY, _TEMPORARY = ".kernel", ".kernel-draft"
+KERNEL, PLAN = _ENTRIES = ".kernel", ".plan"
+_TEMPORARY = ".kernel-draft"
+# The layers whose files can shape a kernel: this one and all below it. Those above only fill in its key.
+_KERNEL_LAYERS = "lang", "ir", "primitives", "backends"
 _DIGEST_BYTES = 32
 
 
@@ -44,7 +47,7 @@ class _File(NamedTuple):
     path: str
 
 
-_compiled = _loaded = 0
+_writes, _hits = dict.fromkeys(_ENTRIES, 0), dict.fromkeys(_ENTRIES, 0)
 _room: dict[Path, float] = {}  # Bytes that this process may add to a folder before it measures it again.
 _warned: dict[Path, str] = {}
 
@@ -55,30 +58,33 @@ def key(name: str, *details: object) -> str:
     return f"{name}_{digest.hexdigest()[:32]}"
 
 
-def read(key: str) -> bytes | None:
-    global _loaded
-    path = folder() / (key + _ENTRY)
+def plan_key(name: str, *details: object) -> str:
+    """`key`, for what any file of the package may have shaped."""
+    return key(name, _source_digest(of_kernels=False), *details)
+
+
+def read(key: str, suffix: str = KERNEL) -> bytes | None:
+    path = folder() / (key + suffix)
     try:
         if not _is_private(path.parent.stat()):
             return None
         with open(path, "rb") as file:
             if not _is_private(status := os.fstat(file.fileno())):
                 return None
-            digest, code = file.read(_DIGEST_BYTES), file.read()
+            digest, data = file.read(_DIGEST_BYTES), file.read()
     except OSError:
         return None
-    if digest != _digest(key, code):
+    if digest != _digest(key, data):
         return None
     if status.st_mtime < time.time() - _STALE_SECONDS:
         with contextlib.suppress(OSError):
             os.utime(path)
-    _loaded += 1
-    return code
+    _hits[suffix] += 1
+    return data
 
 
-def write(key: str, code: bytes) -> None:
-    global _compiled
-    _compiled += 1
+def write(key: str, data: bytes, suffix: str = KERNEL) -> None:
+    _writes[suffix] += 1
     directory = folder()
     tag = os.urandom(8).hex()  # Process ids repeat between containers.
     temporary = directory / f"{key}.{tag}{_TEMPORARY}"
@@ -86,11 +92,11 @@ def write(key: str, code: bytes) -> None:
         directory.mkdir(mode=0o755, parents=True, exist_ok=True)
         if not _is_private(directory.stat()):
             raise PermissionError("other users can write there, and it would hold machine code")
-        _make_room(directory, _on_disk(_DIGEST_BYTES + len(code)))
+        _make_room(directory, _on_disk(_DIGEST_BYTES + len(data)))
         try:
             with open(temporary, "xb", opener=functools.partial(os.open, mode=0o644)) as file:
-                file.write(_digest(key, code) + code)
-            _publish(temporary, directory / (key + _ENTRY))
+                file.write(_digest(key, data) + data)
+            _publish(temporary, directory / (key + suffix))
         finally:
             temporary.unlink(missing_ok=True)
     except OSError as error:
@@ -99,7 +105,7 @@ def write(key: str, code: bytes) -> None:
 
 def counts() -> Counts:
     """How many kernels this process has compiled, and how many it has loaded from the disk."""
-    return Counts(_compiled, _loaded)
+    return Counts(_writes[KERNEL], _hits[KERNEL])
 
 
 def folder() -> Path:
@@ -110,13 +116,13 @@ def folder() -> Path:
 
 def usage() -> tuple[int, int]:
     """The number of entries, and their bytes."""
-    entries = _files(folder(), _ENTRY)
+    entries = _files(folder(), *_ENTRIES)
     return len(entries), sum(entry.size for entry in entries)
 
 
 def clear() -> int:
     """Removes entries and temporary files, and nothing else in the folder. Returns how many there were."""
-    files = _files(folder(), _ENTRY, _TEMPORARY)
+    files = _files(folder(), *_ENTRIES, _TEMPORARY)
     for file in files:
         Path(file.path).unlink(missing_ok=True)
     return len(files)
@@ -134,19 +140,25 @@ def _default_folder() -> Path:
 
 
 @functools.cache
-def _source_digest() -> str:
+def _source_digest(of_kernels: bool = True) -> str:
     """Of the version and the source files. A frozen application has no such files, so only its version."""
-    return hashlib.sha256(b"".join([__version__.encode(), *map(Path.read_bytes, sources())])).hexdigest()
+    texts = map(Path.read_bytes, sources(of_kernels))
+    return hashlib.sha256(b"".join([__version__.encode(), *texts])).hexdigest()
 
 
-def sources() -> list[Path]:
-    """The files that can shape a kernel: this layer and all below it. Those above only fill in its key."""
-    layers = [Path(__file__).parents[1] / name for name in ("lang", "ir", "primitives", "backends")]
-    return [path for layer in layers for path in sorted(layer.rglob("*.py")) or sorted(layer.rglob("*.pyc"))]
+def sources(of_kernels: bool = True) -> list[Path]:
+    """The files that can shape a kernel, or else all the others."""
+    package, found = os.path.dirname(os.path.dirname(__file__)), []
+    for directory, folders, names in os.walk(package):
+        folders[:] = set(folders) - {"__pycache__"}
+        layer = directory[len(package) + 1 :].partition(os.sep)[0]
+        if (layer in _KERNEL_LAYERS) == of_kernels:
+            found += [os.path.join(directory, name) for name in names if name.endswith((".py", ".pyc"))]
+    return list(map(Path, sorted(found)))
 
 
-def _digest(key: str, code: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + code).digest()
+def _digest(key: str, data: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + data).digest()
 
 
 def _user() -> int | None:
@@ -171,7 +183,7 @@ def _publish(temporary: Path, entry: Path) -> None:
 def _make_room(directory: Path, size: int) -> None:
     if _room.get(directory, 0) < size:
         _room[directory] = max(_SLACK * MOST_BYTES, size)
-        entries = sorted(_files(directory, _ENTRY))
+        entries = sorted(_files(directory, *_ENTRIES))
         excess = sum(_on_disk(entry.size) for entry in entries) + _room[directory] - MOST_BYTES
         evicted = [file for file in _files(directory, _TEMPORARY) if file.used < time.time() - _STALE_SECONDS]
         for entry in entries:

@@ -11,6 +11,8 @@ _MODEL = "an architecture's name in timm, such as efficientnet_b0; 'stridewise i
 _WEIGHTS = "a safetensors file, a folder, a Hugging Face repository id, or 'random'"
 _DEVICE = "where to run: cpu, opencl, cuda or hip; 'stridewise info' says which work (default: cpu)"
 
+NamedRanges = tuple[str, tuple[range, ...]]  # An input, and the lengths that each of its axes may have.
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -49,13 +51,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     command("info", "print the version, the CPU, the threads, the devices, the cache and the models")
 
-    cache = command("cache", "show, clear or fill the cache of compiled kernels and tuning records")
+    cache = command("cache", "show, clear or fill the cache of kernels, plans and tuning records")
     actions = cache.add_subparsers(dest="action", metavar="ACTION")
-    actions.add_parser("clear", help="remove every compiled kernel and tuning record")
-    option = actions.add_parser("warm", help="compile a model's kernels ahead of time").add_argument
+    actions.add_parser("clear", help="remove every kernel, plan and tuning record")
+    option = actions.add_parser("warm", help="plan a model and compile it ahead of time").add_argument
     option("name", metavar="MODEL", help=f"an .onnx file, or {_MODEL}")
     option("--weights", metavar="W", default="random", help=f"{_WEIGHTS} (default: random)")
-    _add_shapes(option)
+    _add_shapes(option, _lengths, "; a length may be a range, FIRST:LAST or FIRST:LAST:STEP")
     option("--isa", dest="target", metavar="NAME", help="avx512, avx2, neon or generic (default: this CPU's)")
 
     options = parser.parse_args(argv)
@@ -76,18 +78,21 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _sizes(text: str) -> tuple[int, ...]:
-    return tuple(map(_positive, text.split(","))) if text else ()
+def _lengths(text: str) -> range:
+    first, *others = map(_positive, text.split(":", 2))
+    last, step = [*(others or [first]), 1][:2]
+    if last < first:
+        raise argparse.ArgumentTypeError(f"the range {text!r} ends before it starts")
+    return range(first, last + 1, step)
 
 
-def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, sizes = text.rpartition("=")
-    return name, _sizes(sizes)
+def _add_shapes(
+    option: Callable[..., object], length: Callable[[str], object] = _positive, more: str = ""
+) -> None:
+    def shape(text: str) -> tuple[str, tuple[object, ...]]:
+        name, _, lengths = text.rpartition("=")
+        return name, tuple(map(length, lengths.split(","))) if lengths else ()
 
-
-def _add_shapes(option: Callable[..., object]) -> None:
-    meaning = "of the first input, or of the named one (default: one sample, at the model's size)"
+    meaning = f"of the first input, or of the named one{more} (default: one sample, at the model's size)"
     form = "[NAME=]N,C,H,W"
-    option(
-        "--shape", dest="shapes", type=_named_shape, action="append", default=[], metavar=form, help=meaning
-    )
+    option("--shape", dest="shapes", type=shape, action="append", default=[], metavar=form, help=meaning)

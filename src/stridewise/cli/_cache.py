@@ -1,4 +1,4 @@
-"""`stridewise cache`: the compiled kernels and the tuning records on disk."""
+"""`stridewise cache`: the kernels, the plans and the tuning records on disk."""
 
 from typing import Any
 

@@ -10,21 +10,28 @@ from stridewise.onnx import Session
 NamedShape = tuple[str, tuple[int, ...]]  # The name may be empty, for a model's first input.
 
 
+def input_shapes(session: Session, shapes: Sequence[NamedShape]) -> dict[str, tuple[int, ...]]:
+    """Inputs that are not given take the lengths that others give to their axes' names, or 1 for a first axis."""
+    ports = {port.name: [None, None] if port.shape is None else port.shape for port in session.get_inputs()}
+    given = {name or next(iter(ports), ""): shape for name, shape in shapes}
+    if unknown := [name for name in given if name not in ports]:
+        raise ValueError(f"the model has no input {unknown[0]!r}: it takes {list(ports)}")
+    named = {axis: n for name in given for axis, n in zip(ports[name], given[name]) if isinstance(axis, str)}
+    for name in [name for name in ports if name not in given]:
+        lengths = [named.get(axis, axis) if isinstance(axis, str) else axis for axis in ports[name]]
+        if not all(isinstance(length, int) for length in lengths[1:]):
+            raise ValueError(f"input {name!r} has the open shape {ports[name]}: pass --shape {name}=N,...")
+        given[name] = tuple(n if isinstance(n, int) else 1 for n in lengths)
+    return given
+
+
 def random_inputs(session: Session, shapes: Sequence[NamedShape]) -> dict[str, np.ndarray]:
-    """Floats are noise. Integers may be indices, so they are zeros. An open first axis has one element."""
-    ports, rng, inputs = session.get_inputs(), np.random.default_rng(0), {}
-    names = [port.name for port in ports]
-    given = {name or next(iter(names), ""): shape for name, shape in shapes}
-    if unknown := [name for name in given if name not in names]:
-        raise ValueError(f"the model has no input {unknown[0]!r}: it takes {names}")
-    for port in ports:
-        name, declared = port.name, [None, None] if port.shape is None else port.shape
-        if name not in given and not all(isinstance(length, int) for length in declared[1:]):
-            raise ValueError(f"input {name!r} has the open shape {port.shape}: pass --shape {name}=N,...")
-        shape = given.get(name) or tuple(n if isinstance(n, int) else 1 for n in declared)
-        assert port.dtype is not None, "only an output may have no type"
-        values = rng.standard_normal(shape, np.float32) if is_float(port.dtype) else np.zeros(shape, bool)
-        inputs[name] = np.asarray(values, port.dtype)
+    """Floats are noise. Integers may be indices, so they are zeros."""
+    given, rng, inputs = input_shapes(session, shapes), np.random.default_rng(0), {}
+    for name, _, dtype in session.get_inputs():
+        assert dtype is not None, "only an output may have no type"
+        values = rng.standard_normal(given[name], np.float32) if is_float(dtype) else np.zeros(given[name])
+        inputs[name] = np.asarray(values, dtype)
     return inputs
 
 

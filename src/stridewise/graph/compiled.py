@@ -12,12 +12,13 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
 from ..autodiff.forward_backward import Planner
 from ..autodiff.stages import Stages
+from ..backends import forks
 from ..errors import DTypeError, TracingError
 from ..interop.arrays import as_argument, is_plain, kind_of
 from ..interop.kind import ArrayKind, wrap_result
@@ -32,6 +33,9 @@ from ..trace.tracing import Trace, Traced
 from .gradients import Gradient
 from .retracing import History, TracedCall
 from .wrapper import Wrapper
+
+if TYPE_CHECKING:
+    from ..runtime.plan_store import Weights
 
 _STATIC = (int, str, type(None), np.integer, np.bool_, np.dtype, type, types.FunctionType, Gradient)
 
@@ -118,7 +122,15 @@ class Pure(NamedTuple):
     """A front end's promise that its function closes over nothing that can change, and takes symbols as sizes."""
 
     varying: Sequence[Collection[int]] = ()  # For each array, the axes that are expected to vary.
-    store: Store | None = None
+    weights: Weights | None = None  # If it has some, its plans are stored,
+    name: object = None  # under these weights and this name's repr.
+
+    def store(self) -> Store | None:
+        if self.weights is None:
+            return None
+        with forks.postponed:
+            from ..runtime.plan_store import PlanStore
+        return PlanStore(self.name, self.weights, lambda entry: entry.program.load())
 
 
 class Explanation(str):
@@ -155,7 +167,7 @@ class Compiled(Wrapper):
         self._tune, self._reference, self._pure = tune, reference, pure
         self._history = History(getattr(fn, "__name__", "the function"), pure is not None)
         self._bound: dict[int, Compiled] = {}
-        self._entries, self._classes = PlanCache[_Entry](), SizeClasses[_Entry](pure and pure.store)
+        self._entries, self._classes = PlanCache[_Entry](), SizeClasses[_Entry](pure and pure.store())
         self._seen: defaultdict[str, set[Any]] | None = defaultdict(set)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:

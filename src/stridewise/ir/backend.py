@@ -62,6 +62,9 @@ class Backend(Protocol):
     def identity(self) -> str:
         """Differs between devices on which different algorithms may be the fastest."""
 
+    def target(self) -> object:
+        """All that its plans depend on. A stored plan serves any device with an equal one."""
+
     def algorithms(self, node: Node) -> list[str]:
         """The names of those that can run a convolution or one of its gradients. The last is "reference"."""
 

@@ -12,7 +12,7 @@ import numpy as np
 
 import stridewise as sw
 from stridewise import DeviceError, DTypeError, ShapeError, _pickles
-from stridewise.frontend import Array, Weight, compile_pure, place_of, shape_of
+from stridewise.frontend import Array, Weights, compile_pure, place_of, shape_of, weight
 from stridewise.models._catalog import Architecture, find
 from stridewise.models._errors import WeightsError
 from stridewise.models._images import ImageSource
@@ -36,10 +36,10 @@ class Model:
         device: str = "cpu",
     ) -> None:
         num_classes = slots[architecture.head_keys[0]].shape[0]
-        weights = {key: Weight(array) for key, array in arrays.items()}
+        weights = Weights([arrays[key] for key in slots])
 
         def forward(images: Array) -> Array:  # Holds no `self`, so that dropping a model frees it at once.
-            net = Layers(lambda key, _: weights[key].traced(images))
+            net = Layers(lambda key, _: weight(weights, arrays[key], images))
             return architecture.logits(net, images, num_classes)
 
         self.name = architecture.name
@@ -51,7 +51,7 @@ class Model:
         self._arrays = arrays
         self._preprocessing = preprocessing
         self._labels = labels
-        self._compiled = compile_pure(forward)
+        self._compiled = compile_pure(forward, weights, architecture.name)
 
     def __repr__(self) -> str:
         place = f", on {self.device}" * (self.device != "cpu")

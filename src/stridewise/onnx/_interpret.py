@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stridewise import ShapeError
-from stridewise.frontend import Array, Weight, constant
+from stridewise.frontend import Array, Weights, constant, weight
 from stridewise.onnx._errors import ModelError
 from stridewise.onnx._graph import Graph, Node, type_name
 from stridewise.onnx._limits import check_size
@@ -17,10 +17,8 @@ from stridewise.onnx._operators import OPERATORS
 
 
 class Interpreter:
-    """Holds the one `Weight` of each of a model's arrays, which every trace shares and none copies."""
-
-    def __init__(self) -> None:
-        self._weights: dict[int, Weight] = {}
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
 
     def run(self, graph: Graph, given: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         return self._follow(graph, ChainMap(self._constants(graph) | dict(given)), outputs)
@@ -47,11 +45,7 @@ class Interpreter:
         return self._weight(value) if isinstance(value, np.ndarray) else value
 
     def _weight(self, array: np.ndarray) -> Array:
-        if not array.ndim:
-            return constant(array)
-        if id(array) not in self._weights:  # Of two threads that get here, the first one's stays.
-            self._weights.setdefault(id(array), Weight(array))
-        return self._weights[id(array)].traced()
+        return weight(self._weights, array) if array.ndim else constant(array)
 
 
 def _apply(node: Node, inputs: list[Array], attributes: dict[str, Any]) -> dict[str, Array]:

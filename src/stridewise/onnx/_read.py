@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, defs
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, defs
 
 from stridewise.onnx._errors import ModelError
 from stridewise.onnx._graph import Graph, Model, Node, Port, TypeRule, connect
@@ -16,34 +17,29 @@ from stridewise.onnx._limits import check_size, limited_to
 from stridewise.onnx._survey import DOMAINS, check_support, plain_value, text
 from stridewise.onnx._tensors import dtype_of, read_tensor
 
-_LARGEST_FILE = 1 << 31  # Protobuf's own limit. Larger models keep their weights in external data.
 _OPTION = defs.OpSchema.FormalParameterOption
 
 
-def read_model(source: Path | bytes, size_limit: int) -> Model:
-    path = source if isinstance(source, Path) else None
-    proto, opset = _parse(source)
+def read_model(data: bytes, path: Path | None, size_limit: int) -> tuple[Model, list[np.ndarray] | None]:
+    """Also gives its arrays in the order of the file, unless some lie outside that."""
+    proto, opset = _parse(data, repr(str(path)) if path else "the data")
+    reader = _Reader(opset, path)
     check_support(proto.graph, opset)
     with limited_to(size_limit):
-        graph = _Reader(opset, path).graph(proto.graph)
+        graph = reader.graph(proto.graph)
         inputs = {port.name: port for port in map(_port, proto.graph.input)}
         outputs = list(map(_port, proto.graph.output))
     if untyped := [name for name, port in inputs.items() if port.dtype is None]:
         raise ModelError(f"the graph's input {untyped[0]!r} has no type")
     if undefined := [name for name in graph.free_names if name not in inputs]:
         raise ModelError(f"the graph reads {undefined[0]!r}, which no node, input or initializer defines")
-    return Model(graph, inputs, outputs, size_limit)
+    return Model(graph, inputs, outputs, size_limit), None if reader.is_external else reader.arrays
 
 
-def _parse(source: Path | bytes) -> tuple[ModelProto, int]:
-    what, proto = repr(str(source)) if isinstance(source, Path) else "the data", ModelProto()
-    size = source.stat().st_size if isinstance(source, Path) else len(source)
-    if size >= _LARGEST_FILE:
-        raise ModelError(f"{what} has {size:,} bytes, and an ONNX file has under 2 GiB")
-    if isinstance(source, Path) and not source.is_file():
-        raise ModelError(f"{what} is not a file")
+def _parse(data: bytes, what: str) -> tuple[ModelProto, int]:
+    proto = ModelProto()
     try:
-        proto.ParseFromString(source.read_bytes() if isinstance(source, Path) else source)
+        proto.ParseFromString(data)
     except (DecodeError, UnicodeDecodeError):
         raise ModelError(f"{what} is truncated, damaged or not an ONNX model") from None
     opsets = [entry.version for entry in proto.opset_import if entry.domain in DOMAINS]
@@ -65,15 +61,23 @@ def _port(proto: ValueInfoProto) -> Port:
     return Port(name, shape if tensor.HasField("shape") else None, dtype)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Reader:
     opset: int
     path: Path | None
+    arrays: list[np.ndarray] = field(default_factory=list)
+    is_external: bool = False
+
+    def tensor(self, proto: TensorProto) -> np.ndarray:
+        self.arrays.append(read_tensor(proto, self.path))
+        self.is_external |= proto.data_location == TensorProto.EXTERNAL
+        return self.arrays[-1]
 
     def graph(self, proto: GraphProto) -> Graph:
-        constants = {text(tensor.name): read_tensor(tensor, self.path) for tensor in proto.initializer}
+        nodes = list(map(self.node, proto.node))
+        constants = {text(tensor.name): self.tensor(tensor) for tensor in proto.initializer}
         inputs, outputs = ([text(port.name) for port in ports] for ports in (proto.input, proto.output))
-        return connect(list(map(self.node, proto.node)), constants, set(inputs), outputs)
+        return connect(nodes, constants, set(inputs), outputs)
 
     def node(self, proto: NodeProto) -> Node:
         schema = defs.get_schema(proto.op_type, self.opset)
@@ -88,7 +92,7 @@ class _Reader:
 
     def attribute(self, proto: AttributeProto) -> Any:
         if proto.type == AttributeProto.TENSOR:
-            return read_tensor(proto.t, self.path)
+            return self.tensor(proto.t)
         if proto.type == AttributeProto.GRAPH:
             return self.graph(proto.g)
         if proto.name == "to":

@@ -12,17 +12,16 @@ import numpy as np
 
 import stridewise as sw
 from stridewise import _pickles, frontend
-from stridewise.frontend import Array, NotKnownError, PlanCache, compile_pure, constant
+from stridewise.frontend import Array, NotKnownError, PlanCache, Weights, compile_pure, constant
 from stridewise.onnx._errors import ModelError, UnsupportedError
 from stridewise.onnx._feed import checked_feed
 from stridewise.onnx._graph import Model, Port, as_plain_data, from_plain_data, open_axes, type_name
-from stridewise.onnx._interpret import Interpreter
 from stridewise.onnx._limits import DEFAULT_SIZE_LIMIT, limited_to
+from stridewise.onnx._open import open_model, weights_of
 
 # The most elements of an input whose values decide shapes. Each new value is traced anew, and what follows
 # from it is computed by NumPy, which is right for a list of sizes and wrong for an image.
 _LARGEST_STATIC_INPUT = 64
-_OLDEST_ONNX = "1.19"  # Earlier releases hand out the bits of a bfloat16 tensor as integers.
 
 
 def load(
@@ -41,25 +40,8 @@ def load(
     if isinstance(size_limit, bool) or not isinstance(size_limit, int) or size_limit < 1:
         raise ValueError(f"size_limit must be a positive number of bytes, not {size_limit!r}")
     frontend.find_device(device)  # Raises if it is missing, before the file is read.
-    with frontend.forks_postponed:
-        _check_onnx()
-        from stridewise.onnx._read import read_model
     source = Path(model) if isinstance(model, str | os.PathLike) else bytes(model)
-    return Session(read_model(source, size_limit), device)
-
-
-def _check_onnx() -> None:
-    remedy = 'run pip install ".[onnx]" in a clone of Stridewise'
-    try:
-        import onnx
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(f"reading ONNX models needs onnx: {remedy}", name=error.name) from error
-    if np.lib.NumpyVersion(onnx.__version__) < f"{_OLDEST_ONNX}.0rc1":
-        raise ImportError(
-            f"reading ONNX models needs onnx {_OLDEST_ONNX} or later, and {onnx.__version__} is installed: "
-            f"{remedy}",
-            name="onnx",
-        )
+    return Session(*open_model(source, size_limit), device)
 
 
 class _StaticInputsError(Exception):
@@ -69,10 +51,9 @@ class _StaticInputsError(Exception):
 class Session:
     """A model that is ready to run. `load` makes one. Threads may share it, and it pickles."""
 
-    def __init__(self, model: Model, device: str) -> None:
-        self._model, self._device = model, device
+    def __init__(self, model: Model, weights: Weights, device: str) -> None:
+        self._model, self._weights, self._device = model, weights, device
         self._output_names = tuple(port.name for port in model.outputs)
-        self._interpreter = Interpreter()
         self._functions = PlanCache[Any]()
         self._static: frozenset[str] = frozenset()  # The inputs that were found to decide shapes.
 
@@ -128,17 +109,18 @@ class Session:
         key = (
             outputs,
             tuple(inputs),
-            *((name, array.shape, array.tobytes()) for name, array in static.items()),
+            *((name, array.shape, array.dtype, array.tobytes()) for name, array in static.items()),
         )
         if (function := self._functions.get(key)) is None:
-            traced = functools.partial(_trace, self._model, self._interpreter, outputs, static)
+            traced = functools.partial(_trace, self._model, self._weights, outputs, static)
             varying = [open_axes(self._model.inputs[name], len(x.shape)) for name, x in inputs.items()]
-            function = self._functions.keep(key, compile_pure(traced, varying))
+            function = self._functions.keep(key, compile_pure(traced, self._weights, key, varying))
         return function
 
 
 def restored(model: Any, device: str) -> Session:
-    return Session(from_plain_data(model), device)
+    model = from_plain_data(model)
+    return Session(model, weights_of(model), device)
 
 
 def _copy(port: Port) -> Port:
@@ -147,15 +129,17 @@ def _copy(port: Port) -> Port:
 
 def _trace(
     model: Model,
-    interpreter: Interpreter,
+    weights: Weights,
     outputs: tuple[str, ...],
     static: dict[str, np.ndarray],
     inputs: dict[str, Array],
 ) -> list[Array]:
+    with frontend.forks_postponed:  # A process that finds its plans stored needs no operator.
+        from stridewise.onnx._interpret import Interpreter
     given = inputs | {name: constant(array) for name, array in static.items()}
     try:
         with limited_to(model.size_limit):
-            results = interpreter.run(model.graph, given, outputs)
+            results = Interpreter(weights).run(model.graph, given, outputs)
     except NotKnownError as error:
         needed = error.needed(inputs)
         if large := [name for name in needed if inputs[name].size > _LARGEST_STATIC_INPUT]:

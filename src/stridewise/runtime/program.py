@@ -17,7 +17,7 @@ from ..ir.devices import Device, DeviceArray, on_host
 from ..ir.memory import aligned_bytes
 from ..ir.node import Argument, Host, Node, Spec, apply, walk_variables
 from ..ir.symbolic import less
-from ..passes.fold_constants import evaluate
+from ..passes.fold_constants import evaluate, fold
 from . import profiling, recycling
 from .size_classes import PlanCache, SizeClasses
 
@@ -106,8 +106,7 @@ class NativeProgram(Program):
     specs: Sequence[Spec]
     device: Device | None
     linked: Any
-    constants: tuple[Host, ...]
-    folded: tuple[Node, ...]  # Holding the constant nodes lets the next plan find them folded and packed.
+    constants: tuple[Node | Host, ...]  # A node's value lasts as long as it does, so all plans share that.
     summary: profiling.Summary
 
     def __post_init__(self) -> None:
@@ -116,7 +115,11 @@ class NativeProgram(Program):
         self._steps: list[profiling.StepSummary] = []
 
     def load(self) -> Executable:
-        self._executable = backend_of(self.device).load(self.linked, self.constants)
+        backend, started = backend_of(self.device), time.perf_counter()
+        before, folded = backend.kernel_counts(), iter(fold([x for x in self.constants if type(x) is Node]))
+        constants = [next(folded) if isinstance(x, Node) else x for x in self.constants]
+        self._executable = backend.load(self.linked, constants)
+        profiling.record_compile(started, 0, before, backend.kernel_counts())
         return self._executable
 
     @property
@@ -152,9 +155,10 @@ def native_program(
     backend, (make_plan, choose) = backend_of(device), _planning()
     before, chooser = backend.kernel_counts(), functools.partial(choose, backend, tune)
     plan, nodes = make_plan(outputs, specs, arguments, backend, chooser, workspace)
-    linked, folded = backend.link(plan), tuple(node for node in nodes if node.is_constant)
+    linked = backend.link(plan)
+    constants = tuple(node if node.is_constant else table for node, table in zip(nodes, plan.constants))
     profiling.record_compile(started, 1, before, backend.kernel_counts())
-    return NativeProgram(plan.results, device, linked, plan.constants, folded, profiling.Summary.of(plan))
+    return NativeProgram(plan.results, device, linked, constants, profiling.Summary.of(plan))
 
 
 def _planning() -> tuple[Any, Any]:

@@ -78,6 +78,8 @@ class SizeClass(NamedTuple):
 class Store(Protocol):
     """Classes that outlive the process."""
 
+    def classes(self, kind: Hashable) -> Iterator[SizeClass]: ...
+
     def find(self, kind: Hashable, sizes: Sizes) -> tuple[SizeClass, Any] | None: ...
 
     def add(self, kind: Hashable, new: SizeClass) -> None: ...
@@ -89,6 +91,9 @@ class _Kind:
         self.first_sizes = sizes
         self.varying: set[int] = set()
         self.read: set[int] = set()  # By the user's code, so that a symbol would only slow planning down.
+
+    def notice(self, earlier: Sequence[int | None], sizes: Sizes) -> None:
+        self.varying.update(i for i, size in enumerate(sizes) if size != earlier[i])
 
     def use(self, used: SizeClass) -> None:
         self.classes = [used, *(other for other in self.classes if other is not used)][:_MOST_CLASSES]
@@ -129,7 +134,8 @@ class SizeClasses(Generic[T]):
     ) -> T:
         """`plan(sizes)`, which is called only if no earlier plan serves them."""
         calls = self._kinds.get(kind) or self._kinds.keep(kind, _Kind(sizes))
-        calls.varying.update(varying, (i for i, size in enumerate(sizes) if size != calls.first_sizes[i]))
+        calls.varying.update(varying)
+        calls.notice(calls.first_sizes, sizes)
         for known in calls.classes:
             if found := known.at(sizes):
                 calls.use(known)
@@ -137,6 +143,8 @@ class SizeClasses(Generic[T]):
         if self._store and (stored := self._store.find(kind, sizes)):
             calls.use(stored[0])
             return stored[1]  # type: ignore[no-any-return]
+        for other in self._store.classes(kind) if self._store else ():
+            calls.notice(other.fixed, sizes)
         new = _planned(calls, sizes, plan)
         calls.use(new)
         if self._store:

@@ -44,6 +44,9 @@ class CpuBackend:
     def identity(self) -> str:
         return f"cpu {isa.host_cpu()} {isa.current().name}"
 
+    def target(self) -> object:
+        return isa.TRIPLE, isa.portable(isa.current())
+
     def algorithms(self, node: Node) -> list[str]:
         assert isinstance(node.primitive, Convolution)
         return conv.names(node.primitive)

@@ -42,6 +42,9 @@ class GpuBackend:
     def identity(self) -> str:
         return f"{self._driver.dialect.name} {self._device.name}"
 
+    def target(self) -> object:
+        return self._driver.dialect.name, self._device
+
     def algorithms(self, node: Node) -> list[str]:
         return ["direct", "matmul", *(x.name for x in self._driver.libraries if x.lower(node)), "reference"]
 

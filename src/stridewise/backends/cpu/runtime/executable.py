@@ -28,11 +28,13 @@ _GROWTH = 4
 _RUN = jit.Request("run", (), scheduler.run)
 RUNTIME = _RUN, pool.SERVE, pool.WAKE
 
+Target = str | int | Host  # A kernel's name, a constant's number, or a table.
+
 
 class Linked(NamedTuple):
     words: Host
     relocations: Host  # Rows of a word's position, and the target whose address it lacks. -1 is the words.
-    targets: tuple[str | Host, ...]  # Kernels by name, constants and tables.
+    targets: tuple[Target, ...]
     microseconds: Host  # A guess for each step.
     library_calls: dict[int, LibraryCall]  # By step.
     errors: dict[int, Callable[[int], Exception]]
@@ -62,7 +64,8 @@ class CpuExecutable:
         self._linked, self._constants = linked, constants
         self._words = words = linked.words.copy()
         self._address = address_of(words)
-        addresses = [jit.address(x) if type(x) is str else _data_of(x) for x in (*linked.targets, words)]
+        targets = [constants[x] if type(x) is int else x for x in (*linked.targets, words)]
+        addresses = [jit.address(x) if type(x) is str else _data_of(x) for x in targets]
         words[linked.relocations[:, 0]] += np.array(addresses, np.int64)[linked.relocations[:, 1]]
         words[PlanWord.ITEMS_AT], words[PlanWord.DATA_AT] = _object_offsets()
         self._scratch_at, self._scratch_bytes = words[PlanWord.SCRATCH_AT : PlanWord.LAUNCHES].tolist()

@@ -9,7 +9,6 @@ import numpy as np
 
 from ....ir.layout import round_up
 from ....ir.memory import CACHE_LINE
-from ....ir.node import Host
 from ....ir.plan import MemRef, Plan, Step, is_light
 from ....ir.symbolic import SymInt, less, maximum
 from ....ir.templates import Words
@@ -17,7 +16,7 @@ from ...shared.arguments import Leaf
 from .. import isa
 from ..launch import FAULT, Launch, LibraryCall
 from . import jit
-from .executable import RUNTIME, Linked, locate
+from .executable import RUNTIME, Linked, Target, locate
 from .scheduler import LaunchWord, PlanWord
 
 # A guess at what one core does in a microsecond. Ten times too hopeful would still hear Ctrl-C in a second.
@@ -67,7 +66,7 @@ class _Words:
     def __init__(self, plan: Plan, buffers_at: int) -> None:
         self.numbers = [0] * (PlanWord.LAUNCHES + len(plan.steps) * LaunchWord.SIZE)
         self.relocations: list[tuple[int, int]] = []
-        self.targets: list[str | Host] = []
+        self.targets: list[Target] = []
         self._plan, self._buffers_at = plan, buffers_at
         self._known: dict[object, int] = {}
 
@@ -102,13 +101,13 @@ class _Words:
             self._add_address(leaf, 0)
         elif leaf.buffer.kind == "constant":
             self.numbers.append(0)
-            self._add_address(self._plan.constants[leaf.buffer.number], leaf.offset)
+            self._add_address(leaf.buffer.number, leaf.offset)
         else:
             self.numbers += locate(leaf, self._plan.arguments, self._buffers_at)
 
-    def _add_address(self, target: str | Host | None, offset: int) -> None:
-        """Of a kernel, an array, or for None the words themselves."""
-        key = target if isinstance(target, str) else id(target)
+    def _add_address(self, target: Target | None, offset: int) -> None:
+        """None stands for the words themselves."""
+        key = target if isinstance(target, (str, int)) else (id(target),)
         if target is not None and self._known.setdefault(key, len(self.targets)) == len(self.targets):
             self.targets.append(target)
         self.relocations.append((len(self.numbers), self._known.get(key, -1)))

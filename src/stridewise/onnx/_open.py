@@ -1,0 +1,119 @@
+"""From a file to a model and its weights, by way of the disk cache.
+
+Importing `onnx` and checking a graph take longer than ONNX Runtime takes to its first result. So a model that
+has been read is remembered under its file's digest: the graph, and where in the file each weight lies.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stridewise import frontend
+from stridewise.frontend import Weights
+from stridewise.onnx._errors import ModelError
+from stridewise.onnx._graph import Model
+
+_LARGEST_FILE = 1 << 31  # Protobuf's own limit. Larger models keep their weights in external data.
+_OLDEST_ONNX = "1.19"  # Earlier releases hand out the bits of a bfloat16 tensor as integers.
+# Integers may be in the file in another form than in memory. A short list of them is remembered as it is.
+_MOST_INTEGERS = 4096
+_ALIGNMENT = 64
+
+
+class _Place(NamedTuple):
+    """Of an array in the file."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def open_model(source: Path | bytes, size_limit: int) -> tuple[Model, Weights]:
+    data = _contents(source)
+    key = f"{frontend.digest([data])} {size_limit}"
+    if remembered := frontend.recall(key):
+        template, places = remembered
+        arrays = _copied(data, places)
+        return frontend.fill(template, arrays), Weights(arrays, key)
+
+    with frontend.forks_postponed:
+        _check_onnx()
+        from stridewise.onnx._read import read_model
+    text = source if isinstance(source, bytes) else data.tobytes()
+    del data
+    model, arrays = read_model(text, source if isinstance(source, Path) else None, size_limit)
+    if arrays is None:
+        return model, weights_of(model)
+    if (places := _places(text, arrays)) is not None:
+        positions = {id(array): position for position, array in enumerate(arrays)}
+        frontend.remember(key, (frontend.with_holes(model, np.ndarray, lambda x: positions[id(x)]), places))
+    return model, Weights(arrays, key)
+
+
+def weights_of(model: Model) -> Weights:
+    """For a model that no one file determines."""
+    arrays: list[np.ndarray] = []
+    frontend.with_holes(model, np.ndarray, arrays.append)
+    outline = frontend.encode((model, [(x.shape, x.dtype) for x in arrays]), arrays)
+    return Weights(arrays, frontend.digest([np.frombuffer(outline, np.uint8), *arrays]))
+
+
+def _contents(source: Path | bytes) -> np.ndarray:
+    what = repr(str(source)) if isinstance(source, Path) else "the data"
+    size = source.stat().st_size if isinstance(source, Path) else len(source)
+    if size >= _LARGEST_FILE:
+        raise ModelError(f"{what} has {size:,} bytes, and an ONNX file has under 2 GiB")
+    if isinstance(source, bytes):
+        return np.frombuffer(source, np.uint8)
+    if not source.is_file():
+        raise ModelError(f"{what} is not a file")
+    return np.fromfile(source, np.uint8)
+
+
+def _places(text: bytes, arrays: list[np.ndarray]) -> list[Any] | None:
+    """Protobuf does not say where it found a field. None if the file does not hold the arrays as memory does."""
+    places: list[Any] = []
+    end = 0
+    for array in arrays:
+        if array.size <= (_MOST_INTEGERS if array.dtype.kind in "biu" else 1):
+            places.append(array)
+        elif (offset := text.find(np.ravel(array).view(np.uint8).data, end)) < 0:
+            return None
+        else:
+            places.append(_Place(offset, array.shape, array.dtype))
+            end = offset + array.nbytes
+    return places
+
+
+def _copied(data: np.ndarray, places: list[Any]) -> list[np.ndarray]:
+    """The arrays are not aligned in the file. One block for them all takes the fewest page faults."""
+    starts = [0, *itertools.accumulate(x.nbytes + -x.nbytes % _ALIGNMENT for x in places)]
+    block, arrays = np.empty(starts[-1], np.uint8), list(places)
+    for position, (place, start) in enumerate(zip(places, starts)):
+        if isinstance(place, _Place):
+            block[start : start + place.nbytes] = data[place.offset : place.offset + place.nbytes]
+            arrays[position] = np.ndarray(place.shape, place.dtype, block, start)
+    return arrays
+
+
+def _check_onnx() -> None:
+    remedy = 'run pip install ".[onnx]" in a clone of Stridewise'
+    try:
+        import onnx
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"reading ONNX models needs onnx: {remedy}", name=error.name) from error
+    if np.lib.NumpyVersion(onnx.__version__) < f"{_OLDEST_ONNX}.0rc1":
+        raise ImportError(
+            f"reading ONNX models needs onnx {_OLDEST_ONNX} or later, and {onnx.__version__} is installed: "
+            f"{remedy}",
+            name="onnx",
+        )

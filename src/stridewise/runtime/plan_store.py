@@ -1,0 +1,116 @@
+"""Plans in the disk cache, so that a new process neither traces a model nor runs the passes.
+
+An entry is one class of sizes, as two lines: its guards and arithmetic, and its template. Those of one kind of
+call are numbered from 0. A plan names its kernels, and holds the graph that packs each constant from the
+model's weights, but not the weights.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..backends import cache
+from ..backends.cpu.runtime import compile_threads, threads
+from ..ir.devices import Device
+from ..ir.nested import leaves, mapped
+from ..ir.node import Constant, Host, Node, apply
+from .encoding import UnencodableError, decode, encode
+from .program import backend_of
+from .size_classes import PlanCache, SizeClass, Sizes
+
+_MOST_CLASSES = 256  # Of one kind.
+_MOST_BYTES = 8 << 20  # A larger plan holds big tables, and would push many kernels out.
+_CHUNK_BYTES = 1 << 20
+
+
+def digest(arrays: Iterable[Host]) -> str:
+    """SHA-256 of their bytes, a chunk at a time so that threads can share the work."""
+    flat = (np.ravel(array).view(np.uint8) for array in arrays)
+    chunks = [x[start : start + _CHUNK_BYTES] for x in flat for start in range(0, len(x), _CHUNK_BYTES)]
+    most = threads.get_num_threads() if sum(map(len, chunks)) > _CHUNK_BYTES else 0
+    digests = compile_threads.side_by_side(lambda chunk: hashlib.sha256(chunk).digest(), chunks, most)
+    return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+class Weights:
+    """A model's arrays, which nobody will edit. They are not copied, and all plans share their packed forms."""
+
+    def __init__(self, arrays: Sequence[Host], fingerprint: str | None = None) -> None:
+        """A `fingerprint` stands for the arrays' values. With none, they are hashed for the first plan."""
+        self._nodes = {id(array): apply(Constant(array)) for array in arrays}
+        self._arrays, self._fingerprint = arrays, fingerprint
+
+    def node(self, array: Host) -> Node:
+        return self._nodes[id(array)]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(map(self.node, self._arrays))
+
+    @property
+    def fingerprint(self) -> str:
+        if self._fingerprint is None:
+            specs = np.frombuffer(repr([node.spec for node in self.nodes]).encode(), np.uint8)
+            self._fingerprint = digest([specs, *self._arrays])
+        return self._fingerprint
+
+
+class PlanStore:
+    """For one function of the weights, which the repr of `name` and this package's source determine.
+
+    `load` readies what was planned, and raises LookupError if one of its kernels has left the cache.
+    """
+
+    def __init__(self, name: object, weights: Weights, load: Callable[[Any], object]) -> None:
+        self._name, self._weights, self._load = name, weights, load
+        self._read = PlanCache[dict[int, tuple[bytes, SizeClass]]]()
+
+    def classes(self, kind: Hashable) -> Iterator[SizeClass]:
+        return (known for _, known in self._entries(kind))
+
+    def find(self, kind: Hashable, sizes: Sizes) -> tuple[SizeClass, Any] | None:
+        for known in self.classes(kind):
+            if found := known.at(sizes):
+                with contextlib.suppress(LookupError):
+                    self._load(found[0])
+                    return known, found[0]
+        return None
+
+    def add(self, kind: Hashable, new: SizeClass) -> None:
+        """If two processes take the same number, one plan is lost, and a later process adds it again."""
+        given = self._given(kind)
+        try:
+            head, template = encode((new.fixed, new.function), given), encode(new.template(), given)
+        except UnencodableError:  # As a plan with a vendor's library, or for PyTorch's autograd.
+            return
+        heads = [head for head, _ in self._entries(kind)]
+        if head not in heads and len(heads) < _MOST_CLASSES and len(head) + len(template) < _MOST_BYTES:
+            cache.write(f"{self._key(kind)}_{len(heads)}", head + b"\n" + template, cache.PLAN)
+
+    def _entries(self, kind: Hashable) -> Iterator[tuple[bytes, SizeClass]]:
+        """Each one's first line, and its class. A template is decoded when a size first needs it."""
+        key, given = self._key(kind), self._given(kind)
+        read = self._read.get(key) or self._read.keep(key, {})
+        for number in range(_MOST_CLASSES):
+            if number not in read:
+                if (data := cache.read(f"{key}_{number}", cache.PLAN)) is None:
+                    return
+                head, _, rest = data.partition(b"\n")
+                template = functools.cache(functools.partial(decode, rest, given))
+                read[number] = head, SizeClass._make((*decode(head, given), template))
+            yield read[number]
+
+    def _given(self, kind: Hashable) -> list[Any]:
+        return [*self._weights.nodes, *(leaf for leaf in leaves(kind) if isinstance(leaf, Device))]
+
+    def _key(self, kind: Hashable) -> str:
+        targets = mapped(kind, lambda leaf: leaf.backend.target() if isinstance(leaf, Device) else leaf)
+        return cache.plan_key(
+            "plan", self._name, self._weights.fingerprint, backend_of(None).target(), targets
+        )
