@@ -142,11 +142,11 @@ def _default_folder() -> Path:
 @functools.cache
 def _source_digest(of_kernels: bool = True) -> str:
     """Of the version and the source files. A frozen application has no such files, so only its version."""
-    texts = map(Path.read_bytes, sources(of_kernels))
+    texts = map(_contents, sources(of_kernels))
     return hashlib.sha256(b"".join([__version__.encode(), *texts])).hexdigest()
 
 
-def sources(of_kernels: bool = True) -> list[Path]:
+def sources(of_kernels: bool = True) -> list[str]:
     """The files that can shape a kernel, or else all the others."""
     package, found = os.path.dirname(os.path.dirname(__file__)), []
     for directory, folders, names in os.walk(package):
@@ -154,7 +154,12 @@ def sources(of_kernels: bool = True) -> list[Path]:
         layer = directory[len(package) + 1 :].partition(os.sep)[0]
         if (layer in _KERNEL_LAYERS) == of_kernels:
             found += [os.path.join(directory, name) for name in names if name.endswith((".py", ".pyc"))]
-    return list(map(Path, sorted(found)))
+    return sorted(found)
+
+
+def _contents(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
 
 
 def _digest(key: str, data: bytes) -> bytes:

@@ -6,7 +6,6 @@ has been read is remembered under its file's digest: the graph, and where in the
 
 from __future__ import annotations
 
-import itertools
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ _LARGEST_FILE = 1 << 31  # Protobuf's own limit. Larger models keep their weight
 _OLDEST_ONNX = "1.19"  # Earlier releases hand out the bits of a bfloat16 tensor as integers.
 # Integers may be in the file in another form than in memory. A short list of them is remembered as it is.
 _MOST_INTEGERS = 4096
-_ALIGNMENT = 64
+_ALIGNMENT = 8  # A tensor's name, type and shape lie between two arrays, and take more than this.
 
 
 class _Place(NamedTuple):
@@ -42,7 +41,8 @@ def open_model(source: Path | bytes, size_limit: int) -> tuple[Model, Weights]:
     key = f"{frontend.digest([data])} {size_limit}"
     if remembered := frontend.recall(key):
         template, places = remembered
-        arrays = _copied(data, places)
+        data = np.require(data, requirements="W")
+        arrays = [_aligned(data, place) if isinstance(place, _Place) else place for place in places]
         return frontend.fill(template, arrays), Weights(arrays, key)
 
     with frontend.forks_postponed:
@@ -90,19 +90,15 @@ def _places(text: bytes, arrays: list[np.ndarray]) -> list[Any] | None:
             return None
         else:
             places.append(_Place(offset, array.shape, array.dtype))
-            end = offset + array.nbytes
+            end = offset + array.nbytes + _ALIGNMENT
     return places
 
 
-def _copied(data: np.ndarray, places: list[Any]) -> list[np.ndarray]:
-    """The arrays are not aligned in the file. One block for them all takes the fewest page faults."""
-    starts = [0, *itertools.accumulate(x.nbytes + -x.nbytes % _ALIGNMENT for x in places)]
-    block, arrays = np.empty(starts[-1], np.uint8), list(places)
-    for position, (place, start) in enumerate(zip(places, starts)):
-        if isinstance(place, _Place):
-            block[start : start + place.nbytes] = data[place.offset : place.offset + place.nbytes]
-            arrays[position] = np.ndarray(place.shape, place.dtype, block, start)
-    return arrays
+def _aligned(data: np.ndarray, place: _Place) -> np.ndarray:
+    """Moves the array down by a few bytes. That is far quicker than new memory, whose pages would fault."""
+    start = place.offset - place.offset % _ALIGNMENT
+    data[start : start + place.nbytes] = data[place.offset : place.offset + place.nbytes]
+    return np.ndarray(place.shape, place.dtype, data, start)
 
 
 def _check_onnx() -> None:

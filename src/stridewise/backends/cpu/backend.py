@@ -1,34 +1,17 @@
-"""The CPU as a back end: which algorithm computes each primitive."""
+"""The CPU as a back end."""
 
 from __future__ import annotations
 
 import functools
 import os
 from collections.abc import Callable, Sequence
+from types import ModuleType
 
 from ...ir.node import Host, Node
-from ...ir.plan import Plan, Step
-from ...primitives.contraction import Convolution, Matmul
-from ...primitives.gather import Indexed, Sample
-from ...primitives.pad import Pad
-from ...primitives.recurrence import Recurrence
-from ...primitives.reduction import Reduce
-from ...primitives.resample import Argmax, Resample, Unpool
-from .. import cache
-from ..shared import long_sums
-from . import conv, isa
-from .algorithm import CpuAlgorithm
-from .elementwise.schedule import launch_elementwise
-from .gather import schedule as gather
-from .gemm import schedule as gemm
-from .launch import Launch, LibraryCall
-from .pad import schedule as pad
-from .recurrence import schedule as recurrence
-from .reduce import schedule as reduce
-from .resample import schedule as resample
-from .runtime import linking
+from ...ir.plan import Plan
+from .. import cache, forks
+from . import isa
 from .runtime.executable import CpuExecutable, Linked
-from .sample import schedule as sample
 
 
 class CpuBackend:
@@ -48,35 +31,13 @@ class CpuBackend:
         return isa.TRIPLE, isa.portable(isa.current())
 
     def algorithms(self, node: Node) -> list[str]:
-        assert isinstance(node.primitive, Convolution)
-        return conv.names(node.primitive)
+        return _lowering().algorithms(node)  # type: ignore[no-any-return]
 
     def lower(self, node: Node, keep_order: bool) -> Node:
-        match primitive := node.primitive:
-            case Convolution():
-                return conv.lower(node, keep_order)
-            case Matmul() if long_sums.is_too_long(node):
-                return long_sums.lower_matmul(node, functools.partial(self.lower, keep_order=False))
-            case Matmul():
-                return gemm.lower_matmul(node)
-            case Resample() | Argmax():
-                return resample.lower(node, primitive)
-            case Sample():
-                return sample.lower(node)
-            case Recurrence():
-                return recurrence.lower(node, primitive)
-            case Reduce():
-                return reduce.lower(node, primitive)
-            case Pad():
-                return pad.lower(node, primitive)
-            case Unpool() if y := resample.lower_unpool(node, primitive):
-                return y
-            case Indexed():
-                return gather.lower(node, primitive)
-        raise NotImplementedError(f"the CPU has no algorithm for {primitive.label()}")
+        return _lowering().lower(node, keep_order)  # type: ignore[no-any-return]
 
     def link(self, plan: Plan) -> Linked:
-        return linking.link(plan, [_launch(step) for step in plan.steps])
+        return _lowering().link(plan)  # type: ignore[no-any-return]
 
     def load(self, linked: Linked, constants: Sequence[Host]) -> CpuExecutable:
         return CpuExecutable(linked, constants)
@@ -88,8 +49,10 @@ class CpuBackend:
         return cache.counts()
 
 
-def _launch(step: Step) -> Launch | LibraryCall:
-    if step.main is None or step.prologue is None:
-        return reduce.launch_with_reductions(step) if step.reductions else launch_elementwise(step)
-    assert isinstance(step.main.primitive, CpuAlgorithm)
-    return step.main.primitive.launch(step, step.prologue)
+@functools.cache
+def _lowering() -> ModuleType:
+    """A process that finds its plans stored imports no algorithm."""
+    with forks.postponed:
+        from . import lowering
+
+    return lowering
