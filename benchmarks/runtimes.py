@@ -29,12 +29,17 @@ def load_onnxruntime(graph: bytes, threads: int) -> Function:
     return lambda x: result_of(session.run(None, {name: x}))
 
 
-def load_openvino(graph: bytes, threads: int) -> Function:
-    if installed_version("openvino-telemetry"):  # Before the import, which is enough to start it.
+def check_openvino() -> None:
+    """Before its import, which is enough to start its telemetry."""
+    if installed_version("openvino-telemetry"):
         raise BenchmarkError(
             "OpenVINO is not run while its telemetry is installed: "
             "remove that with `pip uninstall openvino-telemetry`"
         )
+
+
+def load_openvino(graph: bytes, threads: int) -> Function:
+    check_openvino()
     import openvino
 
     settings = {

@@ -21,7 +21,7 @@ from common import run_python
 import stridewise as sw
 from stridewise.backends import cache
 from stridewise.backends.cpu import isa
-from stridewise.backends.cpu.runtime.executable import CpuExecutable
+from stridewise.backends.cpu.runtime import linking
 from stridewise.lang.dialects import CUDA
 from stridewise.lang.llvm import print_llvm
 
@@ -207,9 +207,11 @@ def test_a_folder_warmed_on_a_lesser_cpu_serves_read_only_with_no_compile():
     from stridewise.backends import cache
     from stridewise.backends.cpu.runtime import codegen
     from stridewise.runtime.program import cpu_backend
+    from stridewise.runtime.program import _planning
+    from stridewise.backends.cpu import lowering
     model = models.load("resnet18", "random")
     images = np.random.default_rng(0).random((2, 40, 40, 3), np.float32).transpose(0, 3, 1, 2)
-    cpu_backend(), cache.key("The package itself may lie where the other user cannot read it.")
+    cpu_backend(), _planning(), cache.plan_key("The package itself may lie where the other user cannot read it.")
     os.geteuid() or os.setuid({NOBODY})
     logits = model(images)
     sw.set_num_threads(3)
@@ -221,8 +223,10 @@ def test_a_folder_warmed_on_a_lesser_cpu_serves_read_only_with_no_compile():
         os.chmod(top, 0o755)
         folder, name = Path(top, "cache"), isa.current().name
         said = warm(folder, "resnet18", "--shape", "2,3,40,40", "--isa", name, before=lesser).stdout
-        kernels = int(re.fullmatch(rf"Compiled (\d+) kernels for {name} into .*, and found 0\n", said)[1])
-        assert len(os.listdir(folder)) == kernels
+        kernels = int(
+            re.fullmatch(rf"Compiled (\d+) kernels and 2 plans for {name} .* found 0 kernels\n", said)[1]
+        )
+        assert len(list(folder.glob("*.kernel"))) == kernels
         folder.chmod(0o555)
         done = run_python(code, STRIDEWISE_CACHE_DIR=folder)
     assert done.stdout == f"True 0 {kernels}\n"
@@ -268,7 +272,7 @@ def test_warming_that_cannot_work_fails_in_one_line(tmp_path, options, cause):
 
 def test_the_key_covers_every_file_that_runs_while_a_kernel_is_written(monkeypatch):
     package, ran, launches = Path(sw.__file__).parent, set(), []
-    monkeypatch.setattr(CpuExecutable, "__init__", lambda self, plan, found: launches.extend(found))
+    monkeypatch.setattr(linking, "link", lambda plan, found: launches.extend(found))
     for name in graphs.SPATIAL | graphs.REDUCTIONS | graphs.MOVES:
         graph = graphs.having(np.random.default_rng(0), name, size=2)
         sw.compile(graph).explain(*graph.arguments)
@@ -287,15 +291,15 @@ def test_the_key_covers_every_file_that_runs_while_a_kernel_is_written(monkeypat
     assert {"lang/llvm.py", "lang/c.py", "backends/cpu/gemm/kernel.py"} < {
         x.relative_to(package).as_posix() for x in ours
     }
-    assert ours <= set(cache.sources())
+    assert ours <= set(map(Path, cache.sources()))
 
 
-def test_a_change_to_any_of_those_files_changes_the_key(monkeypatch):
-    contents = {path: path.read_bytes() for path in cache.sources()}
-    keys = {cache._source_digest()}
-    for changed in contents:
-        monkeypatch.setattr(
-            Path, "read_bytes", lambda path, changed=changed: contents[path] + b"#" * (path == changed)
-        )
-        keys.add(cache._source_digest.__wrapped__())
+def test_a_change_to_any_file_changes_the_key_of_kernels_or_of_plans(monkeypatch):
+    contents = {str(path): path.read_bytes() for path in Path(sw.__file__).parent.rglob("*.py")}
+    sources = {of_kernels: cache.sources(of_kernels) for of_kernels in (True, False)}
+    monkeypatch.setattr(cache, "sources", sources.get)
+    keys = set()
+    for changed in (None, *contents):
+        monkeypatch.setattr(cache, "_contents", lambda path, x=changed: contents[path] + b"#" * (path == x))
+        keys.add(tuple(map(cache._source_digest.__wrapped__, sources)))
     assert len(keys) == len(contents) + 1

@@ -8,6 +8,7 @@ Functions and classes are written by name. Only those of this package, and a few
 from __future__ import annotations
 
 import base64
+import contextlib
 import functools
 import importlib
 import json
@@ -90,8 +91,9 @@ def _taken_apart(x: Any) -> Sequence[Any]:
             return "partial", x.func, x.args, x.keywords
         case type() | FunctionType() | BuiltinFunctionType():
             name = x.__name__ if x in _FOREIGN.values() else f"{x.__module__}:{x.__qualname__}"
-            if _named(name) is x:
-                return "name", name
+            with contextlib.suppress(LookupError):
+                if _named(name) is x:
+                    return "name", name
     raise UnencodableError(repr(x))
 
 
@@ -99,10 +101,14 @@ def _taken_apart(x: Any) -> Sequence[Any]:
 def _named(name: str) -> Any:
     module, _, path = name.partition(":")
     if module.partition(".")[0] != _PACKAGE:
-        return _FOREIGN.get(name)
+        return _FOREIGN[name]
     with forks.postponed:
-        found = importlib.import_module(module)
-    return functools.reduce(lambda owner, attribute: getattr(owner, attribute, None), path.split("."), found)
+        found: Any = importlib.import_module(module)
+    for attribute in path.split("."):
+        found = getattr(found, attribute, None)
+    if getattr(found, "__module__", None) != module:
+        raise LookupError(name)
+    return found
 
 
 def _array(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], data: bytes) -> Host:
