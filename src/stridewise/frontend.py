@@ -58,7 +58,8 @@ __all__ = [  # noqa: RUF022
     # Constants
     "Weights", "weight", "constant", "is_known", "known", "NotKnownError",
     # Sizes, which may be symbols
-    "sizes_in", "is_listed", "from_sizes", "arange", "broadcast_shapes", "shape_of", "deferred", "specialised",
+    "sizes_in", "is_listed", "from_sizes", "arange", "broadcast_shapes", "shape_of", "deferred",
+    "specialised",
     # Operations that have no public form
     "elementwise", "take_along_axis", "resample", "cubic_filter", "checked_window", "SIMPLE_POWERS",
     "recurrence", "Cell", "Gru", "Lstm",
@@ -81,7 +82,7 @@ Run = Callable[[Iterable[Host], Sequence[Host]], None]  # Reads the arguments, a
 def tracing() -> Iterator[Callable[[Any], Traced]]:
     """`with tracing() as argument: y = f(argument(x), argument(w))` traces `f` on arrays like those.
 
-    An example is a spec or a NumPy array, whose strides count, anything else with a shape and a type, or a float.
+    An example is a float, or anything with a shape and a type. The strides of a spec or a NumPy array count.
     """
     trace = Trace()
 
@@ -200,9 +201,10 @@ def take_along_axis(x: Traced, indices: Traced, axis: int, what: str) -> Array:
 
 
 def resample(x: Traced, axes: Mapping[int, tuple[int, Callable[..., Any], tuple[Any, ...]]]) -> Array:
-    """`y[i] = sum over t of x[indices[i, t]] * weights[i, t]`, along each axis with (outputs, rule, arguments).
+    """`y[i] = sum over t of x[indices[i, t]] * weights[i, t]`, along some axes.
 
-    `rule(*arguments)` gives a column of the numbers i, the indices and the weights.
+    Each has (outputs, rule, arguments), and `rule(*arguments)` gives a column of the numbers i, the indices and
+    the weights.
     """
     taps = tuple(Taps(length, *axes[a]) if a in axes else None for a, length in enumerate(x.shape))
     return x.apply(Resample("sum", taps))

@@ -1,4 +1,4 @@
-"""The disk cache of every back end's kernels, and of plans. It is disposable: an entry in doubt is made again.
+"""The disk cache of kernels and plans, for every back end. It is disposable: an entry in doubt is made anew.
 
 A caller makes a `key`, tries to `read` it, and on a miss does the work and calls `write`. Neither ever fails.
 An *entry* is a file that holds a SHA-256 digest of its key and its data, and then that data. It is written as

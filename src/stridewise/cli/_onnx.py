@@ -11,7 +11,7 @@ NamedShape = tuple[str, tuple[int, ...]]  # The name may be empty, for a model's
 
 
 def input_shapes(session: Session, shapes: Sequence[NamedShape]) -> dict[str, tuple[int, ...]]:
-    """Inputs that are not given take the lengths that others give to their axes' names, or 1 for a first axis."""
+    """An input that is not given takes the lengths of others' axes of the same names, or 1 for its first."""
     ports = {port.name: [None, None] if port.shape is None else port.shape for port in session.get_inputs()}
     given = {name or next(iter(ports), ""): shape for name, shape in shapes}
     if unknown := [name for name in given if name not in ports]:

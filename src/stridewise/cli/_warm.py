@@ -60,7 +60,7 @@ def _turns(shapes: Sequence[NamedRanges]) -> Iterator[list[NamedRanges]]:
 
 
 def _combinations(shapes: list[NamedRanges]) -> Iterator[list[NamedShape]]:
-    """Inputs that have the same range on the same axis have the same length there, as tokens and their mask."""
+    """Inputs with the same range on the same axis have the same length there, as tokens and their mask."""
     axes = list(dict.fromkeys(axis for _, shape in shapes for axis in enumerate(shape)))
     if (total := math.prod((x[-1] - x[0]) // x.step + 1 for _, x in axes)) > _MOST_SHAPES:
         raise ValueError(

@@ -119,7 +119,7 @@ class _Tracer:
 
 
 class Pure(NamedTuple):
-    """A front end's promise that its function closes over nothing that can change, and takes symbols as sizes."""
+    """A front end's promise that its function takes symbols, and closes over nothing that can change."""
 
     varying: Sequence[Collection[int]] = ()  # For each array, the axes that are expected to vary.
     weights: Weights | None = None  # If it has some, its plans are stored,

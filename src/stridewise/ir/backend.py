@@ -75,7 +75,7 @@ class Backend(Protocol):
         """
 
     def link(self, plan: Plan) -> Any:
-        """Compiles its kernels. The result is plain data (`nested.py`) that names them, and may hold symbols."""
+        """Compiles its kernels. Gives plain data (`nested.py`) that names them, and may hold symbols."""
 
     def load(self, linked: Any, constants: Sequence[Host]) -> Executable:
         """What `link` gave and the plan's constants, with numbers and arrays for the symbols.

@@ -80,7 +80,7 @@ def _contents(source: Path | bytes) -> np.ndarray:
 
 
 def _places(text: bytes, arrays: list[np.ndarray]) -> list[Any] | None:
-    """Protobuf does not say where it found a field. None if the file does not hold the arrays as memory does."""
+    """Protobuf does not say where it found a field. None if the file holds an array in another form."""
     places: list[Any] = []
     end = 0
     for array in arrays:

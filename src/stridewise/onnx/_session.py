@@ -41,7 +41,8 @@ def load(
         raise ValueError(f"size_limit must be a positive number of bytes, not {size_limit!r}")
     frontend.find_device(device)  # Raises if it is missing, before the file is read.
     source = Path(model) if isinstance(model, str | os.PathLike) else bytes(model)
-    return Session(*open_model(source, size_limit), device)
+    parsed, weights = open_model(source, size_limit)
+    return Session(parsed, device, weights)
 
 
 class _StaticInputsError(Exception):
@@ -51,8 +52,8 @@ class _StaticInputsError(Exception):
 class Session:
     """A model that is ready to run. `load` makes one. Threads may share it, and it pickles."""
 
-    def __init__(self, model: Model, weights: Weights, device: str) -> None:
-        self._model, self._weights, self._device = model, weights, device
+    def __init__(self, model: Model, device: str, weights: Weights | None = None) -> None:
+        self._model, self._device, self._weights = model, device, weights or weights_of(model)
         self._output_names = tuple(port.name for port in model.outputs)
         self._functions = PlanCache[Any]()
         self._static: frozenset[str] = frozenset()  # The inputs that were found to decide shapes.
@@ -119,8 +120,7 @@ class Session:
 
 
 def restored(model: Any, device: str) -> Session:
-    model = from_plain_data(model)
-    return Session(model, weights_of(model), device)
+    return Session(from_plain_data(model), device)
 
 
 def _copy(port: Port) -> Port:

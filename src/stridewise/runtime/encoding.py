@@ -2,7 +2,7 @@
 
 The text is a list of rows, `[kind, *parts]`, of which the last is the tree. A part is one of JSON's own
 scalars, or `[n]` for the nth value: first those that the caller gives, such as weights, and then the rows.
-Functions and classes are written by name. Only those of this package, and a few operators, are ever looked up.
+Functions and classes are written by name. Only those of this package, and a few operators, are looked up.
 """
 
 from __future__ import annotations

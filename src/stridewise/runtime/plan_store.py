@@ -1,7 +1,7 @@
 """Plans in the disk cache, so that a new process neither traces a model nor runs the passes.
 
-An entry is one class of sizes, as two lines: its guards and arithmetic, and its template. Those of one kind of
-call are numbered from 0. A plan names its kernels, and holds the graph that packs each constant from the
+An entry is one class of sizes, as two lines: its guards and arithmetic, and its template. Those of one kind
+of call are numbered from 0. A plan names its kernels, and holds the graph that packs each constant from the
 model's weights, but not the weights.
 """
 
@@ -39,7 +39,7 @@ def digest(arrays: Iterable[Host]) -> str:
 
 
 class Weights:
-    """A model's arrays, which nobody will edit. They are not copied, and all plans share their packed forms."""
+    """A model's arrays, which nobody will edit. They are not copied, and plans share their packed forms."""
 
     def __init__(self, arrays: Sequence[Host], fingerprint: str | None = None) -> None:
         """A `fingerprint` stands for the arrays' values. With none, they are hashed for the first plan."""

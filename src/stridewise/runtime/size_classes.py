@@ -1,8 +1,8 @@
 """Finds the plan for a call whose sizes have not been met, or makes one that serves many more.
 
-Calls of one *kind* differ only in their sizes. A size is planned as a symbol if the caller says that it varies,
-or once it has been seen to. The sizes at which a plan's guards hold are its *class*. Symbols and plain numbers
-lead to the same arithmetic, so a result's bits do not depend on which plan it came from.
+Calls of one *kind* differ only in their sizes. A size is planned as a symbol if the caller says that it
+varies, or once it has been seen to. The sizes at which a plan's guards hold are its *class*. Symbols and
+plain numbers lead to the same arithmetic, so a result's bits do not depend on which plan it came from.
 """
 
 from __future__ import annotations
@@ -113,7 +113,7 @@ class SizeClasses(Generic[T]):
         varying: Sequence[Collection[int]] = (),
         numbers: Sequence[int] = (),
     ) -> T:
-        """`plan(specs, *numbers)`. `varying` has each array's axes that are known to vary, as `numbers` do."""
+        """`plan(specs, *numbers)`. `varying` has each array's axes that will vary, as `numbers` will."""
         layouts, sizes, known = [], [*numbers], set(range(len(numbers)))
         for spec, axes in itertools.zip_longest(specs, varying, fillvalue=()):
             assert isinstance(spec, Spec)

@@ -44,7 +44,7 @@ class Linked(NamedTuple):
 
 
 def locate(array: MemRef, arguments: int, buffers_at: int) -> tuple[int, int]:
-    """For one that is no constant: its entry in the table of base addresses, and its offset. Entry 0 is null."""
+    """Its entry among the base addresses, of which entry 0 is null, and its offset. It is no constant."""
     kind, number = array.buffer
     if kind == "arena":
         return 1, buffers_at + array.offset
