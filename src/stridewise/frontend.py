@@ -19,13 +19,14 @@ from .backends.forks import postponed as forks_postponed
 from .backends.gpu.drivers import vendors
 from .errors import DeviceError
 from .graph import devices
-from .graph.compiled import Compiled, Pure
+from .graph.compiled import Compiled, Explanation, Pure, Size
 from .graph.devices import place_of
 from .interop.arrays import as_argument, host_view, is_plain
 from .interop.torch import TORCH, is_tracked, view_tensor
+from .ir.budget import Budget, BudgetError, budget
 from .ir.dtypes import FLOAT64, check_dtype, compute_dtype, is_float
 from .ir.layout import Shape, broadcast_shapes, order_of
-from .ir.node import Argument, Array, Host, Spec, apply, walk_variables
+from .ir.node import Argument, Array, Host, Spec, apply
 from .ir.symbolic import deferred, is_static, specialised
 from .ir.templates import fill, with_holes
 from .ops.recurrence import recurrence
@@ -56,7 +57,7 @@ __all__ = [  # noqa: RUF022
     # Tracing
     "tracing", "placeholder", "before_reshape", "is_argument_view",
     # Constants
-    "Weights", "weight", "constant", "is_known", "known", "NotKnownError",
+    "Weights", "weight", "constant", "is_known", "known",
     # Sizes, which may be symbols
     "sizes_in", "is_listed", "from_sizes", "arange", "broadcast_shapes", "shape_of", "deferred",
     "specialised",
@@ -65,6 +66,7 @@ __all__ = [  # noqa: RUF022
     "recurrence", "Cell", "Gru", "Lstm",
     # Running
     "compile_pure", "compile_into", "TorchPlan", "PlanCache", "SizeClasses", "Spec", "forks_postponed",
+    "Size", "Explanation", "Budget", "BudgetError", "budget",
     # Profiles and reports
     "is_profiling", "step_recorder", "table",
     # Plain data, and the disk cache
@@ -144,18 +146,8 @@ def is_known(x: Traced) -> bool:
 
 def known(x: Traced) -> Host:
     """The values of a known array, computed by NumPy. This specialises the sizes that they depend on."""
-    if not is_known(x):
-        raise NotKnownError(x)
+    assert is_known(x), "it depends on an argument's values"
     return specialised_value(x.node)
-
-
-class NotKnownError(Exception):
-    """`known` was given an array that depends on an argument."""
-
-    def needed(self, arguments: Mapping[str, Traced]) -> list[str]:
-        """The names of the arguments that it depends on."""
-        sources = set(walk_variables([self.args[0].node]))
-        return [name for name, x in arguments.items() if x.node in sources]
 
 
 # Sizes, which may be symbols (`ir/symbolic.py`)

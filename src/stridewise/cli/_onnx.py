@@ -28,7 +28,7 @@ def input_shapes(session: Session, shapes: Sequence[NamedShape]) -> dict[str, tu
 def random_inputs(session: Session, shapes: Sequence[NamedShape]) -> dict[str, np.ndarray]:
     """Floats are noise. Integers may be indices, so they are zeros."""
     given, rng, inputs = input_shapes(session, shapes), np.random.default_rng(0), {}
-    for name, _, dtype in session.get_inputs():
+    for name, _, dtype, _ in session.get_inputs():
         assert dtype is not None, "only an output may have no type"
         values = rng.standard_normal(given[name], np.float32) if is_float(dtype) else np.zeros(given[name])
         inputs[name] = np.asarray(values, dtype)

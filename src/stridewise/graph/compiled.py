@@ -23,6 +23,7 @@ from ..errors import DTypeError, TracingError
 from ..interop.arrays import as_argument, is_plain, kind_of
 from ..interop.kind import ArrayKind, wrap_result
 from ..interop.tracked import Tensors, outside_dynamo
+from ..ir.budget import check_budget
 from ..ir.devices import Device, device_of
 from ..ir.node import Host, Spec
 from ..runtime.program import Program, ReferenceProgram, native_program, result_spec
@@ -48,8 +49,12 @@ class _Static(NamedTuple):
     value: Any
 
 
+class Size(int):
+    """An argument that a pure function gets as a symbol, so that a new value is not traced again."""
+
+
 class _Call(NamedTuple):
-    """The leaves of a call's arguments. A leaf's key is `float`, a `_Static`, or an array's layout."""
+    """The leaves of a call's arguments. A leaf's key is `float`, a `_Static`, a `Size` or an array's layout."""
 
     structure: trees.Structure
     keys: tuple[Any, ...]
@@ -168,7 +173,7 @@ class Compiled(Wrapper):
         self._history = History(getattr(fn, "__name__", "the function"), pure is not None)
         self._bound: dict[int, Compiled] = {}
         self._entries, self._classes = PlanCache[_Entry](), SizeClasses[_Entry](pure and pure.store())
-        self._seen: defaultdict[str, set[Any]] | None = defaultdict(set)
+        self._seen: defaultdict[str, set[Any]] | None = None if pure else defaultdict(set)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """As a method, it is compiled for each instance, whose arrays are then its constants."""
@@ -205,6 +210,7 @@ class Compiled(Wrapper):
         if isinstance(program, Stages):
             results = program.run(call.tensors, call.arrays)
         else:
+            check_budget(program.nbytes, "its buffers and results")
             results = program.allocate_for(call.kind)
             program.run(call.arrays, results)
             results = list(map(call.kind.wrap if call.kind else wrap_result, results))
@@ -212,12 +218,14 @@ class Compiled(Wrapper):
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """Prints the steps that a call with these arguments runs, and returns that text."""
+        print(text := Explanation(self.steps_text(*args, **kwargs)))
+        return text
+
+    def steps_text(self, *args: Any, **kwargs: Any) -> str:
         call = self._read(args, kwargs)
         if call is None:
             raise TypeError("explain takes real arrays, not traced ones: call it outside compile")
-        text = Explanation(self._entry(call).program.explain())
-        print(text)
-        return text
+        return self._entry(call).program.explain()
 
     def _read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
         leaves: list[Any] = []
@@ -231,6 +239,8 @@ class Compiled(Wrapper):
                 arrays.append(leaf)
             elif isinstance(leaf, Traced):
                 return None
+            elif type(leaf) is Size:
+                keys.append(leaf)
             elif isinstance(leaf, _STATIC):
                 keys.append(_Static(type(leaf), leaf))
             elif isinstance(leaf, (float, np.floating)):
@@ -254,12 +264,17 @@ class Compiled(Wrapper):
     def _new_entry(self, call: _Call) -> _Entry:
         if self._reference:
             return self._trace(call, call.specs)
-        keys = (key[3:] if type(key) is tuple else key for key in call.keys)  # Of an array, its device.
+        # Of an array's key, all that stays is its device.
+        keys = (key[3:] if type(key) is tuple else Size if type(key) is Size else key for key in call.keys)
         kind, varying = (call.structure, *keys, call.tensors.wanted), self._pure.varying if self._pure else ()
-        return self._classes.for_arrays(kind, call.specs, functools.partial(self._trace, call), varying)
+        plan, sizes = functools.partial(self._trace, call), [int(n) for n in call.keys if type(n) is Size]
+        return self._classes.for_arrays(kind, call.specs, plan, varying, sizes)
 
-    def _trace(self, call: _Call, arguments: Sequence[Spec]) -> _Entry:
-        started = time.perf_counter()
+    def _trace(self, call: _Call, arguments: Sequence[Spec], *sizes: int) -> _Entry:
+        started, left = time.perf_counter(), iter(sizes)
+        call = call._replace(
+            keys=tuple(_Static(int, next(left)) if type(k) is Size else k for k in call.keys)
+        )
         self._notice_retracing(call)
         fixed = call.structure, *(key for key in call.keys if isinstance(key, _Static))
         trace, outputs, (structure, leaves) = self._history.trace(self._tracer(call, arguments), fixed)

@@ -7,3 +7,7 @@ class ModelError(ValueError):
 
 class UnsupportedError(ModelError):
     """A model that needs operators, attributes or types which Stridewise does not have."""
+
+
+class TerminatedError(RuntimeError):
+    """A run was ended by `RunOptions.terminate`."""

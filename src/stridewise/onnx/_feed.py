@@ -19,11 +19,23 @@ def checked_feed(model: Model, feed: Mapping[str, Any], device: str) -> dict[str
         raise TypeError(f"the inputs must be a dict from names to arrays, not {type(feed).__name__}")
     if feed.keys() != model.inputs.keys():
         required = [name for name in model.inputs if name not in model.graph.constants]
+        optional = [name for name in required if "optional" in model.inputs[name].containers]
+        feed = dict.fromkeys(optional) | dict(feed)
         if unknown := [name for name in feed if name not in model.inputs]:
             raise ValueError(f"the model has no input {unknown[0]!r}: it takes {required}")
         if missing := [name for name in required if name not in feed]:
             raise ValueError(f"input {missing[0]!r} is missing: the model takes {required}")
-    return {name: _checked(port, feed[name], device) for name, port in model.inputs.items() if name in feed}
+    return {name: _contained(port, feed[name], device) for name, port in model.inputs.items() if name in feed}
+
+
+def _contained(port: Port, value: Any, device: str) -> Any:
+    if value is None and "optional" in port.containers:
+        return None
+    if "seq" not in port.containers:
+        return _checked(port, value, device)
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"input {port.name!r} takes a list of arrays, not {type(value).__name__}")
+    return [_checked(port._replace(shape=None), item, device) for item in value]
 
 
 def _checked(port: Port, value: Any, device: str) -> Array:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,43 +18,69 @@ from stridewise.onnx._operators import OPERATORS
 
 
 class Interpreter:
-    def __init__(self, weights: Weights) -> None:
-        self._weights = weights
+    def __init__(self, weights: Weights, random_state: Array | None) -> None:
+        self._weights, self._random_state = weights, random_state
 
-    def run(self, graph: Graph, given: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
-        return self._follow(graph, ChainMap(self._constants(graph) | dict(given)), outputs)
+    def run(self, graphs: Sequence[Graph], given: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
+        """The last graph. What it reads from those around it, and is not given, follows from their weights."""
+        *outer, graph = graphs
+        nodes = graph.nodes_for(outputs, given)
+        read = {*outputs, *(name for node in nodes for name in node.reads)}
+        free = [name for name in graph.free_names if name in read and name not in given]
+        values = self._constants(graph, read) | dict(zip(free, self.run(outer, {}, free) if free else ()))
+        return self._follow(nodes, ChainMap({}, dict(given), values), outputs, given)
 
-    def _constants(self, graph: Graph) -> dict[str, Array]:
-        return {name: self._weight(array) for name, array in graph.constants.items()}
+    def _constants(self, graph: Graph, read: Any) -> dict[str, Array]:
+        return {name: self._weight(array) for name, array in graph.constants.items() if name in read}
 
-    def _follow(self, graph: Graph, values: ChainMap[str, Array], outputs: Sequence[str]) -> list[Array]:
-        for node in graph.nodes_for(outputs):
+    def _follow(
+        self, nodes: Sequence[Node], values: ChainMap[str, Array], outputs: Sequence[str], given: Any = ()
+    ) -> list[Array]:
+        for node in nodes:
             inputs = [values[name] if name else None for name in node.inputs]
             attributes = {key: self._attribute(value, values) for key, value in node.attributes.items()}
-            try:
-                with np.errstate(all="ignore"):
-                    values.update(_apply(node, inputs, attributes))
-            except (ValueError, TypeError, IndexError, ArithmeticError) as error:
-                kind = type(error) if isinstance(error, ModelError | ShapeError) else ModelError
-                shapes = ", ".join(str(x.shape) for x in inputs if x is not None)
-                raise kind(f"{node}{f', on inputs of shape {shapes}' if shapes else ''}: {error}") from error
+            with _blamed(node, inputs):
+                _check_types(node, inputs)
+                results = OPERATORS[node.operator].apply(node, inputs, attributes, self._random_state)
+                named = zip(node.outputs, _counted(node, results))
+                values.update({name: _finished(y) for name, y in named if name and name not in given})
         return [values[name] for name in outputs]
 
     def _attribute(self, value: Any, values: ChainMap[str, Array]) -> Any:
         if isinstance(value, Graph):
-            return lambda: self._follow(value, values.new_child(self._constants(value)), value.outputs)
+            return lambda: self._follow(
+                value.nodes_for(value.outputs),
+                values.new_child(self._constants(value, value.constants)),
+                value.outputs,
+            )
         return self._weight(value) if isinstance(value, np.ndarray) else value
 
     def _weight(self, array: np.ndarray) -> Array:
         return weight(self._weights, array) if array.ndim else constant(array)
 
 
-def _apply(node: Node, inputs: list[Array], attributes: dict[str, Any]) -> dict[str, Array]:
-    _check_types(node, inputs)
-    results = OPERATORS[node.operator].apply(node, inputs, attributes)
+def apply_on_host(node: Node, inputs: list[Any], bodies: Mapping[str, Any]) -> list[Any]:
+    with _blamed(node, inputs):
+        _check_types(node, inputs)
+        results = OPERATORS[node.operator].apply_on_host(node, inputs, node.attributes | dict(bodies))
+        return _counted(node, results)
+
+
+@contextmanager
+def _blamed(node: Node, inputs: Sequence[Any]) -> Iterator[None]:
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except (ValueError, TypeError, IndexError, ArithmeticError) as error:
+        kind = type(error) if isinstance(error, ModelError | ShapeError) else ModelError
+        shapes = ", ".join(str(x.shape) for x in inputs if hasattr(x, "shape"))
+        raise kind(f"{node}{f', on inputs of shape {shapes}' if shapes else ''}: {error}") from error
+
+
+def _counted(node: Node, results: list[Any]) -> list[Any]:
     if any(node.outputs[len(results) :]):
         raise ModelError(f"it names {len(node.outputs)} outputs, and has {len(results)}")
-    return {name: _finished(y) for name, y in zip(node.outputs, results) if name}
+    return results
 
 
 def _finished(y: Array) -> Array:
@@ -61,12 +88,14 @@ def _finished(y: Array) -> Array:
     return constant(y)  # So that long chains of shape arithmetic are walked only once.
 
 
-def _check_types(node: Node, inputs: Sequence[Array]) -> None:
+def _check_types(node: Node, inputs: Sequence[Any]) -> None:
+    """An optional that holds something is that thing, and an empty sequence has any type."""
     bound: dict[str, str] = {}
     for name, x, rule in zip(node.inputs, inputs, node.types):
-        if x is None:
+        if x is None or (type(x) is list and not x):
             continue
-        if (actual := type_name(x.dtype)) not in rule.allowed:
+        actual = f"seq({type_name(x[0].dtype)})" if type(x) is list else type_name(x.dtype)
+        if actual not in rule.allowed and f"optional({actual})" not in rule.allowed:
             raise ModelError(f"its input {name!r} is a {actual}, which ONNX does not allow there")
-        if bound.setdefault(rule.variable, actual) != actual:
+        if rule.variable and bound.setdefault(rule.variable, actual) != actual:
             raise ModelError(f"its input {name!r} is a {actual}, and must be a {bound[rule.variable]}")

@@ -36,7 +36,7 @@ class _Place(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def open_model(source: Path | bytes, size_limit: int) -> tuple[Model, Weights]:
+def open_model(source: Path | bytes, size_limit: int | None) -> tuple[Model, Weights]:
     data = _contents(source)
     key = f"{frontend.digest([data])} {size_limit}"
     if remembered := frontend.recall(key):

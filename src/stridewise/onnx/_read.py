@@ -11,29 +11,48 @@ import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, defs
 
+from stridewise.frontend import Budget
 from stridewise.onnx._errors import ModelError
 from stridewise.onnx._graph import Graph, Model, Node, Port, TypeRule, connect
-from stridewise.onnx._limits import check_size, limited_to
-from stridewise.onnx._survey import DOMAINS, check_support, plain_value, text
-from stridewise.onnx._tensors import dtype_of, read_tensor
+from stridewise.onnx._limits import DEFAULT_BYTES, DEFAULT_COPIES, check_size, current_budget, limited_to
+from stridewise.onnx._survey import DOMAINS, check_support, plain_value, text, unwrapped
+from stridewise.onnx._tensors import dtype_of, external_file, read_tensor
 
 _OPTION = defs.OpSchema.FormalParameterOption
 
 
-def read_model(data: bytes, path: Path | None, size_limit: int) -> tuple[Model, list[np.ndarray] | None]:
+def read_model(
+    data: bytes, path: Path | None, size_limit: int | None
+) -> tuple[Model, list[np.ndarray] | None]:
     """Also gives its arrays in the order of the file, unless some lie outside that."""
     proto, opset = _parse(data, repr(str(path)) if path else "the data")
-    reader = _Reader(opset, path)
+    budget = Budget(size_limit or DEFAULT_BYTES + DEFAULT_COPIES * len(data), [0])
+    reader = _Reader(opset, path, grows_limit=size_limit is None)
     check_support(proto.graph, opset)
-    with limited_to(size_limit):
+    with limited_to(budget):
         graph = reader.graph(proto.graph)
-        inputs = {port.name: port for port in map(_port, proto.graph.input)}
-        outputs = list(map(_port, proto.graph.output))
+    inputs = {port.name: port for port in graph.inputs}
     if untyped := [name for name, port in inputs.items() if port.dtype is None]:
         raise ModelError(f"the graph's input {untyped[0]!r} has no type")
-    if undefined := [name for name in graph.free_names if name not in inputs]:
+    if undefined := graph.free_names:
         raise ModelError(f"the graph reads {undefined[0]!r}, which no node, input or initializer defines")
-    return Model(graph, inputs, outputs, size_limit), None if reader.is_external else reader.arrays
+    model = Model(graph, inputs, list(graph.results), budget.limit, _metadata(proto))
+    return model, None if reader.files else reader.arrays
+
+
+def _metadata(proto: ModelProto) -> tuple[tuple[str, Any], ...]:
+    def shown(value: str | bytes) -> str:
+        return value if isinstance(value, str) else value.decode(errors="replace")
+
+    return (
+        ("producer_name", shown(proto.producer_name)),
+        ("graph_name", shown(proto.graph.name)),
+        ("domain", shown(proto.domain)),
+        ("description", shown(proto.doc_string)),
+        ("graph_description", shown(proto.graph.doc_string)),
+        ("version", proto.model_version if proto.HasField("model_version") else 2**63 - 1),
+        ("custom_metadata_map", {shown(entry.key): shown(entry.value) for entry in proto.metadata_props}),
+    )
 
 
 def _parse(data: bytes, what: str) -> tuple[ModelProto, int]:
@@ -50,7 +69,8 @@ def _parse(data: bytes, what: str) -> tuple[ModelProto, int]:
 
 
 def _port(proto: ValueInfoProto) -> Port:
-    name, tensor = text(proto.name), proto.type.tensor_type
+    name, (containers, inner) = text(proto.name), unwrapped(proto.type)
+    tensor = inner.tensor_type
     shape = [
         axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else text(axis.dim_param) or None
         for axis in tensor.shape.dim
@@ -58,26 +78,31 @@ def _port(proto: ValueInfoProto) -> Port:
     dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
     if dtype is not None:
         check_size([length if isinstance(length, int) else 1 for length in shape], dtype, repr(name))
-    return Port(name, shape if tensor.HasField("shape") else None, dtype)
+    return Port(name, shape if tensor.HasField("shape") else None, dtype, containers)
 
 
 @dataclass
 class _Reader:
     opset: int
     path: Path | None
+    grows_limit: bool  # With each file of external data.
     arrays: list[np.ndarray] = field(default_factory=list)
-    is_external: bool = False
+    files: set[Path] = field(default_factory=set)
 
     def tensor(self, proto: TensorProto) -> np.ndarray:
-        self.arrays.append(read_tensor(proto, self.path))
-        self.is_external |= proto.data_location == TensorProto.EXTERNAL
-        return self.arrays[-1]
+        budget = current_budget()
+        if (file := external_file(proto, self.path)) and file not in self.files:
+            self.files.add(file)
+            budget.limit += self.grows_limit * DEFAULT_COPIES * file.stat().st_size
+        self.arrays.append(array := read_tensor(proto, file))
+        budget.held += array.nbytes
+        return array
 
     def graph(self, proto: GraphProto) -> Graph:
         nodes = list(map(self.node, proto.node))
         constants = {text(tensor.name): self.tensor(tensor) for tensor in proto.initializer}
-        inputs, outputs = ([text(port.name) for port in ports] for ports in (proto.input, proto.output))
-        return connect(nodes, constants, set(inputs), outputs)
+        inputs, outputs = (list(map(_port, ports)) for ports in (proto.input, proto.output))
+        return _with_constants(connect(nodes, constants, inputs, outputs))
 
     def node(self, proto: NodeProto) -> Node:
         schema = defs.get_schema(proto.op_type, self.opset)
@@ -98,6 +123,17 @@ class _Reader:
         if proto.name == "to":
             return dtype_of(proto.i)
         return plain_value(proto)
+
+
+def _with_constants(graph: Graph) -> Graph:
+    """A `Constant` node's tensor is as good as an initializer, which the host can read with no step."""
+    nodes = []
+    for node in graph.nodes:
+        if node.operator == "Constant" and node.attributes.keys() == {"value"}:
+            graph.constants[node.outputs[0]] = node.attributes["value"]
+        else:
+            nodes.append(node)
+    return graph._replace(nodes=nodes)
 
 
 def _check_ports(names: tuple[str, ...], formal: Any, least: int, most: int, has: str, kind: str) -> None:
@@ -126,4 +162,4 @@ def _check_attributes(proto: NodeProto, schema: defs.OpSchema, what: str) -> Non
 def _type_rules(operator: str, opset: int, count: int) -> tuple[TypeRule, ...]:
     formal = list(defs.get_schema(operator, opset).inputs)
     parameters = [*formal, *formal[-1:] * count][:count]  # The last may stand for many.
-    return tuple(TypeRule(parameter.type_str, frozenset(parameter.types)) for parameter in parameters)
+    return tuple(TypeRule(x.type_str * x.is_homogeneous, frozenset(x.types)) for x in parameters)

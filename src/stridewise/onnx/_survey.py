@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from onnx import AttributeProto, GraphProto, NodeProto, defs, helper
+from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, defs, helper
 
 from stridewise.onnx._errors import ModelError, UnsupportedError
+from stridewise.onnx._limits import MOST_NESTING
 from stridewise.onnx._operators import OPERATORS
 from stridewise.onnx._tensors import element_name, is_supported
 
@@ -52,10 +53,22 @@ def plain_value(attribute: AttributeProto) -> Any:
     return None
 
 
-def _lacking_in_graph(graph: GraphProto, opset: int) -> Iterator[str]:
-    for port in (*graph.input, *graph.output):
-        if (kind := port.type.WhichOneof("value")) == "tensor_type":
-            if code := port.type.tensor_type.elem_type:  # It is 0 if the type is left open.
+def unwrapped(declared: TypeProto) -> tuple[tuple[str, ...], TypeProto]:
+    """The containers around a type, which may be an optional and then a sequence, and that type."""
+    containers = []
+    for name, field in (("optional", "optional_type"), ("seq", "sequence_type")):
+        if declared.HasField(field):
+            declared = getattr(declared, field).elem_type
+            containers.append(name)
+    return tuple(containers), declared
+
+
+def _lacking_in_graph(graph: GraphProto, opset: int, depth: int = 0) -> Iterator[str]:
+    if depth > MOST_NESTING:
+        raise UnsupportedError(f"the model nests its subgraphs deeper than the limit of {MOST_NESTING}")
+    for _, declared in (unwrapped(port.type) for port in (*graph.input, *graph.output)):
+        if (kind := declared.WhichOneof("value")) == "tensor_type":
+            if code := declared.tensor_type.elem_type:  # It is 0 if the type is left open.
                 yield from _lacking_type(code)
         elif kind:
             yield f"inputs or outputs of {kind.replace('_', ' ')}"
@@ -67,7 +80,7 @@ def _lacking_in_graph(graph: GraphProto, opset: int) -> Iterator[str]:
         yield from _lacking_in_node(node, opset)
         for attribute in node.attribute:
             if attribute.type == AttributeProto.GRAPH:
-                yield from _lacking_in_graph(attribute.g, opset)
+                yield from _lacking_in_graph(attribute.g, opset, depth + 1)
 
 
 def _lacking_in_node(node: NodeProto, opset: int) -> Iterator[str]:

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from stridewise.onnx._errors import ModelError
-from stridewise.onnx._limits import check_size
+from stridewise.onnx._limits import reserve
 
 _NAMES: dict[int, str] = {code: name.lower() for name, code in TensorProto.DataType.items()}
 _SUPPORTED = {"bool", "float16", "bfloat16", "float", "double"}
@@ -29,13 +29,22 @@ def dtype_of(code: int) -> np.dtype:
     return np.dtype(helper.tensor_dtype_to_np_dtype(code))
 
 
-def read_tensor(tensor: TensorProto, model_path: Path | None) -> np.ndarray:
+def external_file(tensor: TensorProto, model_path: Path | None) -> Path | None:
+    if tensor.data_location != TensorProto.EXTERNAL:
+        return None
+    what = f"the external data of tensor {tensor.name!r}"
+    if model_path is None:
+        raise ModelError(f"{what} cannot be found from the model's bytes: pass load its path")
+    return _beside(model_path, {x.key: x.value for x in tensor.external_data}.get("location", ""), what)
+
+
+def read_tensor(tensor: TensorProto, external: Path | None) -> np.ndarray:
     """An array that keeps no part of the parsed file alive."""
     what, shape, dtype = f"tensor {tensor.name!r}", tuple(tensor.dims), dtype_of(tensor.data_type)
-    check_size(shape, dtype, what)
+    reserve(shape, dtype, what)
     size = math.prod(shape) * dtype.itemsize
-    if tensor.data_location == TensorProto.EXTERNAL:
-        data = _external_data(tensor, size, model_path)
+    if external:
+        data = _external_data(tensor, size, external)
     elif tensor.HasField("raw_data"):
         data = tensor.raw_data
     else:
@@ -50,12 +59,9 @@ def read_tensor(tensor: TensorProto, model_path: Path | None) -> np.ndarray:
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-def _external_data(tensor: TensorProto, size: int, model_path: Path | None) -> bytes:
+def _external_data(tensor: TensorProto, size: int, path: Path) -> bytes:
     what = f"the external data of tensor {tensor.name!r}"
-    if model_path is None:
-        raise ModelError(f"{what} cannot be found from the model's bytes: pass load its path")
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    path = _beside(model_path, entries.get("location", ""), what)
     try:
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
     except ValueError as error:

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..ir.budget import budget, check_budget
 from ..ir.layout import round_up
 from ..ir.memory import CACHE_LINE, aligned_bytes
 from ..ir.node import Argument, Constant, Host, Node, walk
 from ..primitives.sizes import FromSizes
+from ..primitives.views import Reshape, View
 
 _LEAVES = Constant, FromSizes
 _folded: weakref.WeakKeyDictionary[Node, Host] = weakref.WeakKeyDictionary()
@@ -23,8 +25,10 @@ def evaluate(outputs: Sequence[Node], arguments: Sequence[Host] = ()) -> list[Ho
     nodes = walk(outputs)
     uses = Counter([*outputs, *(source for node in nodes for source in node.inputs)])
     values: dict[Node, Host] = {}
+    held = 0
     with np.errstate(all="ignore"):
         for node in nodes:
+            check_budget(held := held + _new_bytes(node), "a constant")
             if isinstance(node.primitive, Argument):
                 values[node] = arguments[node.primitive.position]
             else:
@@ -33,7 +37,14 @@ def evaluate(outputs: Sequence[Node], arguments: Sequence[Host] = ()) -> list[Ho
                 uses[source] -= 1
                 if not uses[source]:
                     del values[source]
+                    held -= _new_bytes(source)
     return [values[node] for node in outputs]
+
+
+def _new_bytes(node: Node) -> int:
+    """What its reference may allocate. Of the views, NumPy may have to copy for a reshape."""
+    is_free = isinstance(node.primitive, (Argument, Constant, View)) and type(node.primitive) is not Reshape
+    return 0 if is_free else node.nbytes
 
 
 def fold(nodes: Sequence[Node]) -> list[Host]:
@@ -44,6 +55,10 @@ def fold(nodes: Sequence[Node]) -> list[Host]:
     """
     new = [node for node in nodes if node not in _folded and not isinstance(node.primitive, _LEAVES)]
     starts = [0, *itertools.accumulate(round_up(node.nbytes, CACHE_LINE) for node in new)]
+    if allowed := budget.get():
+        allowed.check(starts[-1], "its constants")
+        for node in new:
+            allowed.keep(node, node.nbytes)
     block = aligned_bytes(starts[-1])
     for node, start in sorted(zip(new, starts), key=lambda pair: -pair[0].nbytes):
         strides = [stride * node.dtype.itemsize for stride in node.strides]

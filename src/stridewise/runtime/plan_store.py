@@ -45,6 +45,7 @@ class Weights:
         """A `fingerprint` stands for the arrays' values. With none, they are hashed for the first plan."""
         self._nodes = {id(array): apply(Constant(array)) for array in arrays}
         self._arrays, self._fingerprint = arrays, fingerprint
+        self.nbytes = sum(array.nbytes for array in arrays)
 
     def node(self, array: Host) -> Node:
         return self._nodes[id(array)]

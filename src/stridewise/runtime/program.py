@@ -57,6 +57,7 @@ class Program:
             for shape, dtype, strides in specs
         ]
         size = sum(math.prod(shape) for shape, _, _ in specs)
+        self.nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype, _ in specs)  # For one call.
         self._is_small = not device and less(size, _ALIGNED_SIZE * len(specs))
 
     def allocate(self, count: int | None = None) -> list[Host]:
@@ -111,6 +112,7 @@ class NativeProgram(Program):
 
     def __post_init__(self) -> None:
         super().__init__(self.specs, self.device)
+        self.nbytes += self.summary.arena_bytes
         self._executable: Executable | None = None
         self._steps: list[profiling.StepSummary] = []
 

@@ -3,6 +3,7 @@
 from stridewise.onnx._operators import (  # noqa: F401
     activations,
     arithmetic,
+    control,
     indexing,
     linear,
     normalization,

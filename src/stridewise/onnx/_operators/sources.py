@@ -1,13 +1,13 @@
 """Operators that make a tensor from attributes and shapes, or hand one on."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from stridewise.frontend import Array, constant, from_sizes, is_float, sizes_in
 from stridewise.onnx._limits import check_size
-from stridewise.onnx._operators.table import Ints, Known, operator
+from stridewise.onnx._operators.table import Ints, Sizes, operator
 from stridewise.onnx._values import as_scalar
 
 
@@ -36,7 +36,7 @@ def constant_of_shape(shape: Ints, *, value: Array = None) -> Array:
 
 
 @operator("Range", ignores=["stash_type"])
-def arithmetic_range(start: Array, limit: Array, delta: Array) -> Array:
+def arithmetic_range(start: Sizes, limit: Sizes, delta: Sizes) -> Array:
     (first,), (end,), (step,) = map(sizes_in, (start, limit, delta))
     if not step:
         raise ValueError("its step is 0")
@@ -59,12 +59,6 @@ def size_of(x: Array) -> Array:
     return from_sizes([x.size], (), np.int64)
 
 
-@operator("Identity")
+@operator("Identity", gives_tensors=False)
 def identity(x: Array) -> Array:
-    return x
-
-
-@operator("If")
-def branch(condition: Known, *, then_branch: Callable[[], Array], else_branch: Callable[[], Array]) -> Array:
-    """Only the branch that is taken is traced."""
-    return then_branch() if condition.item() else else_branch()
+    return [x]

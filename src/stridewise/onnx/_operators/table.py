@@ -3,11 +3,17 @@
 A rule takes the operator's inputs by position and its attributes by name, so one parameter serves an
 attribute that a later opset made an input. Its annotations say the rest:
 
-- An input marked `Known` or `Ints` decides a shape, and arrives as a NumPy array or as a list. Only
-  a list keeps sizes as symbols, so that one plan serves them all.
+- An input marked `Known`, `Ints` or `Sizes` decides a shape, so the graph is cut before it if it is computed.
+  It arrives as a NumPy array, a list or a traced array for `sizes_in`. The last two keep sizes as symbols, so
+  that one plan serves them all.
 - An attribute marked `Literal[...]` is supported with those values only.
 - A default that is a float is rounded to float32, as ONNX stores it. That shows in a float64 result.
 - A parameter named `node` gets the node, for its version and its number of outputs.
+- One named `random_state` gets two uint64s: how many calls have come before, and fresh entropy.
+
+A rule that runs `on_host` works on NumPy arrays, between the compiled parts. That is for control flow and for
+results whose shape depends on values. It gets a list for a sequence and None for an empty optional, writes
+into nothing that it is given, and calls `reserve` before it makes an array that is larger than those.
 """
 
 import inspect
@@ -21,15 +27,37 @@ from stridewise.onnx._graph import Node
 
 Known: TypeAlias = Annotated[np.ndarray, "known"]
 Ints: TypeAlias = Annotated[Sequence[int], "known"]
+Sizes: TypeAlias = Annotated[Any, "known"]
 Flag: TypeAlias = Literal[0, 1]  # Runtimes disagree on what other numbers mean.
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Operator:
-    def __init__(self, rule: Callable[..., Any], ignores: Sequence[str], widens: bool) -> None:
+    def __init__(
+        self,
+        rule: Callable[..., Any],
+        ignores: Sequence[str] = (),
+        widens: bool = False,
+        on_host: bool = False,
+        gives_tensors: bool = True,
+    ) -> None:
+        """`ignores` names attributes that cannot change its result on the types that we have.
+
+        A rule that `widens` gets 16-bit floats as float32, and its float results take the first input's type.
+        Unless it `gives_tensors`, a result may be a sequence or an optional, and so it always gives a list.
+        """
         self._rule, self._ignores, self._widens = rule, ignores, widens
+        self.on_host, self.gives_tensors = on_host, gives_tensors
         parameters = inspect.signature(rule).parameters.values()
         self._marks = {p.name: p.annotation for p in parameters}
+        self.draws = "random_state" in self._marks
+        positional = (p.annotation for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+        self._known = {  # A mark may be optional.
+            position: mark
+            for position, annotation in enumerate(positional)
+            for mark in (Known, Ints, Sizes)
+            if mark in (annotation, *get_args(annotation))
+        }
         floats = (p for p in parameters if type(p.default) is float)
         self._defaults = {p.name: float(np.float32(p.default)) for p in floats}
         self.choices = {name: get_args(m) for name, m in self._marks.items() if get_origin(m) is Literal}
@@ -37,38 +65,48 @@ class Operator:
     def takes(self, attribute: str) -> bool:
         return attribute in self._marks or attribute in self._ignores
 
-    def apply(self, node: Node, inputs: Sequence[Array], attributes: dict[str, Any]) -> list[Array]:
+    def needs(self, node: Node) -> list[str]:
+        """The inputs whose values it must know while it is traced."""
+        return [name for position, name in enumerate(node.inputs) if name and position in self._known]
+
+    def apply(
+        self, node: Node, inputs: Sequence[Array], attributes: dict[str, Any], random_state: Array | None
+    ) -> list[Array]:
+        if self.draws:
+            attributes = attributes | {"random_state": random_state}
+        return self._applied(node, inputs, attributes, {Known: known, Ints: sizes_in})
+
+    def apply_on_host(self, node: Node, inputs: Sequence[Any], attributes: dict[str, Any]) -> list[Any]:
+        results = self._applied(node, inputs, attributes, {Ints: lambda x: x.ravel().tolist()})
+        return [np.asarray(y) if isinstance(y, np.generic) else y for y in results]
+
+    def _applied(
+        self, node: Node, inputs: Sequence[Any], attributes: dict[str, Any], readers: dict[Any, Any]
+    ) -> list[Any]:
+        def argument(position: int, x: Any) -> Any:
+            if x is not None and (read := readers.get(self._known.get(position))):
+                return read(x)
+            return x.astype(compute_dtype(x.dtype), copy=False) if x is not None and self._widens else x
+
         given = {key: value for key, value in attributes.items() if key not in self._ignores}
         options: dict[str, Any] = self._defaults | given
         if "node" in self._marks:
             options["node"] = node
-        marks = [*self._marks.values(), *[None] * len(inputs)]
-        result = self._rule(*map(self._argument, inputs, marks), **options)
+        result = self._rule(*map(argument, range(len(inputs)), inputs), **options)
         results = list(result) if isinstance(result, list | tuple) else [result]
         if self._widens:
-            results = [y.astype(inputs[0].dtype) if is_float(y.dtype) else y for y in results]
+            results = [y.astype(inputs[0].dtype, copy=False) if is_float(y.dtype) else y for y in results]
         return results
-
-    def _argument(self, x: Array, mark: Any) -> Any:
-        marks = (mark, *get_args(mark))  # It may be optional.
-        if x is not None and Ints in marks:
-            return sizes_in(x)
-        if x is not None and Known in marks:
-            return known(x)
-        return x.astype(compute_dtype(x.dtype)) if x is not None and self._widens else x
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str, ignores: Sequence[str] = (), widens: bool = False) -> Callable[[F], F]:
-    """Registers a rule. `ignores` names attributes that cannot change its result on the types that we have.
-
-    A rule that `widens` gets 16-bit floats as float32, and its float results take the first input's type.
-    """
+def operator(*names: str, **options: Any) -> Callable[[F], F]:
+    """Registers a rule, with the options of `Operator`."""
 
     def enter(rule: F) -> F:
-        OPERATORS.update(dict.fromkeys(names, Operator(rule, ignores, widens)))
+        OPERATORS.update(dict.fromkeys(names, Operator(rule, **options)))
         return rule
 
     return enter
