@@ -25,7 +25,7 @@ def path(rng, tmp_path):
 def test_profile(path, capsys):
     assert main(["profile", path, "--shape", "2,3,8,9", "--calls", "3"]) == 0
     out = capsys.readouterr().out
-    assert out.startswith(f"{path}, image 2×3×8×9, picks 1×2, 3 calls")
+    assert out.startswith(f"{path}, image 2×3×8×9, picks 2×2, 3 calls")
     assert "conv 3×3" in out
 
 
