@@ -118,7 +118,7 @@ class SizeClasses(Generic[T]):
         for spec, axes in itertools.zip_longest(specs, varying, fillvalue=()):
             assert isinstance(spec, Spec)
             layout, strides = Layout.of(spec)
-            known.update(len(sizes) + axis for axis in axes)
+            known.update(len(sizes) + axis for axis in axes if axis < len(spec.shape))
             layouts.append(layout)
             sizes += *spec.shape, *strides
 
