@@ -42,8 +42,8 @@ def open_model(source: Path | bytes, size_limit: int) -> tuple[Model, Weights]:
     if remembered := frontend.recall(key):
         template, places = remembered
         data = np.require(data, requirements="W")
-        arrays = [_aligned(data, place) if isinstance(place, _Place) else place for place in places]
-        return frontend.fill(template, arrays), Weights(arrays, key)
+        found = [_aligned(data, place) if isinstance(place, _Place) else place for place in places]
+        return frontend.fill(template, found), Weights(found, key)
 
     with frontend.forks_postponed:
         _check_onnx()

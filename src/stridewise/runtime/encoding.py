@@ -28,9 +28,8 @@ from ..ir.node import Host, Node, apply
 _PACKAGE = __name__.partition(".")[0]
 _SCALARS = frozenset([type(None), bool, int, float, str])
 _OPERATORS = "add sub mul truediv floordiv mod pow lt le eq ge gt ne getitem"
-_FOREIGN: dict[str, Any] = {
-    x.__name__: x for x in (tuple, list, dict, MethodType, *map(vars(operator).get, _OPERATORS.split())) if x
-}
+_FOREIGN: dict[str, Any] = {"tuple": tuple, "list": list, "dict": dict, "method": MethodType}
+_FOREIGN |= {name: getattr(operator, name) for name in _OPERATORS.split()}
 
 
 class UnencodableError(Exception):

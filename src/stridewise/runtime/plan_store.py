@@ -34,7 +34,7 @@ def digest(arrays: Iterable[Host]) -> str:
     flat = (np.ravel(array).view(np.uint8) for array in arrays)
     chunks = [x[start : start + _CHUNK_BYTES] for x in flat for start in range(0, len(x), _CHUNK_BYTES)]
     most = threads.get_num_threads() if sum(map(len, chunks)) > _CHUNK_BYTES else 0
-    digests = compile_threads.side_by_side(lambda chunk: hashlib.sha256(chunk).digest(), chunks, most)
+    digests = compile_threads.side_by_side(lambda chunk: hashlib.sha256(chunk.data).digest(), chunks, most)
     return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
