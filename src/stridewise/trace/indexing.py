@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import ShapeError, TracingError
 from ..ir.layout import Range
 from ..ir.node import Node
-from ..ir.symbolic import SymInt, as_size
+from ..ir.symbolic import SymInt, as_size, specialised
 from ..primitives import views
 
 
@@ -18,7 +18,7 @@ def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
     """One axis, several, or all of them for None, counted from the front."""
     if axis is None:
         return tuple(range(ndim))
-    given = tuple(axis) if isinstance(axis, (tuple, list)) else (axis,)
+    given = specialised(tuple(axis) if isinstance(axis, (tuple, list)) else (axis,))
     if not all(isinstance(a, (int, np.integer)) for a in given):
         raise TypeError(f"axis must be an integer or a tuple of integers, not {axis!r}")
     for a in given:

@@ -7,7 +7,7 @@ import numpy as np
 
 import stridewise as sw
 from stridewise import ShapeError
-from stridewise.frontend import Array, before_reshape, compute_dtype, constant
+from stridewise.frontend import Array, before_reshape, compute_dtype, constant, specialised
 from stridewise.onnx._graph import Node
 from stridewise.onnx._operators.table import Flag, Ints, operator, single_axis
 
@@ -59,7 +59,8 @@ def _by_group(x: Array, groups: int, *parameters: Array) -> list[Array]:
     """From one value for each group to one for each channel."""
     if any(values.shape != (groups,) for values in parameters):
         raise ShapeError(f"its scale and bias must have {groups} values")
-    return [np.broadcast_to(v[:, None], (groups, x.shape[1] // groups)).ravel() for v in parameters]
+    shape = specialised((groups, x.shape[1] // groups))  # So that they stay constants.
+    return [np.broadcast_to(v[:, None], shape).ravel() for v in parameters]
 
 
 def _stashed(x: Array, stash_type: int) -> Array:
