@@ -34,8 +34,9 @@ from .ops.windows import padding_pair, sizes, spatial_shape
 from .passes.fold_sizes import SMALL, elements_of, specialised_value
 from .primitives.cells import Cell, Gru, Lstm
 from .primitives.elementwise import Elementwise
-from .primitives.gather import Gather
+from .primitives.gather import Gather, Scatter
 from .primitives.interpolation import cubic_filter
+from .primitives.reduction import Kind
 from .primitives.resample import Resample
 from .primitives.sizes import FromSizes, counting, listed
 from .primitives.taps import Taps
@@ -63,7 +64,7 @@ __all__ = [  # noqa: RUF022
     "specialised",
     # Operations that have no public form
     "elementwise", "take_along_axis", "resample", "cubic_filter", "checked_window", "SIMPLE_POWERS",
-    "recurrence", "Cell", "Gru", "Lstm",
+    "scatter_along_axis", "recurrence", "Cell", "Gru", "Lstm",
     # Running
     "compile_pure", "compile_into", "TorchPlan", "PlanCache", "SizeClasses", "Spec", "forks_postponed",
     "Size", "Explanation", "Budget", "BudgetError", "budget",
@@ -190,6 +191,11 @@ def elementwise(name: Literal["erf", "fmod"], x: Traced, *others: Traced) -> Arr
 def take_along_axis(x: Traced, indices: Traced, axis: int, what: str) -> Array:
     """`numpy.take_along_axis`. The error for an index out of range calls the indices `what`."""
     return x.apply(Gather(axis, x.shape[axis], what), indices.astype(np.int64))
+
+
+def scatter_along_axis(x: Traced, indices: Traced, axis: int, length: int, kind: Kind, what: str) -> Array:
+    """Its adjoint: reduces `x` into `length` places. Those that no index names hold the identity."""
+    return x.apply(Scatter(axis, length, what, kind=kind), indices.astype(np.int64))
 
 
 def resample(x: Traced, axes: Mapping[int, tuple[int, Callable[..., Any], tuple[Any, ...]]]) -> Array:

@@ -133,6 +133,13 @@ EXACT_REDUCTIONS = "ReduceSum ReduceProd ReduceL1 ReduceMax ReduceMin"
 REAL_REDUCTIONS = "ReduceMean ReduceL2 ReduceSumSquare ReduceLogSum ReduceLogSumExp"
 IMAGE = 2, 4, 5, 6
 
+TRIGONOMETRY = "Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh"
+
+form(TRIGONOMETRY, row)
+form(
+    TRIGONOMETRY, lambda rng, dtype: rng.uniform(-1, 1, (2, 999)).astype(dtype) * typed([1], [9])(rng, dtype)
+)
+form("Sinh Cosh", typed(-710.2, -89.2, 89.2, 710.2), only=lambda dtype: dtype.itemsize == 8)
 form(UNARY, row)
 form(UNARY, (0, 3))
 form("Gelu HardSigmoid HardSwish Sigmoid Swish", row, terms=1)
@@ -260,7 +267,18 @@ for x in (awkward(*IMAGE), (0, *IMAGE[1:])):
         form("Pad", x, named={"pads": i64([0, 0, 1, 2, 0, 0, 3, 1])}, mode=mode)
 form("SpaceToDepth", awkward(1, 2, 4, 6), blocksize=2)
 form("GatherElements", awkward(4, 5), i64([[3, 0, -1], [1, 1, 2]]))
+form("GatherND", awkward(4, 5, 2), i64([[[3, -1]], [[-4, 2]]]))
+form("GatherND", awkward(2, 5, 3), i64([[[4], [0]], [[-2], [2]]]), batch_dims=1)
+form("GatherND", (4, 5), np.zeros((0, 2), i64))
 form("ScatterND", awkward(4, 5), i64([[3], [-4]]), awkward(2, 5))
+form("ScatterND", awkward(4, 5), i64([[3, 1], [0, -2], [-1, 1]]), awkward(3))
+form("ScatterND", (4, 5), np.zeros((0, 2), i64), (0,))
+form("Scatter ScatterElements", awkward(4, 5), i64([[3, 0, -1], [1, 1, 3]]), awkward(2, 3))
+form("Scatter ScatterElements", awkward(4, 5), np.int32([[4, 0, 4], [1, 3, 2]]), awkward(2, 3), axis=-1)
+for reduction, since in (("add", 16), ("mul", 16), ("max", 18), ("min", 18)):
+    options = {"reduction": reduction, "since": since, "terms": 12}
+    form("ScatterND", (4, 5, 2), i64([[3, 1], [0, -2], [-1, 1]]), (3, 2), **options)
+    form("ScatterElements", (4, 5), i64([[3, 0, -1], [1, 0, 3]]), (2, 3), **options)
 for bounds in ((1, 9, 2), (9, -3, -4), (3, 1, 1), (0.125, 5.125, 1.25)):
     form("Range", *map(typed, bounds), terms=9)
 
@@ -281,6 +299,8 @@ class Case(NamedTuple):
 def cases(operator):
     opsets = [opset for opset in range(7, defs.onnx_opset_version() + 1) if defs.has(operator, opset)]
     schemas = {(schema := defs.get_schema(operator, opset)).since_version: schema for opset in opsets}
+    if operator == "Scatter":  # No oracle runs the version that only deprecates it.
+        del schemas[11]
     return [
         Case(schema, TYPES[name], form)
         for schema in schemas.values()

@@ -10,8 +10,10 @@ from stridewise.onnx._operators import (  # noqa: F401
     recurrent,
     reductions,
     resampling,
+    scattering,
     shapes,
     sources,
+    trigonometry,
     windows,
 )
 from stridewise.onnx._operators.table import OPERATORS

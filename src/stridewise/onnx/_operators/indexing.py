@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from typing import Literal
+from collections.abc import Sequence
 
 import numpy as np
 
 import stridewise as sw
 from stridewise import ShapeError
 from stridewise.frontend import Array, arange, axes_of, constant, is_listed, sizes_in, take_along_axis
-from stridewise.onnx._operators.table import Flag, Ints, Known, operator, single_axis
+from stridewise.onnx._operators.table import Flag, Ints, operator, single_axis
 from stridewise.onnx._values import as_scalar, cut
 
 
@@ -29,12 +29,6 @@ def slice_axes(
 
 def _out_of_range(index: int, length: int) -> IndexError:
     return IndexError(f"index {index} is out of range for an axis of length {length}")
-
-
-def _from_front(indices: np.ndarray, length: int) -> np.ndarray:
-    if (wrong := indices[(indices < -length) | (indices >= length)]).size:
-        raise _out_of_range(wrong[0], length)
-    return np.where(indices < 0, indices + length, indices)
 
 
 @operator("Gather")
@@ -64,18 +58,34 @@ def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
     return take_along_axis(x, indices, axis, "GatherElements' `indices`")
 
 
-@operator("ScatterND")
-def scatter_nd(x: Array, indices: Known, updates: Array, *, reduction: Literal["none"] = "none") -> Array:
-    """What an assignment to a slice exports as. Each row is gathered from the data or from the updates."""
-    depth = indices.shape[-1] if indices.ndim else 0
-    if not 0 < depth <= x.ndim or updates.shape != indices.shape[:-1] + x.shape[depth:]:
-        raise ShapeError("its indices and updates do not fit its data")
-    rows, row = math.prod(x.shape[:depth]), math.prod(x.shape[depth:])
-    places = [_from_front(column, n) for column, n in zip(indices.reshape(-1, depth).T, x.shape)]
-    sources, count = np.arange(rows), len(places[0])
-    sources[np.ravel_multi_index(places, x.shape[:depth])] = rows + np.arange(count)
-    both = np.concatenate([x.reshape(rows, row), updates.reshape(count, row)])
-    return sw.take(both, sources, 0).reshape(x.shape)
+def flat_indices(indices: Array, lengths: Sequence[int], what: str) -> Array:
+    """The row-major positions of the points whose coordinates lie along the last axis."""
+    if len(lengths) == 1:
+        return indices[..., 0]
+    flat = 0
+    for axis, length in enumerate(lengths):
+        column = indices[..., axis]
+        # Looking a coordinate up checks it against its own axis. What a wrong one gives is arbitrary.
+        checked = take_along_axis(arange(length), column.reshape(column.size), 0, what)
+        flat = flat * length + checked.reshape(column.shape)
+    return np.clip(flat, 0, math.prod(lengths) - 1)
+
+
+@operator("GatherND")
+def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
+    if not (0 <= batch_dims < indices.ndim and 0 < indices.shape[-1] <= x.ndim - batch_dims):
+        raise ShapeError(f"its indices do not fit its data, with batch_dims={batch_dims}")
+    if indices.shape[:batch_dims] != x.shape[:batch_dims]:
+        raise ShapeError(f"its indices and data must agree in their first {batch_dims} axes")
+    end, what = batch_dims + int(indices.shape[-1]), "GatherND's `indices`"
+    batch, indexed, row = x.shape[:batch_dims], x.shape[batch_dims:end], x.shape[end:]
+    if not indices.size:
+        return np.broadcast_to(constant(0, x.dtype), indices.shape[:-1] + row)
+    if 0 in indexed:
+        raise IndexError("it has indices into empty data")
+    places = flat_indices(indices, indexed, what).reshape(math.prod(batch), -1, 1)
+    y = take_along_axis(x.reshape([math.prod(axes) for axes in (batch, indexed, row)]), places, 1, what)
+    return y.reshape(indices.shape[:-1] + row)
 
 
 @operator("Trilu")

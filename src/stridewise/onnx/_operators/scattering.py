@@ -1,0 +1,71 @@
+"""Operators that write updates into a copy of an array, at indices."""
+
+import math
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from stridewise import ShapeError
+from stridewise.frontend import Array, arange, compute_dtype, scatter_along_axis, take_along_axis
+from stridewise.onnx._operators.indexing import flat_indices
+from stridewise.onnx._operators.table import operator, single_axis
+from stridewise.onnx._values import along
+
+Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min"]
+
+_REDUCTIONS: dict[str, tuple[Any, np.ufunc]] = {
+    "add": ("sum", np.add),
+    "mul": ("prod", np.multiply),
+    "max": ("max", np.maximum),
+    "min": ("min", np.minimum),
+}
+
+
+def scattered(x: Array, indices: Array, updates: Array, axis: int, reduction: Reduction, what: str) -> Array:
+    """`numpy.put_along_axis`, with indices that broadcast along the other axes."""
+    if not updates.size:
+        return x
+    if not (length := x.shape[axis]):
+        raise IndexError("it has indices into empty data")
+    if reduction == "none":  # Each element looks up the last update that names it, so no two writes race.
+        numbers = np.broadcast_to(along(arange(indices.shape[axis]), axis, x.ndim), indices.shape)
+        last = scatter_along_axis(numbers, indices, axis, length, "max", what)
+        return np.where(last < 0, x, take_along_axis(updates, np.maximum(last, 0), axis, what))
+    kind, combine = _REDUCTIONS[reduction]
+    wide = np.int64 if x.dtype == bool else compute_dtype(x.dtype)
+    reduced = scatter_along_axis(updates.astype(wide), indices, axis, length, kind, what)
+    return combine(x.astype(wide), reduced).astype(x.dtype)
+
+
+@operator("ScatterND")
+def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: Reduction = "none") -> Array:
+    depth, what = int(indices.shape[-1]) if indices.ndim else 0, "ScatterND's `indices`"
+    if not 0 < depth <= x.ndim or updates.shape != indices.shape[:-1] + x.shape[depth:]:
+        raise ShapeError("its indices and updates do not fit its data")
+    if not updates.size:
+        return x
+    if not x.size:
+        raise IndexError("it has indices into empty data")
+    places, row = flat_indices(indices, x.shape[:depth], what).reshape(-1, 1), math.prod(x.shape[depth:])
+    return scattered(x.reshape(-1, row), places, updates.reshape(-1, row), 0, reduction, what).reshape(
+        x.shape
+    )
+
+
+@operator("Scatter", "ScatterElements")
+def scatter_elements(
+    x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: Reduction = "none"
+) -> Array:
+    axis = single_axis(axis, x.ndim)
+    shorter = [
+        a for a, (have, wanted) in enumerate(zip(x.shape, indices.shape)) if a != axis and have != wanted
+    ]
+    if indices.shape != updates.shape or indices.ndim != x.ndim:
+        raise ShapeError("its indices and updates must have one shape, with as many axes as its data")
+    if any(indices.shape[a] > x.shape[a] for a in shorter):
+        raise ShapeError(f"its indices must not be longer than its data, but for axis {axis}")
+    if not shorter:
+        return scattered(x, indices, updates, axis, reduction, "ScatterElements' `indices`")
+    reached, rest = np.split(x, [indices.shape[shorter[0]]], shorter[0])
+    y = scatter_elements(reached, indices, updates, axis=axis, reduction=reduction)
+    return np.concatenate([y, rest], shorter[0])
