@@ -224,8 +224,8 @@ def test_wrong_calls(network, feed, tmp_path):
 
 def test_all_that_is_unsupported_is_named_in_one_message():
     graph = """(float[4] x, bool c, string[1] s) => (float[] y) {
-        a = NonZero(x)
-        b = NonZero(x)
+        a = StringNormalizer(x)
+        b = StringNormalizer(x)
         d = com.example.Relu(x)
         e = Resize<mode = "lanczos">(x, , x)
         f = Cast<to = 14>(x)
@@ -239,7 +239,7 @@ def test_all_that_is_unsupported_is_named_in_one_message():
     assert str(caught.value).partition(": ")[2].split("; ") == [
         "Det",
         "LSTM with attribute clip",
-        "NonZero (2 times)",
+        "StringNormalizer (2 times)",
         "Resize with mode='lanczos'",
         "com.example.Relu",
         "tensors of type complex64",

@@ -4,25 +4,14 @@ import pickle
 
 import numpy as np
 import pytest
-from onnx_support import assert_matches_oracle, assert_same_outputs, floats, load, model, oracle
+from onnx_support import assert_matches_oracle, floats, load, model, plans_over
 
-import stridewise as sw
 from stridewise.onnx import ModelError, UnsupportedError
 
 
 @pytest.fixture(autouse=True)
 def _no_stored_plans(monkeypatch):
     monkeypatch.setattr("stridewise.runtime.plan_store.PlanStore._entries", lambda *_: iter(()))
-
-
-def plans_over(proto, feeds):
-    """Holds each result against ONNX Runtime's, and gives the number of plans that each call made."""
-    ours, theirs, counts = load(proto), oracle(proto), []
-    for feed in feeds:
-        with sw.profile() as profile:
-            assert_same_outputs(ours.run(None, feed), theirs.run(None, feed), terms=64)
-        counts.append(profile.plans)
-    return counts
 
 
 PREDICTED = """(float[1, 4, n] x, float[n] durations) => (float[] y, int64 frames) {

@@ -68,3 +68,13 @@ def assert_matches_oracle(proto, terms=4, **inputs):
         outputs = load(proto).run(None, inputs)
     assert_same_outputs(outputs, oracle(proto).run(None, inputs), terms)
     return [step.name for step in profile.steps]
+
+
+def plans_over(proto, feeds):
+    """Holds each result against ONNX Runtime's, and gives the number of plans that each call made."""
+    ours, theirs, counts = load(proto), oracle(proto), []
+    for feed in feeds:
+        with sw.profile() as profile:
+            assert_same_outputs(ours.run(None, feed), theirs.run(None, feed), terms=64)
+        counts.append(profile.plans)
+    return counts

@@ -54,6 +54,10 @@ def reserve(shape: Sequence[int], dtype: Any, what: str = "its result") -> None:
     current_budget().check(math.prod(shape) * np.dtype(dtype).itemsize, what)
 
 
+def reserve_views(count: int) -> None:
+    current_budget().check(count * _ARRAY_BYTES, f"a sequence of {count:,} tensors")
+
+
 def bytes_in(value: Any) -> int:
     """Of a tensor on any device, a sequence or an optional."""
     if type(value) is list:

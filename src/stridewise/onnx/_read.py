@@ -15,7 +15,7 @@ from stridewise.frontend import Budget
 from stridewise.onnx._errors import ModelError
 from stridewise.onnx._graph import Graph, Model, Node, Port, TypeRule, connect
 from stridewise.onnx._limits import DEFAULT_BYTES, DEFAULT_COPIES, check_size, current_budget, limited_to
-from stridewise.onnx._survey import DOMAINS, check_support, plain_value, text, unwrapped
+from stridewise.onnx._survey import DOMAINS, TYPE_ATTRIBUTES, check_support, plain_value, text, unwrapped
 from stridewise.onnx._tensors import dtype_of, external_file, read_tensor
 
 _OPTION = defs.OpSchema.FormalParameterOption
@@ -120,7 +120,7 @@ class _Reader:
             return self.tensor(proto.t)
         if proto.type == AttributeProto.GRAPH:
             return self.graph(proto.g)
-        if proto.name == "to":
+        if proto.name in TYPE_ATTRIBUTES:
             return dtype_of(proto.i)
         return plain_value(proto)
 

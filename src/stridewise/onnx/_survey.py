@@ -16,6 +16,7 @@ from stridewise.onnx._tensors import element_name, is_supported
 # The operators follow every version of their definitions that is current in one of these opsets.
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 DOMAINS = ("", "ai.onnx")
+TYPE_ATTRIBUTES = ("to", "dtype")  # Their number stands for an element type.
 
 
 def check_support(graph: GraphProto, opset: int) -> None:
@@ -101,7 +102,7 @@ def _lacking_in_node(node: NodeProto, opset: int) -> Iterator[str]:
             yield f"{name} with {key}={value!r}"
         elif attribute.type == AttributeProto.TENSOR:
             yield from _lacking_type(attribute.t.data_type)
-        elif (name, key) == ("Cast", "to"):
+        elif key in TYPE_ATTRIBUTES:
             yield from _lacking_type(attribute.i)
 
 

@@ -1,4 +1,4 @@
-"""Dropout."""
+"""Dropout, and the random numbers that it draws."""
 
 from __future__ import annotations
 
@@ -33,15 +33,18 @@ def dropout(x: Array, p: float = 0.5, *, seed: Array, out: Array | None = None) 
 def _dropout(x: Array, p: float, seed: Array, *, out: Array | None = None) -> Array:
     if seed.dtype.kind not in "iu" or seed.shape:
         raise DTypeError(f"dropout's `seed` must be one integer, not {seed.dtype} in shape {seed.shape}")
-    seed = seed.astype(np.uint64)
-    key = (word.astype(np.uint32) for word in (seed, seed >> 32))
-    rows, columns = (x.table(counting, (math.prod(half),), half, np.uint32) for half in _halves(x.shape))
-    uniform = rows.apply(Elementwise("uniform"), columns, *key, x)
     threshold = x.with_node(x.trace.node(p, FLOAT32))  # Rounded alike for every type, so the mask is too.
     scale = x.with_node(x.trace.node(1 / (1 - p + (p == 1)), x.dtype))
     if not is_number(p):
         scale = np.where((p >= 0) & (p <= 1), scale, np.nan)
-    return x * ((uniform >= threshold).astype(x.dtype) * scale)
+    return x * ((uniform(x.shape, seed.astype(np.uint64), x) >= threshold).astype(x.dtype) * scale)
+
+
+def uniform(shape: Shape, seed: Array, like: Array) -> Array:
+    """Multiples of 2**-24 in [0, 1), for a uint64 `seed`. They take the type and memory order of `like`."""
+    key = (word.astype(np.uint32) for word in (seed, seed >> 32))
+    rows, columns = (like.table(counting, (math.prod(half),), half, np.uint32) for half in _halves(shape))
+    return rows.apply(Elementwise("uniform"), columns, *key, like)
 
 
 def _halves(shape: Shape) -> tuple[Shape, Shape]:

@@ -7,11 +7,16 @@ from stridewise.onnx._operators import (  # noqa: F401
     indexing,
     linear,
     normalization,
+    random,
     recurrent,
     reductions,
     resampling,
+    selection,
+    sequences,
     shapes,
     sources,
+    spectra,
+    suppression,
     windows,
 )
 from stridewise.onnx._operators.table import OPERATORS

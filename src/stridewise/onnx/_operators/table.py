@@ -40,15 +40,21 @@ class Operator:
         widens: bool = False,
         on_host: bool = False,
         gives_tensors: bool = True,
+        passes_to: Callable[..., Any] | None = None,
     ) -> None:
         """`ignores` names attributes that cannot change its result on the types that we have.
 
         A rule that `widens` gets 16-bit floats as float32, and its float results take the first input's type.
         Unless it `gives_tensors`, a result may be a sequence or an optional, and so it always gives a list.
+        A rule with `**options` also takes the attributes of the rule that it `passes_to`.
         """
         self._rule, self._ignores, self._widens = rule, ignores, widens
         self.on_host, self.gives_tensors = on_host, gives_tensors
-        parameters = inspect.signature(rule).parameters.values()
+        parameters = [p for p in inspect.signature(rule).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        if passes_to:
+            parameters += [
+                p for p in inspect.signature(passes_to).parameters.values() if p.kind is p.KEYWORD_ONLY
+            ]
         self._marks = {p.name: p.annotation for p in parameters}
         self.draws = "random_state" in self._marks
         positional = (p.annotation for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)

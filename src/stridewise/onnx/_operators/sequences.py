@@ -1,0 +1,99 @@
+"""Sequences and optionals, on the host. A sequence is a list, and an optional its content or None."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from stridewise import ShapeError
+from stridewise.frontend import Array
+from stridewise.onnx._limits import reserve, reserve_views
+from stridewise.onnx._operators.table import Flag, operator, single_axis
+from stridewise.onnx._values import cut
+
+_gives_container = {"on_host": True, "gives_tensors": False}
+
+
+def _place(sequence: list[Array], position: Array, spare: int = 0) -> int:
+    """Counted from the front. It may lie `spare` places past the last tensor, and by default is the furthest."""
+    count = len(sequence)
+    place: int = count + spare - 1 if position is None else position.item()
+    if not -count <= place < count + spare:
+        raise IndexError(f"position {place} is out of range for a sequence of {count} tensors")
+    return place + count if place < 0 else place
+
+
+@operator("SequenceEmpty", ignores=["dtype"], **_gives_container)
+def empty() -> list[list[Array]]:
+    return [[]]
+
+
+@operator("SequenceConstruct", **_gives_container)
+def construct(*tensors: Array) -> list[list[Array]]:
+    return [list(tensors)]
+
+
+@operator("SequenceInsert", **_gives_container)
+def insert(sequence: list[Array], x: Array, position: Array = None) -> list[list[Array]]:
+    if sequence and sequence[0].dtype != x.dtype:
+        raise TypeError(f"it cannot insert a tensor of {x.dtype} into a sequence of {sequence[0].dtype}")
+    place = _place(sequence, position, spare=1)
+    return [[*sequence[:place], x, *sequence[place:]]]
+
+
+@operator("SequenceErase", **_gives_container)
+def erase(sequence: list[Array], position: Array = None) -> list[list[Array]]:
+    place = _place(sequence, position)
+    return [sequence[:place] + sequence[place + 1 :]]
+
+
+@operator("SequenceAt", on_host=True)
+def at(sequence: list[Array], position: Array) -> Array:
+    return sequence[_place(sequence, position)]
+
+
+@operator("SequenceLength", on_host=True)
+def length(sequence: list[Array]) -> Array:
+    return np.array(len(sequence), np.int64)
+
+
+@operator("SplitToSequence", **_gives_container)
+def split(x: Array, lengths: Array = None, *, axis: int = 0, keepdims: Flag = 1) -> list[list[Array]]:
+    """`lengths` has each piece's, or one for all. Without it the pieces have one row, and may lose that axis."""
+    axis = single_axis(axis, x.ndim)
+    whole, given = x.shape[axis], 1 if lengths is None else lengths.tolist()
+    if isinstance(given, int) and given > 0:
+        reserve_views(-(-whole // given))
+        edges = [*range(0, whole, given), whole]
+    elif np.ndim(given) == 1 and min(given, default=0) >= 0 and sum(given) == whole:
+        reserve_views(len(given))
+        edges = [0, *itertools.accumulate(given)]
+    else:
+        raise ShapeError(f"it cannot split an axis of length {whole} into pieces of {lengths}")
+    pieces = [cut(x, axis, slice(*span)) for span in itertools.pairwise(edges)]
+    return [pieces if keepdims or lengths is not None else [piece.squeeze(axis) for piece in pieces]]
+
+
+@operator("ConcatFromSequence", on_host=True)
+def concatenate(sequence: list[Array], *, axis: int, new_axis: Flag = 0) -> Array:
+    if not sequence:
+        raise ValueError("its sequence is empty")
+    reserve([sum(x.size for x in sequence)], sequence[0].dtype)
+    return np.stack(sequence, axis) if new_axis else np.concatenate(sequence, axis)
+
+
+@operator("Optional", ignores=["type"], **_gives_container)
+def optional(content: Any = None) -> list[Any]:
+    return [content]
+
+
+@operator("OptionalHasElement", on_host=True)
+def has_element(optional: Any = None) -> Array:
+    return np.array(optional is not None)
+
+
+@operator("OptionalGetElement", **_gives_container)
+def get_element(optional: Any) -> list[Any]:
+    if optional is None:
+        raise ValueError("its optional is empty")
+    return [optional]
