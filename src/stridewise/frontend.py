@@ -33,7 +33,7 @@ from .ops.dropout import uniform
 from .ops.recurrence import recurrence
 from .ops.windows import padding_pair, sizes, spatial_shape
 from .passes.fold_sizes import SMALL, elements_of, specialised_value
-from .primitives.cells import Cell, Gru, Lstm
+from .primitives.cells import ACTIVATIONS, Activation, Cell, Gru, Lstm, Rnn
 from .primitives.elementwise import Elementwise
 from .primitives.gather import Gather
 from .primitives.interpolation import cubic_filter
@@ -64,7 +64,7 @@ __all__ = [  # noqa: RUF022
     "specialised",
     # Operations that have no public form
     "elementwise", "take_along_axis", "resample", "cubic_filter", "checked_window", "SIMPLE_POWERS",
-    "uniform", "recurrence", "Cell", "Gru", "Lstm",
+    "uniform", "recurrence", "Cell", "Gru", "Lstm", "Rnn", "Activation", "ACTIVATIONS",
     # Running
     "compile_pure", "compile_into", "TorchPlan", "PlanCache", "SizeClasses", "Spec", "forks_postponed",
     "Size", "Explanation", "Budget", "BudgetError", "budget",

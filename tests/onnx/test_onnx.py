@@ -229,18 +229,18 @@ def test_all_that_is_unsupported_is_named_in_one_message():
         d = com.example.Relu(x)
         e = Resize<mode = "lanczos">(x, , x)
         f = Cast<to = 14>(x)
-        g = LSTM<clip = 1.0>(x, x, x)
-        y = If(c) <then_branch = t () => (float[] p) { p = Det(x) }, else_branch = e () => (float[] q) {
+        g = LSTM<output_sequence = 1>(x, x, x)
+        y = If(c) <then_branch = t () => (float[] p) { p = RegexFullMatch(x) }, else_branch = e () => (float[] q) {
             q = Relu(x)
         }>
     }"""
     with pytest.raises(UnsupportedError) as caught:
         load(model(graph))
     assert str(caught.value).partition(": ")[2].split("; ") == [
-        "Det",
-        "LSTM with attribute clip",
-        "StringNormalizer (2 times)",
+        "LSTM with attribute output_sequence",
+        "RegexFullMatch",
         "Resize with mode='lanczos'",
+        "StringNormalizer (2 times)",
         "com.example.Relu",
         "tensors of type complex64",
         "tensors of type string",

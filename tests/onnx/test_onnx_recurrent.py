@@ -1,4 +1,4 @@
-"""LSTM and GRU, against ONNX Runtime, PyTorch and the NumPy reference."""
+"""RNN, LSTM and GRU, against ONNX Runtime, PyTorch and the NumPy reference."""
 
 import numpy as np
 import pytest
@@ -15,6 +15,7 @@ KINDS = {
     "lstm": ("LSTM", {}),
     "gru": ("GRU", {"linear_before_reset": 1}),
     "gru in two stages": ("GRU", {}),
+    "rnn": ("RNN", {}),
 }
 DIRECTIONS = ("forward", "reverse", "bidirectional")
 OPTIONAL = ("b", "lengths", "h0", "c0", "p")
@@ -22,7 +23,7 @@ TERMS = 16  # A gate sums a few terms of size 1, and ONNX Runtime's activations 
 
 
 def arrays_for(rng, kind, steps, batch, hidden, direction="bidirectional", optional=OPTIONAL):
-    gates, directions = 4 if kind == "lstm" else 3, 1 + (direction == "bidirectional")
+    gates, directions = {"lstm": 4, "rnn": 1}.get(kind, 3), 1 + (direction == "bidirectional")
     arrays = {
         "x": floats(rng, steps, batch, 5),
         "w": floats(rng, directions, gates * hidden, 5) / 3,
@@ -68,11 +69,48 @@ def test_random_layers(rng, kind):
     assert_same_outputs(ours, oracle(proto).run(None, feed), TERMS)
 
 
+OPTIONS = [
+    ("lstm", {"clip": 0.4, "input_forget": 1}),
+    ("gru in two stages", {"clip": 0.4}),
+    ("rnn", {"clip": 0.4, "activations": '["Relu", "Sigmoid"]'}),
+    ("lstm", {"activations": '["HardSigmoid", "Elu", "Softsign", "Sigmoid", "LeakyRelu", "Softplus"]'}),
+    (
+        "gru",
+        {
+            "activations": '["ScaledTanh", "ThresholdedRelu", "Sigmoid", "Affine"]',
+            "activation_alpha": [0.9, 0.25, 0.5],
+            "activation_beta": [0.7, 0.1],
+        },
+    ),
+]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.parametrize(("kind", "options"), OPTIONS)
+def test_activations_clips_and_coupled_gates(rng, kind, options, steps):
+    proto, feed = model_of(kind, arrays_for(rng, kind, steps, 3, 9), **options)
+    assert_matches_oracle(proto, TERMS, **feed)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"activations": '["Tanh", "Swish"]'}, "'swish' is none of"),
+        ({"activations": '["Tanh"]'}, "1 activations for each direction"),
+        ({"clip": -1.0}, "clip must be positive"),
+    ],
+)
+def test_wrong_options_are_refused(rng, options, message):
+    with pytest.raises(ValueError, match=message):
+        outputs_of(*model_of("rnn", arrays_for(rng, "rnn", 2, 3, 4), **options))
+
+
 @pytest.mark.parametrize("optional", [(), OPTIONAL], ids=["bare", "full"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_lone_step_needs_no_loop(rng, kind, optional):
     proto, feed = model_of(kind, arrays_for(rng, kind, 1, 6, 9, optional=optional))
-    assert not {"lstm", "gru"} & set(assert_matches_oracle(proto, TERMS, **feed))
+    assert not {"lstm", "gru", "rnn"} & set(assert_matches_oracle(proto, TERMS, **feed))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -84,7 +122,7 @@ def test_thousands_of_steps_are_one_loop(rng, kind):
 
 
 @pytest.mark.parametrize("optional", [(), OPTIONAL], ids=["bare", "full"])
-@pytest.mark.parametrize(("kind", "direction"), list(zip(KINDS, DIRECTIONS[::-1])))
+@pytest.mark.parametrize(("kind", "direction"), list(zip(KINDS, 2 * DIRECTIONS[::-1])))
 def test_a_sequence_that_is_cut_into_several_loops_gives_the_same_bits(
     rng, monkeypatch, kind, direction, optional
 ):

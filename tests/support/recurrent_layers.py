@@ -2,9 +2,14 @@
 
 import numpy as np
 
-from stridewise.frontend import Gru, Lstm, recurrence
+from stridewise.frontend import Gru, Lstm, Rnn, recurrence
 
-CELLS = {"lstm": Lstm(), "gru": Gru(resets_product=True), "gru in two stages": Gru(resets_product=False)}
+CELLS = {
+    "lstm": Lstm(),
+    "rnn": Rnn(),
+    "gru": Gru(resets_product=True),
+    "gru in two stages": Gru(resets_product=False),
+}
 
 
 def layer(cell, hidden, lengths=None):

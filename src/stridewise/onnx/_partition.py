@@ -82,7 +82,7 @@ class _Stages:
         for name in needs:
             self._need(name)
         stage = max([0, *map(self._ready.__getitem__, reads), *map(self._known.__getitem__, needs)])
-        kind, draws = _Kind.TENSOR, operator.draws
+        kind, draws = _Kind.TENSOR, operator.draws(node)
         if kinds <= {_Kind.WEIGHT, _Kind.CONSTANT} and not draws:
             kind = _Kind.CONSTANT
         elif node.operator in _ARITHMETIC and all(map(self._is_followed, reads)):
@@ -192,7 +192,7 @@ class _Stages:
             if is_known and (name in self._sizes or (is_earlier and self._measures_a_result(node))):
                 sizes.append(name)
             elif node and (is_known or not is_earlier):
-                draws |= OPERATORS[node.operator].draws
+                draws |= OPERATORS[node.operator].draws(node)
                 pending += (new := [source for source in dict.fromkeys(node.reads) if source not in seen])
                 seen.update(new)
             else:

@@ -102,7 +102,7 @@ class _Reader:
         nodes = list(map(self.node, proto.node))
         constants = {text(tensor.name): self.tensor(tensor) for tensor in proto.initializer}
         inputs, outputs = (list(map(_port, ports)) for ports in (proto.input, proto.output))
-        return _with_constants(connect(nodes, constants, inputs, outputs))
+        return _with_inference_dropouts(_with_constants(connect(nodes, constants, inputs, outputs)))
 
     def node(self, proto: NodeProto) -> Node:
         schema = defs.get_schema(proto.op_type, self.opset)
@@ -134,6 +134,17 @@ def _with_constants(graph: Graph) -> Graph:
         else:
             nodes.append(node)
     return graph._replace(nodes=nodes)
+
+
+def _with_inference_dropouts(graph: Graph) -> Graph:
+    """A `training_mode` that is always false is left out, so that its `Dropout` needs no random state."""
+    fixed = graph.constants.keys() - {port.name for port in graph.inputs}
+
+    def is_off(node: Node) -> bool:
+        mode = node.inputs[2] if node.operator == "Dropout" and len(node.inputs) > 2 else None
+        return mode in fixed and not graph.constants[mode].any()
+
+    return graph._replace(nodes=[x._replace(inputs=x.inputs[:2]) if is_off(x) else x for x in graph.nodes])
 
 
 def _check_ports(names: tuple[str, ...], formal: Any, least: int, most: int, has: str, kind: str) -> None:

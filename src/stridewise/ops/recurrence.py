@@ -8,6 +8,7 @@ import numpy as np
 
 from ..ir.node import Array
 from ..primitives.cells import Cell, Functions
+from ..primitives.elementwise import REFERENCES
 from ..primitives.recurrence import Recurrence, next_state
 from .activations import sigmoid
 
@@ -17,7 +18,7 @@ _MOST_WEIGHT_READS = 1 << 30
 # A step of the smallest cell takes about as long as reading this many.
 _LEAST_WEIGHTS = 4096
 
-_TRACED: Functions = {"sigmoid": sigmoid, "tanh": np.tanh}
+_TRACED: Functions = {**REFERENCES, "sigmoid": sigmoid}  # Traced arrays follow NumPy's own functions.
 
 
 def recurrence(

@@ -8,9 +8,10 @@ values. A later one multiplies the first of the values that the stage before it 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 Functions = Mapping[str, Callable[..., Any]]  # Elementwise ones, by the names in `elementwise.REFERENCES`.
 
@@ -25,11 +26,46 @@ class Terms(NamedTuple):
     vectors: Sequence[Any]  # Weights with one value for each unit, such as peepholes.
 
 
-class Cell:
-    """Each subclass is a frozen dataclass, whose fields are compiled into kernels."""
+class Activation(NamedTuple):
+    """One of `ACTIVATIONS`, with its parameters."""
 
     name: str
-    states: int  # Arrays in the state.
+    alpha: float = 0.0
+    beta: float = 0.0
+
+    def __call__(self, f: Functions, x: Any) -> Any:
+        return ACTIVATIONS[self.name](f, x, self.alpha, self.beta)
+
+
+def _clamped(f: Functions, x: Any, low: float, high: float) -> Any:
+    return f["where"](x < low, low, f["where"](x > high, high, x))
+
+
+ACTIVATIONS: dict[str, Callable[[Functions, Any, float, float], Any]] = {
+    "sigmoid": lambda f, x, *_: f["sigmoid"](x),
+    "tanh": lambda f, x, *_: f["tanh"](x),
+    "relu": lambda f, x, *_: f["where"](x < 0, 0.0, x),
+    "softsign": lambda f, x, *_: x / (1 + abs(x)),
+    "softplus": lambda f, x, *_: f["where"](x < 0, 0.0, x) + f["log1p"](f["exp"](-abs(x))),
+    "elu": lambda f, x, alpha, _: f["where"](x < 0, alpha * f["expm1"](x), x),
+    "leakyrelu": lambda f, x, alpha, _: f["where"](x < 0, alpha * x, x),
+    "thresholdedrelu": lambda f, x, alpha, _: f["where"](x > alpha, x, 0.0),
+    "affine": lambda f, x, alpha, beta: alpha * x + beta,
+    "scaledtanh": lambda f, x, alpha, beta: alpha * f["tanh"](beta * x),
+    "hardsigmoid": lambda f, x, alpha, beta: _clamped(f, alpha * x + beta, 0.0, 1.0),
+}
+_SIGMOID, _TANH = Activation("sigmoid"), Activation("tanh")
+
+
+@dataclass(frozen=True)
+class Cell:
+    """Its fields are compiled into kernels."""
+
+    name: ClassVar[str]
+    states: ClassVar[int]  # Arrays in the state.
+
+    activations: tuple[Activation, ...]
+    clip: float = math.inf  # It bounds the size of each gate's sum.
 
     @property
     def stages(self) -> tuple[range, ...]:
@@ -45,6 +81,27 @@ class Cell:
         """The values to carry over, or from the last stage the new state."""
         raise NotImplementedError
 
+    def _activated(self, number: int, f: Functions, total: Any) -> Any:
+        """A gate's sum, clipped, through the activation of that number."""
+        bounded = total if self.clip == math.inf else _clamped(f, total, -self.clip, self.clip)
+        return self.activations[number](f, bounded)
+
+
+@dataclass(frozen=True)
+class Rnn(Cell):
+    """Its one gate is the new hidden value."""
+
+    name = "rnn"
+    states = 1
+    activations: tuple[Activation, ...] = (_TANH,)
+
+    @property
+    def stages(self) -> tuple[range, ...]:
+        return (range(1),)
+
+    def formula(self, stage: int, f: Functions, terms: Terms) -> list[Any]:
+        return [self._activated(0, f, terms.x[0] + terms.products[0])]
+
 
 @dataclass(frozen=True)
 class Lstm(Cell):
@@ -52,6 +109,8 @@ class Lstm(Cell):
 
     name = "lstm"
     states = 2
+    activations: tuple[Activation, ...] = (_SIGMOID, _TANH, _TANH)  # Of the gates, candidate and cell state.
+    is_coupled: bool = False  # Then the forget gate is 1 minus the input gate.
 
     @property
     def stages(self) -> tuple[range, ...]:
@@ -62,11 +121,14 @@ class Lstm(Cell):
 
         def gate(number: int, c: Any) -> Any:
             total = totals[number]
-            return f["sigmoid"](total + terms.vectors[number] * c if terms.vectors else total)
+            return self._activated(0, f, total + terms.vectors[number] * c if terms.vectors else total)
 
         _, c = terms.state
-        c = gate(2, c) * c + gate(0, c) * f["tanh"](totals[3])
-        return [gate(1, c) * f["tanh"](c), c]
+        admitted = gate(0, c)
+        c = (1 - admitted if self.is_coupled else gate(2, c)) * c + admitted * self._activated(
+            1, f, totals[3]
+        )
+        return [gate(1, c) * self.activations[2](f, c), c]
 
 
 @dataclass(frozen=True)
@@ -75,7 +137,8 @@ class Gru(Cell):
 
     name = "gru"
     states = 1
-    resets_product: bool  # Otherwise it resets the hidden values before their product, in a second stage.
+    activations: tuple[Activation, ...] = (_SIGMOID, _TANH)  # Of the gates, and of the candidate.
+    resets_product: bool = False  # Otherwise it resets the hidden values first, which takes a second stage.
 
     @property
     def stages(self) -> tuple[range, ...]:
@@ -91,8 +154,8 @@ class Gru(Cell):
         if stage:
             _, update = terms.carried
         else:
-            update, reset = (f["sigmoid"](x[gate] + products[gate]) for gate in range(2))
+            update, reset = (self._activated(0, f, x[gate] + products[gate]) for gate in range(2))
             if not self.resets_product:
                 return [reset * h, update]
             recalled = reset * recalled
-        return [(1 - update) * f["tanh"](x[-1] + recalled) + update * h]
+        return [(1 - update) * self._activated(1, f, x[-1] + recalled) + update * h]

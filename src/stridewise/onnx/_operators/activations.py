@@ -9,7 +9,7 @@ import numpy as np
 import stridewise as sw
 from stridewise.frontend import Array, compute_dtype, constant, is_float
 from stridewise.onnx._graph import Node
-from stridewise.onnx._operators.table import Known, operator, single_axis
+from stridewise.onnx._operators.table import operator, single_axis
 from stridewise.onnx._values import along, as_scalar
 
 
@@ -96,13 +96,6 @@ def swish(x: Array, *, alpha: float = 1.0) -> Array:
 @operator("HardSigmoid", widens=True)
 def hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
     return (x * alpha + beta).clip(0, 1)
-
-
-@operator("Dropout", ignores=["seed"])
-def dropout(x: Array, ratio: Array = None, training_mode: Known | None = None, *, node: Node) -> Array:
-    if training_mode is not None and training_mode.any():
-        raise ValueError("it is in training mode, and Stridewise runs ONNX models for inference")
-    return x, np.broadcast_to(constant(1, bool if node.version >= 10 else x.dtype), x.shape)
 
 
 def _log_softmax(x: Array, axis: int) -> Array:

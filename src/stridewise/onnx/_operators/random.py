@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from stridewise import ShapeError
-from stridewise.frontend import Array, compute_dtype, constant, is_float, uniform
+from stridewise.frontend import Array, compute_dtype, constant, is_float, is_known, known, uniform
 from stridewise.onnx._graph import Node
 from stridewise.onnx._limits import check_size
-from stridewise.onnx._operators.table import Ints, operator
+from stridewise.onnx._operators.table import Ints, Known, operator
+from stridewise.onnx._values import as_scalar
 
 # Of sin(pi * t) / t in powers of t * t. For t within 1/2, the next term is below float32's precision.
 _SINE_SERIES = [(-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(6)]
@@ -93,3 +94,23 @@ def multinomial(
     shape = logits.shape[0], sample_size, logits.shape[1]
     noise = -np.log(-np.log(_draw(shape, logits.dtype, _key(seed, node, random_state))))
     return np.argmax(np.where(np.isfinite(logits), logits, -np.inf)[:, None] + noise, 2).astype(dtype)
+
+
+@operator("Dropout", draws_if=lambda node: any(node.inputs[2:]))
+def dropout(
+    x: Array,
+    ratio: Array = None,
+    training_mode: Known | None = None,
+    *,
+    seed: int | None = None,
+    node: Node,
+    random_state: Array,
+) -> Array:
+    if training_mode is None or not training_mode.any():
+        return x, np.broadcast_to(constant(1, bool if node.version >= 10 else x.dtype), x.shape)
+    wide = x.astype(compute_dtype(x.dtype))
+    ratio = constant(0.5, wide.dtype) if ratio is None else as_scalar(ratio).astype(wide.dtype)
+    if is_known(ratio) and not 0 <= known(ratio) < 1:
+        raise ValueError(f"its ratio must be at least 0 and below 1, not {known(ratio)}")
+    is_kept = _draw(x.shape, x.dtype, _key(seed, node, random_state)) >= ratio
+    return (wide * is_kept / (1 - ratio)).astype(x.dtype), is_kept

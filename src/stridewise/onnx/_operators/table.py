@@ -41,12 +41,14 @@ class Operator:
         on_host: bool = False,
         gives_tensors: bool = True,
         passes_to: Callable[..., Any] | None = None,
+        draws_if: Callable[[Node], bool] = lambda _: True,
     ) -> None:
         """`ignores` names attributes that cannot change its result on the types that we have.
 
         A rule that `widens` gets 16-bit floats as float32, and its float results take the first input's type.
         Unless it `gives_tensors`, a result may be a sequence or an optional, and so it always gives a list.
         A rule with `**options` also takes the attributes of the rule that it `passes_to`.
+        `draws_if` says of which nodes it may use its `random_state`.
         """
         self._rule, self._ignores, self._widens = rule, ignores, widens
         self.on_host, self.gives_tensors = on_host, gives_tensors
@@ -56,7 +58,7 @@ class Operator:
                 p for p in inspect.signature(passes_to).parameters.values() if p.kind is p.KEYWORD_ONLY
             ]
         self._marks = {p.name: p.annotation for p in parameters}
-        self.draws = "random_state" in self._marks
+        self._draws_if = draws_if
         positional = (p.annotation for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
         self._known = {  # A mark may be optional.
             position: mark
@@ -71,6 +73,9 @@ class Operator:
     def takes(self, attribute: str) -> bool:
         return attribute in self._marks or attribute in self._ignores
 
+    def draws(self, node: Node) -> bool:
+        return "random_state" in self._marks and self._draws_if(node)
+
     def needs(self, node: Node) -> list[str]:
         """The inputs whose values it must know while it is traced."""
         return [name for position, name in enumerate(node.inputs) if name and position in self._known]
@@ -78,7 +83,7 @@ class Operator:
     def apply(
         self, node: Node, inputs: Sequence[Array], attributes: dict[str, Any], random_state: Array | None
     ) -> list[Array]:
-        if self.draws:
+        if "random_state" in self._marks:
             attributes = attributes | {"random_state": random_state}
         return self._applied(node, inputs, attributes, {Known: known, Ints: sizes_in})
 
