@@ -224,23 +224,23 @@ def test_wrong_calls(network, feed, tmp_path):
 
 def test_all_that_is_unsupported_is_named_in_one_message():
     graph = """(float[4] x, bool c, string[1] s) => (float[] y) {
-        a = NonZero(x)
-        b = NonZero(x)
+        a = StringNormalizer(x)
+        b = StringNormalizer(x)
         d = com.example.Relu(x)
         e = Resize<mode = "lanczos">(x, , x)
         f = Cast<to = 14>(x)
-        g = LSTM<clip = 1.0>(x, x, x)
-        y = If(c) <then_branch = t () => (float[] p) { p = Det(x) }, else_branch = e () => (float[] q) {
+        g = LSTM<output_sequence = 1>(x, x, x)
+        y = If(c) <then_branch = t () => (float[] p) { p = RegexFullMatch(x) }, else_branch = e () => (float[] q) {
             q = Relu(x)
         }>
     }"""
     with pytest.raises(UnsupportedError) as caught:
         load(model(graph))
     assert str(caught.value).partition(": ")[2].split("; ") == [
-        "Det",
-        "LSTM with attribute clip",
-        "NonZero (2 times)",
+        "LSTM with attribute output_sequence",
+        "RegexFullMatch",
         "Resize with mode='lanczos'",
+        "StringNormalizer (2 times)",
         "com.example.Relu",
         "tensors of type complex64",
         "tensors of type string",
