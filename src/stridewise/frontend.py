@@ -35,7 +35,7 @@ from .ops.windows import padding_pair, sizes, spatial_shape
 from .passes.fold_sizes import SMALL, elements_of, specialised_value
 from .primitives.cells import ACTIVATIONS, Activation, Cell, Gru, Lstm, Rnn
 from .primitives.elementwise import Elementwise
-from .primitives.gather import Gather, Scatter
+from .primitives.gather import Gather, Sample, Scatter
 from .primitives.interpolation import cubic_filter
 from .primitives.reduction import Kind
 from .primitives.resample import Resample
@@ -66,7 +66,7 @@ __all__ = [  # noqa: RUF022
     # Operations that have no public form
     "elementwise", "take_along_axis", "resample", "cubic_filter", "checked_window", "SIMPLE_POWERS",
     "uniform", "recurrence", "Cell", "Gru", "Lstm", "Rnn", "Activation", "ACTIVATIONS",
-    "scatter_along_axis",
+    "scatter_along_axis", "sample",
     # Running
     "compile_pure", "compile_into", "TorchPlan", "PlanCache", "SizeClasses", "Spec", "forks_postponed",
     "Size", "Explanation", "Budget", "BudgetError", "budget",
@@ -190,14 +190,22 @@ def elementwise(name: Literal["erf", "fmod"], x: Traced, *others: Traced) -> Arr
     return x.apply(Elementwise(name), *others)
 
 
-def take_along_axis(x: Traced, indices: Traced, axis: int, what: str) -> Array:
-    """`numpy.take_along_axis`. The error for an index out of range calls the indices `what`."""
-    return x.apply(Gather(axis, x.shape[axis], what), indices.astype(np.int64))
+def take_along_axis(x: Traced, indices: Traced, axis: int, what: str, wraps: bool = True) -> Array:
+    """`numpy.take_along_axis`. The error for an index out of range calls the indices `what`.
+
+    Unless it `wraps`, a negative index is such an error.
+    """
+    return x.apply(Gather(axis, x.shape[axis], what, wraps), indices.astype(np.int64))
 
 
 def scatter_along_axis(x: Traced, indices: Traced, axis: int, length: int, kind: Kind, what: str) -> Array:
     """Its adjoint: reduces `x` into `length` places. Those that no index names hold the identity."""
     return x.apply(Scatter(axis, length, what, kind=kind), indices.astype(np.int64))
+
+
+def sample(x: Traced, pixels: Traced, weights: Traced) -> Array:
+    """`y[n, c, p] = sum over t of weights[n, 0, t, p] * x[n, c, pixels[n, 0, t, p]]`, over the pixels in x."""
+    return x.apply(Sample(), pixels, weights)
 
 
 def resample(x: Traced, axes: Mapping[int, tuple[int, Callable[..., Any], tuple[Any, ...]]]) -> Array:

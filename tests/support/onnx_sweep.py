@@ -102,6 +102,13 @@ def positive(*shape):
     return lambda rng, dtype: rng.uniform(1, 4, shape).astype(dtype)
 
 
+def wide(*shape):
+    """Over all of an 8-bit type, and beyond."""
+    return lambda rng, dtype: (
+        (rng.integers(-4000, 4000, shape) / 8).astype(dtype if is_float(dtype) else i64).astype(dtype)
+    )
+
+
 def typed(*values):
     return lambda rng, dtype: np.array(values[0] if len(values) == 1 else values).astype(dtype)
 
@@ -179,8 +186,8 @@ for x in ((3, 4, 5), sprinkled(6, 2, 5), (3, 0, 5)):
     form(EXACT_REDUCTIONS, x, named={"axes": i64([1])}, terms=16)
     form(REAL_REDUCTIONS, x, named={"axes": i64([1])}, only=is_float, terms=16)
     form("Softmax", x, terms=1)
-    form("CumSum", x, i64(1), terms=16)
-    form("CumSum", x, np.int32(-1), exclusive=1, reverse=1, terms=20)
+    form("CumSum CumProd", x, i64(1), terms=16)
+    form("CumSum CumProd", x, np.int32(-1), exclusive=1, reverse=1, terms=20)
     form("LpNormalization", x, axis=1, p=1)
     form("LpNormalization", x)
 for x in ((3, 4, 5), sprinkled(6, 2, 5, among=[-np.inf]), (3, 0, 5)):
@@ -275,10 +282,109 @@ form("ScatterND", awkward(4, 5), i64([[3, 1], [0, -2], [-1, 1]]), awkward(3))
 form("ScatterND", (4, 5), np.zeros((0, 2), i64), (0,))
 form("Scatter ScatterElements", awkward(4, 5), i64([[3, 0, -1], [1, 1, 3]]), awkward(2, 3))
 form("Scatter ScatterElements", awkward(4, 5), np.int32([[4, 0, 4], [1, 3, 2]]), awkward(2, 3), axis=-1)
-for reduction, since in (("add", 16), ("mul", 16), ("max", 18), ("min", 18)):
+for reduction, since in (("add", 16), ("mul", 16), ("max", 18), ("min", 18), ("mean", 29)):
     options = {"reduction": reduction, "since": since, "terms": 12}
     form("ScatterND", (4, 5, 2), i64([[3, 1], [0, -2], [-1, 1]]), (3, 2), **options)
     form("ScatterElements", (4, 5), i64([[3, 0, -1], [1, 0, 3]]), (2, 3), **options)
+form("TensorScatter", awkward(2, 3, 5, 2), awkward(2, 3, 2, 2), i64([3, 0]))
+form("TensorScatter", awkward(2, 5), awkward(2, 3), i64([4, 12]), axis=1, mode="circular")
+form("TensorScatter", awkward(2, 5, 2), awkward(2, 3, 2))
+form("ReverseSequence", awkward(4, 3, 2), i64([4, 1, 3]))
+form("ReverseSequence", awkward(3, 4), i64([2, 4, 1]), batch_axis=0, time_axis=1)
+form("EyeLike", (3, 5), k=1)
+form("EyeLike", (4, 2), k=-2, dtype=onnx.TensorProto.INT64)
+form("OneHot", typed([0, 3], [5, 1]), i64(4), f32([-1, 2]), axis=1)
+form("OneHot", typed(-4, -1, -5), f32([4]), i64([0, 1]), since=11, only=lambda dtype: dtype.kind != "u")
+for dtype in TYPES.values():
+    if dtype.kind != "b":
+        same_width = functools.partial(lambda size, other: other.itemsize == size, dtype.itemsize)
+        form("BitCast", row, to=helper.np_dtype_to_tensor_dtype(dtype), only=same_width)
+form(
+    "Col2Im",
+    (2, 12, 12),
+    i64([5, 7]),
+    i64([2, 3]),
+    pads=[1, 0, 0, 1],
+    dilations=[2, 1],
+    strides=[1, 2],
+    terms=24,
+)
+form("MaxUnpool", awkward(1, 2, 2), i64([[[1, 2], [7, 7]]]), kernel_shape=[2], strides=[2])
+form(
+    "MaxUnpool",
+    awkward(1, 1, 1, 2),
+    i64([[[[1, 13]]]]),
+    i64([1, 1, 3, 5]),
+    kernel_shape=[2, 2],
+    strides=[2, 2],
+)
+options = {"group": 2, "offset_group": 2, "pads": [1, 0, 1, 0], "strides": [1, 2], "dilations": [2, 1]}
+form("DeformConv", IMAGE, (6, 2, 2, 3), (2, 24, 5, 2), (6,), (2, 12, 5, 2), **options, terms=1536)
+form("DeformConv", IMAGE, (3, 4, 2, 2), (2, 8, 4, 5), terms=512)
+REGIONS = [0.5, 1, 4.25, 3.5], [-3, -2.5, 12, 9], [2, 2, 2, 2], [4, 3, 1, 0], [20, 20, 24, 25]
+for options in ({}, {"mode": "max"}, {"sampling_ratio": 2, "spatial_scale": 0.5}):
+    options |= {"output_height": 2, "output_width": 3, "terms": 16}
+    form("RoiAlign", IMAGE, typed(*REGIONS), i64([1, 0, 1, 0, 1]), **options)
+form(
+    "RoiAlign",
+    IMAGE,
+    typed(*REGIONS),
+    i64([1] * 5),
+    coordinate_transformation_mode="output_half_pixel",
+    terms=16,
+)
+POOL = {
+    "pool_int64s": [1, 2, 3, 0, 1, 2, 2, 1, 0, 1],
+    "ngram_counts": [0, 3, 7],
+    "ngram_indexes": [5, 0, 1, 2, 3, 4],
+}
+for x, mode in (((3, 90), "TF"), ((90,), "IDF"), ((1, 90), "TFIDF")):
+    options = {"min_gram_length": 1, "max_gram_length": 3, "max_skip_count": 2, "mode": mode}
+    form("TfIdfVectorizer", x, weights=[0.5, 1.0, 2.0, 3.0, 4.0, 5.0], **POOL, **options)
+for bands, length, edges in ((8, 16, (0, 4000)), (40, 400, (20, 7600))):
+    form("MelWeightMatrix", typed(bands), typed(length), typed(16000), *map(f32, edges), terms=1)
+
+for scale, options in (
+    ((), {}),
+    ((4,), {}),
+    ((6,), {"axis": -1}),
+    ((2, 4, 3, 6), {"axis": 2, "block_size": 2}),
+):
+    options |= {"since": 13 if scale else 1}
+    for dtype in (np.uint8, np.int8):
+        zero = np.arange(1, 1 + math.prod(scale)).reshape(scale).astype(dtype)
+        form("QuantizeLinear", wide(*IMAGE), positive(*scale), zero, only=is_float, **options)
+    scales = np.linspace(0.1, 3, math.prod(scale), dtype=f32).reshape(scale)
+    form(
+        "DequantizeLinear",
+        awkward(*IMAGE),
+        scales,
+        awkward(*scale),
+        only=lambda dtype: dtype.itemsize < 4,
+        **options,
+    )
+    form("DequantizeLinear", awkward(*IMAGE), scales, **options)
+form("QuantizeLinear", typed(0.5, 1.5, 2.5, -7, 300, 6e4), typed(1), only=is_float)
+form("QuantizeLinear", wide(9), typed(2**-8), output_dtype=onnx.TensorProto.INT16, only=is_float)
+for x in (IMAGE, positive(9), typed(0, 0)):
+    form("DynamicQuantizeLinear", x, outputs=3)
+# Without VNNI, ONNX Runtime's sums of uint8 times int8 saturate, so both sides have one type.
+form("MatMulInteger", awkward(2, 3, 700), awkward(700, 5))
+form("MatMulInteger", awkward(3, 70), awkward(70, 5), awkward(), awkward(5))
+form("ConvInteger", awkward(1, 32, 12, 12), awkward(32, 32, 3, 3), awkward(), awkward(), pads=[1, 0, 1, 2])
+x, y = (f32(0.02), typed(3)), (f32(0.7), typed(60))
+form("QLinearMatMul", wide(2, 3, 9), *x, wide(9, 2), f32([0.01, 0.03]), typed(1, 7), *y)
+form(
+    "QLinearConv",
+    wide(*IMAGE),
+    *x,
+    wide(2, 2, 3, 2),
+    f32([0.01, 0.03]),
+    typed(5, 5),
+    *y,
+    np.int32([900, -50]),
+    group=2,
+)
 for bounds in ((1, 9, 2), (9, -3, -4), (3, 1, 1), (0.125, 5.125, 1.25)):
     form("Range", *map(typed, bounds), terms=9)
 

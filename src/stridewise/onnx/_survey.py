@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, defs, helper
@@ -16,16 +16,17 @@ from stridewise.onnx._tensors import element_name, is_supported
 # The operators follow every version of their definitions that is current in one of these opsets.
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 DOMAINS = ("", "ai.onnx")
-TYPE_ATTRIBUTES = ("to", "dtype")  # Their number stands for an element type.
+# Their number stands for an element type. All but the first may be 0, which leaves it open.
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
 
 
-def check_support(graph: GraphProto, opset: int) -> None:
+def check_support(graph: GraphProto, opset: int, also_lacking: Iterable[str] = ()) -> None:
     if opset > defs.onnx_opset_version():
         raise UnsupportedError(
             f"the model has opset {opset}, and the installed onnx package knows up to "
             f"{defs.onnx_opset_version()}: upgrade that, or export to an earlier opset"
         )
-    if lacking := Counter(_lacking_in_graph(graph, opset)):
+    if lacking := Counter([*_lacking_in_graph(graph, opset), *also_lacking]):
         listed = (what if uses == 1 else f"{what} ({uses} times)" for what, uses in sorted(lacking.items()))
         raise UnsupportedError(f"the model needs what Stridewise does not support: {'; '.join(listed)}")
 
@@ -102,7 +103,7 @@ def _lacking_in_node(node: NodeProto, opset: int) -> Iterator[str]:
             yield f"{name} with {key}={value!r}"
         elif attribute.type == AttributeProto.TENSOR:
             yield from _lacking_type(attribute.t.data_type)
-        elif key in TYPE_ATTRIBUTES:
+        elif key in TYPE_ATTRIBUTES and (attribute.i or key == "to"):
             yield from _lacking_type(attribute.i)
 
 

@@ -160,3 +160,11 @@ def cast(x: Array, *, to: np.dtype) -> Array:
 @operator("CastLike", ignores=["saturate", "round_mode"])
 def cast_like(x: Array, other: Array) -> Array:
     return cast(x, to=other.dtype)
+
+
+@operator("BitCast", on_host=True)
+def bit_cast(x: np.ndarray, *, to: np.dtype) -> np.ndarray:
+    if to.itemsize != x.itemsize:
+        raise TypeError(f"it cannot read {x.dtype} as {to}, which has another width")
+    bits = x.view(f"u{x.itemsize}")
+    return bits != 0 if to.kind == "b" else bits.copy().view(to)  # Kernels count on a bool being 0 or 1.

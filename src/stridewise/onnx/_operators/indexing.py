@@ -9,8 +9,9 @@ import numpy as np
 import stridewise as sw
 from stridewise import ShapeError
 from stridewise.frontend import Array, arange, axes_of, constant, is_listed, sizes_in, take_along_axis
-from stridewise.onnx._operators.table import Flag, Ints, operator, single_axis
-from stridewise.onnx._values import as_scalar, cut
+from stridewise.onnx._limits import check_size
+from stridewise.onnx._operators.table import Flag, Ints, Sizes, operator, single_axis
+from stridewise.onnx._values import along, as_scalar, cut
 
 
 @operator("Slice")
@@ -58,17 +59,21 @@ def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
     return take_along_axis(x, indices, axis, "GatherElements' `indices`")
 
 
+def checked_indices(indices: Array, length: int, what: str, wraps: bool = True) -> Array:
+    """They count from the front. Looking them up makes the call raise IndexError if one is out of range."""
+    found = take_along_axis(arange(length), indices.reshape(indices.size), 0, what, wraps)
+    # A wrong index finds an arbitrary number, which must not cause a second error in place of the first.
+    return np.maximum(np.minimum(found, length - 1), 0).reshape(indices.shape)
+
+
 def flat_indices(indices: Array, lengths: Sequence[int], what: str) -> Array:
     """The row-major positions of the points whose coordinates lie along the last axis."""
     if len(lengths) == 1:
         return indices[..., 0]
-    flat = 0
+    flat: Array = 0
     for axis, length in enumerate(lengths):
-        column = indices[..., axis]
-        # Looking a coordinate up checks it against its own axis. What a wrong one gives is arbitrary.
-        checked = take_along_axis(arange(length), column.reshape(column.size), 0, what)
-        flat = flat * length + checked.reshape(column.shape)
-    return np.clip(flat, 0, math.prod(lengths) - 1)
+        flat = flat * length + checked_indices(indices[..., axis], length, what)
+    return flat
 
 
 @operator("GatherND")
@@ -88,10 +93,52 @@ def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     return y.reshape(indices.shape[:-1] + row)
 
 
+@operator("ReverseSequence")
+def reverse_sequence(x: Array, lengths: Array, *, batch_axis: Flag = 1, time_axis: Flag = 0) -> Array:
+    if x.ndim < 2 or batch_axis == time_axis or lengths.shape != (x.shape[batch_axis],):
+        raise ShapeError("it takes an axis of time, another of sequences, and a length for each sequence")
+    if not x.size:
+        return x
+    count, what = x.shape[time_axis], "ReverseSequence's `sequence_lens`"
+    ends = along(checked_indices(lengths, count + 1, what, wraps=False), batch_axis, x.ndim)
+    times = along(arange(count), time_axis, x.ndim)
+    return take_along_axis(x, np.where(times < ends, ends - 1 - times, times), time_axis, what)
+
+
+@operator("OneHot")
+def one_hot(indices: Array, depth: Sizes, values: Array, *, axis: int = -1) -> Array:
+    if depth.size != 1 or values.shape != (2,):
+        raise ShapeError("it takes one depth and two values")
+    (count,), axis = sizes_in(depth.astype(np.int64)), single_axis(axis, indices.ndim + 1)
+    if count < 1:
+        raise ValueError(f"its depth must be positive, not {count}")
+    check_size((*indices.shape, count), values.dtype, "its result")
+    given, classes = (
+        np.expand_dims(indices.astype(np.int64), axis),
+        along(arange(count), axis, indices.ndim + 1),
+    )
+    is_hot = (
+        given == classes if indices.dtype.kind == "u" else (given == classes) | (given == classes - count)
+    )
+    return np.where(is_hot, values[1], values[0])
+
+
+def _diagonals(x: Array) -> Array:
+    """The number of each element's diagonal, which is positive above the main one."""
+    rows, columns = map(arange, x.shape[-2:])
+    return columns - rows[:, None]
+
+
+@operator("EyeLike")
+def eye_like(x: Array, *, dtype: np.dtype | None = None, k: int = 0) -> Array:
+    if x.ndim != 2:
+        raise ShapeError("it takes two axes")
+    return (_diagonals(x) == k).astype(dtype or x.dtype)
+
+
 @operator("Trilu")
 def triangle(x: Array, k: Array = None, *, upper: Flag = 1) -> Array:
     if x.ndim < 2:
         raise ShapeError("it takes at least two axes")
-    rows, columns = map(arange, x.shape[-2:])
-    diagonals, edge = columns - rows[:, None], 0 if k is None else as_scalar(k)
+    diagonals, edge = _diagonals(x), 0 if k is None else as_scalar(k)
     return np.where(diagonals >= edge if upper else diagonals <= edge, x, constant(0, x.dtype))

@@ -72,20 +72,22 @@ def position_of_extreme(
     return np.expand_dims(y, axis) if keepdims else y
 
 
-@operator("CumSum", widens=True)
-def cumulative_sum(x: Array, axis: Known, *, exclusive: Flag = 0, reverse: Flag = 0) -> Array:
-    """Each step adds the sums so far to themselves, shifted twice as far as the last time."""
-    along = single_axis(axis.item(), x.ndim)
+@operator("CumSum", "CumProd", widens=True)
+def cumulative(x: Array, axis: Known, *, exclusive: Flag = 0, reverse: Flag = 0, node: Node) -> Array:
+    """Each step combines the totals so far with themselves, shifted twice as far as the last time."""
+    along, combine = single_axis(axis.item(), x.ndim), np.add if node.operator == "CumSum" else np.multiply
 
     def shifted(y: Array, distance: int) -> Array:
         kept = cut(y, along, slice(distance, None) if reverse else slice(-distance))
         width = (0, distance) if reverse else (distance, 0)
-        return sw.pad(kept, [width if a == along else (0, 0) for a in range(y.ndim)])
+        return sw.pad(
+            kept, [width if a == along else (0, 0) for a in range(y.ndim)], "constant", combine.identity
+        )
 
     if not x.size:
         return x
     x = shifted(x, 1) if exclusive else x
     distance = 1
     while distance < x.shape[along]:
-        x, distance = x + shifted(x, distance), 2 * distance
+        x, distance = combine(x, shifted(x, distance)), 2 * distance
     return x

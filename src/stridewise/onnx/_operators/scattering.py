@@ -6,12 +6,20 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from stridewise import ShapeError
-from stridewise.frontend import Array, arange, compute_dtype, scatter_along_axis, take_along_axis
-from stridewise.onnx._operators.indexing import flat_indices
+from stridewise.frontend import (
+    Array,
+    arange,
+    compute_dtype,
+    constant,
+    is_float,
+    scatter_along_axis,
+    take_along_axis,
+)
+from stridewise.onnx._operators.indexing import checked_indices, flat_indices
 from stridewise.onnx._operators.table import operator, single_axis
 from stridewise.onnx._values import along
 
-Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min"]
+Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 
 _REDUCTIONS: dict[str, tuple[Any, np.ufunc]] = {
     "add": ("sum", np.add),
@@ -31,10 +39,26 @@ def scattered(x: Array, indices: Array, updates: Array, axis: int, reduction: Re
         numbers = np.broadcast_to(along(arange(indices.shape[axis]), axis, x.ndim), indices.shape)
         last = scatter_along_axis(numbers, indices, axis, length, "max", what)
         return np.where(last < 0, x, take_along_axis(updates, np.maximum(last, 0), axis, what))
+    if reduction == "mean":
+        return _mean(x, indices, updates, axis, what)
     kind, combine = _REDUCTIONS[reduction]
     wide = np.int64 if x.dtype == bool else compute_dtype(x.dtype)
     reduced = scatter_along_axis(updates.astype(wide), indices, axis, length, kind, what)
     return combine(x.astype(wide), reduced).astype(x.dtype)
+
+
+def _mean(x: Array, indices: Array, updates: Array, axis: int, what: str) -> Array:
+    """Of each element and its updates. That of integers is rounded down."""
+    wide = (
+        compute_dtype(x.dtype)
+        if is_float(x.dtype)
+        else np.dtype(np.uint64 if x.dtype.kind == "u" else np.int64)
+    )
+    total = scattered(x.astype(wide), indices, updates.astype(wide), axis, "add", what)
+    count = 1 + scatter_along_axis(
+        np.broadcast_to(constant(1, wide), indices.shape), indices, axis, x.shape[axis], "sum", what
+    )
+    return (total / count if is_float(wide) else total // count).astype(x.dtype)
 
 
 @operator("ScatterND")
@@ -69,3 +93,30 @@ def scatter_elements(
     reached, rest = np.split(x, [indices.shape[shorter[0]]], shorter[0])
     y = scatter_elements(reached, indices, updates, axis=axis, reduction=reduction)
     return np.concatenate([y, rest], shorter[0])
+
+
+@operator("TensorScatter")
+def scatter_into_cache(
+    cache: Array,
+    update: Array,
+    starts: Array = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Array:
+    """Each member of the batch writes its update along the axis, from its own start."""
+    axis, what = single_axis(axis, cache.ndim), "TensorScatter's `write_indices`"
+    if not axis or update.ndim != cache.ndim or (starts is not None and starts.shape != cache.shape[:1]):
+        raise ShapeError("it takes a start for each member of the batch, and an axis other than the batch's")
+    count, length = update.shape[axis], cache.shape[axis]
+    if count > length or update.shape != (*cache.shape[:axis], count, *cache.shape[axis + 1 :]):
+        raise ShapeError(f"its update must have the cache's shape, but may be shorter along axis {axis}")
+    if not update.size:
+        return cache
+    places = along(arange(count), axis, cache.ndim)
+    if starts is not None:
+        starts = (
+            starts if mode == "circular" else checked_indices(starts, length - count + 1, what, wraps=False)
+        )
+        places = (along(starts, 0, cache.ndim) + places) % length
+    return scattered(cache, places, update, axis, "none", what)

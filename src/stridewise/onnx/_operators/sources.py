@@ -7,7 +7,7 @@ import numpy as np
 
 from stridewise.frontend import Array, constant, from_sizes, is_float, sizes_in
 from stridewise.onnx._limits import check_size
-from stridewise.onnx._operators.table import Ints, Sizes, operator
+from stridewise.onnx._operators.table import Ints, Known, Sizes, operator
 from stridewise.onnx._values import as_scalar
 
 
@@ -47,6 +47,30 @@ def arithmetic_range(start: Sizes, limit: Sizes, delta: Sizes) -> Array:
 
 def _progression(first: float, count: int, step: float) -> np.ndarray:
     return first + np.arange(count) * step
+
+
+@operator("MelWeightMatrix")
+def mel_weights(
+    bands: Known,
+    dft_length: Known,
+    sample_rate: Known,
+    lowest: Known,
+    highest: Known,
+    *,
+    output_datatype: np.dtype | None = None,
+) -> Array:
+    """A column for each band: a triangle whose corners are whole bins, evenly spaced on the mel scale."""
+    count, length, rate, *edges = (x.item() for x in (bands, dft_length, sample_rate, lowest, highest))
+    rows = length // 2 + 1
+    if min(count, length) < 0 or rate < 1 or not all(0 <= (length + 1) * hz / rate < rows for hz in edges):
+        raise ValueError(f"its edges {edges} must lie in the spectrum of {length} samples at {rate} Hz")
+    check_size([rows, count + 2], np.dtype(np.float64), "its result")
+    low, high = np.log10(1 + np.array(edges) / 700)
+    hertz = 700 * (10 ** (low + np.arange(count + 2) * ((high - low) / (count + 2))) - 1)
+    corners, bins = np.floor((length + 1) * hertz / rate), np.arange(rows)[:, None]
+    left, peak, right = corners[:-2], corners[1:-1], corners[2:]
+    slopes = np.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
+    return constant(np.where(bins == peak, 1, slopes.clip(0)), output_datatype or np.float32)
 
 
 @operator("Shape")

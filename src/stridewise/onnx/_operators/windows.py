@@ -4,12 +4,16 @@ import functools
 import math
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 import stridewise as sw
 from stridewise import ShapeError
-from stridewise.frontend import Array, arange, checked_window
+from stridewise.frontend import Array, arange, checked_window, constant, is_float, sample, specialised
 from stridewise.onnx._graph import Node
 from stridewise.onnx._limits import check_size
+from stridewise.onnx._operators.scattering import scattered
 from stridewise.onnx._operators.table import Flag, Ints, operator
+from stridewise.onnx._values import along
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Widths: TypeAlias = list[tuple[int, int]]
@@ -107,6 +111,91 @@ def conv_transpose(
     return y if bias is None else y + bias.reshape(bias.shape + (1,) * rank)
 
 
+def _coordinates(lengths: Ints, axis: int) -> Array:
+    """Along one axis, of all the points of a grid in row-major order."""
+    return np.broadcast_to(along(arange(lengths[axis]), axis, len(lengths)), lengths).reshape(-1)
+
+
+def _deformed_taps(offsets: Array, lengths: Ints, outputs: Ints, window: _Window) -> tuple[Array, Array]:
+    """The pixels around each moved point, or -1 outside the image, and their interpolation weights.
+
+    The offsets are (batch, window, axis, output), and the results (batch, corner, window, output).
+    """
+    corners: list[tuple[Array, Array]] = [(0, 1)]
+    for axis, length in enumerate(lengths):
+        starts = _coordinates(outputs, axis) * window.stride[axis] - window.padding[axis][0]
+        regular = _coordinates(window.size, axis)[:, None] * window.dilation[axis] + starts
+        whole = np.floor(offsets[:, :, axis])
+        low, fraction = (
+            regular + whole.clip(-(2.0**62), 2.0**62).astype(np.int64),
+            offsets[:, :, axis] - whole,
+        )
+        corners = [
+            (
+                np.where((pixel >= 0) & (side >= 0) & (side < length), pixel * length + side, -1),
+                weight * share,
+            )
+            for pixel, weight in corners
+            for side, share in ((low, 1 - fraction), (low + 1, fraction))
+        ]
+    pixels, weights = (np.stack(arrays, 1) for arrays in zip(*corners))
+    return pixels, weights
+
+
+@operator("DeformConv", widens=True)
+def deformable_conv(
+    x: Array,
+    w: Array,
+    offsets: Array,
+    bias: Array = None,
+    mask: Array = None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Array:
+    """Samples each window into a column, and multiplies those by the weights."""
+    window = _window(x, _kernel(w, kernel_shape), strides, dilations, pads, "NOTSET")
+    plain = sw.conv(x, w, bias, groups=group, **window.options)  # For its checks and its shape only.
+    (batch, channels, *lengths), outputs, taps = x.shape, plain.shape[2:], math.prod(window.size)
+    if offset_group < 1 or channels % offset_group:
+        raise ShapeError(f"its offset_group {offset_group} must divide its {channels} channels")
+    for name, given, count in (("offsets", offsets, len(lengths)), ("mask", mask, 1)):
+        if given is not None and given.shape != (wanted := (batch, offset_group * taps * count, *outputs)):
+            raise ShapeError(f"its {name} must have shape {wanted}")
+    if not (x.size and plain.size):
+        return plain
+    images, points = batch * offset_group, math.prod(outputs)
+    check_size([batch, channels, taps, points], x.dtype, "its sampled windows")
+    pixels, weights = _deformed_taps(offsets.reshape(images, taps, -1, points), lengths, outputs, window)
+    weights = weights if mask is None else weights * mask.reshape(images, 1, taps, points)
+    pixels, weights = (a.reshape(images, 1, -1, taps * points) for a in (pixels, weights))
+    columns = sample(x.reshape(images, -1, math.prod(lengths)), pixels, weights)
+    y = (w.reshape(group, w.shape[0] // group, -1) @ columns.reshape(batch, group, -1, points)).reshape(
+        plain.shape
+    )
+    return y if bias is None else y + along(bias, 1, y.ndim)
+
+
+@operator("Col2Im")
+def columns_to_image(
+    x: Array, image: Ints, block: Ints, *, dilations: Ints = (), pads: Ints = (), strides: Ints = ()
+) -> Array:
+    if x.ndim != 3 or min(block, default=0) < 1:
+        raise ShapeError(f"it takes three axes, and a block of positive lengths, not {block}")
+    check_size(shape := (x.shape[0], x.shape[1] // math.prod(block), *image), x.dtype, "its result")
+    window = _window(_zeros(shape, x), specialised(block), strides, dilations, pads, "NOTSET")
+    y = sw.fold(x if is_float(x.dtype) else x.astype(np.float64), image, window.size, **window.options)
+    return y.astype(x.dtype)
+
+
+def _zeros(shape: Ints, like: Array) -> Array:
+    return np.broadcast_to(constant(0, like.dtype), shape)
+
+
 @operator("MaxPool")
 def max_pool(
     x: Array,
@@ -138,6 +227,30 @@ def _flat_indices(indices: Array, shape: tuple[int, ...], column_major: bool) ->
         )
     channels = arange(math.prod(shape[:2])).reshape(shape[:2] + (1,) * len(lengths))
     return indices + channels * math.prod(lengths)
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    x: Array,
+    indices: Array,
+    output_shape: Ints | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Array:
+    rank = len(_spatial_axes(x))
+    strides, pads = strides or [1] * rank, pads or [0] * 2 * rank
+    if not rank == len(kernel_shape) == len(strides) == len(pads) / 2:
+        raise ShapeError(f"its kernel_shape, strides and pads do not fit {rank} spatial axes")
+    axes = zip(x.shape[2:], strides, kernel_shape, pads, pads[rank:])
+    least = [*x.shape[:2], *((n - 1) * step + size - before - after for n, step, size, before, after in axes)]
+    shape = least if output_shape is None else output_shape
+    if indices.shape != x.shape or len(shape) != x.ndim or tuple(shape[:2]) != x.shape[:2]:
+        raise ShapeError(f"its indices must have its input's shape, and {shape} its batch and channels")
+    check_size(shape, x.dtype, "its result")
+    zeros = _zeros([math.prod(shape)], x)
+    return scattered(zeros, indices.ravel(), x.ravel(), 0, "none", "MaxUnpool's `I`").reshape(shape)
 
 
 @operator("AveragePool")
