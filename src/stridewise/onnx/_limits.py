@@ -14,6 +14,8 @@ from stridewise.onnx._errors import ModelError
 DEFAULT_BYTES, DEFAULT_COPIES = 1 << 32, 3
 MOST_AXES = 16  # Operators add axes of their own, up to twice as many, and NumPy broadcasts at most 32.
 MOST_NESTING = 16  # Of subgraphs.
+MOST_CALL_DEPTH = 64  # Of functions. ONNX's inliner recurses, on the C stack.
+MOST_INLINED_NODES = 1 << 18
 _ARRAY_BYTES = 128  # What an array takes besides its elements, so that empty ones count too.
 _REMEDY = "pass a larger size_limit to load if the model is sound"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto,
 from stridewise.frontend import Budget
 from stridewise.onnx._errors import ModelError
 from stridewise.onnx._graph import Graph, Model, Node, Port, TypeRule, connect
+from stridewise.onnx._inline import inline_functions
 from stridewise.onnx._limits import DEFAULT_BYTES, DEFAULT_COPIES, check_size, current_budget, limited_to
 from stridewise.onnx._survey import DOMAINS, TYPE_ATTRIBUTES, check_support, plain_value, text, unwrapped
 from stridewise.onnx._tensors import dtype_of, external_file, read_tensor
@@ -28,7 +30,7 @@ def read_model(
     proto, opset = _parse(data, repr(str(path)) if path else "the data")
     budget = Budget(size_limit or DEFAULT_BYTES + DEFAULT_COPIES * len(data), [0])
     reader = _Reader(opset, path, grows_limit=size_limit is None)
-    check_support(proto.graph, opset)
+    check_support(proto.graph, opset, inline_functions(proto, opset, _check_node))
     with limited_to(budget):
         graph = reader.graph(proto.graph)
     inputs = {port.name: port for port in graph.inputs}
@@ -61,7 +63,10 @@ def _parse(data: bytes, what: str) -> tuple[ModelProto, int]:
         proto.ParseFromString(data)
     except (DecodeError, UnicodeDecodeError):
         raise ModelError(f"{what} is truncated, damaged or not an ONNX model") from None
-    opsets = [entry.version for entry in proto.opset_import if entry.domain in DOMAINS]
+    imports = [
+        [x.version for x in owner.opset_import if x.domain in DOMAINS] for owner in (proto, *proto.functions)
+    ]
+    opsets = imports[0] or list(itertools.chain(*imports))
     if not proto.graph.output or not proto.opset_import or min(opsets, default=1) < 1:
         missing = "opset" if proto.graph.output else "graph with outputs"
         raise ModelError(f"{what} is truncated or not an ONNX model: it has no {missing}")
@@ -107,10 +112,7 @@ class _Reader:
     def node(self, proto: NodeProto) -> Node:
         schema = defs.get_schema(proto.op_type, self.opset)
         inputs, outputs = tuple(map(text, proto.input)), tuple(map(text, proto.output))
-        what = f"{proto.op_type} node {proto.name or next(iter(outputs), '')!r}"
-        _check_ports(inputs, schema.inputs, schema.min_input, schema.max_input, f"{what} has", "input")
-        _check_ports(outputs, schema.outputs, schema.min_output, schema.max_output, f"{what} has", "output")
-        _check_attributes(proto, schema, what)
+        _check_node(proto, schema)
         attributes = {attribute.name: self.attribute(attribute) for attribute in proto.attribute}
         types = _type_rules(proto.op_type, self.opset, len(inputs))
         return Node(proto.op_type, schema.since_version, text(proto.name), inputs, outputs, attributes, types)
@@ -121,7 +123,7 @@ class _Reader:
         if proto.type == AttributeProto.GRAPH:
             return self.graph(proto.g)
         if proto.name in TYPE_ATTRIBUTES:
-            return dtype_of(proto.i)
+            return dtype_of(proto.i) if proto.i else None
         return plain_value(proto)
 
 
@@ -145,6 +147,14 @@ def _with_inference_dropouts(graph: Graph) -> Graph:
         return mode in fixed and not graph.constants[mode].any()
 
     return graph._replace(nodes=[x._replace(inputs=x.inputs[:2]) if is_off(x) else x for x in graph.nodes])
+
+
+def _check_node(proto: NodeProto, schema: defs.OpSchema) -> None:
+    inputs, outputs = tuple(proto.input), tuple(proto.output)
+    what = f"{proto.op_type} node {proto.name or next(iter(outputs), '')!r}"
+    _check_ports(inputs, schema.inputs, schema.min_input, schema.max_input, f"{what} has", "input")
+    _check_ports(outputs, schema.outputs, schema.min_output, schema.max_output, f"{what} has", "output")
+    _check_attributes(proto, schema, what)
 
 
 def _check_ports(names: tuple[str, ...], formal: Any, least: int, most: int, has: str, kind: str) -> None:
