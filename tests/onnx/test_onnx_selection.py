@@ -130,7 +130,7 @@ def test_a_new_count_plans_nothing(rng, monkeypatch, choice):
 )
 @pytest.mark.parametrize(("rest", "opset"), [("", 17), ("", 20), (", length", 17), (', "", axis', 20)])
 def test_dft(rng, options, parts, rest, opset):
-    given = {name: value for name, value in {"length": 8, "axis": 1}.items() if name in rest}
+    given = {name: value for name, value in {"length": 4, "axis": 1}.items() if name in rest}
     single(f"DFT {options} (x{rest})", "float[] y", opset, 64, x=floats(rng, 2, 4, 16, parts), **given)
 
 

@@ -7,6 +7,7 @@ input becomes an attribute in the versions where it was one.
 
 import functools
 import math
+import re
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -236,8 +237,15 @@ form("GridSample", awkward(*IMAGE), np.linspace(-1.2, 1.1, 24, dtype=f32).reshap
 form(
     "GridSample", IMAGE, np.linspace(-1.25, 1.625, 24, dtype=f32).reshape(2, 2, 3, 2), only=is_float, terms=8
 )
+form("NonZero", awkward(4, 5))
+form("Compress", awkward(4, 5), np.array([True, False, True]), axis=1)
+form("TopK", (4, 9), named={"k": i64([3])}, since=10, outputs=2)
+form("Unique", typed(3, 1, 0, 3, 1, 2), outputs=4)
+form("Det", (2, 2, 2), terms=32)
+form("DFT", (2, 8, 2), terms=64)
+form("STFT", (2, 9, 1), i64(2), (4,), terms=64)
 form("AffineGrid", (2, 2, 3), i64([2, 1, 3, 5]), terms=12)
-for operator, gates in (("LSTM", 4), ("GRU", 3)):
+for operator, gates in (("LSTM", 4), ("GRU", 3), ("RNN", 1)):
     weights = (1, gates * 2, 3), (1, gates * 2, 2), (1, gates * 4)
     form(operator, (2, 3, 3), *weights, hidden_size=2, outputs=2, terms=64)
     form(operator, (2, 3, 3), *weights, np.int32([2, 0, 1]), (1, 3, 2), hidden_size=2, outputs=2, terms=64)
@@ -266,6 +274,10 @@ for bounds in ((1, 9, 2), (9, -3, -4), (3, 1, 1), (0.125, 5.125, 1.25)):
 
 # These have no input whose type varies.
 FORMS = {name: forms for name, forms in FORMS.items() if name not in ("Constant", "ConstantOfShape", "If")}
+
+# These draw random numbers, hold containers or have no schema in ONNX. They have tests of their own.
+APART = "Random|Multinomial|Sequence|Optional|NonMaxSuppression|Simplified|com.microsoft"
+FORMS = {name: forms for name, forms in FORMS.items() if not re.search(APART, name)}
 
 
 class Case(NamedTuple):
@@ -330,7 +342,7 @@ def _opinions(node, opset, feed):
 
 
 # In float64 these have only oracles that round to float32 on the way, or misread an old opset or an input.
-JUDGED_IN_FLOAT32 = {"Erf", "Gelu", "HardSwish", "LRN", "GroupNormalization", "Hardmax", "LSTM", "GRU"}
+JUDGED_IN_FLOAT32 = {"Erf", "Gelu", "HardSwish", "LRN", "GroupNormalization", "Hardmax", "LSTM", "GRU", "RNN"}
 
 
 def opinions(node, opset, feed):

@@ -1,8 +1,9 @@
-"""From a file to a `Model`. Nothing in the file is trusted: it is held against ONNX's own schemas."""
+"""From a file to a `Model`. Nothing in the file is trusted: it is held against the operators' schemas."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,16 @@ from stridewise.frontend import Budget
 from stridewise.onnx._errors import ModelError
 from stridewise.onnx._graph import Graph, Model, Node, Port, TypeRule, connect
 from stridewise.onnx._limits import DEFAULT_BYTES, DEFAULT_COPIES, check_size, current_budget, limited_to
-from stridewise.onnx._survey import DOMAINS, TYPE_ATTRIBUTES, check_support, plain_value, text, unwrapped
+from stridewise.onnx._schemas import schema_of
+from stridewise.onnx._survey import (
+    DOMAINS,
+    TYPE_ATTRIBUTES,
+    check_support,
+    operator_of,
+    plain_value,
+    text,
+    unwrapped,
+)
 from stridewise.onnx._tensors import dtype_of, external_file, read_tensor
 
 _OPTION = defs.OpSchema.FormalParameterOption
@@ -105,15 +115,16 @@ class _Reader:
         return _with_inference_dropouts(_with_constants(connect(nodes, constants, inputs, outputs)))
 
     def node(self, proto: NodeProto) -> Node:
-        schema = defs.get_schema(proto.op_type, self.opset)
-        inputs, outputs = tuple(map(text, proto.input)), tuple(map(text, proto.output))
-        what = f"{proto.op_type} node {proto.name or next(iter(outputs), '')!r}"
+        schema = schema_of(operator := operator_of(proto), self.opset)
+        assert schema, "the survey refuses an operator that has none"
+        inputs, outputs = _names(proto.input, schema.max_input), _names(proto.output, schema.max_output)
+        what = f"{operator} node {proto.name or next(iter(outputs), '')!r}"
         _check_ports(inputs, schema.inputs, schema.min_input, schema.max_input, f"{what} has", "input")
         _check_ports(outputs, schema.outputs, schema.min_output, schema.max_output, f"{what} has", "output")
         _check_attributes(proto, schema, what)
         attributes = {attribute.name: self.attribute(attribute) for attribute in proto.attribute}
-        types = _type_rules(proto.op_type, self.opset, len(inputs))
-        return Node(proto.op_type, schema.since_version, text(proto.name), inputs, outputs, attributes, types)
+        types = _type_rules(schema, len(inputs))
+        return Node(operator, schema.since_version, text(proto.name), inputs, outputs, attributes, types)
 
     def attribute(self, proto: AttributeProto) -> Any:
         if proto.type == AttributeProto.TENSOR:
@@ -147,6 +158,11 @@ def _with_inference_dropouts(graph: Graph) -> Graph:
     return graph._replace(nodes=[x._replace(inputs=x.inputs[:2]) if is_off(x) else x for x in graph.nodes])
 
 
+def _names(given: Sequence[str], most: int) -> tuple[str, ...]:
+    """Exporters may list, with no name, ports that a later release of an operator has."""
+    return tuple(map(text, given if any(given[most:]) else given[:most]))
+
+
 def _check_ports(names: tuple[str, ...], formal: Any, least: int, most: int, has: str, kind: str) -> None:
     if not max(least, kind == "output") <= len(names) <= most:
         allowed = f"at least {max(least, 1)}" if len(names) <= most else f"at most {most}"
@@ -170,7 +186,7 @@ def _check_attributes(proto: NodeProto, schema: defs.OpSchema, what: str) -> Non
 
 
 @functools.lru_cache(maxsize=256)
-def _type_rules(operator: str, opset: int, count: int) -> tuple[TypeRule, ...]:
-    formal = list(defs.get_schema(operator, opset).inputs)
+def _type_rules(schema: defs.OpSchema, count: int) -> tuple[TypeRule, ...]:
+    formal = list(schema.inputs)
     parameters = [*formal, *formal[-1:] * count][:count]  # The last may stand for many.
     return tuple(TypeRule(x.type_str * x.is_homogeneous, frozenset(x.types)) for x in parameters)

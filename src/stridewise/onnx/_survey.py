@@ -11,6 +11,8 @@ from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, defs, helper
 from stridewise.onnx._errors import ModelError, UnsupportedError
 from stridewise.onnx._limits import MOST_NESTING
 from stridewise.onnx._operators import OPERATORS
+from stridewise.onnx._operators.table import Operator, Refused
+from stridewise.onnx._schemas import schema_of
 from stridewise.onnx._tensors import element_name, is_supported
 
 # The operators follow every version of their definitions that is current in one of these opsets.
@@ -38,8 +40,9 @@ def text(value: str | bytes) -> str:
         raise ModelError(f"the model is damaged: {value[:40]!r} is not UTF-8 text") from None
 
 
-def schema_of(operator: str, opset: int) -> defs.OpSchema | None:
-    return defs.get_schema(operator, opset) if defs.has(operator, opset) else None
+def operator_of(node: NodeProto) -> str:
+    """Its name in the table, which starts with its domain if that is not the default one."""
+    return text(node.op_type) if node.domain in DOMAINS else f"{text(node.domain)}.{text(node.op_type)}"
 
 
 def plain_value(attribute: AttributeProto) -> Any:
@@ -85,15 +88,16 @@ def _lacking_in_graph(graph: GraphProto, opset: int, depth: int = 0) -> Iterator
 
 
 def _lacking_in_node(node: NodeProto, opset: int) -> Iterator[str]:
-    name = text(node.op_type)
-    if node.domain not in DOMAINS or name not in OPERATORS:
-        yield name if node.domain in DOMAINS else f"{text(node.domain)}.{name}"
+    if (name := operator_of(node)) not in OPERATORS:
+        yield name
         return
     schema, oldest = schema_of(name, opset), schema_of(name, OLDEST_OPSET)
     if not schema or not (oldest.since_version if oldest else 0) <= schema.since_version <= NEWEST_OPSET:
         yield f"{name} in opset {opset}"
         return
     operator = OPERATORS[name]
+    if not defs.has(name, opset):
+        yield from (f"{name} with {port}" for port in _lacking_ports(node, operator))
     for attribute in node.attribute:
         key, value = text(attribute.name), plain_value(attribute)
         if not operator.takes(key):
@@ -104,6 +108,17 @@ def _lacking_in_node(node: NodeProto, opset: int) -> Iterator[str]:
             yield from _lacking_type(attribute.t.data_type)
         elif key in TYPE_ATTRIBUTES:
             yield from _lacking_type(attribute.i)
+
+
+def _lacking_ports(node: NodeProto, operator: Operator) -> Iterator[str]:
+    """Of a contrib operator, which gains inputs and outputs with no new version."""
+    taken = [p for p in operator.parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    yield from (f"input {p.name}" for p, name in zip(taken, node.input) if name and p.annotation == Refused)
+    for kind, names, most in (
+        ("input", node.input, len(taken)),
+        ("output", node.output, operator.contrib_outputs),
+    ):
+        yield from (f"{kind} number {n}" for n, name in enumerate(names, 1) if name and n > most)
 
 
 def _lacking_type(code: int) -> Iterator[str]:

@@ -3,6 +3,7 @@
 One that depends on no input's values is *known*: NumPy computes it, so shape arithmetic leaves no step.
 """
 
+from stridewise import ShapeError
 from stridewise.frontend import Array, constant
 
 
@@ -18,3 +19,17 @@ def along(values: Array, axis: int, ndim: int) -> Array:
 
 def cut(x: Array, axis: int, index: slice | int) -> Array:
     return x[(slice(None),) * axis + (index,)]
+
+
+def moved(x: Array, source: int, destination: int) -> Array:
+    """`numpy.moveaxis`, for one axis."""
+    axes = list(range(x.ndim))
+    axes.insert(destination % x.ndim, axes.pop(source))
+    return x.transpose(axes)
+
+
+def biased(x: Array, bias: Array | None) -> Array:
+    """`x` plus a vector along its last axis, if there is one."""
+    if bias is not None and bias.shape != x.shape[-1:]:
+        raise ShapeError(f"its bias must have shape {x.shape[-1:]}, not {bias.shape}")
+    return x if bias is None else x + bias

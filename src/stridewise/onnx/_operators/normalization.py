@@ -90,7 +90,7 @@ def _scaled(y: Array, scale: Array, bias: Array = None) -> Array:
     return y * scale if bias is None else y * scale + bias
 
 
-@operator("LayerNormalization")
+@operator("LayerNormalization", contrib_outputs=3)
 def layer_norm(
     x: Array,
     scale: Array,

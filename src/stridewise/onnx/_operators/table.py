@@ -14,6 +14,9 @@ attribute that a later opset made an input. Its annotations say the rest:
 A rule that runs `on_host` works on NumPy arrays, between the compiled parts. That is for control flow and for
 results whose shape depends on values. It gets a list for a sequence and None for an empty optional, writes
 into nothing that it is given, and calls `reserve` before it makes an array that is larger than those.
+
+ONNX has no schemas for ONNX Runtime's *contrib* operators, so there the signature stands for one. Its inputs
+share a float type unless they are marked `Integers` or `AnyType`, and one marked `Refused` must be left out.
 """
 
 import inspect
@@ -28,6 +31,9 @@ from stridewise.onnx._graph import Node
 Known: TypeAlias = Annotated[np.ndarray, "known"]
 Ints: TypeAlias = Annotated[Sequence[int], "known"]
 Sizes: TypeAlias = Annotated[Any, "known"]
+Integers: TypeAlias = Annotated[Any, "integers"]
+AnyType: TypeAlias = Annotated[Any, "any type"]
+Refused: TypeAlias = Annotated[None, "refused"]
 Flag: TypeAlias = Literal[0, 1]  # Runtimes disagree on what other numbers mean.
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -42,6 +48,7 @@ class Operator:
         gives_tensors: bool = True,
         passes_to: Callable[..., Any] | None = None,
         draws_if: Callable[[Node], bool] = lambda _: True,
+        contrib_outputs: int = 0,
     ) -> None:
         """`ignores` names attributes that cannot change its result on the types that we have.
 
@@ -49,6 +56,7 @@ class Operator:
         Unless it `gives_tensors`, a result may be a sequence or an optional, and so it always gives a list.
         A rule with `**options` also takes the attributes of the rule that it `passes_to`.
         `draws_if` says of which nodes it may use its `random_state`.
+        With `contrib_outputs`, the most that it gives, it is also read in opsets where ONNX does not define it.
         """
         self._rule, self._ignores, self._widens = rule, ignores, widens
         self.on_host, self.gives_tensors = on_host, gives_tensors
@@ -57,6 +65,7 @@ class Operator:
             parameters += [
                 p for p in inspect.signature(passes_to).parameters.values() if p.kind is p.KEYWORD_ONLY
             ]
+        self.parameters, self.contrib_outputs = parameters, contrib_outputs
         self._marks = {p.name: p.annotation for p in parameters}
         self._draws_if = draws_if
         positional = (p.annotation for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
@@ -121,6 +130,11 @@ def operator(*names: str, **options: Any) -> Callable[[F], F]:
         return rule
 
     return enter
+
+
+def contrib(name: str, outputs: int = 1, widens: bool = True, **options: Any) -> Callable[[F], F]:
+    """Registers a rule in ONNX Runtime's own domain."""
+    return operator(f"com.microsoft.{name}", contrib_outputs=outputs, widens=widens, **options)
 
 
 def single_axis(axis: int, ndim: int) -> int:
