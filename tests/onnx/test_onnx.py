@@ -230,9 +230,8 @@ def test_all_that_is_unsupported_is_named_in_one_message():
         e = Resize<mode = "lanczos">(x, , x)
         f = Cast<to = 14>(x)
         g = LSTM<output_sequence = 1>(x, x, x)
-        y = If(c) <then_branch = t () => (float[] p) { p = RegexFullMatch(x) }, else_branch = e () => (float[] q) {
-            q = Relu(x)
-        }>
+        y = If(c) <then_branch = t () => (float[] p) { p = RegexFullMatch(x) },
+                   else_branch = e () => (float[] q) { q = Relu(x) }>
     }"""
     with pytest.raises(UnsupportedError) as caught:
         load(model(graph))

@@ -62,10 +62,12 @@ def test_only_a_seed_makes_sessions_repeat(operator):
 
 
 def test_each_turn_of_a_loop_draws_anew():
-    graph = """(int64 n) => (float[] y) { y = Loop(n, "") <body = b (int64 i, bool go) => (bool on, float[4] r) {
-        on = Identity(go)
-        r = RandomUniform <shape = [4], seed = 0.0> ()
-    }> }"""
+    graph = """(int64 n) => (float[] y) {
+        y = Loop(n, "") <body = b (int64 i, bool go) => (bool on, float[4] r) {
+            on = Identity(go)
+            r = RandomUniform <shape = [4], seed = 0.0> ()
+        }>
+    }"""
     (y,) = load(model(graph)).run(None, {"n": np.array(5)})
     assert len(np.unique(y, axis=0)) == 5
 
@@ -80,7 +82,10 @@ def test_a_new_length_plans_nothing():
 
 def test_multinomial():
     odds = np.float32([[0.1, 0.6, 0.3, 0], [0.5, 0, 0.25, 0.25]])
-    graph = f"(float[2, 4] p) => (int64[] y) {{ x = Log(p) y = Multinomial <dtype = 7, sample_size = {COUNT}> (x) }}"
+    graph = f"""(float[2, 4] p) => (int64[] y) {{
+        logits = Log(p)
+        y = Multinomial <dtype = 7, sample_size = {COUNT}> (logits)
+    }}"""
     (y,) = load(model(graph)).run(None, {"p": odds})
     shares = np.array([np.bincount(row, minlength=4) for row in y]) / COUNT
     assert abs(shares - odds).max() < DISTANCE

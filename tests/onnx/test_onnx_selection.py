@@ -103,7 +103,8 @@ def test_an_overlap_at_the_threshold_and_thresholds_left_out():
     "choice",
     [
         "above = Greater(scores, least) found = NonZero(above) places = Gather(found, two)",
-        "found = NonMaxSuppression <center_point_box = 1> (boxes, scores, most, iou, least) places = Gather <axis = 1> (found, two)",
+        """found = NonMaxSuppression <center_point_box = 1> (boxes, scores, most, iou, least)
+        places = Gather <axis = 1> (found, two)""",
     ],
     ids=["NonZero", "NonMaxSuppression"],
 )

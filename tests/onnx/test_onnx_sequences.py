@@ -20,7 +20,8 @@ def assert_same(proto, **feed):
 @pytest.mark.parametrize("place", [0, 1, -1, -2])
 def test_editing_a_sequence_leaves_it_as_it_was(rng, place):
     graph = """(seq(float[n]) s, float[2] x, int64 i) =>
-        (seq(float[n]) a, seq(float[n]) b, seq(float[n]) c, seq(float[n]) d, seq(float[n]) same, float[n] y, int64 count) {
+        (seq(float[n]) a, seq(float[n]) b, seq(float[n]) c, seq(float[n]) d,
+         seq(float[n]) same, float[n] y, int64 count) {
         minus = Neg(x)
         a = SequenceInsert(s, minus, i)
         b = SequenceInsert(s, x)
@@ -53,7 +54,8 @@ def test_splitting_and_joining(rng, split, join):
 
 GATHERING = """(float[n] x, int64 turns, bool keeps) => (seq(float[n]) y) {
     empty = SequenceEmpty()
-    all = Loop(turns, "", empty) <body = b (int64 i, bool go, seq(float[n]) s) => (bool on, seq(float[n]) more) {
+    all = Loop(turns, "", empty) <body = b (int64 i, bool go, seq(float[n]) s)
+                                         => (bool on, seq(float[n]) more) {
         on = Identity(go)
         factor = Cast <to = 1> (i)
         scaled = Mul(x, factor)
@@ -78,7 +80,8 @@ def test_a_loop_that_inserts_for_ever_meets_the_size_limit(rng, length):
 
 @pytest.mark.parametrize("is_given", [False, True])
 def test_optionals(rng, is_given):
-    graph = """(optional(float[2]) maybe, float[2] x) => (float[2] y, optional(seq(float[2])) full, optional(float[2]) same) {
+    graph = """(optional(float[2]) maybe, float[2] x)
+        => (float[2] y, optional(seq(float[2])) full, optional(float[2]) same) {
         has = OptionalHasElement(maybe)
         y = If(has) <then_branch = t () => (float[2] a) { got = OptionalGetElement(maybe) a = Add(got, x) },
                      else_branch = e () => (float[2] b) { b = Neg(x) }>

@@ -1,4 +1,4 @@
-"""ONNX Runtime's fused activations, convolutions and products. They are spelled out, and our passes fuse them."""
+"""ONNX Runtime's fused activations, convolutions and products, spelled out for our own passes to fuse."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias

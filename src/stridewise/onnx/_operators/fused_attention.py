@@ -1,7 +1,7 @@
 """ONNX Runtime's attention operators, and the rotary embedding.
 
-Inside, queries, keys and values have the axes (batch, head, token, channel). The *past* is the keys and values
-of earlier calls, and the *present* is that with this call's after it.
+Inside, queries, keys and values have the axes (batch, head, token, channel). The *past* is the keys and
+values of earlier calls, and the *present* is that with this call's after it.
 """
 
 import math
@@ -41,7 +41,7 @@ def _scores(q: Array, k: Array, scale: float) -> Array:
 
 
 def _is_visible(mask: Array, batch: int, keys: int) -> Array:
-    """A mask has a flag for each key, or for each query and key. Or it has each sample's end, and then start."""
+    """A mask has a flag for each key, or each query and key. Or it has the samples' ends, then starts."""
     if mask.ndim in (2, 3):
         return (mask[:, None, None] if mask.ndim == 2 else mask[:, None]) > 0
     if mask.shape not in ((batch,), (2 * batch,), (3 * batch + 2,)):
@@ -213,9 +213,7 @@ def group_query_attention(
 ) -> Array:
     """`seqlens_k` has the place of each sample's last token. The past may have room to spare after its own."""
     if seqlens_k is None or not total_sequence_length or (k is None) != (v is None):
-        raise ValueError(
-            "it needs seqlens_k and total_sequence_length, and keys if and only if it has values"
-        )
+        raise ValueError("it needs seqlens_k and total_sequence_length, and both keys and values or neither")
     if kv_num_heads < 1 or num_heads % kv_num_heads:
         raise ShapeError(f"its {num_heads} heads cannot share {kv_num_heads} heads of keys")
     if k is None:

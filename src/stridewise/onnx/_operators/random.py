@@ -19,7 +19,7 @@ _SINE_SERIES = [(-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) f
 
 
 def _key(seed: float | None, node: Node, random_state: Array) -> Array:
-    """With a seed it follows from that and the number of the call. Without, it is new for each node and call."""
+    """It follows from the seed and the call's number. With no seed it is new for each node and call."""
     calls, entropy = random_state[0], random_state[1]
     base, name = (entropy, node.outputs[0]) if seed is None else (calls, repr(seed))
     return base + constant(zlib.crc32(name.encode()) << 32, np.uint64)
@@ -88,7 +88,7 @@ def multinomial(
     node: Node,
     random_state: Array,
 ) -> Array:
-    """The largest logit after adding Gumbel noise. As in ONNX Runtime, one that is not finite is never drawn."""
+    """The largest logit after adding Gumbel noise. As in ONNX Runtime, only finite ones count."""
     if logits.ndim != 2 or not logits.shape[1] or sample_size < 1:
         raise ShapeError("it takes a row of classes for each of a batch, and a positive sample_size")
     shape = logits.shape[0], sample_size, logits.shape[1]

@@ -15,7 +15,7 @@ def nonzero(x: Array) -> Array:
     """As in ONNX Runtime, a scalar counts as a vector."""
     is_set = np.atleast_1d(x.astype(bool, copy=False))
     reserve((is_set.ndim, int(np.count_nonzero(is_set))), np.int64)
-    return np.array(np.nonzero(is_set), np.int64)
+    return np.array(np.unravel_index(np.flatnonzero(is_set), is_set.shape), np.int64)
 
 
 @operator("Compress", on_host=True)
@@ -32,18 +32,20 @@ def top_k(x: Array, k: Array, *, axis: int = -1, largest: Flag = 1) -> Array:
     if not 0 <= count <= x.shape[axis]:
         raise ShapeError(f"it cannot take {count} elements from an axis of length {x.shape[axis]}")
     reserve(x.shape, np.int64, "its sort keys")
-    keys = _sort_keys(x.swapaxes(axis, -1))
+    keys = _sort_keys(x).swapaxes(axis, -1)
     rows = keys.reshape(math.prod(keys.shape[:-1]), keys.shape[-1])
-    places = _smallest(~rows if largest else rows, count).reshape(*keys.shape[:-1], count)
+    if largest:
+        rows = -rows if rows.dtype.kind == "f" else ~rows
+    places = _smallest(rows, count).reshape(*keys.shape[:-1], count)
     indices = places.swapaxes(axis, -1).astype(np.int64, order="C")
     return np.take_along_axis(x, indices, axis), indices
 
 
 def _sort_keys(x: Array) -> Array:
-    """Integers in the same order as `x`. Both zeros are equal, as are all NaNs, which come last."""
-    if x.dtype.kind in "biu":
-        return x
+    """Numbers in the order of `x`. If it has NaNs they are integers, so that those are equal, and last."""
     wide = x.astype(compute_dtype(x.dtype), copy=False)
+    if not np.isnan(wide.max(initial=0)):
+        return wide
     sizes = np.where(wide != wide, np.nan, abs(wide)).view(f"i{wide.itemsize}")
     return sizes * (1 - 2 * (wide < 0).view(np.int8))
 
@@ -66,7 +68,7 @@ def _smallest(rows: Array, count: int) -> Array:
 
 @operator("Unique", on_host=True)
 def unique(x: Array, *, axis: int | None = None, sorted: Flag = 1) -> Array:
-    """The distinct slices, where each first occurs, which of them each slice is, and how often each occurs."""
+    """The distinct slices, where each first occurs, which of them each slice is, and their counts."""
     x, axis = (x.ravel(), 0) if axis is None else (x, single_axis(axis, x.ndim))
     reserve((4, x.size), np.int64, "its indices")
     _, firsts, inverse, counts = np.unique(_sort_keys(x), True, True, True, axis if x.ndim > 1 else None)

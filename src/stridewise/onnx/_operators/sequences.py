@@ -15,7 +15,7 @@ _gives_container = {"on_host": True, "gives_tensors": False}
 
 
 def _place(sequence: list[Array], position: Array, spare: int = 0) -> int:
-    """Counted from the front. It may lie `spare` places past the last tensor, and by default is the furthest."""
+    """Counted from the front. It may lie up to `spare` past the last tensor, and by default does."""
     count = len(sequence)
     place: int = count + spare - 1 if position is None else position.item()
     if not -count <= place < count + spare:
@@ -59,7 +59,7 @@ def length(sequence: list[Array]) -> Array:
 
 @operator("SplitToSequence", **_gives_container)
 def split(x: Array, lengths: Array = None, *, axis: int = 0, keepdims: Flag = 1) -> list[list[Array]]:
-    """`lengths` has each piece's, or one for all. Without it the pieces have one row, and may lose that axis."""
+    """`lengths` has each piece's, or one for all. Without it they have length 1, and may lose the axis."""
     axis = single_axis(axis, x.ndim)
     whole, given = x.shape[axis], 1 if lengths is None else lengths.tolist()
     if isinstance(given, int) and given > 0:

@@ -36,11 +36,17 @@ def non_max_suppression(
     selected, count = [np.empty((0, 3), np.int64)], 0
     for image, label in np.argwhere(is_candidate.any(2)) if most > 0 and scores.size else ():
         candidates = np.flatnonzero(is_candidate[image, label])
-        ranked = candidates[np.argsort(-scores[image, label, candidates], kind="stable")]
+        ranked = _ranked(candidates, scores[image, label, candidates])
         kept = ranked[_survivors(_edges(boxes[image].take(ranked, 0), center_point_box), threshold, most)]
         reserve((count := count + len(kept), 3), np.int64)
         selected.append(np.stack(np.broadcast_arrays(image, label, kept), 1))
     return np.concatenate(selected)
+
+
+def _ranked(places: Array, scores: Array) -> Array:
+    """By falling score and then rising place. Sorting both in one int64 is faster than a stable sort."""
+    sizes = abs(scores).view(np.int32).astype(np.int64)
+    return np.sort(np.where(scores > 0, -sizes, sizes) << 32 | places) & 0xFFFFFFFF
 
 
 def _edges(boxes: Array, are_centred: int) -> Array:

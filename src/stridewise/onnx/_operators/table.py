@@ -56,7 +56,7 @@ class Operator:
         Unless it `gives_tensors`, a result may be a sequence or an optional, and so it always gives a list.
         A rule with `**options` also takes the attributes of the rule that it `passes_to`.
         `draws_if` says of which nodes it may use its `random_state`.
-        With `contrib_outputs`, the most that it gives, it is also read in opsets where ONNX does not define it.
+        With `contrib_outputs`, the most that it gives, it is also read where ONNX does not define it.
         """
         self._rule, self._ignores, self._widens = rule, ignores, widens
         self.on_host, self.gives_tensors = on_host, gives_tensors
