@@ -31,19 +31,19 @@ from onnx.shape_inference import InferenceError, infer_shapes
 from stridewise.onnx._errors import ModelError, UnsupportedError
 from stridewise.onnx._limits import MOST_CALL_DEPTH, MOST_INLINED_NODES, MOST_NESTING
 from stridewise.onnx._operators import OPERATORS
-from stridewise.onnx._survey import DOMAINS, schema_of, text
+from stridewise.onnx._schemas import schema_of
+from stridewise.onnx._survey import DOMAINS, text
 
 _NODE_BYTES = 1024  # So many bytes of names and attributes count as one more node.
 _SMALL_BYTES = 1024  # A tensor up to this size may be a shape, so the outline keeps its values.
 _BODIES = "stridewise.bodies"  # The domain in which a composite's body becomes one of the model's functions.
 
 _Key: TypeAlias = tuple[str, str, str]
+_Check: TypeAlias = Callable[[NodeProto, defs.OpSchema], object]
 _Functions: TypeAlias = Mapping[_Key, FunctionProto]
 
 
-def inline_functions(
-    model: ModelProto, opset: int, check: Callable[[NodeProto, defs.OpSchema], None]
-) -> list[str]:
+def inline_functions(model: ModelProto, opset: int, check: _Check) -> list[str]:
     """Changes the model, and names what it could not inline. `check` raises if a node breaks its schema."""
     if not model.functions and not any(_composite(node, opset) for node in _nodes(model.graph)):
         return []
@@ -227,7 +227,7 @@ def _body(node: NodeProto, schema: defs.OpSchema, opset: int, types: list[TypePr
     return bytes(build(max(versions), node.SerializeToString(), known))
 
 
-def _call_bodies(outline: ModelProto, opset: int, check: Callable[[NodeProto, defs.OpSchema], None]) -> bool:
+def _call_bodies(outline: ModelProto, opset: int, check: _Check) -> bool:
     """Turns composites into calls of new functions, and says whether there were any."""
     nodes = list(_nodes(outline.graph))
     schemas = [_composite(node, opset) for node in nodes]
