@@ -130,4 +130,5 @@ def test_the_manual_lists_the_operators():
     page = (ROOT / "docs" / "onnx.md").read_text("utf-8")
     table = page.partition("## Operators")[2].partition("###")[0]
     listed = [name for row in re.findall(r"^\| [^|]+ \| (`.*) \|$", table, re.M) for name in row.split()]
-    assert sorted(listed) == sorted(f"`{name}`" for name in OPERATORS)
+    names = (name.removeprefix("com.microsoft.") for name in OPERATORS)
+    assert sorted(listed) == sorted(f"`{name}`" for name in names)

@@ -67,12 +67,13 @@ SIZED = {
 
 
 @pytest.mark.parametrize("call", SIZED)
-def test_one_plan_serves_neighbouring_sizes(rng, call):
-    feeds = [SIZED[call](rng, n) for n in (24, 26, 27, 25)]
+def test_no_length_is_pinned(rng, call):
+    """The sizes may straddle one of the thresholds at which a kernel changes its schedule."""
+    feeds = [SIZED[call](rng, n) for n in range(20, 28)]
     weights = {"values": f32([0, 1]), "block": i64([2, 2]), "w": floats(rng, 3, 2, 2, 2), "zero": u8(7)}
     weights |= {"matrix": octets(rng, 5, 3), "kernel": octets(rng, 3, 2, 2, 2)}
     proto = one_node(call, feeds[0], "int32" if "Integer" in call else "float", **weights)
-    assert plans_over(proto, feeds)[1:] == [0, 0, 0]
+    assert sum(plans_over(proto, feeds)) <= 2
 
 
 def test_an_assignment_to_a_known_slice_leaves_no_scatter(rng):

@@ -31,7 +31,6 @@ from onnx.shape_inference import InferenceError, infer_shapes
 from stridewise.onnx._errors import ModelError, UnsupportedError
 from stridewise.onnx._limits import MOST_CALL_DEPTH, MOST_INLINED_NODES, MOST_NESTING
 from stridewise.onnx._operators import OPERATORS
-from stridewise.onnx._schemas import schema_of
 from stridewise.onnx._survey import DOMAINS, text
 
 _NODE_BYTES = 1024  # So many bytes of names and attributes count as one more node.
@@ -71,12 +70,16 @@ def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
         yield from [attribute.g, *attribute.graphs] if attribute.HasField("g") else attribute.graphs
 
 
-def _nodes(graph: GraphProto | FunctionProto) -> Iterator[NodeProto]:
-    """Those in its subgraphs too."""
-    for node in graph.node:
+def _nodes(*graphs: GraphProto | FunctionProto) -> Iterator[NodeProto]:
+    """Those in their subgraphs too."""
+    for node in (node for graph in graphs for node in graph.node):
         yield node
-        for subgraph in _subgraphs(node):
-            yield from _nodes(subgraph)
+        yield from _nodes(*_subgraphs(node))
+
+
+def _schema(operator: str, opset: int) -> defs.OpSchema | None:
+    opset = min(max(opset, 0), defs.onnx_opset_version())
+    return defs.get_schema(operator, opset) if defs.has(operator, opset) else None
 
 
 # The outline
@@ -143,14 +146,14 @@ def _mismatches(function: FunctionProto, opset: int) -> Iterator[str]:
     """Its nodes are read in the model's opset, so they must mean the same there as in its own."""
     own = max((entry.version for entry in function.opset_import if entry.domain in DOMAINS), default=opset)
     for name in sorted({text(node.op_type) for node in _nodes(function) if node.domain in DOMAINS}):
-        ours, theirs = (schema_of(name, min(max(version, 0), 2**31 - 1)) for version in (opset, own))
+        ours, theirs = (_schema(name, version) for version in (opset, own))
         if ours and (not theirs or ours.since_version != theirs.since_version):
             yield f"{name} of opset {own}, in function {function.name} of a model with opset {opset}"
 
 
 def _check_growth(graph: GraphProto, functions: _Functions) -> None:
     """Bounds the inlined graph from above. A name or attribute that a call passes counts as the longest."""
-    nodes = [node for owner in (graph, *functions.values()) for node in _nodes(owner)]
+    nodes = list(_nodes(graph, *functions.values()))
     passed = [attribute for node in nodes if _callee(node) in functions for attribute in node.attribute]
     passed += [attribute for function in functions.values() for attribute in function.attribute_proto]
     if any(attribute.HasField("g") or attribute.graphs for attribute in passed):
@@ -183,11 +186,11 @@ def _inlined(outline: ModelProto) -> ModelProto:
     for function in functions.values():
         function.ClearField("opset_import")
         function.opset_import.extend(outline.opset_import)
-    for node in (node for owner in (outline.graph, *functions.values()) for node in _nodes(owner)):
-        if (function := functions.get(_callee(node))) is not None:
+    for node in _nodes(outline.graph, *functions.values()):
+        if (key := _callee(node)) in functions:
             # The inliner knows no defaults, and takes a name's last value. They go first, and so also stand
             # in for a reference to an attribute that the caller was not given.
-            for default in function.attribute_proto:
+            for default in functions[key].attribute_proto:
                 node.attribute.insert(0, default)
     fields = {"ir_version": outline.ir_version, "opset_import": outline.opset_import, "graph": outline.graph}
     return inliner.inline_local_functions(ModelProto(**fields, functions=functions.values()))
@@ -197,9 +200,9 @@ def _inlined(outline: ModelProto) -> ModelProto:
 
 
 def _composite(node: NodeProto, opset: int) -> defs.OpSchema | None:
-    if node.domain not in DOMAINS or node.op_type in OPERATORS or opset > defs.onnx_opset_version():
+    if node.domain not in DOMAINS or node.op_type in OPERATORS:
         return None
-    schema = schema_of(text(node.op_type), opset)
+    schema: Any = _schema(text(node.op_type), opset)
     return schema if schema and (schema.has_function or schema.has_context_dependent_function) else None
 
 

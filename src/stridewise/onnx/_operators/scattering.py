@@ -36,7 +36,7 @@ def scattered(x: Array, indices: Array, updates: Array, axis: int, reduction: Re
     if not (length := x.shape[axis]):
         raise IndexError("it has indices into empty data")
     if reduction == "none":  # Each element looks up the last update that names it, so no two writes race.
-        numbers = np.broadcast_to(along(arange(indices.shape[axis]), axis, x.ndim), indices.shape)
+        numbers: Array = np.broadcast_to(along(arange(indices.shape[axis]), axis, x.ndim), indices.shape)
         last = scatter_along_axis(numbers, indices, axis, length, "max", what)
         return np.where(last < 0, x, take_along_axis(updates, np.maximum(last, 0), axis, what))
     if reduction == "mean":
@@ -55,9 +55,8 @@ def _mean(x: Array, indices: Array, updates: Array, axis: int, what: str) -> Arr
         else np.dtype(np.uint64 if x.dtype.kind == "u" else np.int64)
     )
     total = scattered(x.astype(wide), indices, updates.astype(wide), axis, "add", what)
-    count = 1 + scatter_along_axis(
-        np.broadcast_to(constant(1, wide), indices.shape), indices, axis, x.shape[axis], "sum", what
-    )
+    ones: Array = np.broadcast_to(constant(1, wide), indices.shape)
+    count = 1 + scatter_along_axis(ones, indices, axis, x.shape[axis], "sum", what)
     return (total / count if is_float(wide) else total // count).astype(x.dtype)
 
 
