@@ -211,7 +211,7 @@ def group_query_attention(
     smooth_softmax: Literal[-1, 0] = -1,
     softcap: float = 0.0,
 ) -> Array:
-    """`seqlens_k` has the place of each sample's last token. The past may have room to spare after its own."""
+    """`seqlens_k` has the place of each sample's last token. The past may end in unused room."""
     if seqlens_k is None or not total_sequence_length or (k is None) != (v is None):
         raise ValueError("it needs seqlens_k and total_sequence_length, and both keys and values or neither")
     if kv_num_heads < 1 or num_heads % kv_num_heads:
@@ -250,6 +250,7 @@ def _appended(past: Array, new: Array, starts: Array, total: int) -> Array:
     offsets = (places - starts)[:, None, :, None]
     first_new, count = (from_sizes([n], (), np.int64) for n in (held, tokens))
     sources = np.where(offsets < 0, places[:, None], first_new + np.minimum(offsets, count - 1))
-    both = np.concatenate([past, new], 2)
-    picked = take_along_axis(both, np.broadcast_to(sources, shape), 2, "GroupQueryAttention's `seqlens_k`")
+    both: Array = np.concatenate([past, new], 2)
+    indices: Array = np.broadcast_to(sources, shape)
+    picked = take_along_axis(both, indices, 2, "GroupQueryAttention's `seqlens_k`")
     return np.where(offsets < count, picked, 0)

@@ -65,7 +65,7 @@ def split(x: Array, lengths: Array = None, *, axis: int = 0, keepdims: Flag = 1)
     if isinstance(given, int) and given > 0:
         reserve_views(-(-whole // given))
         edges = [*range(0, whole, given), whole]
-    elif np.ndim(given) == 1 and min(given, default=0) >= 0 and sum(given) == whole:
+    elif isinstance(given, list) and lengths.ndim == 1 and min(given, default=0) >= 0 and sum(given) == whole:
         reserve_views(len(given))
         edges = [0, *itertools.accumulate(given)]
     else:
