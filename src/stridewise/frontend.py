@@ -204,7 +204,7 @@ def scatter_along_axis(x: Traced, indices: Traced, axis: int, length: int, kind:
 
 
 def sample(x: Traced, pixels: Traced, weights: Traced) -> Array:
-    """`y[n, c, p] = sum over t of weights[n, 0, t, p] * x[n, c, pixels[n, 0, t, p]]`, over the pixels in x."""
+    """`y[n, c, p] = sum over t of weights[n, 0, t, p] * x[n, c, pixels[n, 0, t, p]]`, for pixels in x."""
     return x.apply(Sample(), pixels, weights)
 
 

@@ -143,7 +143,8 @@ def rewire(rng, proto):
 
 def change_operator(rng, proto):
     node = pick(rng, *proto.graph.node)
-    node.op_type = pick(rng, *sorted(filter(onnx.defs.has, OPERATORS)))
+    repeatable = (name for name in OPERATORS if not name.startswith(("Random", "Multinomial")))
+    node.op_type = pick(rng, *sorted(filter(onnx.defs.has, repeatable)))
     schema = onnx.defs.get_schema(node.op_type)
     del node.attribute[:], node.input[schema.max_input :]
 

@@ -398,6 +398,8 @@ for bounds in ((1, 9, 2), (9, -3, -4), (3, 1, 1), (0.125, 5.125, 1.25)):
 
 # These have no input whose type varies.
 FORMS = {name: forms for name, forms in FORMS.items() if name not in ("Constant", "ConstantOfShape", "If")}
+# No oracle has the newest version of the first, and the others need subgraphs. They have tests of their own.
+FORMS = {name: forms for name, forms in FORMS.items() if name not in ("MaxRoiPool", "Loop", "Scan")}
 
 # These draw random numbers, hold containers or have no schema in ONNX. They have tests of their own.
 APART = "Random|Multinomial|^Sequence|(To|From)Sequence|Optional|NonMaxSuppression|Simplified|com.microsoft"

@@ -37,8 +37,9 @@ def count_ngrams(
     columns, y = dict(zip(pool, ngram_indexes)), np.zeros(shape, np.float32)
     lengths = {len(gram) for gram in pool if min_gram_length <= len(gram) <= max_gram_length}
     gaps = range(1, min(max_skip_count + 1, x.shape[-1]) + 1)
+    patterns = [(n, gap) for n in lengths for gap in (gaps if n > 1 else [1])]
     for tokens, counts in zip(np.atleast_2d(x).tolist(), np.atleast_2d(y)):
-        for n, gap in ((n, gap) for n in lengths for gap in (gaps if n > 1 else [1])):
+        for n, gap in patterns:
             grams = zip(*(tokens[i * gap :] for i in range(n)))
             np.add.at(counts, [columns[gram] for gram in grams if gram in columns], 1)
     return y if mode == "TF" else (y if mode == "TFIDF" else y > 0) * np.array(weights or 1, np.float32)
