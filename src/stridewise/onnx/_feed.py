@@ -39,6 +39,8 @@ def _contained(port: Port, value: Any, device: str) -> Any:
 
 
 def _checked(port: Port, value: Any, device: str) -> Array:
+    if type(value) is np.ndarray and value.dtype == port.dtype and _fits(value.shape, port.shape):
+        return value
     what = f"input {port.name!r}"
     array: Array = host_view(value, what)
     is_on_gpu = not isinstance(array, np.ndarray)
@@ -56,8 +58,8 @@ def _checked(port: Port, value: Any, device: str) -> Array:
             raise DTypeError(
                 f"{what} holds {array.dtype}, and the model takes {port.dtype}: convert it with astype"
             )
-    if port.shape is not None and not _fits(array.shape, port.shape):
-        raise ShapeError(f"{what} has shape {array.shape}, and the model takes {tuple(port.shape)}")
+    if not _fits(array.shape, port.shape):
+        raise ShapeError(f"{what} has shape {array.shape}, and the model takes {tuple(port.shape or ())}")
     return value if is_on_gpu else array
 
 
@@ -73,6 +75,8 @@ def _from_python(value: Any, plain: np.ndarray, dtype: np.dtype, what: str) -> n
     raise DTypeError(f"{what} holds numbers that do not fit {dtype}, which the model takes")
 
 
-def _fits(shape: tuple[int, ...], declared: list[int | str | None]) -> bool:
-    lengths_fit = (n == wanted or not isinstance(wanted, int) for n, wanted in zip(shape, declared))
-    return len(shape) == len(declared) and all(lengths_fit)
+def _fits(shape: tuple[int, ...], declared: list[int | str | None] | None) -> bool:
+    for length, wanted in zip(shape, declared or ()):
+        if length != wanted and type(wanted) is int:
+            return False
+    return declared is None or len(shape) == len(declared)
