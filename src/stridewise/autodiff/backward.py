@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Iterable
+import itertools
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,19 @@ from ..trace.tracing import Trace, Traced
 Nodes = tuple[Node, ...]
 
 
-def backward(outputs: Nodes, cotangents: Nodes, variables: Nodes) -> Nodes:
-    """The gradient of each variable, in its own memory order. Paths to no variable are never built."""
-    nodes, active = walk(outputs, lambda node: node.is_constant or node in variables), set(variables)
+def backward(
+    outputs: Nodes,
+    cotangents: Nodes,
+    variables: Nodes,
+    piece_of: Callable[[Node], int] = lambda node: 0,
+    after_piece: Callable[[Nodes], None] = lambda gradients: None,
+) -> Nodes:
+    """The gradient of each variable, in its own memory order. Paths to no variable are never built.
+
+    The graph may come in numbered pieces. `after_piece` then gets the gradients that each hands on.
+    """
+    ends, active = set(variables), set(variables)
+    nodes = sorted(walk(outputs, lambda node: node.is_constant or node in ends), key=piece_of)
     for node in nodes:
         if is_float(node.dtype) and not active.isdisjoint(node.inputs):
             active.add(node)
@@ -38,13 +49,16 @@ def backward(outputs: Nodes, cotangents: Nodes, variables: Nodes) -> Nodes:
     for output, cotangent in zip(outputs, cotangents):
         if output in active:
             add(output, traced(cotangent))
-    for node in reversed(nodes):
-        if node in totals and totals[node].dtype != node.dtype:
-            totals[node] = _spread(_compact(totals[node]).astype(node.dtype), node.shape)
-        if node in totals and node not in variables:
-            for position, source in enumerate(node.inputs):
-                if source in active and (gradient := _passed_back(totals[node], node, position)) is not None:
-                    add(source, gradient)
+    for _, piece in itertools.groupby(reversed(nodes), piece_of):
+        for node in filter(totals.__contains__, piece):
+            if totals[node].dtype != node.dtype:
+                totals[node] = _spread(_compact(totals[node]).astype(node.dtype), node.shape)
+            if node not in ends:
+                dy = totals.pop(node)
+                for position, source in enumerate(node.inputs):
+                    if source in active and (gradient := _passed_back(dy, node, position)) is not None:
+                        add(source, gradient)
+        after_piece(tuple(total.node for total in totals.values()))
     gradients = (totals[v].node if v in totals else broadcast(scalar(0, v.dtype), v.shape) for v in variables)
     return tuple(in_order(gradient, variable.order) for gradient, variable in zip(gradients, variables))
 

@@ -1,32 +1,46 @@
 """A trace that has values, for gradients outside `compile`.
 
 The function runs on every call, so it may branch. Its arrays are still nodes, and are computed, fused, when
-Python asks for a value or the function ends. Equal graphs are the same nodes, so they find their plan again.
+Python asks for a value or the function ends. What is computed at once is a *piece*, and finds its plan by its
+outline. A piece takes in all the arrays that the function still holds, so the next starts where it ended.
 
 Since work is put off, each array is copied as the function uses it: a loop may refill one buffer.
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 import time
 import weakref
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..interop.arrays import Location, as_argument, kind_of, locate
 from ..interop.kind import ArrayKind
-from ..ir.devices import on_host
+from ..ir.devices import Device, on_host
 from ..ir.dtypes import DType
-from ..ir.node import Argument, Host, Node, Spec, apply, substitute, walk
-from ..primitives.views import reapply
-from ..runtime.program import NativeProgram, native_program, result_spec
-from ..runtime.size_classes import PlanCache
+from ..ir.layout import Order
+from ..ir.node import Argument, Host, Node, Spec, apply, walk
+from ..primitives.sizes import FromSizes
+from ..primitives.views import base_of
+from ..runtime.program import NativeProgram, native_program
+from ..runtime.size_classes import Layout, PlanCache, SizeClasses, Sizes
 from ..runtime.snapshots import same_bits, snapshot
-from ..trace.tracing import Trace
+from ..trace.tracing import Trace, Traced
+from .backward import Nodes, backward, remembered_backward
+from .outline import Outline
 
-_programs = PlanCache[NativeProgram]()
+# Kernels compile in a bound such as the 0 and 6 of ReLU6. A larger integer is more likely a length or a
+# loop's counter, and becomes an argument.
+_LARGEST_CONSTANT = 6
+
+# A function that reads a value now and then has one backward plan. One that reads more is taken for a loop.
+_FEW_PIECES = 4
+
+_programs, _classes = PlanCache[NativeProgram](), SizeClasses[NativeProgram]()
 
 
 class ConcreteTrace(Trace):
@@ -39,14 +53,27 @@ class ConcreteTrace(Trace):
         self._snapshots: dict[Location, tuple[weakref.ref[Any], Node]] = {}
         self.known: dict[Node, Host] = {}
         self.kind: ArrayKind | None = None
+        self._recent: list[weakref.ref[Traced]] = []  # The arrays that have been made since the last piece.
+        self._pieces, self._piece_of = 0, dict[Node, int]()
 
     def fork(self) -> ConcreteTrace:
         """A trace that starts with these values, for a pullback. Its own can be dropped with it."""
         trace = ConcreteTrace(copies=False)
         trace.known, trace.kind = dict(self.known), self.kind
-        trace._arguments = self._arguments
+        trace._arguments, trace._pieces, trace._piece_of = self._arguments, self._pieces, self._piece_of
         trace.device, trace._is_placed = self.device, self._is_placed
         return trace
+
+    @property
+    def is_loop(self) -> bool:
+        return self._pieces > _FEW_PIECES
+
+    def register(self, x: Traced) -> int:
+        self._recent.append(weakref.ref(x))
+        return super().register(x)
+
+    def table(self, table: FromSizes) -> Node:
+        return apply(table)
 
     def capture(self, value: Any, what: str) -> Node:
         self.kind = self.kind or kind_of(value)
@@ -71,7 +98,7 @@ class ConcreteTrace(Trace):
             self.known |= {node: snapshot(x) for node, x in self.known.items() if not node.inputs}
 
     def number(self, value: float, dtype: DType) -> Node:
-        if type(value) is int:
+        if type(value) is int and abs(value) <= _LARGEST_CONSTANT:
             return super().number(value, dtype)
         with np.errstate(over="ignore"):
             return self._argument(np.array(value, dtype))
@@ -83,28 +110,70 @@ class ConcreteTrace(Trace):
 
     def value(self, node: Node) -> Host:
         if node not in self.known:
-            self.compute([], keep=[node])
+            held = [x.node for reference in self._recent if (x := reference()) is not None]
+            self._recent.clear()
+            wanted = list(dict.fromkeys([node, *self._unknown_bases(held)]))
+            for part in walk(wanted, self._piece_of.__contains__):
+                self._piece_of.setdefault(part, self._pieces)
+            self._pieces += 1
+            self.compute([], keep=wanted)
         return on_host(self.known[node])
+
+    def _unknown_bases(self, nodes: Iterable[Node]) -> list[Node]:
+        return [x for x in dict.fromkeys(map(base_of, nodes)) if not (x in self.known or x.is_known)]
+
+    def backward(self, outputs: Nodes, cotangents: Nodes, variables: Nodes) -> Nodes:
+        """A loop's backward pass is computed in the forward pass's pieces, so its turns share a plan too."""
+        if not self.is_loop:
+            return remembered_backward(outputs, cotangents, variables)
+        stored: set[Node] = set()
+
+        def compute(gradients: Nodes) -> None:
+            if new := self._unknown_bases(gradients):
+                self.compute([], keep=new)
+            for spent in stored.difference(map(base_of, gradients)):
+                stored.remove(spent)
+                del self.known[spent]
+            stored.update(new)
+
+        return backward(outputs, cotangents, variables, lambda x: self._piece_of.get(x, self._pieces), compute)
 
     def compute(self, outputs: Sequence[Node], keep: Sequence[Node] = ()) -> list[Host]:
         """New arrays for the outputs. The nodes to `keep` become known, in whatever layout suits."""
-        started, nodes = time.perf_counter(), (*outputs, *keep)
+        nodes = *outputs, *keep
         leaves = tuple(node for node in walk(nodes, self.known.__contains__) if node in self.known)
         arrays = [self.known[node] for node in leaves]
         key = nodes, len(outputs), leaves, tuple(array.strides for array in arrays), self.device
         if (program := _programs.get(key)) is None:
-            given = {
-                node: apply(Argument(i, Spec.of(array)))
-                for i, (node, array) in enumerate(zip(leaves, arrays))
-            }
-            specs = [*map(result_spec, outputs), *(None for _ in keep)]
-            program = _programs.keep(
-                key,
-                native_program(
-                    substitute(nodes, given, reapply), specs, len(arrays), started, device=self.device
-                ),
-            )
+            orders = *(node.order for node in outputs), *(None for _ in keep)
+            specs = tuple(map(Spec.of, arrays))
+            program = _programs.keep(key, _program(*Outline.of(nodes, leaves), specs, orders, self.device))
         results = program.allocate_for(self.kind) if self.kind else program.allocate_recycled()
         program.run(arrays, results)
         self.known.update(zip(keep, results[len(outputs) :]))
         return results[: len(outputs)]
+
+
+@functools.lru_cache(maxsize=PlanCache.CAPACITY)
+def _program(
+    outline: Outline,
+    numbers: Sizes,
+    specs: tuple[Spec, ...],
+    orders: tuple[Order | None, ...],
+    device: Device | None,
+) -> NativeProgram:
+    """`specs` are the leaves', and `orders` the results'. A size becomes a symbol once it is seen to vary."""
+    layouts, sizes = [], list[int]()
+    for spec in specs:
+        layout, strides = Layout.of(spec)
+        layouts.append(layout)
+        sizes += *spec.shape, *strides
+
+    def plan(sizes: Sizes) -> NativeProgram:
+        started, left = time.perf_counter(), iter(sizes)
+        given = [layout.spec(tuple(itertools.islice(left, len(layout.order))), left) for layout in layouts]
+        nodes = outline.graph([apply(Argument(*numbered)) for numbered in enumerate(given)], left)
+        results = [None if o is None else Spec.dense(y.shape, y.dtype, o) for y, o in zip(nodes, orders)]
+        return native_program(nodes, results, len(given), started, device=device)
+
+    return _classes.for_sizes((outline, orders, device, *layouts), (*sizes, *numbers), plan, ())

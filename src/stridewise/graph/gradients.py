@@ -105,7 +105,7 @@ def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[
         with _tracing(own.fork if own else ConcreteTrace) as (later, ours):
             cotangents = _cotangents(later, y, dy)
             if own and ours:
-                gradients = remembered_backward(outputs, cotangents, variables)
+                gradients = ours.backward(outputs, cotangents, variables)
             elif own:
                 gradients = _backward_elsewhere(own, later, outputs, cotangents, variables)
             elif later is trace:
@@ -117,7 +117,8 @@ def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[
 
     if not own:
         return y, pullback
-    residuals, needed = _for_pullback(outputs, variables)
+    # A loop has kept what each turn started from, and the pullback computes the rest again.
+    residuals, needed = ((), set(own.known)) if own.is_loop else _for_pullback(outputs, variables)
     computed = _computed(y, own, residuals)
     own.retain(needed)
     return computed, pullback
@@ -213,7 +214,7 @@ class Gradient(Wrapper):
                 value, aux = value
             value = _scalar_result(trace, value)
         one = broadcast(size_scalar(1, value.dtype), value.node.shape)
-        gradients = (remembered_backward if own else backward)((value.node,), (one,), variables)
+        gradients = (own.backward if own else backward)((value.node,), (one,), variables)
         gradient = _refilled(tuple(args[p] for p in positions), (Traced(trace, g) for g in gradients))
         gradient = gradient if np.iterable(argnums) else gradient[0]
         if with_value:

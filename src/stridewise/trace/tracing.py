@@ -57,7 +57,7 @@ class Trace:
 
         Traced arrays get serial numbers as they are made. Each that is `marked` gets a node of its own.
         """
-        self.serials, self.marked = itertools.count(), marked
+        self._serials, self.marked = itertools.count(), marked
         self.captures, self.device, self._is_placed = captures or Captures(), device, is_placed
         self.is_open = True
         self.variables, self._arguments = itertools.count(), 0
@@ -86,6 +86,13 @@ class Trace:
             if isinstance(length, Symbol):
                 length.env.is_read = True
         return specialised(shape) if self.specialises else shape
+
+    def register(self, x: Traced) -> int:
+        """The serial number of an array that is new, or has a new node."""
+        return next(self._serials)
+
+    def table(self, table: FromSizes) -> Node:
+        return constant(table.reference()) if is_static(table) else apply(table)
 
     def argument(self, spec: Spec, weak: bool = False) -> Traced:
         """Stands for the next of the arrays that each call will bring."""
@@ -177,7 +184,7 @@ class Traced(NDArrayOperatorsMixin):
     __slots__ = ("__weakref__", "_aliases", "node", "serial", "trace", "weak")
 
     def __init__(self, trace: Trace, node: Node, weak: bool = False) -> None:
-        self.trace, self.node, self.weak, self.serial = trace, node, weak, next(trace.serials)
+        self.trace, self.node, self.weak, self.serial = trace, node, weak, trace.register(self)
         if self.serial in trace.marked:
             self.node = apply(GradientSource(next(trace.variables)), node)
         self._aliases: Aliases | None = None
@@ -202,8 +209,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def table(self, rule: Callable[..., Any], arguments: tuple[Any, ...], shape: Shape, dtype: Any) -> Traced:
         """`constant(rule(*arguments))`, for arguments that may hold symbols."""
-        table = FromSizes(rule, arguments, shape, np.dtype(dtype))
-        return self.constant(table.reference()) if is_static(table) else self.with_node(apply(table))
+        return self.with_node(self.trace.table(FromSizes(rule, arguments, shape, np.dtype(dtype))))
 
     def count(self, number: int) -> Traced:
         """A number of elements, in this array's type."""
@@ -410,6 +416,7 @@ class Traced(NDArrayOperatorsMixin):
         for alias in self._aliases.write(self) if self._aliases else ():
             alias.trace = _OVERWRITTEN
         self.node, self.serial = result.node, result.serial
+        self.trace.register(self)
         self._aliases = Aliases(self.trace, self)
         return self
 
@@ -432,7 +439,7 @@ class Traced(NDArrayOperatorsMixin):
         dtypes = ufuncs.operand_dtypes(ufunc, types)
         if name in COMPARISONS and int in types and dtypes[0].kind in "iu" and dtypes[0].itemsize < 8:
             dtypes = (np.dtype(np.int64),) * 2  # The number may lie outside the array's range.
-        if name == "power" and type(operands[1]) is float and operands[1] in ufuncs.SIMPLE_POWERS:
+        if name == "power" and type(operands[1]) in (int, float) and operands[1] in ufuncs.SIMPLE_POWERS:
             operands[1] = self.with_node(scalar(operands[1], dtypes[1]))
         nodes = map(self.trace.node, operands, dtypes)
         node = ufuncs.RULES[name](*nodes)
