@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import sys
 import time
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -22,31 +23,38 @@ from ..interop.arrays import as_argument, host_view, is_addressable, is_plain, k
 from ..interop.tracked import Tensors, outside_dynamo
 from ..ir.devices import Device, device_of, mixed_devices, on_host
 from ..ir.dtypes import FLOAT32, compute_dtype, is_float
+from ..ir.nested import leaves
 from ..ir.node import Array, Host, Node, Spec
-from ..ir.symbolic import SymFloat
+from ..ir.symbolic import SymFloat, is_integer
 from ..runtime.program import Program, copy_into, native_program, result_spec
 from ..runtime.size_classes import PlanCache, SizeClasses
 from ..trace.tracing import Trace, Traced
 from .out import check_distinct, check_fit, overlaps, writable
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 # A layer's parameters have the same shapes in every call, and its kernels are made for those.
 _PARAMETERS = ("weight", "bias", "running_mean", "running_var")
 
 
 def operation(
-    *arrays: str, as_given: tuple[str, ...] = (), floats: tuple[str, ...] = (), name: str = ""
+    *arrays: str,
+    as_given: tuple[str, ...] = (),
+    floats: tuple[str, ...] = (),
+    sizes: tuple[str, ...] = (),
+    name: str = "",
 ) -> Callable[[Callable[P, Array]], Callable[P, Array]]:
-    """Names the formula's array parameters, and the floats that may change without a new plan.
+    """Names the formula's array parameters, and the floats and sizes that may change without a new plan.
 
     The formula gets `arrays` in one float type, float32 or float64, and those `as_given` in their own. It
     never sees `out`. Its first result is stored in the type of the first of `arrays` that holds floats.
+    The integers in `sizes`, such as those of a result's shape, may reach it as symbols.
     """
 
     def decorate(formula: Callable[P, Array]) -> Callable[P, Array]:
         formula.__name__ = name or formula.__name__  # Errors use it.
-        call = _Operation(formula, arrays, arrays + as_given, floats).call
+        call = _Operation(formula, arrays, arrays + as_given, floats, sizes).call
 
         @functools.wraps(formula)
         def public(*args: P.args, **kwargs: P.kwargs) -> Array:
@@ -74,6 +82,7 @@ class _Operation:
     converted: tuple[str, ...]
     arrays: tuple[str, ...]
     floats: tuple[str, ...]
+    sizes: tuple[str, ...]
     programs: PlanCache[Program] = field(default_factory=PlanCache)
     tracked_plans: PlanCache[ForwardBackward] = field(default_factory=PlanCache)
     classes: SizeClasses[Any] = field(default_factory=SizeClasses)
@@ -129,12 +138,11 @@ class _Operation:
         if (plans := self.tracked_plans.get(key)) is None:
             device = self._device(arguments)
 
-            def plan(specs: Sequence[Spec]) -> ForwardBackward:
-                nodes = self._trace(values, dict(zip(arguments, specs)), device)
+            def plan(nodes: list[Node], specs: Sequence[Spec]) -> ForwardBackward:
                 return ForwardBackward.of(nodes, specs, tensors.wanted, Planner(device=device))
 
-            kind, specs = (*self._kind(values, arguments), tensors.wanted), list(map(Spec.of, arrays))
-            plans = self.tracked_plans.keep(key, self.classes.for_arrays(kind, specs, plan))
+            found = self._find(values, arguments, arrays, device, plan, tensors.wanted)
+            plans = self.tracked_plans.keep(key, found)
         results = tensors.run(plans, arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -163,27 +171,47 @@ class _Operation:
         started, device = time.perf_counter(), self._device(arguments, out)
         arrays = [*arguments.values(), *([out] if out is not None and direct else [])]
 
-        def plan(specs: Sequence[Spec]) -> Program:
-            nodes, wanted = self._trace(values, dict(zip(arguments, specs)), device), specs[len(arguments) :]
+        def plan(nodes: list[Node], specs: Sequence[Spec]) -> Program:
+            wanted = specs[len(arguments) :]
             fits = [node.spec[:2] for node in nodes] == [spec[:2] for spec in wanted]
             results = wanted if fits else list(map(result_spec, nodes))
             return native_program(nodes, results, len(arguments), started, device=device)
 
         if out is not None:
             check_distinct(out, self._what("out"))
-        kind = *self._kind(values, arguments), device
-        program: Program = self.classes.for_arrays(kind, list(map(Spec.of, arrays)), plan)
+        program = self._find(values, arguments, arrays, device, plan)
         if out is not None:
             check_fit(out, program.specs, self._what("out"))
         return self.programs.keep(tuple(key), program)
 
-    def _kind(self, values: dict[str, Any], arguments: dict[str, Host]) -> list[Any]:
-        """All that sets a call apart, but for its arrays' specs."""
-        arrays = [(name, x.device, name in _PARAMETERS and x.shape) for name, x in arguments.items()]
-        return [
-            *arrays,
-            *((name, _hashable(value)) for name, value in values.items() if name not in arguments),
+    def _find(
+        self,
+        values: dict[str, Any],
+        arguments: dict[str, Host],
+        arrays: Sequence[Host],
+        device: Device | None,
+        plan: Callable[[list[Node], Sequence[Spec]], T],
+        wanted: tuple[int, ...] = (),
+    ) -> T:
+        """`plan(results, specs of the arrays)`, unless an earlier one serves these sizes."""
+        sizes = {name: values[name] for name in self.sizes if name in values}
+
+        def with_sizes(numbers: Iterator[int]) -> dict[str, Any]:
+            return values | {name: _with_integers(value, numbers) for name, value in sizes.items()}
+
+        def traced(specs: Sequence[Spec], *numbers: int) -> T:
+            return plan(self._trace(with_sizes(iter(numbers)), dict(zip(arguments, specs)), device), specs)
+
+        fixed = [
+            (n, _hashable(value))
+            for n, value in with_sizes(itertools.repeat(0)).items()
+            if n not in arguments
         ]
+        placed = [(name, x.device, name in _PARAMETERS and x.shape) for name, x in arguments.items()]
+        numbers = [int(n) for n in leaves(list(sizes.values())) if is_integer(n)]
+        kind = *placed, *fixed, device, wanted
+        found: T = self.classes.for_arrays(kind, list(map(Spec.of, arrays)), traced, numbers=numbers)
+        return found
 
     def _device(self, arguments: dict[str, Host], out: Host | None = None) -> Device | None:
         named = arguments if out is None else arguments | {"out": out}
@@ -235,14 +263,20 @@ class _Operation:
         ):
             raise TypeError(f"{self._what(name)} must be a number, not {value!r}")
         value = on_host(host_view(value, self._what(name))) if kind_of(value) else value
-        is_integer = np.asarray(value).dtype.kind in "iu"
-        return int(value) if is_integer and int(value) != float(value) else float(value)
+        is_whole = np.asarray(value).dtype.kind in "iu"
+        return int(value) if is_whole and int(value) != float(value) else float(value)
 
     def _is_required(self, name: str) -> bool:
         return inspect.signature(self.formula).parameters[name].default is not None
 
     def _what(self, name: str) -> str:
         return f"{self.formula.__name__}'s `{name}`"
+
+
+def _with_integers(value: Any, integers: Iterator[int]) -> Any:
+    if isinstance(value, (list, tuple)):
+        return tuple(_with_integers(part, integers) for part in value)
+    return next(integers) if is_integer(value) else value
 
 
 def _hashable(value: Any) -> Any:

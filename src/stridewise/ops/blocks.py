@@ -68,7 +68,7 @@ def unfold(
     return _gathered(x, patches, [(0,), tuple(range(1, x.ndim)), tuple(range(x.ndim, patches.ndim))])
 
 
-@operation("x")
+@operation("x", sizes=("output_size",))
 def fold(
     x: Array,
     output_size: Sizes,

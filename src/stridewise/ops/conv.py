@@ -148,7 +148,7 @@ def conv_transpose(
     return _finish(g.apply(ConvGradInput, x, g.flipped(weight)), bias, activation, "conv_transpose")
 
 
-@operation("dy", "weight")
+@operation("dy", "weight", sizes=("input_shape",))
 def conv_grad_input(
     dy: Array,
     weight: Array,

@@ -34,7 +34,7 @@ def take(x: Array, indices: Array, axis: int | None = None, *, out: Array | None
     return y.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
 
-@operation("values", as_given=("indices",))
+@operation("values", as_given=("indices",), sizes=("size",))
 def scatter(
     values: Array, indices: Array, size: int, *, axis: int = 0, reduce: str = "sum", out: Array | None = None
 ) -> Array:

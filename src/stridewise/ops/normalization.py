@@ -113,7 +113,7 @@ def instance_norm(
     return _normalized(x, range(2, x.ndim), eps, *_per_channel("instance_norm", x, weight, bias))
 
 
-@operation("x", "weight", "bias", floats=("eps",))
+@operation("x", "weight", "bias", floats=("eps",), sizes=("normalized_shape",))
 def layer_norm(
     x: Array,
     normalized_shape: Sizes,

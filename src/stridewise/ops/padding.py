@@ -29,7 +29,7 @@ def mode_of(word: str, name: str) -> Mode:
     return _MODES[word]
 
 
-@operation(as_given=("x",), floats=("constant_values",))
+@operation(as_given=("x",), floats=("constant_values",), sizes=("pad_width",))
 def pad(
     x: Array,
     pad_width: Sequence[Sequence[int]],

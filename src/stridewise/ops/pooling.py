@@ -108,7 +108,7 @@ def lp_pool(
     return np.where(total == 0, 0, total) ** (1 / float(norm_type))
 
 
-@operation("x")
+@operation("x", sizes=("output_size",))
 def adaptive_avg_pool(x: Array, output_size: OutputSize, *, out: Array | None = None) -> Array:
     """The means of windows that cover each axis evenly. None in `output_size` keeps an axis."""
     taps = _adaptive(x, "adaptive_avg_pool", output_size)
@@ -118,7 +118,7 @@ def adaptive_avg_pool(x: Array, output_size: OutputSize, *, out: Array | None = 
     return _divided(sums, [_tap_counts(x, along) for along in taps]) if sums.size else sums
 
 
-@operation("x")
+@operation("x", sizes=("output_size",))
 def adaptive_max_pool(
     x: Array, output_size: OutputSize, *, return_indices: bool = False, out: Array | None = None
 ) -> Array:

@@ -38,7 +38,7 @@ def _mode(mode: str, name: str, *others: str) -> str:
     return _SMOOTH.get(mode, mode)
 
 
-@operation("x")
+@operation("x", sizes=("size",))
 def upsample(
     x: Array,
     size: Sizes | None = None,
