@@ -232,12 +232,12 @@ def compile_pure(
     return Compiled(fn, tune=False, reference=False, pure=Pure(varying, store))
 
 
-def compile_into(fn: Callable[..., Sequence[Any]], arguments: Sequence[Host], results: Sequence[Host]) -> Run:
+def compile_into(fn: Callable[..., Sequence[Any]], arguments: Sequence[Spec], results: Sequence[Spec]) -> Run:
     """Compiles `fn` for buffers with these shapes, types and strides, which it then uses with no copy."""
     started = time.perf_counter()
     with tracing() as argument:
         nodes = [y.astype(result.dtype).node for y, result in zip(fn(*map(argument, arguments)), results)]
-    return native_program(nodes, list(map(Spec.of, results)), len(arguments), started).run
+    return native_program(nodes, results, len(arguments), started).run
 
 
 class TorchPlan(NamedTuple):

@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from stridewise.frontend import PlanCache, compile_into, tracing
+from stridewise.frontend import PlanCache, SizeClasses, Spec, compile_into, tracing
 from stridewise.jax._computations import Computation
 
-_plans = PlanCache[Any]()
+_plans, _classes = PlanCache[Any](), SizeClasses[Any]()
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -54,5 +54,12 @@ def _joined(x: np.ndarray, depth: int) -> np.ndarray:
 
 def _run(computation: Computation, arguments: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> None:
     key = computation, *((x.shape, x.strides, x.dtype) for x in (*arguments, *results))
-    run = _plans.get(key) or _plans.keep(key, compile_into(computation, arguments, results))
+
+    def plan(specs: Sequence[Spec]) -> Any:
+        return compile_into(computation, specs[: len(arguments)], specs[len(arguments) :])
+
+    if (run := _plans.get(key)) is None:
+        run = _plans.keep(
+            key, _classes.for_arrays(computation, list(map(Spec.of, (*arguments, *results))), plan)
+        )
     run(arguments, results)
