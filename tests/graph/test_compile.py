@@ -68,6 +68,20 @@ def test_repeated_tracing_warns_once_and_names_the_argument():
     assert [warning.filename for warning in caught] == [__file__]
 
 
+def test_reading_many_shapes_warns_once_at_the_users_line():
+    fn = sw.compile(lambda x: x / len(x))
+    with pytest.warns(RuntimeWarning, match="32 shapes or layouts of `x`: reading a `shape`") as caught:
+        assert [fn(np.full(n, 2.0 * n))[0] for n in range(1, 80)] == [2] * 79
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("reference", [False, True])
+def test_many_shapes_earn_no_warning_if_none_is_read(reference):
+    fn = sw.compile(lambda x: x.reshape(-1, 1).mean(), reference=reference)
+    assert [fn(np.full(n, 2.0)) for n in range(1, 80)] == [2] * 79
+
+
 @pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
 def test_constants_are_copied_once_for_all_shapes(wrap):
     w = np.ones((2, 2), np.float32)
@@ -200,13 +214,13 @@ def test_new_sizes_compile_almost_nothing():
         models.load("efficientnet_b0", "random"),
         np.random.default_rng(0).permutation(range(40, 200)),
     )
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="error"):
         for size in sizes[:20]:
             model(np.zeros((1, 3, size, size), np.float32))
         with sw.profile() as profile:
             for height, width in zip(sizes[20:120], sizes[::-1]):
                 model(np.zeros((1, 3, height, width), np.float32))
-    assert profile.plans == 100
+    assert profile.plans <= 10
     assert profile.kernels_compiled + profile.kernels_loaded <= 5
 
 

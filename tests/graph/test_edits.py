@@ -139,14 +139,15 @@ def rebind(state):
 def test_a_compiled_function_refuses_a_second_set_of_constants(formula, change):
     state = types.SimpleNamespace(w=np.ones(4))
     fn = sw.compile(lambda x: formula(x, state))
-    before = [fn(np.ones((rows, 4))) for rows in (1, 2)]
+    before = [fn(np.ones((rows, 4))) for rows in (2, 3)]
     change(state)
+    row = np.ones((1, 4))  # A length of 1 is never a symbol, so it needs a trace of its own.
     for _ in range(2):
         with CHANGED():
-            fn(np.ones((3, 4)))
-    np.testing.assert_equal([fn(np.ones((rows, 4))) for rows in (1, 2)], before)
+            fn(row)
+    np.testing.assert_equal([fn(np.ones((rows, 4))) for rows in (2, 3)], before)
     state.w[:] = 1
-    np.testing.assert_equal(fn(np.ones((3, 4))), formula(np.ones((3, 4)), state))
+    np.testing.assert_equal(fn(row), formula(row, state))
 
 
 def test_a_change_is_found_in_the_part_of_a_table_that_only_some_shapes_read():

@@ -30,7 +30,7 @@ from ..trace import tracing, trees
 from ..trace.capture import Captures
 from ..trace.tracing import Trace, Traced
 from .gradients import Gradient
-from .retracing import History, TracedCall
+from .retracing import History, TracedCall, users_stacklevel
 from .wrapper import Wrapper
 
 _STATIC = (int, str, type(None), np.integer, np.bool_, np.dtype, type, types.FunctionType, Gradient)
@@ -248,9 +248,9 @@ class Compiled(Wrapper):
 
     def _trace(self, call: _Call, arguments: Sequence[Spec]) -> _Entry:
         started = time.perf_counter()
-        self._notice_retracing(call)
         fixed = call.structure, *(key for key in call.keys if isinstance(key, _Static))
         trace, outputs, (structure, leaves) = self._history.trace(self._tracer(call, arguments), fixed)
+        self._notice_retracing(call, trace.has_shown_shape)
         if wanted := call.tensors.wanted:
             stages = Stages.of(outputs, arguments, wanted, Planner(self._tune, self._reference, trace.device))
             return _Entry(stages, structure, leaves)
@@ -282,12 +282,12 @@ class Compiled(Wrapper):
             for path in trees.paths(tree, root)
         ]
 
-    def _notice_retracing(self, call: _Call) -> None:
+    def _notice_retracing(self, call: _Call, reads_shapes: bool) -> None:
         if (seen := self._seen) is None:
             return
         for name, key in zip(self._names(call.structure), call.keys):
-            seen[name].add(key)
-            is_static = isinstance(key, _Static)
+            if (is_static := isinstance(key, _Static)) or reads_shapes:
+                seen[name].add(key)
             if len(seen[name]) >= (_MANY_VALUES if is_static else _MANY_SHAPES):
                 self._seen = None
                 cause, remedy = (
@@ -300,7 +300,7 @@ class Compiled(Wrapper):
                 )
                 function = getattr(self, "__name__", "a compiled function")
                 message = f"{function} has been traced for {len(seen[name])} {cause} of `{name}`: {remedy}"
-                warnings.warn(message, RuntimeWarning, stacklevel=11)
+                warnings.warn(message, RuntimeWarning, stacklevel=users_stacklevel())
                 return
 
 

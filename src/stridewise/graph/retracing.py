@@ -7,6 +7,7 @@ function is then traced once more, on the arguments of an earlier trace. That mu
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -104,6 +105,14 @@ class History:
             f"an array or a value that {self._name} closes over has changed since it was compiled, so this "
             "would disagree with its earlier calls: pass that as an argument, or compile the function again"
         )
+
+
+def users_stacklevel() -> int:
+    """For a warning from the caller: the first frame outside this package and PyTorch's wrappers."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("stridewise", "torch"):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def _record(tracer: Tracer, graph: TracedCall, fixed: object) -> _Record:

@@ -45,6 +45,7 @@ class Trace:
 
     # Whether the code that is running is the user's, which gets plain ints for shapes.
     specialises = False
+    has_shown_shape = False  # To such code.
 
     def __init__(
         self,
@@ -82,6 +83,7 @@ class Trace:
             self.specialises = before
 
     def shown(self, shape: Shape) -> Shape:
+        self.has_shown_shape |= self.specialises
         for length in shape if self.specialises else ():
             if isinstance(length, Symbol):
                 length.env.is_read = True
