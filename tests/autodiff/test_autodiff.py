@@ -4,6 +4,7 @@ import gc
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -13,23 +14,12 @@ from common import LAYOUTS, assert_close, assert_is_result, normal, steps
 from terms import term_sizes
 
 import stridewise as sw
-from stridewise.runtime.program import NativeProgram
 
 
 @pytest.fixture(params=["eager", "compiled", "reference"])
 def run(request):
     """Wraps a function in one of the three ways to run it."""
     return (lambda fn: fn) if request.param == "eager" else sw.compile(reference=request.param == "reference")
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    """Grows by one with each plan that is made."""
-    made, initialise = [], NativeProgram.__init__
-    monkeypatch.setattr(
-        NativeProgram, "__init__", lambda *args, **named: made.append(initialise(*args, **named))
-    )
-    return made
 
 
 @pytest.fixture
@@ -229,8 +219,8 @@ def test_a_small_array_may_be_refilled_while_the_function_runs():
     assert sw.grad(fn)(X).tolist() == [0, 1, 2]
 
 
-def test_new_floats_and_closed_over_arrays_plan_nothing_anew(rng, plans):
-    def step(scale):
+def test_new_floats_and_closed_over_arrays_plan_nothing_anew(rng):
+    def plans(scale):
         x, w = normal(rng, (2, 40, 30))
 
         def fn(x):
@@ -239,14 +229,97 @@ def test_new_floats_and_closed_over_arrays_plan_nothing_anew(rng, plans):
         def slope(x):
             return (np.where(x * w > 0, w, scale * w) + 2 * x * (x * x + 1) ** (scale - 1)) * scale / x.size
 
-        assert_is_result(sw.grad(fn)(x), slope, x)
-        assert_is_result(sw.vjp(fn, x)[1](scale)[0], lambda x: slope(x) * scale, x)
+        with sw.profile() as profile:
+            gradient, (pulled,) = sw.grad(fn)(x), sw.vjp(fn, x)[1](scale)
+        assert_is_result(gradient, slope, x)
+        assert_is_result(pulled, lambda x: slope(x) * scale, x)
+        return profile.plans
 
-    step(0.1)
-    assert len(plans) == 3
-    for scale in (0.2, 0.3, 1.7):
-        step(scale)
-    assert len(plans) == 3
+    assert [plans(scale) for scale in (0.1, 0.2, 0.3, 1.7)] == [3, 0, 0, 0]
+
+
+def recurrent(w, h, turns, reads=True):
+    total = 0
+    for turn in range(turns):
+        if not reads or h.sum() < np.inf:
+            h = np.tanh(h @ w)
+        total += h[turn % 2 :].mean() * turn
+    return total
+
+
+GRADIENTS = {
+    "grad": lambda fn, x: sw.grad(fn)(x),
+    "vjp": lambda fn, x: sw.vjp(fn, x)[1](1.0)[0],
+    "second": lambda fn, x: sw.grad(lambda x: squares(sw.grad(fn)(x)))(x),
+}
+
+
+@pytest.mark.parametrize("how", GRADIENTS)
+@pytest.mark.parametrize("turns", [3, 12])
+def test_reading_values_in_a_loop_leaves_its_gradient_as_it_is(rng, how, turns):
+    w, h = normal(rng, (2, 4, 4), "f8") / 2
+    got, want = (GRADIENTS[how](partial(recurrent, h=h, turns=turns, reads=r), w) for r in (True, False))
+    np.testing.assert_allclose(got, want, rtol=1e-11)
+
+
+@pytest.mark.parametrize("how", ["grad", "vjp"])
+def test_a_longer_loop_plans_nothing_and_its_work_grows_with_its_turns(rng, how):
+    w, h = normal(rng, (2, 4, 4), "f8")
+    profiles = {turns: sw.profile() for turns in (20, 100, 300)}
+    for turns, profile in profiles.items():
+        with profile:
+            GRADIENTS[how](partial(recurrent, h=h, turns=turns), w)
+    assert profiles[100].plans == profiles[300].plans == 0
+    short, long = (sum(step.calls for step in profiles[turns].steps) for turns in (100, 300))
+    assert long < 3.1 * short
+
+
+def test_a_loop_sums_its_gradient_in_a_wide_type():
+    def fn(x):
+        total = np.float32(0)
+        for turn in range(300):
+            total = total + (x * (1.0 + 0 * turn)).sum()
+            assert total > 0
+        return total
+
+    assert sw.grad(fn)(np.ones(2, ml_dtypes.bfloat16)).tolist() == [300, 300]
+
+
+def test_a_loop_does_not_keep_each_turns_gradient():
+    w, h = np.eye(300), np.full((2, 300), 0.5)
+    gradient = sw.grad(partial(recurrent, h=h, turns=60))
+    gradient(w)
+    tracemalloc.start()
+    gradient(w)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 15 * w.nbytes
+
+
+@pytest.mark.parametrize("how", ["grad", "vjp"])
+def test_few_new_sizes_are_planned(rng, how):
+    def fn(w):
+        y = sw.avg_pool(sw.conv(x, w, padding=1, activation="tanh"), 3, stride=2, padding=1)
+        return squares(y[..., 1:].reshape(2, -1)) / x.shape[-1]
+
+    w, plans = normal(rng, (4, 3, 3), "f8"), []
+    for length in range(70, 120):
+        x = normal(rng, (2, 3, length), "f8")
+        with sw.profile() as profile:
+            got = GRADIENTS[how](fn, w)
+        assert_is_result(got, sw.grad(fn), w)
+        plans.append(profile.plans)
+    assert sum(map(bool, plans)) <= 8
+
+
+def test_sizes_that_were_equal_may_differ():
+    def fn(x, start, stop):
+        return squares(x[start:stop].sum(0)) + x[:start].sum()
+
+    gradient = sw.grad(fn)
+    for shape, *part in [((4, 4), 2, 4), ((6, 6), 3, 6), ((8, 8), 4, 8), ((8, 5), 4, 8), ((9, 9), 2, 7)]:
+        x = np.arange(np.prod(shape), dtype=float).reshape(shape)
+        assert_is_result(gradient(x, *part), gradient, x, *part)
 
 
 def test_only_the_gradients_asked_for_are_computed(rng):

@@ -12,8 +12,10 @@ from common import assert_matches_reference, normal, pick
 from oracle import assert_matches_pytorch, pulled_back
 
 import stridewise as sw
+from stridewise.autodiff import eager_trace
 from stridewise.primitives.elementwise import GRADIENTS, REFERENCES
 from stridewise.primitives.views import Detach
+from stridewise.runtime.size_classes import PlanCache, SizeClasses
 
 pytestmark = pytest.mark.kernels
 
@@ -148,6 +150,27 @@ def test_gradients_match_pytorch(rng, name):
     ):
         args = [normal(rng, shape, dtype, layout) for shape in shapes]
         assert_matches_pytorch(rng, ours, theirs, args, [mode, "reference"])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("gelu", "prelu", "mean", "var and std", "reshape", "reversed slices", "pad reflect", "softmax"),
+        *("batch_norm_train", "max_pool overlapping", "avg_pool", "conv with reflection", "conv_transpose"),
+    ],
+)
+def test_a_plan_that_was_made_at_another_size_gives_the_same_bits(rng, monkeypatch, name):
+    def gradients(sizes):
+        """At the last of the sizes, having met no others."""
+        monkeypatch.setattr(eager_trace, "_programs", PlanCache())
+        monkeypatch.setattr(eager_trace, "_classes", SizeClasses())
+        eager_trace._program.cache_clear()
+        return [sw.grad(lambda args: (ours(*args) ** 2).sum())(args) for args in sizes][-1]
+
+    ours, _, shapes = CASES[name]
+    images = [(2, 5, 6, 7), (3, 5, 10, 10), (3, 5, 12, 11), (4, 5, 14, 13)]
+    sizes = [[normal(rng, image if shape == IMAGE else shape) for shape in shapes] for image in images]
+    np.testing.assert_equal(gradients(sizes), gradients(sizes[-1:]))
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])

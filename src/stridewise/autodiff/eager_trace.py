@@ -136,7 +136,9 @@ class ConcreteTrace(Trace):
                 del self.known[spent]
             stored.update(new)
 
-        return backward(outputs, cotangents, variables, lambda x: self._piece_of.get(x, self._pieces), compute)
+        return backward(
+            outputs, cotangents, variables, lambda x: self._piece_of.get(x, self._pieces), compute
+        )
 
     def compute(self, outputs: Sequence[Node], keep: Sequence[Node] = ()) -> list[Host]:
         """New arrays for the outputs. The nodes to `keep` become known, in whatever layout suits."""

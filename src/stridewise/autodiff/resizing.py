@@ -28,7 +28,7 @@ class Resizable:
         self.sizes: tuple[int, ...] = tuple(self._env.inputs) if self._env else ()
 
     def at(self, sizes: tuple[int, ...]) -> Any:
-        """The tree at sizes that pass its guards. If they are another plan's symbols, they get those guards."""
+        """The tree at sizes that pass its guards. Another plan's symbols get those guards."""
         if self._env is None:
             return self._tree
         function, primitives = self._settled = self._settled or settle(
