@@ -166,3 +166,14 @@ def test_bad_arguments_are_refused_while_jax_traces(rng):
         jax.jvp(lambda x: swj.avg_pool(x, 2), (x,), (x,))
     with pytest.raises(sw.DTypeError, match="complex"):
         swj.avg_pool(x.astype(jnp.complex64), 2)
+
+
+def test_new_lengths_share_a_plan(rng):
+    w, count = whole_numbers(rng, 4, 3, 3), 0
+    for length in range(100, 112):
+        x = whole_numbers(rng, 2, 3, length)
+        with sw.profile() as profile:
+            y = swj.conv(x, w).block_until_ready()
+        count += profile.plans
+        assert_close(y, lax.conv(x, w, (1,), "VALID"))
+    assert count <= 3

@@ -5,7 +5,7 @@ An array is *per image* if its first axis is the batch, and each image of it has
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,7 +13,7 @@ import stridewise as sw
 from stridewise.frontend import Array
 
 
-class Computation(Protocol):
+class Computation(Hashable, Protocol):
     def __call__(self, *arrays: Array) -> tuple[Array, ...]: ...
 
     def per_image(self, position: int) -> bool:
