@@ -143,13 +143,14 @@ def deep_case(rng):
     return args, torch.autograd.grad(deep(*args, F.conv2d, F.silu), args)
 
 
-def test_only_the_last_backward_pass_overwrites_what_was_saved(rng):
+def test_only_the_last_backward_pass_overwrites_what_was_saved(rng, pytestconfig):
+    has_own_workspace = pytestconfig.getoption("--symbolic")  # No gap between residuals fits at every size.
     args, want = deep_case(rng)
     loss = sw.compile(deep)(*args)
     saved = [(x, x.clone()) for x in loss.grad_fn.saved_tensors]
     for keeps in (True, True, False):
         assert_close(torch.autograd.grad(loss, args, retain_graph=keeps), want)
-        assert all(torch.equal(*pair) for pair in saved) == keeps
+        assert all(torch.equal(*pair) for pair in saved) == (keeps or has_own_workspace)
     with pytest.raises(RuntimeError, match="second time"):
         loss.backward()
 

@@ -203,6 +203,29 @@ def test_sizes_and_floats_may_be_dynamic():
         assert_close(*results)
 
 
+@pytest.mark.parametrize("dynamic", [True, None])
+def test_training_at_a_new_size_plans_neither_pass_again(dynamic):
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
+        *(nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+        nn.Linear(8, 4),
+    ).double()
+    run = compiled(model, dynamic=dynamic)
+
+    def plans(batch, height, width):
+        x, gradients = torch.randn(batch, 3, height, width, dtype=torch.float64), []
+        with sw.profile() as profile:
+            for f in (run, model):
+                gradients.append(torch.autograd.grad(f(x).square().sum(), list(model.parameters())))
+        assert_close(*gradients)
+        return profile.plans
+
+    if not dynamic:  # Dynamo makes a size dynamic once it has seen it change.
+        plans(2, 20, 24)
+    assert plans(5, 40, 48) >= 2
+    assert [plans(*sizes) for sizes in [(6, 40, 48), (5, 44, 48), (6, 42, 46)]] == [0, 0, 0]
+
+
 def test_a_later_size_that_a_rule_declines_runs_in_pytorch():
     def fitted(x):
         return F.pad(x.tanh(), (0, 6 - x.shape[-1]), "replicate")

@@ -116,6 +116,8 @@ def _clone(tensor: torch.Tensor) -> torch.Tensor:
 def _extracted(inputs: list[Node], members: Iterable[Node], outputs: list[Node]) -> GraphModule:
     graph = Graph()
     copies = {node: graph.placeholder(f"input_{number}") for number, node in enumerate(inputs)}
+    for node in inputs:
+        copies[node].meta["example_value"] = examples.example(node)
     for node in members:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in outputs))

@@ -45,6 +45,7 @@ class Region:
         self._updated = dict.fromkeys(updated)
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._fixed = [any(map(needs_fixed_floats, node.users)) for node in self._placeholders]
+        self._dynamic_axes = list(map(examples.dynamic_axes, self._placeholders))
         self._plans, self._classes = PlanCache[TorchPlan | None](), SizeClasses[TorchPlan | None]()
 
     def __call__(self, *inputs: Any) -> Any:
@@ -70,7 +71,7 @@ class Region:
         specs, counts = list(map(Spec.of, call.arrays)), [i for i, x in enumerate(inputs) if type(x) is int]
         varying: list[Collection[int]] = [() for _ in specs]
         for number, position in call.tensors.items():
-            varying[position] = examples.dynamic_axes(self._placeholders[number])
+            varying[position] = self._dynamic_axes[number]
 
         def plan(symbolic: Sequence[Spec], *sizes: int) -> TorchPlan | None:
             given = dict(enumerate(inputs)) | dict(zip(counts, sizes))
