@@ -18,7 +18,7 @@ from stridewise.backends.cpu import isa
 from stridewise.backends.cpu.runtime import arenas
 from stridewise.runtime import recycling
 from stridewise.runtime.program import Program
-from stridewise.runtime.size_classes import SizeClasses
+from stridewise.runtime import size_classes
 
 
 def pytest_addoption(parser):
@@ -37,6 +37,12 @@ def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=1, help="multiply the cases of each property test")
 
 
+class VaryingKind(size_classes._Kind):
+    def __init__(self, sizes):
+        super().__init__(sizes)
+        self.varying.update(range(len(sizes)))
+
+
 def pytest_configure(config):
     if "STRIDEWISE_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="stridewise-tests-")
@@ -44,10 +50,7 @@ def pytest_configure(config):
         os.environ["STRIDEWISE_CACHE_DIR"] = folder.name
     gpu_options.configure(config)
     if config.getoption("--symbolic"):
-        find = SizeClasses.for_sizes
-        SizeClasses.for_sizes = lambda self, kind, sizes, plan, _: find(
-            self, kind, sizes, plan, range(len(sizes))
-        )
+        size_classes._Kind = VaryingKind
     if config.getoption("--device") != "cpu":
         devices.install(config.getoption("--device"), like_h100=config.getoption("--schedules") == "h100")
     elif name := config.getoption("--schedules"):
