@@ -16,8 +16,9 @@ from stridewise.backends.shared.steps import reading, writing
 from stridewise.ir.layout import ceil_div
 from stridewise.ir.node import Spec
 from stridewise.ir.plan import Buffer, MemRef, Step
-from stridewise.ir.size_function import fill, settle
+from stridewise.ir.size_function import settle
 from stridewise.ir.symbolic import ShapeEnv, maximum
+from stridewise.ir.templates import fill
 
 pytestmark = pytest.mark.cpu
 

@@ -114,9 +114,9 @@ def costs(fn, batch=1, width=20, depth=2):
     finally:
         sys.setprofile(None)
     ((program, *_),) = compiled._entries.values()
-    steps = program.plan.steps
+    steps = program.steps
     return np.array(
-        [next(calls), sum(s.flops for s in steps), sum(s.nbytes for s in steps), program.plan.arena_bytes]
+        [next(calls), sum(s.flops for s in steps), sum(s.nbytes for s in steps), program.summary.arena_bytes]
     )
 
 

@@ -32,6 +32,10 @@ class Algorithm(Primitive):
         """Whether computing its first input as it is loaded beats storing that input first."""
         return False
 
+    def repeats_prologue(self, node: Node) -> bool:
+        """Whether at this size so many tasks would compute the same prologue that it is better stored."""
+        return False
+
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         """Whether it can read such operands where it stores its result."""
         return False

@@ -36,9 +36,9 @@ def round_up(a: int, multiple: int) -> int:
 class Range:
     """Python's `range`, for bounds that may be symbols."""
 
+    step: int  # It is compared first, which spares ranges with different steps a guard.
     start: int
     stop: int
-    step: int
 
     def __init__(self, start: int, stop: int | None = None, step: int = 1) -> None:
         self.start, stop = (0, start) if stop is None else (start, stop)
@@ -69,6 +69,14 @@ class Range:
 
     def reversed(self) -> Range:
         return Range(self.last, self.start - self.step, -self.step)
+
+
+def is_short_vector(shape: Shape, length: int) -> bool:
+    """Whether it is under that length, and has at most one axis longer than 1.
+
+    Passes ask this and not whether an array is small, which for each layer would change at another size.
+    """
+    return sum(n > 1 for n in shape) <= 1 and math.prod(shape) < length
 
 
 def channels_last(ndim: int) -> Order:
@@ -129,6 +137,18 @@ def merge_axes(shape: Shape, axes: Iterable[int], arrays: Sequence[Strides]) -> 
         else:
             runs.append((axis,))
     return runs
+
+
+def merge_inner_axes(shape: Shape, axes: Sequence[int], arrays: Sequence[Strides]) -> list[tuple[int, ...]]:
+    """`merge_axes`, for a kernel whose results are the same either way. It may leave the first axis apart.
+
+    Every second row of an image merges with the batch only at even heights, which is not worth a guard.
+    """
+    if len(inner := merge_axes(shape, axes[1:], arrays)) > 1:
+        second = inner[0][0]
+        if not is_static([strides[axes[0]] - strides[second] * shape[second] for strides in arrays]):
+            return merge_axes(shape, axes[:1], arrays) + inner
+    return merge_axes(shape, axes, arrays)
 
 
 @_remembered

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..ir.backend import Algorithm
 from ..ir.layout import Shape, Strides, broadcast_strides, dense_strides, same_addresses
@@ -91,6 +91,16 @@ def fuse(outputs: Sequence[Node]) -> list[FusionGroup]:
             readers[base_of(source)].append(node)
     results = {*outputs, *(node for node in owners if isinstance(node.primitive, Place))}
     return [group for group in groups if not _sink(group, owners, readers, results)]
+
+
+def without_repeated_prologues(groups: Sequence[FusionGroup]) -> Iterator[FusionGroup]:
+    """Gives those a step of their own. Loops are fused by now, so this changes the order of no sum."""
+    for group in groups:
+        if group.prologue and group.algorithm and group.algorithm.repeats_prologue(group.first):
+            yield FusionGroup(group.first.inputs[0], group.position, epilogue=group.prologue)
+            yield replace(group, prologue=[])
+        else:
+            yield group
 
 
 def _join_producers(nodes: Sequence[Node], summed: dict[Node, set[Node]]) -> Owners:

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..ir.layout import Order
+from ..ir.layout import Order, is_short_vector
 from ..ir.node import Node
 from ..primitives.views import base_of
 from .fuse import FusionGroup, parts_of
 
-# A smaller array is in L1 when the next step reads it.
+# A shorter vector is in L1 when the next step reads it.
 _LEAST_SIZE = 4096
 # Beyond these a pass runs out of registers, or of the streams that hardware prefetches.
 _MOST_TERMS, _MOST_SUMS, _MOST_ARRAYS = 64, 6, 8
@@ -91,7 +91,7 @@ def _can_share(earlier: _Step, later: _Step) -> bool:
         and len(a.terms) + len(b.terms) <= _MOST_TERMS
         and len(a.sums) + len(b.sums) <= _MOST_SUMS
         and len((a.arrays | b.arrays).difference(a.terms)) <= _MOST_ARRAYS
-        and a.first.size >= _LEAST_SIZE
+        and not is_short_vector(a.first.shape, _LEAST_SIZE)
     )
 
 

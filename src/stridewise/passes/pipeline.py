@@ -12,7 +12,7 @@ from ..primitives.views import View
 from .emit import Buffers, emit_step
 from .fold_affine import fold_affine
 from .fold_constants import fold
-from .fuse import fuse
+from .fuse import fuse, without_repeated_prologues
 from .fuse_loops import fuse_loops
 from .fuse_producers import fuse_producers
 from .lower import Chooser, index_checks, into_results, lower
@@ -39,7 +39,7 @@ def make_plan(
     results = tuple(spec or Spec.dense(x.shape, x.dtype, x.order) for spec, x in zip(specs, nodes))
     roots = rematerialize([*into_results(nodes, results), *nodes[len(results) :]])
     groups = fuse(sorted(roots, key=by_depth))
-    groups = [group for group in fuse_loops(groups) if group.first.size]
+    groups = [group for group in without_repeated_prologues(fuse_loops(groups)) if group.first.size]
     groups = fuse_producers(groups, roots)
     memory = Buffers(groups, roots, len(results), workspace or Workspace(0), arguments - 1)
     steps = tuple(emit_step(group, memory) for group in groups)

@@ -62,8 +62,8 @@ def place(
 def place_symbolic(ranges: Sequence[LiveRange]) -> list[int]:
     """`place`, as formulas that hold at every size.
 
-    The arrays keep the order in memory that they get at the hints. Each starts after those that lie just below
-    it while it lives, and stays centred on a larger one if it is so at the hints.
+    The arrays keep the order in memory that they get at the hints. Each starts after those that lie just
+    below it while it lives, and stays centred on a larger one if it is so at the hints.
     """
     sizes = [footprint(live.size) for live in ranges]
     hinted = place([live._replace(size=hint(live.size)) for live in ranges])

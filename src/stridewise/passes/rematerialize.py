@@ -7,18 +7,19 @@ the reader or just before it. So a training step keeps only `y`, which is called
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from ..ir.backend import Algorithm
 from ..ir.dtypes import DType
+from ..ir.layout import is_short_vector
 from ..ir.node import Host, Node, Spec, apply, walk, walk_variables
-from ..ir.symbolic import less
 from ..primitives.elementwise import Elementwise, operation_of
 from ..primitives.views import View
 
-# A smaller array is read from L1 sooner than it is computed.
+# A shorter vector is read from L1 sooner than it is computed.
 _LEAST_SIZE = 1024
 # In vector instructions, where a vector takes 20 cycles or more to come from memory.
 _MOST_COST = 24
@@ -63,6 +64,13 @@ def operations_of(node: Node) -> tuple[RecomputedOp, ...]:
 
 def _is_reduction(node: Node) -> bool:
     return isinstance(node.primitive, Algorithm) and node.primitive.iteration_space(node) is not None
+
+
+def _fills_cache(node: Node) -> bool:
+    """Whether it is a layer's main work, unlike a copy, a reduction or a squeeze-excite gate's one pixel."""
+    if not isinstance(node.primitive, Algorithm) or _is_reduction(node) or not node.primitive.flops(node):
+        return False
+    return math.prod(node.shape[2:] or node.shape) > 1
 
 
 def only_summed(nodes: Sequence[Node], outputs: Iterable[Node]) -> dict[Node, set[Node]]:
@@ -124,8 +132,7 @@ def rematerialize(outputs: Sequence[Node]) -> list[Node]:
             get = read if is_reduction or isinstance(node.primitive, Elementwise) else in_memory
             inputs = tuple(get(x, position) for x in node.inputs)
             replaced[node] = node if inputs == node.inputs else _rebuilt(node, inputs, position)
-            if isinstance(node.primitive, Algorithm) and not is_reduction:
-                clock += 1 - less(node.size, _LEAST_SIZE)
+            clock += _fills_cache(node)
     return [copy(node, ~i, "prompt") if node in sources else read(node, ~i) for i, node in enumerate(outputs)]
 
 
@@ -158,7 +165,7 @@ def _sources(nodes: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, Node]
             and source is not node
             and not (others or source.is_constant)
             and is_cheap
-            and node.size >= _LEAST_SIZE
+            and not is_short_vector(node.shape, _LEAST_SIZE)
         ):
             sources[node], members[node] = source, own
     return sources

@@ -9,6 +9,7 @@ from ...ir.dtypes import DType
 from ...ir.layout import Strides, channels_last
 from ...ir.node import Node
 from ...ir.plan import Expression, MemRef, Step
+from ...ir.symbolic import is_static
 from ...primitives.elementwise import in_order
 from ...primitives.geometry import Window, Windows
 from ..shared.access import Fused, Tensor
@@ -21,6 +22,8 @@ from .launch import Launch, LibraryCall
 MANY_TASKS = 64
 # Elements in a task that is bound by memory: a few microseconds, against about 0.1 µs to claim it.
 TASK_ELEMENTS = 8192
+# A sum in stages has at least so many partial sums, since an axis of 1 would need a plan of its own.
+FEWEST_SPLITS = 2
 # An array this large has left the last-level cache by the time that it is read.
 _STREAMED_BYTES = 24 << 20
 
@@ -75,6 +78,11 @@ def tensor(array: MemRef, strides: Strides, tiled: bool = False) -> Tensor:
     return Tensor(array, (*outer, small_stride(last)))
 
 
+def _is_streamed(array: MemRef) -> bool:
+    """Not an intermediate array whose size varies: each layer would have its own edge between classes."""
+    return (array.buffer.kind != "arena" or is_static(array.shape)) and array.nbytes >= _STREAMED_BYTES
+
+
 def bind(
     expression: Expression, strides: Callable[[MemRef], Strides], tiled: bool = False, streams: bool = False
 ) -> Fused:
@@ -84,7 +92,7 @@ def bind(
     """
 
     def walked(array: MemRef) -> MemRef:
-        return Streamed(**vars(array)) if streams and array.nbytes >= _STREAMED_BYTES else array
+        return Streamed(**vars(array)) if streams and _is_streamed(array) else array
 
     def result(array: MemRef, along: Strides) -> Tensor:
         *outer, last = along

@@ -16,7 +16,7 @@ from . import fft
 from .algorithm import has_few_channels, is_channels_first, lanes_for, with_channels_inside
 from .depthwise import schedule as depthwise
 from .depthwise import weight_gradient as depthwise_gradient
-from .depthwise.tables import DepthwiseAxis
+from .depthwise.cuts import DepthwiseAxis
 from .direct_nchw import schedule as direct_nchw
 from .gemm import schedule as gemm
 from .gemm import weight_gradient as gemm_gradient

@@ -47,7 +47,7 @@ def swapped(w: Node, groups: int) -> Node:
 
 
 def lower(node: Node, conv: ConvGradInput, dy: Node, lower_conv: Callable[[Node], Node]) -> Node:
-    w, regions, parts = swapped(node.inputs[1], conv.groups), [], []
+    w, regions, parts, order = swapped(node.inputs[1], conv.groups), [], [], None
     for phases in itertools.product(*map(_phases, conv.windows)):
         regions.append((*map(Range, node.shape[:2]), *(phase.outputs for phase in phases)))
         windows = tuple(phase.window for phase in phases if phase.window)
@@ -57,4 +57,5 @@ def lower(node: Node, conv: ConvGradInput, dy: Node, lower_conv: Callable[[Node]
         sources = cut(dy, {axis: phase.sources for axis, phase in enumerate(phases, 2)})
         taps = cut(w, {axis: phase.taps for axis, phase in enumerate(phases, 2)})
         parts.append(lower_conv(apply(Conv(windows, conv.groups, conv.algorithm), sources, taps)))
-    return assemble_in_place(node.shape, regions, parts) if len(parts) > 1 else parts[0]
+        order = parts[-1].order
+    return assemble_in_place(node.shape, regions, parts, order) if len(parts) > 1 else parts[0]

@@ -16,6 +16,7 @@ from ....lang.vectors import at_least, at_most
 from ....primitives.geometry import Window
 from ...shared.access import is_fixed
 from ...shared.arguments import Fixed
+from ..algorithm import FEWEST_SPLITS
 from ..loops import Span
 
 Taps = tuple[Value, Value, Value]  # Of those that land on inputs: the first's input, the first, and how many.
@@ -115,7 +116,8 @@ class Cut(NamedTuple):
     def longest(self, parts: int = 1) -> int:
         """On the host: a bound on the length of so many neighbouring parts."""
         units, rest = divmod(self.total, self.unit)
-        return minimum(ceil_div(units * parts, self.parts) * self.unit + rest, self.total)
+        bound: int = minimum(ceil_div(units * parts, self.parts) * self.unit + rest, self.total)
+        return bound
 
 
 class Blocks(NamedTuple):
@@ -136,7 +138,7 @@ class Blocks(NamedTuple):
             strips = maximum(1, first.outputs // maximum(ceil_div(size, inner), min(2 * first.halo, 16)))
             return Blocks(Cut(first.outputs, strips), Cut(last.outputs, Fixed(1)))
         rows = math.prod(axis.outputs for axis in axes[:-1])
-        strips = ceil_div(rows, maximum(1, size // last.outputs))
+        strips = maximum(minimum(FEWEST_SPLITS, rows), ceil_div(rows, maximum(1, size // last.outputs)))
         unit = round_up(max(packed, 1), tile * last.spacing)  # Whole tiles of every phase.
         pieces = maximum(1, last.outputs // maximum(size, unit))
         return Blocks(Cut(rows, strips), Cut(last.outputs, pieces, unit))

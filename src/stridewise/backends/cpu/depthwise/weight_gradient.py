@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from ....ir.layout import Range, ceil_div
-from ....ir.node import Node, Spec, apply
+from ....ir.node import Node, apply
 from ....ir.plan import Expression, Step
 from ....ir.symbolic import maximum, minimum
 from ....primitives.contraction import ConvGradWeight
@@ -18,7 +18,7 @@ from .. import isa
 from ..algorithm import MANY_TASKS, with_channels_inside
 from ..gemm.tiling import L2_BYTES, SUMS_IN_FLIGHT
 from ..launch import Launch
-from ..reduce.schedule import sum_splits
+from ..reduce.schedule import partial_sums, sum_splits
 from .cuts import DepthwiseAxis
 from .kernel import depthwise_weight_gradient
 from .schedule import LEAST_WORK, DepthwiseAlgorithm, schedule_for
@@ -53,7 +53,7 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
     (dy, x), (outputs, inputs, *window) = node.inputs, node.shape
     axes = tuple(map(DepthwiseAxis.of, conv.windows))
     shortest = axes[-1].outputs // axes[-1].spacing
-    tile = next((n for n in range(SUMS_IN_FLIGHT, 1, -1) if n <= shortest), 1)  # Every tile must be full.
+    tile = next((n for n in (SUMS_IN_FLIGHT, 4, 2) if n <= shortest), 1)  # Every tile must be full.
     s = schedule_for(dy, axes[-1], (inputs, outputs // conv.groups), tile)
     algorithm = DepthwiseWeightGradient(*standing_for(node), axes, s, *dy.shape[:2])
     if packed := algorithm.with_packing(True, x, dy):
@@ -61,7 +61,8 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
     else:
         x, dy = with_channels_inside(x), with_channels_inside(dy)
     shape = (algorithm.vectors, *window[:-1], inputs, window[-1], s.reducer.lanes)
-    algorithm = replace(algorithm, result=Spec.dense((algorithm.grid()[0], *shape), node.dtype))
-    dw = cut(sum_splits(apply(algorithm, x, dy)), {-1: Range(s.channels)})
+    splits, _ = algorithm.grid()
+    algorithm = replace(algorithm, result=partial_sums(splits, shape, node.dtype))
+    dw = cut(sum_splits(apply(algorithm, x, dy), splits), {-1: Range(s.channels)})
     dw = transpose(dw, (0, dw.ndim - 1, dw.ndim - 3, *range(1, dw.ndim - 3), dw.ndim - 2))
     return cut(reshape(dw, (algorithm.vectors * s.channels, inputs, *window)), {0: Range(outputs)})

@@ -29,7 +29,7 @@ from ..gemm.kernel import WindowAxis
 from ..gemm.tiling import L2_BYTES, LEAST_WORK
 from ..launch import Launch
 from ..loops import Grid, Partition
-from ..reduce.schedule import sum_splits
+from ..reduce.schedule import partial_sums, sum_splits
 from .kernel import DirectNchwArguments, DirectNchwSchedule, direct_nchw, direct_nchw_weight_gradient
 
 # Wider rows are cut, so that a patch has a few rows even when it must fit the cache.
@@ -170,7 +170,12 @@ class DirectNchwWeightGradient(DirectNchw):
         (dw,), group = step.epilogue.results, self.outputs * self.taps
         w = Tensor(dw, (self.groups * group, group, self.taps, Fixed(1)))
         dy = reading(step.weights[0])
-        return self._launch(direct_nchw_weight_gradient, prologue.operands[0], dy, w, dw.shape[0])
+        return self._launch(direct_nchw_weight_gradient, prologue.operands[0], dy, w, _splits(self))
+
+
+def _splits(algorithm: DirectNchw) -> int:
+    patches = math.prod(algorithm.patches)
+    return minimum(patches, maximum(MANY_TASKS, ceil_div(patches, MOST_TERMS)))
 
 
 @deferred
@@ -221,7 +226,6 @@ def lower_grad_weight(node: Node, conv: Convolution, x: Node) -> Node | None:
     dy = node.inputs[0] if node.inputs[0].strides[-1] == 1 else in_order(node.inputs[0])
     if not (algorithm := _plan(DirectNchwWeightGradient, node, x, dy, conv.windows, conv.groups)):
         return None
-    patches = math.prod(algorithm.patches)
-    splits = minimum(patches, maximum(MANY_TASKS, ceil_div(patches, MOST_TERMS)))
-    algorithm = replace(algorithm, result=Spec.dense((splits, node.size), node.dtype))
-    return reshape(sum_splits(apply(algorithm, x, dy)), node.shape)
+    splits = _splits(algorithm)
+    algorithm = replace(algorithm, result=partial_sums(splits, (node.size,), node.dtype))
+    return reshape(sum_splits(apply(algorithm, x, dy), splits), node.shape)

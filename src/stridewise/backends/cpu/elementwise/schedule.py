@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ....ir.layout import ceil_div, merge_axes, order_of
+from ....ir.layout import ceil_div, merge_inner_axes, order_of
 from ....ir.plan import MemRef, Step
 from ....ir.symbolic import is_static, maximum
 from ...shared.arguments import Fixed
@@ -25,7 +25,7 @@ def launch_elementwise(step: Step) -> Launch:
     shape, y = step.shape, step.epilogue
     lanes = lanes_for_formulas(y)
     order = order_of(shape, y.results[0].strides)
-    runs = merge_axes(shape, order, [array.strides for array in y.arrays]) or [()]
+    runs = merge_inner_axes(shape, order, [array.strides for array in y.arrays]) or [()]
     members = extent(shape, runs[-1])
     if is_static(members) and members <= lanes // 2 and len(runs) > 1 and extent(shape, runs[-2]) >= lanes:
         steps = ((stride_along(result, runs[-2]), stride_along(result, runs[-1])) for result in y.results)

@@ -24,7 +24,7 @@ from ....primitives.geometry import Window
 from ...shared.access import Fused, Tensor
 from ...shared.summation import BlockedSums
 from ..launch import Tasks
-from ..loops import Grid, Partition, Prefetcher, Span, unravel, vector_loop
+from ..loops import Grid, Partition, Prefetcher, Span, runs, unravel, vector_loop
 
 # "rows":     each row is contiguous.
 # "packed":   likewise, once a block of rows has been packed into scratch, by im2col or through the prologue.
@@ -111,6 +111,36 @@ def gemm(k: Builder, tasks: Tasks, schedule: GemmSchedule, a: GemmArguments) -> 
 
         panels = a.panel_blocks.span(panel_block)
         multiply_block(k, schedule, a, (x, w, y), (first_tile, end_tile), panels, prefetch)
+
+
+class Pixels(NamedTuple):
+    """A range of the places in a box, counted row-major."""
+
+    first: Int
+    end: Int
+    extents: tuple[Int, ...]
+    steps: tuple[Int, ...]  # In x.
+
+
+def split_k_gemm(
+    k: Builder, tasks: Tasks, schedule: GemmSchedule, arguments: tuple[Pixels, GemmArguments]
+) -> None:
+    """The depth runs over pixels. Each split takes `depth` of them, or the rest, and lists their offsets."""
+    pixels, a = arguments
+    table, listed = tasks.scratch.viewed_as("int64"), k.variable(-1)
+    with k.loop(tasks.first, tasks.end) as task:
+        first = pixels.first + a.grid.coordinates(task)[0] * a.depth
+        end = at_most(first + a.depth, pixels.end)
+        with k.when(first != listed.value):
+            listed.value, entry = first, k.variable(0)
+            with runs(k, first, end, pixels.extents) as (index, low, high), k.loop(low, high) as last:
+                (table + entry.value).store(
+                    k.convert(sum(i * n for i, n in zip([*index, last], pixels.steps)))
+                )
+                entry.value += 1
+        gemm(
+            k, tasks._replace(first=task, end=task + 1), schedule, a._replace(depth=end - first, table=table)
+        )
 
 
 def multiply_block(
@@ -218,7 +248,9 @@ class _Panel(NamedTuple):
                 add(corners, self.weights)
             else:
                 with _taps(k, a.windows, x.strides, origins) as (tap, offset, inside):
-                    starts = [_choose(ok, corner + offset, a.table) for ok, corner in zip(inside, corners)]
+                    starts = [
+                        select_pointer(ok, corner + offset, a.table) for ok, corner in zip(inside, corners)
+                    ]
                     add(starts, self.weights + tap * (a.depth * tile.columns))
         sums.finish()
         lanes = [[lane if lane < n else ANY_LANE for lane in range(tile.lanes)] for n in widths]
@@ -288,5 +320,5 @@ def _taps(
         yield position + axis.size * tap, shift * strides[len(outer)] + offset, inside
 
 
-def _choose(condition: Value, chosen: Pointer, other: Pointer) -> Pointer:
+def select_pointer(condition: Value, chosen: Pointer, other: Pointer) -> Pointer:
     return Pointer(select(condition, chosen.address, other.address), chosen.storage)

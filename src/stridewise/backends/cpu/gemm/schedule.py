@@ -13,7 +13,7 @@ from ....ir.layout import Range, Strides, ceil_div, channels_last, merge_axes
 from ....ir.memory import CACHE_LINE
 from ....ir.node import Node, apply
 from ....ir.plan import Expression, MemRef, Step
-from ....ir.symbolic import is_static, less, maximum, minimum, select
+from ....ir.symbolic import hint, is_static, less, maximum, minimum, select
 from ....primitives.assemble import assemble_in_place
 from ....primitives.contraction import Conv
 from ....primitives.elementwise import in_order
@@ -23,7 +23,7 @@ from ...shared.access import Tensor
 from ...shared.arguments import Fixed, offsets
 from ...shared.steps import Run, extent, has_even_pixels, standing_for, stride_along
 from ...shared.summation import MOST_TERMS
-from ..algorithm import CpuAlgorithm, bind, lanes_for, with_channels_inside
+from ..algorithm import FEWEST_SPLITS, CpuAlgorithm, bind, lanes_for, with_channels_inside
 from ..launch import Launch
 from ..loops import Grid, Partition, Prefetcher
 from ..pad.schedule import padded, padded_windows
@@ -49,11 +49,10 @@ class Gemm(CpuAlgorithm):
 
     def takes_prologue(self, node: Node, operations: Sequence[str], operands: Sequence[Strides]) -> bool:
         along_depth = all(strides[self.column_axis] in (0, 1) for strides in operands)
-        if self.windows or not (along_depth and self.takes_epilogue(node, operands)):
-            return False
-        return node.inputs[1].nbytes <= L2_BYTES or not _divides_weights(
-            node
-        )  # Or each task would pack all rows.
+        return not self.windows and along_depth and self.takes_epilogue(node, operands)
+
+    def repeats_prologue(self, node: Node) -> bool:
+        return hint(node.inputs[1].nbytes) > L2_BYTES and bool(hint(_divides_weights(node)))
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return True
@@ -65,12 +64,16 @@ class Gemm(CpuAlgorithm):
         rows = outer.pop() if outer and not stack[outer[-1][-1]] else ()
         return outer or [()], rows
 
-    def _blocks(self, node: Node, batch: int, rows: int) -> Blocks:
-        x, w = node.inputs
+    def _panels(self, node: Node) -> int:
+        return ceil_div(node.shape[self.column_axis] // self.groups, self.tile.columns)
+
+    def _blocks(self, node: Node, batch: int, rows: int, has_sums: bool) -> Blocks:
+        (x, w), panels = node.inputs, self._panels(node)
         batch *= self.groups
         is_packed = self.addressing == "packed"
         row_bytes = w.shape[-2] * x.dtype.itemsize if is_packed else maximum(x.nbytes // (batch * rows), 1)
-        return cut_blocks(self.tile, batch, rows, row_bytes, w.shape[-2], w.shape[-3], x.dtype.itemsize)
+        least = FEWEST_SPLITS if has_sums else 1
+        return cut_blocks(self.tile, batch, rows, row_bytes, w.shape[-2], panels, x.dtype.itemsize, least)
 
     def launch(self, step: Step, prologue: Expression) -> Launch:
         assert step.main
@@ -85,7 +88,8 @@ class Gemm(CpuAlgorithm):
             inner, width = array.strides[axis], channels if is_input else columns
             return *(stride_along(array, run) for run in outer), width * inner, *along, inner
 
-        tile, tiles, tile_blocks, panel_blocks = self._blocks(step.main, math.prod(extents), rows)
+        blocks = self._blocks(step.main, math.prod(extents), rows, bool(step.epilogue.sums))
+        (tile, tiles, tile_blocks, panel_blocks), panels = blocks, self._panels(step.main)
         addressing = "packed" if len(prologue.formula.terms) > 1 else self.addressing
         table, depth = None, w.shape[-2]
         if addressing == "indirect":
@@ -108,7 +112,7 @@ class Gemm(CpuAlgorithm):
             *_, row = along = strides(array, is_input)[: len(outer) + 2]
             is_contiguous = 0 < row <= (channels if is_input else columns) and not (is_input and self.windows)
             is_fetched = is_contiguous * (1 - less(array.nbytes, PREFETCHED_BYTES)) * (1 - is_scattered)
-            each = ceil_div(row * array.dtype.itemsize * ceil_div(rows, tiles), w.shape[-3])
+            each = ceil_div(row * array.dtype.itemsize * ceil_div(rows, tiles), panels)
             lead = row * ceil_div(rows, tile_blocks)
             return Tensor(array, along), Prefetcher(lead, each * is_fetched)
 
@@ -125,9 +129,9 @@ class Gemm(CpuAlgorithm):
             Grid.either(by_panel, grid, *orders),
             tiles=Partition.of(rows, tiles),
             tile_blocks=Partition.of(tiles, tile_blocks),
-            panel_blocks=Partition.of(w.shape[-3], panel_blocks),
+            panel_blocks=Partition.of(panels, panel_blocks),
             depth=depth,
-            panels=w.shape[-3],
+            panels=panels,
             prefetch_bytes=prefetch_rate(schedule, x.dtype.itemsize, fetching_tiles),
             prefetch_lead=w.strides[-3] // tiles * by_panel,
             windows=tuple(map(WindowAxis.of, self.windows)),
@@ -151,7 +155,7 @@ class ConvGemm(Gemm):
         return has_even_pixels(node.shape, operands)
 
     def reduction_splits(self, node: Node) -> int:
-        return self._blocks(node, node.shape[0], math.prod(node.shape[2:])).tile_blocks
+        return self._blocks(node, node.shape[0], math.prod(node.shape[2:]), has_sums=True).tile_blocks
 
     def _runs(self, step: Step, arrays: list[Strides], stack: Strides) -> tuple[list[Run], Run]:
         if self.windows or step.epilogue.sums or step.epilogue.results[0].buffer.kind == "scratch":
@@ -171,22 +175,20 @@ def prefetch_rate(schedule: GemmSchedule, itemsize: int, tiles: int) -> int:
 
 
 def pack(w: Node, stack: int, tile: RegisterTile) -> Node:
-    """From (*stack, column, *depth) to (*stack, panel, depth, column of the panel), ending in zeros."""
+    """From (*stack, column, *depth) to (*stack, panel, depth, column of the panel), ending in zeros.
+
+    A symbolic number of columns gets room for two panels, since an axis of 1 would need a plan of its own.
+    """
     columns, depth = w.shape[stack], w.shape[stack + 1 :]
 
     def in_panels(w: Node) -> Node:
-        w = padded(w, {stack: (0, -w.shape[stack] % tile.columns)})
-        w = reshape(w, (*w.shape[:stack], w.shape[stack] // tile.columns, tile.columns, *depth))
+        panels = maximum(ceil_div(w.shape[stack], tile.columns), 1 if is_static(columns) else 2)
+        w = padded(w, {stack: (0, panels * tile.columns - w.shape[stack])})
+        w = reshape(w, (*w.shape[:stack], panels, tile.columns, *depth))
         return transpose(w, (*range(stack + 1), *range(stack + 2, w.ndim), stack + 1))
 
-    full = columns // tile.columns
-    if (
-        w.is_constant
-        or not is_static(columns)
-        or w.nbytes <= L2_BYTES
-        or not full
-        or not columns % tile.columns
-    ):
+    full, tail = divmod(columns, tile.columns)
+    if w.is_constant or not (is_static(columns) and full and tail) or hint(w.nbytes) <= L2_BYTES:
         packed = in_order(in_panels(w))
     else:  # Only the last panel is copied twice.
         split = full * tile.columns

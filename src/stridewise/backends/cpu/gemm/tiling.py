@@ -80,16 +80,26 @@ class Blocks(NamedTuple):
 
 
 def cut_blocks(
-    tile: RegisterTile, batch: int, rows: int, row_bytes: int, depth: int, panels: int, itemsize: int
+    tile: RegisterTile,
+    batch: int,
+    rows: int,
+    row_bytes: int,
+    depth: int,
+    panels: int,
+    itemsize: int,
+    least: int = 1,
 ) -> Blocks:
-    """Cuts each GEMM of a batch into tasks. A row adds `row_bytes` to what a block of them reads."""
+    """Cuts each GEMM of a batch into tasks. A row adds `row_bytes` to what a block of them reads.
+
+    There are at least `least` blocks of rows, if there are that many tiles.
+    """
     tile = tile._replace(rows=1) if rows == 1 else tile
     tiles, weight_bytes = ceil_div(rows, tile.rows), panels * depth * tile.columns * itemsize
     # Small weights stay in L2, and a few rows in L1 are multiplied by them all. Large ones come from memory,
     # so as many rows as L2 holds share the cost of fetching each panel.
     budget = select(less(L2_BYTES, weight_bytes), L2_BYTES, L1_BYTES)
     block_rows = minimum(budget // row_bytes, MOST_TERMS)  # A fused reduction adds up a block's rows.
-    fewest = ceil_div(tiles, maximum(1, block_rows // tile.rows))
+    fewest = maximum(least, ceil_div(tiles, maximum(1, block_rows // tile.rows)))
     work = tiles * panels * depth * max(tile.rows * tile.vectors, SUMS_IN_FLIGHT)
     wanted = maximum(1, minimum(ceil_div(MANY_TASKS, batch), work // LEAST_WORK))
 

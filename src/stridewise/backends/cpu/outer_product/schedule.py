@@ -7,11 +7,11 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from ....ir.layout import Range, Strides, ceil_div, merge_axes, round_up
+from ....ir.layout import Range, Strides, ceil_div, merge_inner_axes, round_up
 from ....ir.memory import CACHE_LINE
-from ....ir.node import Node, Spec, apply
+from ....ir.node import Node, apply
 from ....ir.plan import Expression, MemRef, Step
-from ....ir.symbolic import deferred
+from ....ir.symbolic import deferred, hint
 from ....primitives.contraction import ConvGradWeight
 from ....primitives.views import cut, reshape, transpose
 from ...shared.access import Tensor
@@ -22,7 +22,7 @@ from ..gemm.kernel import RegisterTile
 from ..gemm.tiling import L2_BYTES, LEAST_WORK, odd_lines, step_cost, tiles_for
 from ..launch import Launch
 from ..loops import Grid, Partition
-from ..reduce.schedule import sum_splits
+from ..reduce.schedule import partial_sums, sum_splits
 from .kernel import OuterArguments, OuterOperand, outer_products
 
 # Pixels that are packed at once.
@@ -37,7 +37,7 @@ class OuterProducts(CpuAlgorithm):
     """Inputs: the wide array and the narrow one. The result is (split, row, column), in whole tiles."""
 
     tile: RegisterTile
-    blocks: tuple[int, int]  # Of rows and of columns.
+    grid: tuple[int, int, int]  # Splits, blocks of rows and blocks of columns.
 
     @property
     def name(self) -> str:
@@ -50,8 +50,8 @@ class OuterProducts(CpuAlgorithm):
         (narrow,), (y,), tile = step.weights, step.epilogue.results, self.tile
         shape, itemsize = narrow.shape, y.dtype.itemsize
         strides = [x.strides for x in (narrow, *prologue.operands)]
-        runs = merge_axes(shape, (0, *range(2, len(shape))), strides) or [()]
-        pixels, grid = tuple(extent(shape, run) for run in runs), (y.shape[0], *self.blocks)
+        runs = merge_inner_axes(shape, (0, *range(2, len(shape))), strides) or [()]
+        pixels, grid = tuple(extent(shape, run) for run in runs), self.grid
 
         def along(x: MemRef) -> Strides:
             return *(stride_along(x, run) for run in runs), x.strides[1]
@@ -76,7 +76,7 @@ class OuterProducts(CpuAlgorithm):
             splits=Partition.of(chunks, grid[0]),
         )
         # With fewer tiles to a panel than it has cache lines, each must prefetch two.
-        has_few_tiles = y.shape[1] // tile.rows * CACHE_LINE < tile.columns * itemsize * self.blocks[0]
+        has_few_tiles = y.shape[1] // tile.rows * CACHE_LINE < tile.columns * itemsize * hint(grid[1])
         schedule, scratch = (tile, 1 + has_few_tiles), end * itemsize
         return Launch(outer_products, schedule, arguments, math.prod(grid), scratch, flushes_denormals=True)
 
@@ -99,10 +99,10 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
 
     tile = min(tiles_for(columns, lanes_for(node.dtype)), key=cost)
     padded = round_up(rows, tile.rows), round_up(columns, tile.columns)
-    splits, *blocks = _grid(tile, wide.size // columns, *padded, node.dtype.itemsize)
-    result = Spec.dense((splits, *padded), node.dtype)
-    algorithm = OuterProducts(conv.label(), conv.flops(node), result, tile, (blocks[0], blocks[1]))
-    dw = sum_splits(cut(apply(algorithm, wide, narrow), {1: Range(rows), 2: Range(columns)}))
+    grid = _grid(tile, wide.size // columns, *padded, node.dtype.itemsize)
+    result = partial_sums(grid[0], padded, node.dtype)
+    algorithm = OuterProducts(conv.label(), conv.flops(node), result, tile, grid)
+    dw = sum_splits(cut(apply(algorithm, wide, narrow), {1: Range(rows), 2: Range(columns)}), grid[0])
     return reshape(transpose(dw, (1, 0)) if wide is dy else dw, node.shape)
 
 

@@ -63,7 +63,7 @@ def reduce_outer(k: Builder, tasks: Tasks, s: ReduceSchedule, a: ReduceArguments
     """Vectors run along the last kept axis.
 
     x has axes (*other kept, *reduced, last kept), and each y (*kept).
-    Totals are kept in scratch between one band of rows and the next, so memory is read nearly front to back.
+    Each band of rows is summed and then added to totals in scratch, so memory is read nearly front to back.
     """
     x, ys, lanes = a.x.with_scalars_loaded(), [y.with_scalars_loaded() for y in a.ys], s.reducers[0].lanes
     results = tasks.span(a.task_size, a.results)
@@ -82,7 +82,7 @@ def reduce_outer(k: Builder, tasks: Tasks, s: ReduceSchedule, a: ReduceArguments
         ):
 
             def columns(at: Value, width: int, count: Value | None) -> None:
-                totals = [k.variable((place + at).load(width)) for place in partials]
+                totals = [reducer.start(k, width) for reducer in s.reducers]
                 plane = x.at(*kept, *index).moved(0, at)
                 with k.loop(top, at_most(top + _BAND, high)) as row:
                     if not s.unrolls:  # A long formula keeps the core's own loads from running ahead.
@@ -91,8 +91,8 @@ def reduce_outer(k: Builder, tasks: Tasks, s: ReduceSchedule, a: ReduceArguments
                     values = plane.at(row).store(k, width, count)
                     for reducer, total, value in zip(s.reducers, totals, values):
                         total.value = reducer.combine(total.value, value)
-                for place, total in zip(partials, totals):
-                    (place + at).store(total.value)
+                for reducer, place, total in zip(s.reducers, partials, totals):
+                    (place + at).store(reducer.combine((place + at).load(width), total.value))
 
             vector_loop(k, left, right, lanes, columns, s.unrolls)
 

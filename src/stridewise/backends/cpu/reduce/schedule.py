@@ -6,16 +6,17 @@ import math
 from collections.abc import Sequence
 
 from ....ir.backend import Algorithm
-from ....ir.dtypes import name_of
-from ....ir.layout import Strides, ceil_div, merge_axes, round_up
+from ....ir.dtypes import DType, name_of
+from ....ir.layout import Shape, Strides, ceil_div, merge_axes, round_up
 from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, MemRef, Step
+from ....ir.symbolic import less, maximum
 from ....primitives.elementwise import Elementwise
 from ....primitives.reduction import Reduce
 from ....primitives.views import reshape
 from ...shared.reducer import Reducer
 from ...shared.steps import extent, stride_along, writing
-from ..algorithm import TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for_formulas
+from ..algorithm import FEWEST_SPLITS, TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for_formulas
 from ..launch import Launch
 from ..loops import INTERLEAVED, Partition
 from .kernel import TOTALS_BYTES, ReduceArguments, ReduceSchedule, reduce_inner, reduce_outer
@@ -23,14 +24,19 @@ from .kernel import TOTALS_BYTES, ReduceArguments, ReduceSchedule, reduce_inner,
 # The most terms in one split, along the vectors and across them. Either way an accumulator adds up a few
 # hundred, which bounds the rounding error, and a long reduction becomes many tasks.
 _INNER_TERMS, _OUTER_TERMS = 8192, 256
-# A sum over the batch is worth fusing if each partial sum stands for this many values.
-_LEAST_FUSED_TERMS = 24
+# The last stage takes this many partial results. Across the vectors that is 1024 bands to an accumulator.
+_MOST_PARTIALS = 8192
+# A sum of more pixels than this is split even if it is short, so that all layers have two stages at any size.
+_FEW_PIXELS = 15
+# Fusing a sum over the batch confines a task to one image, which must be this wide and have this many pixels.
+_LEAST_FUSED_WIDTH, _LEAST_FUSED_PIXELS = 8, 32
 
 
 class Reduction(CpuAlgorithm):
     """With several splits, the first reduced axis of the result counts them, and a later stage joins them."""
 
     reduce: Reduce
+    terms: int  # It takes the first so many of the reduced elements.
 
     @property
     def name(self) -> str:
@@ -58,7 +64,8 @@ def launch_with_reductions(step: Step) -> Launch:
 
 
 def _launch(nodes: Sequence[Node], source: Expression, ys: Sequence[Expression]) -> Launch:
-    reduces = [node.primitive.reduce for node in nodes if isinstance(node.primitive, Reduction)]
+    reductions = [node.primitive for node in nodes if isinstance(node.primitive, Reduction)]
+    reduces = [reduction.reduce for reduction in reductions]
     x, shape, axes = nodes[0].inputs[0], nodes[0].shape, reduces[0].axes
     arrays = [array.strides for array in source.arrays]
     reduced = merge_axes(x.shape, (a for a in x.order if a in axes), arrays) or [()]
@@ -74,7 +81,7 @@ def _launch(nodes: Sequence[Node], source: Expression, ys: Sequence[Expression])
     def result_strides(array: MemRef) -> Strides:
         return array.strides[axes[0]], *(stride_along(array, run) for run in kept)
 
-    splits, terms, results = shape[axes[0]], extent(x.shape, axes), math.prod(shape)
+    splits, terms, results = shape[axes[0]], reductions[0].terms, math.prod(shape)
     task_size = ceil_div(TASK_ELEMENTS, ceil_div(terms, splits))
     task_size = task_size if inner else round_up(task_size, INTERLEAVED * lanes)
     arguments = ReduceArguments(
@@ -93,23 +100,48 @@ def _launch(nodes: Sequence[Node], source: Expression, ys: Sequence[Expression])
 
 
 def lower(node: Node, reduce: Reduce) -> Node:
-    x = _fused_stage(node.inputs[0], reduce) or node.inputs[0]
-    while (terms := extent(x.shape, reduce.axes)) > (most := _most_terms(x, reduce)):
-        x = _stage(x, reduce, ceil_div(terms, most))
+    (x,) = node.inputs
+    if partials := _fused_stage(x, reduce):
+        return _joined(partials, reduce)
+    most = _FEW_PIXELS if _sums_pixels(x, reduce) else _most_terms(x, reduce)
+    return _joined(_split(x, reduce), reduce) if extent(x.shape, reduce.axes) > most else _stage(x, reduce)
+
+
+def partial_sums(splits: int, shape: Shape, dtype: DType) -> Spec:
+    """The result of a split-K step, which may leave the end of its first axis unwritten."""
+    return Spec.dense((maximum(FEWEST_SPLITS, splits), *shape), dtype)
+
+
+def sum_splits(x: Node, splits: int) -> Node:
+    """The sum over the first axis of `partial_sums`, without that axis."""
+    reduce = Reduce("sum", (0,))
+    y = _joined(x, reduce) if splits > _MOST_PARTIALS else _stage(x, reduce, terms=splits)
+    return reshape(y, x.shape[1:])
+
+
+def _joined(x: Node, reduce: Reduce) -> Node:
+    """From partial results to the whole."""
+    while _sums_pixels(x, reduce) or extent(x.shape, reduce.axes) > _MOST_PARTIALS:
+        x = _split(x, reduce)
     return _stage(x, reduce)
 
 
-def sum_splits(x: Node) -> Node:
-    """The sum over a first axis of partial results, without that axis."""
-    reduce = Reduce("sum", (0,))
-    return reshape(lower(apply(reduce, x), reduce) if x.shape[0] > 1 else x, x.shape[1:])
+def _sums_pixels(x: Node, reduce: Reduce) -> bool:
+    """Whether it runs over several axes outside the vectors, as over the pixels of a channels-last image."""
+    return sum(x.shape[axis] > 1 for axis in reduce.axes) > 1 and not _reduces_inner_axis(x, reduce.axes)
 
 
-def _stage(x: Node, reduce: Reduce, splits: int = 1, main: Algorithm | None = None) -> Node:
+def _split(x: Node, reduce: Reduce) -> Node:
+    splits = ceil_div(extent(x.shape, reduce.axes), _most_terms(x, reduce))
+    return _stage(x, reduce, maximum(FEWEST_SPLITS, splits))
+
+
+def _stage(x: Node, reduce: Reduce, splits: int = 1, main: Algorithm | None = None, terms: int = 0) -> Node:
     shape = [1 if axis in reduce.axes else length for axis, length in enumerate(x.shape)]
     shape[reduce.axes[0]] = splits
     spec = Spec.dense(tuple(shape), x.dtype, x.order)
-    return apply(Reduction(reduce.label(), x.size, spec, reduce, fuses_into=main), x)
+    terms = terms or extent(x.shape, reduce.axes)
+    return apply(Reduction(reduce.label(), x.size, spec, reduce, terms, fuses_into=main), x)
 
 
 def _reduces_inner_axis(x: Node, axes: Sequence[int]) -> bool:
@@ -118,7 +150,7 @@ def _reduces_inner_axis(x: Node, axes: Sequence[int]) -> bool:
     merged = (merge_axes(x.shape, group, [x.strides]) for group in groups)
     reduced, kept = (extent(x.shape, runs[-1]) if runs else 1 for runs in merged)
     is_inner = next((axis in axes for axis in reversed(x.order) if x.shape[axis] > 1), True)
-    return is_inner and not (1 < reduced <= 4 and kept > 4)
+    return is_inner and not less(1, reduced) * less(reduced, 5) * less(4, kept)
 
 
 def _most_terms(x: Node, reduce: Reduce) -> int:
@@ -136,6 +168,8 @@ def _fused_stage(x: Node, reduce: Reduce) -> Node | None:
     if not (isinstance(main := source.primitive, CpuAlgorithm) and source.shape == x.shape):
         return None
     splits = main.reduction_splits(source)
-    if not splits or (has_batch and math.prod(x.shape[2:]) < _LEAST_FUSED_TERMS * splits):
+    if not splits or (
+        has_batch and (x.shape[-1] < _LEAST_FUSED_WIDTH or math.prod(x.shape[2:]) < _LEAST_FUSED_PIXELS)
+    ):
         return None
     return _stage(x, pixels, splits, main)

@@ -29,7 +29,7 @@ from ....lang.program import Type
 from ....lang.vectors import all_lanes, at_most, first_lanes, split
 from ...shared.access import Fused, Tensor
 from ...shared.summation import BlockedSums
-from ..gemm.kernel import RegisterTile, WindowAxis, microkernel_step, prefetch_line
+from ..gemm.kernel import RegisterTile, WindowAxis, microkernel_step, prefetch_line, select_pointer
 from ..launch import Tasks
 from ..loops import INTERLEAVED, Grid, Partition, unravel
 
@@ -126,7 +126,8 @@ def transform(k: Builder, tasks: Tasks, s: WinogradSchedule, arguments: tuple[Im
 class WinogradArguments(NamedTuple):
     image: Image
     y: Fused  # Axes as x.
-    inputs: Tensor  # As `transform` leaves them. With no data, each task makes its own block in scratch.
+    inputs: Tensor  # As `transform` leaves them.
+    is_shared: Int  # If not, each task makes its own block of inputs in scratch, with those strides.
     transformed: Tensor  # (group, panel, position, packed weights)
     plain: Tensor  # (group, channel, depth tap, tap, output)
     gains: Tensor  # (group, output): how much a filter magnifies the error of its inputs.
@@ -142,16 +143,15 @@ class WinogradArguments(NamedTuple):
 def winograd(k: Builder, tasks: Tasks, s: WinogradSchedule, a: WinogradArguments) -> None:
     image, rows, epilogue = a.image, s.register_tile.rows, a.y.with_scalars_loaded()
     products = Tensor(tasks.scratch.viewed_as(s.element), (a.product_pitch, s.columns, 1))
+    is_shared = k.convert(a.is_shared) != 0
     with k.loop(tasks.first, tasks.end) as task:
         group, tile_block, panel_block = a.grid.coordinates(task)
         first, end = (at_most(n * rows, image.tile_count) for n in a.tile_blocks.span(tile_block))
         count, x, y = end - first, image.x.at(group), epilogue.at(group)
-        if a.inputs.data is None:
-            inputs = Tensor(products.moved(s.positions).data, a.inputs.strides[1:])
-            with k.loop(count) as number:
-                _transform_tile(k, s, image, x, unravel(first + number, image.tiles), inputs.moved(0, number))
-        else:
-            inputs = a.inputs.at(group).moved(0, first)
+        shared, own = a.inputs.at(group).moved(0, first), products.moved(s.positions)
+        inputs = Tensor(select_pointer(is_shared, shared.data, own.data), shared.strides)
+        with k.loop(select(is_shared, 0, count)) as number:
+            _transform_tile(k, s, image, x, unravel(first + number, image.tiles), inputs.moved(0, number))
         with k.loop(*a.panel_blocks.span(panel_block)) as panel:
             with k.loop(s.positions) as position:
                 w = a.transformed.at(group, panel).moved(position)

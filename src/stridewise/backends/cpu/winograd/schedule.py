@@ -13,7 +13,7 @@ from ....ir.layout import Strides, ceil_div, channels_last, round_up
 from ....ir.memory import CACHE_LINE
 from ....ir.node import Constant, Node, Spec, apply, scalar
 from ....ir.plan import Expression, MemRef, Step
-from ....ir.symbolic import is_static, less, maximum, minimum
+from ....ir.symbolic import is_static, less, maximum, may_be_nonzero, minimum, select
 from ....primitives.contraction import Conv, Matmul
 from ....primitives.elementwise import elementwise, in_order
 from ....primitives.geometry import Windows
@@ -67,13 +67,21 @@ class WinogradStep(CpuAlgorithm):
     def depth(self, x: Node | MemRef) -> int:
         return x.shape[1] // self.groups * self.windows[0].size
 
-    def blocks(self, x: Node | MemRef, is_shared: bool = False) -> int:
+    def blocks(self, x: Node | MemRef, is_shared: int = 0) -> int:
         """How many blocks of tiles. Each fits L2, and is large enough to repay fetching the weights."""
         s, depth = self.schedule, self.depth(x)
         register_tiles = ceil_div(self.tile_count(x), s.register_tile.rows)
         fitting = 2 * L2_BYTES // (s.positions * depth * x.dtype.itemsize * s.register_tile.rows)
         most = minimum(maximum(minimum(fitting, register_tiles // MANY_TASKS), 2 if depth < 128 else 3), 8)
-        return ceil_div(register_tiles, 8 if is_shared else most)
+        return ceil_div(register_tiles, select(is_shared, 8, most))
+
+    def is_shared(self, x: Node | MemRef) -> int:
+        """Whether a step before transforms the inputs, if there are several panels to share them."""
+        return less(self.groups * self.blocks(x), _FEW_BLOCKS)
+
+    def shared_tiles(self, x: Node | MemRef) -> int:
+        """For that step. Where only some of a plan's sizes need it, it transforms one tile at the others."""
+        return select(self.is_shared(x), self.tile_count(x), 1)
 
 
 class Transform(WinogradStep):
@@ -82,7 +90,7 @@ class Transform(WinogradStep):
     def launch(self, step: Step, prologue: Expression) -> Launch:
         (x,), (y,) = prologue.operands, step.epilogue.results
         image, result = self.image(x), Tensor(y, (*y.strides[:2], self.depth(x), Fixed(1)))
-        tasks = self.groups * self.tile_count(x)
+        tasks = select(self.is_shared(x), self.groups * self.tile_count(x), 1)
         return Launch(transform, self.schedule, (image, result), tasks, flushes_denormals=True)
 
 
@@ -96,17 +104,18 @@ class Winograd(WinogradStep):
         (x,), (transformed, plain, gains, *shared), s = prologue.operands, step.weights, self.schedule
         outputs, panels, depth = step.shape[1] // self.groups, transformed.shape[1], self.depth(x)
         register_tiles = ceil_div(self.tile_count(x), s.register_tile.rows)
-        grid = (self.groups, self.blocks(x, bool(shared)), panels if shared else 1)
+        is_shared = self.is_shared(x) if shared else 0
+        grid = (self.groups, self.blocks(x, is_shared), select(is_shared, panels, 1))
         block, itemsize = ceil_div(register_tiles, grid[1]) * s.register_tile.rows, x.dtype.itemsize
         input_pitch, product_pitch = (odd_lines(block * width, itemsize) for width in (depth, s.columns))
-        inputs = Tensor(None, (0, input_pitch, depth, Fixed(1)))
-        if shared:
-            inputs, input_pitch = Tensor(shared[0], (*shared[0].strides[:2], depth, Fixed(1))), 0
-        packed_at = s.positions * product_pitch + (s.positions + 1) * input_pitch
+        source = shared[0] if shared else x
+        pitch = select(is_shared, source.strides[1], input_pitch)
+        packed_at = s.positions * product_pitch + (s.positions + 1) * select(is_shared, 0, input_pitch)
         arguments = WinogradArguments(
             self.image(x),
             bind(step.epilogue, lambda array: _strides(array, outputs)),
-            inputs,
+            Tensor(source, (source.strides[0], pitch, depth, Fixed(1))),
+            is_shared,
             Tensor(transformed, (*transformed.strides[:3], Fixed(1))),
             Tensor(plain, (plain.strides[0], *plain.strides[2:], plain.strides[1])),
             Tensor(gains, (gains.strides[0], Fixed(1))),
@@ -211,7 +220,8 @@ def lower(node: Node, conv: Conv) -> Node:
     transformed = transformed if transformed.is_constant else lower_matmul(transformed)
     weights = [transformed, plain, _gains(plain, lanes)]
     algorithm = Winograd(*standing_for(node, channels_last(node.ndim)), windows, groups, s)
-    if outputs > register_tile.columns and groups * algorithm.blocks(x) < _FEW_BLOCKS:
-        spec = Spec.dense((groups, s.positions + 1, odd_lines(tiles * depth, x.dtype.itemsize)), x.dtype)
+    if outputs > register_tile.columns and may_be_nonzero(algorithm.is_shared(x)):
+        pitch = odd_lines(algorithm.shared_tiles(x) * depth, x.dtype.itemsize)
+        spec = Spec.dense((groups, s.positions + 1, pitch), x.dtype)
         weights.append(apply(Transform("transform for winograd", 0, spec, windows, groups, s), x))
     return apply(algorithm, x, *weights)

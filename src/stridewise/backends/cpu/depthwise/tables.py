@@ -1,5 +1,0 @@
-"""Where `conv.py` finds the axis."""
-
-from .cuts import DepthwiseAxis
-
-__all__ = ["DepthwiseAxis"]
