@@ -25,7 +25,8 @@ _remembered = functools.lru_cache(maxsize=1024)  # A network asks the same few q
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    """The first form is an instruction shorter, and in the second a symbol that divides `a` cancels."""
+    return (a + (b - 1)) // b if type(b) is int and b > 0 else -(-a // b)
 
 
 def round_up(a: int, multiple: int) -> int:
@@ -42,7 +43,7 @@ class Range:
 
     def __init__(self, start: int, stop: int | None = None, step: int = 1) -> None:
         self.start, stop = (0, start) if stop is None else (start, stop)
-        self.length = max(ceil_div(stop - self.start, step), 0)
+        self.length = max(-((self.start - stop) // step), 0)
         self.step = int(step) if self.length > 1 else 1
         self.stop = self.start + self.length * self.step
 

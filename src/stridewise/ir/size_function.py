@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -36,10 +37,9 @@ class SizeFunction(NamedTuple):
     def __call__(self, sizes: Sequence[int]) -> Values | None:
         """None if a guard fails."""
         values = [*self.constants, *sizes]
-        append = values.append
-        try:
-            for function, a, b in zip(self.functions, self.left, self.right):
-                append(function(values[a], values[b]))
+        at = values.__getitem__
+        try:  # Each result is appended before the next operands are fetched.
+            values.extend(map(operator.call, self.functions, map(at, self.left), map(at, self.right)))
         except (_GuardError, ZeroDivisionError):
             return None
         return values

@@ -143,6 +143,8 @@ class SymFloat(Symbol):
     __hash__ = object.__hash__
 
     def _operand(self, other: Any) -> Any:
+        if type(other) is int:
+            return other
         if isinstance(other, SymFloat):
             return other if other.env is self.env else NotImplemented
         if isinstance(other, (int, np.integer)):
@@ -383,11 +385,11 @@ def round_up_to_power(number: int, base: int) -> int:
 
 
 def minimum(*numbers: N) -> N:
-    return functools.reduce(_smaller, numbers)
+    return functools.reduce(_smaller, dict.fromkeys(numbers))
 
 
 def maximum(*numbers: N) -> N:
-    return functools.reduce(_larger, numbers)
+    return functools.reduce(_larger, dict.fromkeys(numbers))
 
 
 def select(flag: int, a: int, b: int) -> int:

@@ -11,7 +11,7 @@ from ..ir.layout import Shape, broadcast_strides, round_up
 from ..ir.memory import CACHE_LINE
 from ..ir.node import Argument, Node, Scalar, walk_variables
 from ..ir.plan import Buffer, Expression, Formula, MemRef, Step, Term, Workspace
-from ..ir.symbolic import is_static, maximum
+from ..ir.symbolic import is_static
 from ..primitives.assemble import Place, is_assembly
 from ..primitives.sizes import FromSizes
 from ..primitives.views import base_and_offset, base_of
@@ -57,11 +57,11 @@ class Buffers:
         ranges = list(live_ranges.values())
         if is_static((ranges, fixed, workspace.size)):
             offsets, self._workspace_bytes = place(ranges, fixed, workspace.size), workspace.size
+            ends = (offset + round_up(live.size, CACHE_LINE) for offset, live in zip(offsets, ranges))
+            self.arena_bytes = max([workspace.size, *ends]) - workspace.size
         else:  # Whether an array fits a gap in the workspace would change with the size.
-            offsets, self._workspace_bytes = place_symbolic(ranges), 0
+            (offsets, self.arena_bytes), self._workspace_bytes = place_symbolic(ranges), 0
         self._offsets = dict(zip(live_ranges, offsets))
-        ends = (offset + round_up(node.nbytes, CACHE_LINE) for node, offset in self._offsets.items())
-        self.arena_bytes = maximum(self._workspace_bytes, *ends) - self._workspace_bytes
 
     def holds(self, node: Node) -> bool:
         return any(node in nodes for nodes in (self._offsets, self._results, self._wholes, self._scratch))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +11,7 @@ import numpy as np
 
 from ..ir.layout import round_up
 from ..ir.memory import CACHE_LINE
+from ..ir.node import Host
 from ..ir.symbolic import hint, less, maximum
 
 # An odd number of lines, after each array of a megabyte or more.
@@ -59,8 +62,8 @@ def place(
     return offsets
 
 
-def place_symbolic(ranges: Sequence[LiveRange]) -> list[int]:
-    """`place`, as formulas that hold at every size.
+def place_symbolic(ranges: Sequence[LiveRange]) -> tuple[list[int], int]:
+    """`place`, as formulas that hold at every size. It also gives where the block ends.
 
     The arrays keep the order in memory that they get at the hints. Each starts after those that lie just
     below it while it lives, and stays centred on a larger one if it is so at the hints.
@@ -70,14 +73,24 @@ def place_symbolic(ranges: Sequence[LiveRange]) -> list[int]:
     offsets = [0] * len(ranges)
     highest = np.full(max((live.last for live in ranges), default=0) + 1, -1)  # So far, at each step.
     centres: dict[int, int] = {}
+    under = [0] * len(ranges)  # A bit for each array that lies below it at every size.
+
+    def ends(numbers: Host) -> tuple[list[int], int]:
+        """Of those that lie below none of the others, and the bits of all that are then covered."""
+        arrays = set(numbers.tolist()) - {-1}
+        covered = functools.reduce(operator.or_, (under[n] for n in arrays), 0)
+        tops = [n for n in arrays if not covered >> n & 1]
+        return [offsets[n] + sizes[n] for n in tops], covered | sum(1 << n for n in tops)
+
     for number in sorted(range(len(ranges)), key=hinted.__getitem__):
         steps, half = slice(ranges[number].first, ranges[number].last + 1), _half(sizes[number])
-        bounds = [offsets[below] + sizes[below] for below in set(highest[steps].tolist()) - {-1}]
+        bounds, under[number] = ends(highest[steps])
+        bounds = bounds or [0]
         if (centre := hinted[number] + hint(half)) in centres:
             bounds.append(centres[centre] - half)
-        offsets[number], highest[steps] = maximum(0, *bounds), number
+        offsets[number], highest[steps] = maximum(*bounds), number
         centres.setdefault(centre, offsets[number] + half)
-    return offsets
+    return offsets, maximum(0, *ends(highest)[0])
 
 
 def _half(size: int) -> int:
