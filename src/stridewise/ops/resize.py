@@ -18,7 +18,7 @@ from ..ir.symbolic import is_number
 from ..primitives import interpolation
 from ..primitives.gather import Sample
 from ..primitives.resample import Resample
-from ..primitives.taps import Taps
+from ..primitives.taps import Taps, repeating_taps
 from .checks import check_fits_memory
 from .pooling import adaptive_avg_pool
 from .windows import Sizes, per_axis, sizes, spatial_shape, whole_number
@@ -96,6 +96,8 @@ def _taps(mode: str, length: int, outputs: int, step: float, aligns: bool, antia
         step = (length - 1) / (outputs - 1) if outputs > 1 else 0
     if length == outputs and (step == 1 or antialias or mode in ("nearest", "linear")):
         return None
+    if mode.startswith("nearest") and step in (1 / 2, 1 / 4, 1 / 8) and outputs * step == length:
+        return repeating_taps(length, int(1 / step))
     rule = getattr(interpolation, "antialiased" if antialias else mode.removesuffix("-exact"))
     detail = mode == "cubic" if antialias else {"nearest": 0.0, "nearest-exact": 0.5}.get(mode, aligns)
     return Taps(length, outputs, rule, (length, outputs, step, detail))

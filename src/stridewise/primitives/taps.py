@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ir.node import Host
-from ..ir.symbolic import deferred, specialised
+from ..ir.symbolic import deferred, maximum, minimum, specialised
 from .geometry import Window
 
 
@@ -33,6 +33,18 @@ class Table(NamedTuple):
 Entries = tuple[Any, Any, Any]
 
 
+class Sliding(NamedTuple):
+    """Taps that need no table: each window of neighbours serves `repeats` outputs, with weights of 1."""
+
+    window: Window
+    repeats: int
+
+    def counts(self) -> tuple[int, int, int]:
+        w, most = self.window, minimum(self.window.size, self.window.length)
+        at_ends = w.size - w.before, w.length + w.before - (w.outputs - 1) * w.stride
+        return w.outputs * self.repeats * most, most, maximum(0, minimum(most, *at_ends))
+
+
 class Taps(NamedTuple):
     """Holds the rule, not the table, so that shapes are checked before anything large is made."""
 
@@ -46,18 +58,29 @@ class Taps(NamedTuple):
         return _table(specialised(self))
 
     @property
+    def sliding(self) -> Sliding | None:
+        if self.rule is repeated:
+            return Sliding(Window(self.length, 1), self.arguments[1])
+        is_window = self.rule is _under_windows and self.arguments[0].dilation == 1
+        return Sliding(self.arguments[0], 1) if is_window else None
+
+    @property
+    def _counts(self) -> tuple[int, int, int]:
+        return sliding.counts() if (sliding := self.sliding) else _counts(self)
+
+    @property
     def total(self) -> int:
-        """The taps of all outputs."""
-        return _counts(self)[0]
+        """A bound on the taps of all outputs."""
+        return self._counts[0]
 
     @property
     def most(self) -> int:
-        """The most taps that an output has."""
-        return _counts(self)[1]
+        """A bound on the taps of one output."""
+        return self._counts[1]
 
     @property
     def fewest(self) -> int:
-        return _counts(self)[2]
+        return self._counts[2]
 
     @property
     def transposed(self) -> Taps:
@@ -136,6 +159,15 @@ def _under_windows(w: Window) -> Entries:
     first, _ = w.taps_between(0, w.length)  # A window may be far longer than its axis.
     taps = first[:, None] + np.arange(min(w.size, w.length))
     return rows(w.outputs), rows(w.outputs) * w.stride + taps * w.dilation - w.before, taps < w.size
+
+
+def repeating_taps(length: int, repeats: int) -> Taps:
+    return Taps(length, length * repeats, repeated, (length, repeats))
+
+
+def repeated(length: int, repeats: int) -> Entries:
+    """The rule of `numpy.repeat`, which is what resizing to the nearest element by a whole factor comes to."""
+    return rows(length * repeats), rows(length * repeats) // repeats, 1.0
 
 
 def adaptive_taps(length: int, outputs: int) -> Taps:

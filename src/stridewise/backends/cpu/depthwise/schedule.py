@@ -206,8 +206,10 @@ class Depthwise(DepthwiseAlgorithm):
 
     def launch(self, step: Step, prologue: Expression) -> Launch:
         blocks, (w,) = self.blocks(), step.weights
-        splits, vector_blocks = self.images * blocks.number, self.vectors
-        if not self.schedule.is_packed:
+        splits = self.images * blocks.number
+        if self.schedule.is_packed:  # One vector to a task, or several if a plane is too little work.
+            vector_blocks = ceil_div(self.vectors, ceil_div(LEAST_WORK, self.pixels * self.pixel_work))
+        else:
             work = self.images * self.pixels * self.pixel_work * self.vectors
             worthwhile = work // (splits * LEAST_WORK)
             vector_blocks = maximum(1, minimum(ceil_div(MANY_TASKS, splits), worthwhile, self.vectors // 4))

@@ -25,6 +25,8 @@ from .schedule import LEAST_WORK, DepthwiseAlgorithm, schedule_for
 
 # A split's weights are cleared, and later summed. With this many outputs to a split that cost is small.
 _LEAST_TERMS = 128
+# Every tile must be full, so a short row takes a narrower one. Each width is a kernel and a class of sizes.
+_TILES = SUMS_IN_FLIGHT, SUMS_IN_FLIGHT - 1, 4, 2
 
 
 class DepthwiseWeightGradient(DepthwiseAlgorithm):
@@ -53,7 +55,7 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
     (dy, x), (outputs, inputs, *window) = node.inputs, node.shape
     axes = tuple(map(DepthwiseAxis.of, conv.windows))
     shortest = axes[-1].outputs // axes[-1].spacing
-    tile = next((n for n in (SUMS_IN_FLIGHT, 4, 2) if n <= shortest), 1)  # Every tile must be full.
+    tile = next((n for n in _TILES if n <= shortest), 1)
     s = schedule_for(dy, axes[-1], (inputs, outputs // conv.groups), tile)
     algorithm = DepthwiseWeightGradient(*standing_for(node), axes, s, *dy.shape[:2])
     if packed := algorithm.with_packing(True, x, dy):

@@ -20,14 +20,38 @@ from ...shared.access import Fused, Tensor
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
 from ..launch import Tasks
-from ..loops import Prefetcher, runs, table_row, vector_loop
+from ..loops import Prefetcher, Span, runs, table_row, vector_loop
 
 
 class TapAxis(NamedTuple):
     starts: Any
     sources: Any
     weights: Any
-    most: Int  # Taps to an output. They are unrolled if it is fixed.
+    most: Int  # Taps to an output. They are unrolled if it is fixed, and the tables end in spare entries.
+
+    def entries(self, output: Value) -> Span:
+        return (self.starts + output).load(), (self.starts + output + 1).load()
+
+    def tap(self, entry: Value) -> tuple[Value, Value | None]:
+        """Its source and its weight."""
+        return (self.sources + entry).load(), (self.weights + entry).load()
+
+
+class SlidingAxis(NamedTuple):
+    """In place of a table, for windows of neighbouring elements. An entry is its own source."""
+
+    length: Int
+    most: Int  # The window's size.
+    stride: Int
+    before: Int
+    repeats: Int
+
+    def entries(self, output: Value) -> Span:
+        origin = output // self.repeats * self.stride - self.before
+        return at_least(origin, 0), at_most(origin + self.most, self.length)
+
+    def tap(self, entry: Value) -> tuple[Value, Value | None]:
+        return entry, None
 
 
 class Terms(NamedTuple):
@@ -49,7 +73,7 @@ class ResampleArguments(NamedTuple):
     indices: Tensor | None
     argmax: Tensor | None  # Like x. For unpooling: a tap counts only for the output at that position.
     extents: tuple[Int, ...]  # The outer axes, and the pieces of a line.
-    axes: tuple[TapAxis | None, ...]
+    axes: tuple[TapAxis | SlidingAxis | None, ...]
     position_steps: tuple[Int, ...]  # How far along a plane each outer axis moves.
     elements: Int  # In a plane.
     piece: Int  # Elements in a piece of a line that is not resampled.
@@ -90,16 +114,11 @@ class _Line:
         kept = [0 if axis else i for axis, i in zip(a.axes, index)]
         self.corner = _Tap(a.x.moved(*kept), None, self._position(kept), a.argmax and a.argmax.moved(*kept))
         self.position = self._position(index)
-        self.tapped: list[tuple[int, TapAxis, Value, Value]] = [
-            (n, axis, (axis.starts + index[n]).load(), (axis.starts + index[n] + 1).load())
-            for n, axis in enumerate(a.axes)
-            if axis
-        ]
-        self.unrolled: list[tuple[Value, Value, Value]] = []
+        self.tapped = [(n, axis, *axis.entries(index[n])) for n, axis in enumerate(a.axes) if axis]
+        self.unrolled: list[tuple[Value, Value, Value | None]] = []
         if self.tapped and isinstance(most := self.tapped[-1][1].most, Fixed):
-            _, axis, first, end = self.tapped[-1]  # Its table has spare entries at the end.
-            taps = (first + tap for tap in range(most))
-            self.unrolled = [(t < end, (axis.sources + t).load(), (axis.weights + t).load()) for t in taps]
+            _, axis, first, end = self.tapped[-1]
+            self.unrolled = [(first + tap < end, *axis.tap(first + tap)) for tap in range(most)]
 
     def _position(self, index: Sequence[Int]) -> Value:
         return self.k.convert(sum(i * step for i, step in zip(index, self.a.position_steps)))
@@ -163,7 +182,7 @@ class _Line:
     def _last_line(self) -> Tensor:
         x = self.corner.x.operands[0]
         for number, axis, _, end in self.tapped:
-            x = x.moved(*[0] * number, (axis.sources + at_least(end - 1, 0)).load())
+            x = x.moved(*[0] * number, axis.tap(at_least(end - 1, 0))[0])
         return x
 
     def _store(
@@ -184,11 +203,12 @@ class _Line:
                 return
             number, axis, first, end = self.tapped[depth]
 
-            def descend(source: Value, weight: Value) -> None:
+            def descend(source: Value, weight: Value | None) -> None:
                 x = tap.x.moved(*[0] * number, source)
                 position = tap.position + source * self.a.position_steps[number]
                 argmax = tap.argmax and tap.argmax.moved(*[0] * number, source)
-                weight = weight if tap.weight is None else weight * tap.weight
+                if tap.weight is not None:
+                    weight = tap.weight if weight is None else weight * tap.weight
                 each_tap(visit, _Tap(x, weight, position, argmax), depth + 1)
 
             if self.unrolled and depth + 1 == len(self.tapped):
@@ -197,7 +217,7 @@ class _Line:
                         descend(source, weight)
             else:
                 with self.k.loop(first, end) as entry:
-                    descend((axis.sources + entry).load(), (axis.weights + entry).load())
+                    descend(*axis.tap(entry))
 
         return self._combined(each_tap, width)
 

@@ -13,20 +13,30 @@ from ....ir.node import Host
 from ....ir.symbolic import deferred
 from ....primitives.taps import Taps
 from ...shared.arguments import Fixed
-from .kernel import TapAxis, Terms
+from .kernel import SlidingAxis, TapAxis, Terms
 
 # Elements in a piece of a line, which leaves room in L1 for the lines that it is made of.
 PIECE = 2048
 _MOST_UNROLLED, _MOST_UNROLLED_TERMS = 4, 10
 
 
+def tap_axis(taps: Taps, dtype: DType) -> TapAxis | SlidingAxis:
+    if not taps.sliding:
+        return _listed(taps, dtype)
+    w, repeats = taps.sliding
+    return SlidingAxis(w.length, _unrolled(w.size), w.stride, w.before, Fixed(1) if repeats == 1 else repeats)
+
+
+def _unrolled(taps: int) -> int:
+    return Fixed(taps) if taps <= _MOST_UNROLLED else taps
+
+
 @deferred
 @functools.lru_cache(maxsize=32)
-def tap_axis(taps: Taps, dtype: DType) -> TapAxis:
-    table, most = taps.table, taps.most
+def _listed(taps: Taps, dtype: DType) -> TapAxis:
+    table = taps.table
     sources, weights = (np.append(column, [0] * _MOST_UNROLLED) for column in (table.sources, table.weights))
-    bound = Fixed(most) if most <= _MOST_UNROLLED else most
-    return TapAxis(table.starts, sources, weights.astype(dtype), bound)
+    return TapAxis(table.starts, sources, weights.astype(dtype), _unrolled(taps.most))
 
 
 @deferred
