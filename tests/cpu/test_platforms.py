@@ -59,7 +59,7 @@ def assert_no_helpers(monkeypatch, triple, name, fn, *arguments):
     skip_unless_it_assembles(triple)
     requests = {}
     monkeypatch.setattr(isa, "current", lambda: ISAS[name])
-    monkeypatch.setattr(jit, "functions", lambda some: [requests.setdefault(r[:2], r) and 0 for r in some])
+    monkeypatch.setattr(jit, "names", lambda some: [requests.setdefault(r[:2], r) and r.name for r in some])
     monkeypatch.setattr(executable, "_entry", lambda holds_gil: None)
     loss = sw.value_and_grad(lambda arrays: sum((y * y).sum() for y in fn(*arrays)))
     sw.compile(loss).explain(arguments)

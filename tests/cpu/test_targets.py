@@ -39,7 +39,7 @@ def test_kernels_use_the_targets_vectors_and_call_no_helper(rng, monkeypatch, ta
     programs = {}
     monkeypatch.setattr(isa, "current", lambda: target)
     monkeypatch.setattr(
-        jit, "functions", lambda requests: [programs.setdefault(r[:2], r.trace()) and 0 for r in requests]
+        jit, "names", lambda requests: [programs.setdefault(r[:2], r.trace()) and r.name for r in requests]
     )
     monkeypatch.setattr("stridewise.backends.cpu.runtime.executable._entry", lambda holds_gil: None)
     shapes = (2, 3, 20, 20), (24, 3, 3, 3), (24, 4, 3, 3)

@@ -166,7 +166,7 @@ def repeating_taps(length: int, repeats: int) -> Taps:
 
 
 def repeated(length: int, repeats: int) -> Entries:
-    """The rule of `numpy.repeat`, which is what resizing to the nearest element by a whole factor comes to."""
+    """The rule of `numpy.repeat`, which is resizing to the nearest element by a whole factor."""
     return rows(length * repeats), rows(length * repeats) // repeats, 1.0
 
 

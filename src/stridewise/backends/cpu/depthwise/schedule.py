@@ -11,7 +11,7 @@ from ....ir.dtypes import name_of
 from ....ir.layout import Strides, ceil_div, channels_last
 from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, MemRef, Step, is_light
-from ....ir.symbolic import is_static, less, maximum, minimum, select
+from ....ir.symbolic import is_static, less, maximum, minimum, select, specialised
 from ....primitives.elementwise import in_order
 from ....primitives.views import reshape, transpose
 from ...shared.access import Tensor
@@ -224,7 +224,7 @@ def schedule_for(
     y: Node, axis: DepthwiseAxis, group: tuple[int, int], most: int = SUMS_IN_FLIGHT
 ) -> DepthwiseSchedule:
     """`group` is a group's inputs and outputs, and `most` bounds the outputs of a tile."""
-    lanes, (inputs, outputs), input_dilation = lanes_for(y.dtype), group, axis.input_dilation
+    lanes, (inputs, outputs), input_dilation = lanes_for(y.dtype), specialised(group), axis.input_dilation
     # Beside the tile, registers hold a chunk's weights, the column, and the column permuted.
     spare = min(isa.current().registers - SUMS_IN_FLIGHT - 1 - (inputs * outputs > 1), 16)
     chunk = ceil_div(axis.size, ceil_div(axis.size, spare))

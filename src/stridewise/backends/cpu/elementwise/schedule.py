@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ....ir.layout import ceil_div, merge_inner_axes, order_of
 from ....ir.plan import MemRef, Step
-from ....ir.symbolic import is_static, maximum
+from ....ir.symbolic import hint, is_static, maximum
 from ...shared.arguments import Fixed
 from ...shared.steps import Run, crossing_run, extent, stride_along
 from ..algorithm import TASK_ELEMENTS, bind, lanes_for_formulas
@@ -32,7 +32,8 @@ def launch_elementwise(step: Step) -> Launch:
         if members <= _MOST_INTERLEAVED and all(pair == (members, 1) for pair in steps):
             return _launch_interleaving(step, runs, lanes)
         runs[-2:] = runs[-1], runs[-2]  # Strided lanes that are all used beat a vector that is mostly masked.
-    elif (across := crossing_run(y.operands, runs, lanes)) and members >= lanes:
+    # The general kernel is right for any length, so only a long one needs a guard.
+    elif (across := crossing_run(y.operands, runs, lanes)) and hint(members) >= lanes and members >= lanes:
         outer = [run for run in runs[:-1] if run != across]
         return _launch_transposing(step, [*outer, across, runs[-1]], lanes)
     runs = [()] * (2 - len(runs)) + runs  # One kernel serves one and two axes.

@@ -28,7 +28,16 @@ from ..launch import Launch
 from ..loops import Grid, Partition, Prefetcher
 from ..pad.schedule import padded, padded_windows
 from .kernel import Addressing, GemmArguments, GemmSchedule, RegisterTile, WindowAxis, gemm
-from .tiling import L2_BYTES, PREFETCHED_BYTES, Blocks, choose_tile, cut_blocks, panel_widths, unroll_for
+from .tiling import (
+    L2_BYTES,
+    PREFETCHED_BYTES,
+    Blocks,
+    choose_tile,
+    cut_blocks,
+    matmul_tile,
+    panel_widths,
+    unroll_for,
+)
 
 # With fewer channels than this, finding each tap's rows costs more than padding the input first.
 _FEW_CHANNELS = 16
@@ -174,15 +183,15 @@ def prefetch_rate(schedule: GemmSchedule, itemsize: int, tiles: int) -> int:
     return minimum(CACHE_LINE, ceil_div(min(schedule.unroll, 2) * schedule.tile.columns * itemsize, tiles))
 
 
-def pack(w: Node, stack: int, tile: RegisterTile) -> Node:
+def pack(w: Node, stack: int, tile: RegisterTile, least: int = 1) -> Node:
     """From (*stack, column, *depth) to (*stack, panel, depth, column of the panel), ending in zeros.
 
-    A symbolic number of columns gets room for two panels, since an axis of 1 would need a plan of its own.
+    There is room for at least `least` panels.
     """
     columns, depth = w.shape[stack], w.shape[stack + 1 :]
 
     def in_panels(w: Node) -> Node:
-        panels = maximum(ceil_div(w.shape[stack], tile.columns), 1 if is_static(columns) else 2)
+        panels = maximum(ceil_div(w.shape[stack], tile.columns), least)
         w = padded(w, {stack: (0, panels * tile.columns - w.shape[stack])})
         w = reshape(w, (*w.shape[:stack], panels, tile.columns, *depth))
         return transpose(w, (*range(stack + 1), *range(stack + 2, w.ndim), stack + 1))
@@ -207,9 +216,9 @@ def _pads_cheaply(x: Node, windows: Windows) -> bool:
 def lower_matmul(node: Node) -> Node:
     a, b = node.inputs
     *stack, depth, columns = b.shape
-    tile = choose_tile(columns, lanes_for(node.dtype))
+    tile = matmul_tile(columns, lanes_for(node.dtype))
     w = reshape(transpose(b, (*range(len(stack)), b.ndim - 1, b.ndim - 2)), (*stack, 1, columns, depth))
-    w = pack(w, len(stack) + 1, tile)
+    w = pack(w, len(stack) + 1, tile, 1 if is_static(columns) else 2)  # An axis of 1 would need a guard.
     # Rows are read value by value, so any strides do. But a cache line for each is too slow to repeat.
     a = broadcast(a if a.strides[-1] == 1 or w.shape[-3] == 1 else in_order(a), (*node.shape[:-1], depth))
     return apply(Gemm(*standing_for(node), tile), a, broadcast(w, (*node.shape[:-2], *w.shape[-4:])))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ....ir.layout import ceil_div, round_up
 from ....ir.memory import CACHE_LINE
-from ....ir.symbolic import is_static, less, maximum, minimum, select
+from ....ir.symbolic import deferred, is_static, less, maximum, minimum, select, specialised
 from ...shared.summation import MOST_TERMS
 from .. import isa
 from ..algorithm import MANY_TASKS
@@ -44,11 +44,20 @@ def step_cost(rows: int, vectors: int) -> float:
 def choose_tile(columns: int, lanes: int) -> RegisterTile:
     """The tile that spends the fewest cycles on a row of that many columns.
 
-    A symbol takes a narrow one, since each width of its last panel is compiled.
+    A symbol gets the same, under a guard: a convolution's tile decides where its partial sums are cut.
     """
-    if not is_static(columns):
-        return tiles_for((2 if columns <= 32 * lanes else 3) * lanes, lanes)[-1]
+    return specialised(_cheapest_tile(columns, lanes))
 
+
+def matmul_tile(columns: int, lanes: int) -> RegisterTile:
+    """Any tile gives the same bits. A symbol takes a narrow one: each width of its last panel is compiled."""
+    if is_static(columns):
+        return choose_tile(columns, lanes)
+    return tiles_for((2 if columns <= 32 * lanes else 3) * lanes, lanes)[-1]
+
+
+@deferred
+def _cheapest_tile(columns: int, lanes: int) -> RegisterTile:
     def cost(tile: RegisterTile) -> float:
         full, tail = divmod(ceil_div(columns, lanes), tile.vectors)
         tail_cost = step_cost(tile.rows, tail) + 2 if tail else 0  # A tail also doubles the code.
