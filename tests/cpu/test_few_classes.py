@@ -70,7 +70,9 @@ def test_fused_sums_keep_their_bits_when_the_channels_vary(rng):
         return sw.conv(x, w).mean((2, 3))
 
     (x,) = images(rng, 16, (2, 30, 31))
-    assert_one_plan_serves(pooled, [(x, normal(rng, (n, 16, 1, 1))) for n in (24, 72, 120)])
+    compiled = sw.compile(pooled)
+    for w in (normal(rng, (n, 16, 1, 1)) for n in (16, 24, 72, 120)):
+        np.testing.assert_array_equal(compiled(x, w), sw.compile(pooled)(x, w))
 
 
 def test_a_weight_gradient_whose_pixels_are_halved(rng, monkeypatch):

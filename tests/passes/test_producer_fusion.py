@@ -5,7 +5,7 @@ import pytest
 from common import assert_matches_reference, normal, pick, steps
 
 import stridewise as sw
-from stridewise.backends.cpu import backend
+from stridewise.backends.cpu import lowering
 from stridewise.backends.cpu.backend import CpuBackend
 from stridewise.backends.cpu.gemm.schedule import ConvGemm
 from stridewise.backends.cpu.launch import Launch
@@ -141,5 +141,5 @@ def test_the_kernels_of_a_chain_run_in_order_on_each_task(monkeypatch):
         *producers, last = (Launch(append_digit, i, step.epilogue.results[0], 5, 8) for i in (1, 2, 3, 4))
         return last._replace(producers=tuple(producers))
 
-    monkeypatch.setattr(backend, "_launch", launch)
+    monkeypatch.setattr(lowering, "_launch", launch)
     assert sw.compile(lambda x: x + 1)(np.arange(5)).tolist() == [1234, 11234, 21234, 31234, 41234]

@@ -167,9 +167,8 @@ def _fused_stage(x: Node, reduce: Reduce) -> Node | None:
         source = max(source.inputs, key=lambda node: (node.size, node.depth))
     if not (isinstance(main := source.primitive, CpuAlgorithm) and source.shape == x.shape):
         return None
-    splits = main.reduction_splits(source)
-    if not splits or (
-        has_batch and (x.shape[-1] < _LEAST_FUSED_WIDTH or math.prod(x.shape[2:]) < _LEAST_FUSED_PIXELS)
-    ):
+    if not (splits := main.reduction_splits(source)):
+        return None
+    if has_batch and (x.shape[-1] < _LEAST_FUSED_WIDTH or math.prod(x.shape[2:]) < _LEAST_FUSED_PIXELS):
         return None
     return _stage(x, pixels, splits, main)
