@@ -37,7 +37,7 @@ from .primitives.gather import Gather
 from .primitives.interpolation import cubic_filter
 from .primitives.resample import Resample
 from .primitives.sizes import FromSizes, counting, listed
-from .primitives.taps import Taps
+from .primitives.taps import Taps, repeated
 from .primitives.views import Reshape, base_of
 from .runtime import profiling
 from .runtime.encoding import decode, encode
@@ -61,8 +61,8 @@ __all__ = [  # noqa: RUF022
     "sizes_in", "is_listed", "from_sizes", "arange", "broadcast_shapes", "shape_of", "deferred",
     "specialised",
     # Operations that have no public form
-    "elementwise", "take_along_axis", "resample", "cubic_filter", "checked_window", "SIMPLE_POWERS",
-    "recurrence", "Cell", "Gru", "Lstm",
+    "elementwise", "take_along_axis", "resample", "repeated", "cubic_filter", "checked_window",
+    "SIMPLE_POWERS", "recurrence", "Cell", "Gru", "Lstm",
     # Running
     "compile_pure", "compile_into", "TorchPlan", "PlanCache", "SizeClasses", "Spec", "forks_postponed",
     # Profiles and reports

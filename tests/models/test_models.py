@@ -204,3 +204,19 @@ def test_an_image_is_not_an_input(resnet):
 def test_bad_arguments_to_load(arguments, message):
     with pytest.raises(ValueError, match=message):
         models.load(weights="random", **arguments)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenetv2_100", "efficientnet_b0"])
+def test_apply_pins_no_size_of_the_images(name):
+    model, seen = models.load(name, "random"), []
+
+    def traced(images):
+        logits, _ = model.apply(model.params, model.state, images, train=True)
+        seen.append([type(n) is not int and n.low < n.high for n in images.node.shape])
+        raise LookupError(logits.ndim)  # Nothing need be planned.
+
+    compiled = sw.compile(traced)
+    for shape in (2, 3, 64, 72), (3, 3, 80, 88):
+        with pytest.raises(LookupError, match="2"):
+            compiled(np.zeros(shape, np.float32))
+    assert seen[1] == [True, False, True, True]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import stridewise as sw
-from stridewise.frontend import Array
+from stridewise.frontend import Array, shape_of
 from stridewise.models._layers import Layers
 
 Activation = Callable[[Array], Array]
@@ -77,8 +77,8 @@ def stack(
 
 
 def inverted_residual(net: Layers, x: Array, block: Stage, act: Activation, gated: bool) -> Array:
-    inner = x.shape[1] * block.expansion
-    residual = block.stride == 1 and x.shape[1] == block.channels
+    inner = shape_of(x)[1] * block.expansion
+    residual = block.stride == 1 and shape_of(x)[1] == block.channels
     if block.expansion == 1:  # With no expanding layer, the others take its names.
         y = x
         filter_norm, project, project_norm = "bn1", "conv_pw", "bn2"
@@ -88,7 +88,7 @@ def inverted_residual(net: Layers, x: Array, block: Stage, act: Activation, gate
     y = net.conv("conv_dw", y, inner, block.window, stride=block.stride, groups=inner)
     y = act(net.norm(filter_norm, y))
     if gated:
-        y = squeeze_excite(net.under("se"), y, x.shape[1] // 4, act)
+        y = squeeze_excite(net.under("se"), y, shape_of(x)[1] // 4, act)
     y = net.norm(project_norm, net.conv(project, y, block.channels), residual=residual)
     return y + x if residual else y
 
@@ -98,5 +98,5 @@ def squeeze_excite(net: Layers, x: Array, squeezed: int, act: Activation) -> Arr
     gate = x.mean(axis=(2, 3), keepdims=True)
     gate = act(net.conv("conv_reduce", gate, squeezed, initial_bias=0.0))
     # Fresh gates start mostly open: half-closed ones in a row would starve the signal.
-    gate = net.conv("conv_expand", gate, x.shape[1], initial_bias=1.5)
+    gate = net.conv("conv_expand", gate, shape_of(x)[1], initial_bias=1.5)
     return x * sw.sigmoid(gate)

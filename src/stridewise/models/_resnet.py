@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import stridewise as sw
-from stridewise.frontend import Array
+from stridewise.frontend import Array, shape_of
 from stridewise.models._layers import Layers
 
 Block = Callable[[Layers, Array, int, int], Array]
@@ -50,6 +50,6 @@ def bottleneck(net: Layers, x: Array, width: int, stride: int, groups: int = 1, 
 
 def shortcut(net: Layers, x: Array, channels: int, stride: int) -> Array:
     """A block's input, projected if the block changes its shape."""
-    if stride == 1 and x.shape[1] == channels:
+    if stride == 1 and shape_of(x)[1] == channels:
         return x
     return net.norm("downsample.1", net.conv("downsample.0", x, channels, stride=stride))

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from stridewise.frontend import cubic_filter, deferred
+from stridewise.frontend import cubic_filter, deferred, repeated
 
 Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
@@ -20,6 +20,7 @@ Coordinates: TypeAlias = Literal[
     "tf_crop_and_resize",
 ]
 
+_REPEATING = ("asymmetric", "floor"), ("asymmetric", None), ("half_pixel", "round_prefer_floor")
 _TIE = 1e-6  # A position this near the middle of two elements is there, but for rounding.
 
 
@@ -73,6 +74,13 @@ class Filter:
 
     def radius(self, axis: Axis) -> int:
         return math.ceil((1 if self.mode == "linear" else 2) / self.stretch(axis))
+
+    def rule(self, axis: Axis) -> tuple[Any, tuple[Any, ...]]:
+        """A function that gives the taps, and its arguments. Repeating each element needs no table."""
+        is_even = self.mode == "nearest" and (self.coordinates, self.rounding) in _REPEATING
+        if is_even and axis.scale in (2, 4, 8) and axis.outputs == axis.length * int(axis.scale):
+            return repeated, (axis.length, int(axis.scale))
+        return self.taps, (axis,)
 
     def taps(self, axis: Axis) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each output: its number, the indices that it reads and their weights."""

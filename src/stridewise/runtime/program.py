@@ -119,7 +119,8 @@ class NativeProgram(Program):
         before, folded = backend.kernel_counts(), iter(fold([x for x in self.constants if type(x) is Node]))
         constants = [next(folded) if isinstance(x, Node) else x for x in self.constants]
         self._executable = backend.load(self.linked, constants)
-        profiling.record_compile(started, 0, before, backend.kernel_counts())
+        if (after := backend.kernel_counts()) != before:
+            profiling.record_compile(started, 0, before, after)
         return self._executable
 
     @property

@@ -37,7 +37,7 @@ def _resized(x: Array, axes: dict[int, Axis], how: Filter) -> Array:
         return x
     for axis in axes.values() if how.mode != "nearest" else ():
         check_size([axis.outputs, 2 * how.radius(axis)], np.dtype(np.float64), "its filter")
-    rules = {a: (axis.outputs, how.taps, (axis,)) for a, axis in axes.items()}
+    rules = {a: (axis.outputs, *how.rule(axis)) for a, axis in axes.items()}
     if is_float(x.dtype):
         return resample(x.astype(compute_dtype(x.dtype)), rules).astype(x.dtype)
     y, limits = resample(x.astype(np.float64), rules), np.iinfo(x.dtype)
