@@ -16,9 +16,8 @@ import pytest
 
 from stridewise.backends.cpu import isa
 from stridewise.backends.cpu.runtime import arenas
-from stridewise.runtime import recycling
+from stridewise.runtime import recycling, size_classes
 from stridewise.runtime.program import Program
-from stridewise.runtime import size_classes
 
 
 def pytest_addoption(parser):
