@@ -24,8 +24,8 @@ from .kernel import TOTALS_BYTES, ReduceArguments, ReduceSchedule, reduce_inner,
 # The most terms in one split, along the vectors and across them. Either way an accumulator adds up a few
 # hundred, which bounds the rounding error, and a long reduction becomes many tasks.
 _INNER_TERMS, _OUTER_TERMS = 8192, 256
-# The last stage takes this many partial results. Across the vectors that is 1024 bands to an accumulator.
-_MOST_PARTIALS = 8192
+# The last stage takes this many partial results. Across the vectors that is 256 bands to an accumulator.
+_MOST_PARTIALS = 2048
 # A sum of more pixels than this is split even if it is short, so that all layers have two stages at any size.
 _FEW_PIXELS = 15
 # Fusing a sum over the batch confines a task to one image, which must be this wide and have this many pixels.
