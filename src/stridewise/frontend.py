@@ -38,7 +38,7 @@ from .primitives.gather import Gather
 from .primitives.interpolation import cubic_filter
 from .primitives.resample import Resample
 from .primitives.sizes import FromSizes, counting, listed
-from .primitives.taps import Taps
+from .primitives.taps import Taps, repeated
 from .primitives.views import Reshape, base_of
 from .runtime import profiling
 from .runtime.encoding import decode, encode
@@ -62,8 +62,8 @@ __all__ = [  # noqa: RUF022
     "sizes_in", "is_listed", "from_sizes", "arange", "broadcast_shapes", "shape_of", "deferred",
     "specialised",
     # Operations that have no public form
-    "elementwise", "take_along_axis", "resample", "cubic_filter", "checked_window", "SIMPLE_POWERS",
-    "recurrence", "Cell", "Gru", "Lstm",
+    "elementwise", "take_along_axis", "resample", "repeated", "cubic_filter", "checked_window",
+    "SIMPLE_POWERS", "recurrence", "Cell", "Gru", "Lstm",
     # Running
     "compile_pure", "compile_into", "TorchPlan", "PlanCache", "SizeClasses", "Spec", "forks_postponed",
     "Size", "Explanation", "Budget", "BudgetError", "budget",
@@ -227,12 +227,12 @@ def compile_pure(
     return Compiled(fn, tune=False, reference=False, pure=Pure(varying, weights, name))
 
 
-def compile_into(fn: Callable[..., Sequence[Any]], arguments: Sequence[Host], results: Sequence[Host]) -> Run:
+def compile_into(fn: Callable[..., Sequence[Any]], arguments: Sequence[Spec], results: Sequence[Spec]) -> Run:
     """Compiles `fn` for buffers with these shapes, types and strides, which it then uses with no copy."""
     started = time.perf_counter()
     with tracing() as argument:
         nodes = [y.astype(result.dtype).node for y, result in zip(fn(*map(argument, arguments)), results)]
-    return native_program(nodes, list(map(Spec.of, results)), len(arguments), started).run
+    return native_program(nodes, results, len(arguments), started).run
 
 
 class TorchPlan(NamedTuple):
