@@ -29,13 +29,15 @@ from .ir.layout import Shape, broadcast_shapes, order_of
 from .ir.node import Argument, Array, Host, Spec, apply
 from .ir.symbolic import deferred, is_static, specialised
 from .ir.templates import fill, with_holes
+from .ops.dropout import uniform
 from .ops.recurrence import recurrence
 from .ops.windows import padding_pair, sizes, spatial_shape
 from .passes.fold_sizes import SMALL, elements_of, specialised_value
-from .primitives.cells import Cell, Gru, Lstm
+from .primitives.cells import ACTIVATIONS, Activation, Cell, Gru, Lstm, Rnn
 from .primitives.elementwise import Elementwise
-from .primitives.gather import Gather
+from .primitives.gather import Gather, Scatter
 from .primitives.interpolation import cubic_filter
+from .primitives.reduction import Kind
 from .primitives.resample import Resample
 from .primitives.sizes import FromSizes, counting, listed
 from .primitives.taps import Taps, repeated
@@ -63,7 +65,7 @@ __all__ = [  # noqa: RUF022
     "specialised",
     # Operations that have no public form
     "elementwise", "take_along_axis", "resample", "repeated", "cubic_filter", "checked_window",
-    "SIMPLE_POWERS", "recurrence", "Cell", "Gru", "Lstm",
+    "SIMPLE_POWERS", "recurrence", "Cell", "Gru", "Lstm", "uniform", "Rnn", "Activation", "ACTIVATIONS", "scatter_along_axis",
     # Running
     "compile_pure", "compile_into", "TorchPlan", "PlanCache", "SizeClasses", "Spec", "forks_postponed",
     "Size", "Explanation", "Budget", "BudgetError", "budget",
@@ -190,6 +192,11 @@ def elementwise(name: Literal["erf", "fmod"], x: Traced, *others: Traced) -> Arr
 def take_along_axis(x: Traced, indices: Traced, axis: int, what: str) -> Array:
     """`numpy.take_along_axis`. The error for an index out of range calls the indices `what`."""
     return x.apply(Gather(axis, x.shape[axis], what), indices.astype(np.int64))
+
+
+def scatter_along_axis(x: Traced, indices: Traced, axis: int, length: int, kind: Kind, what: str) -> Array:
+    """Its adjoint: reduces `x` into `length` places. Those that no index names hold the identity."""
+    return x.apply(Scatter(axis, length, what, kind=kind), indices.astype(np.int64))
 
 
 def resample(x: Traced, axes: Mapping[int, tuple[int, Callable[..., Any], tuple[Any, ...]]]) -> Array:

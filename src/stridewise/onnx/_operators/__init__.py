@@ -7,11 +7,18 @@ from stridewise.onnx._operators import (  # noqa: F401
     indexing,
     linear,
     normalization,
+    random,
     recurrent,
     reductions,
     resampling,
+    scattering,
+    selection,
+    sequences,
     shapes,
     sources,
+    spectra,
+    suppression,
+    trigonometry,
     windows,
 )
 from stridewise.onnx._operators.table import OPERATORS
