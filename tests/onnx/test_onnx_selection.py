@@ -174,3 +174,13 @@ def test_errors_name_their_cause(rng, call, message):
     proto = model(f"(float[1, n, 1] x) => (float[] y) {{ {call} }}", huge=[10**9], one=1, long=4000)
     with pytest.raises(ValueError, match=message):
         load(proto, size_limit=10**6).run(None, {"x": floats(rng, 1, 9000, 1)})
+
+
+def test_a_windowed_constant_has_no_bin_that_rounding_made_zero(rng):
+    """A speech model divides each bin's parts to find its phase, and silence is such a constant."""
+    window = np.float32(np.sin(np.pi * np.arange(20) / 20) ** 2)
+    proto = model("(float[n, 20, 1] x) => (float[] y) { y = STFT(x, step, window) }", step=5, window=window)
+    (y,) = load(proto).run(None, {"x": np.broadcast_to(floats(rng, 500, 1, 1), (500, 20, 1))})
+    exact = np.fft.rfft(window.astype(float))
+    assert y.dtype == np.float32
+    assert y[..., exact != 0, :].any(-1).all()

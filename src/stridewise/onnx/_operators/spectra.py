@@ -66,8 +66,10 @@ def stft(
     if step < 1 or not 0 < length <= x.shape[1]:
         raise ShapeError(f"it cannot cut {x.shape[1]} samples into frames of {length} at a step of {step}")
     frames = np.lib.stride_tricks.sliding_window_view(x, length, 1)[:, ::step]
-    reserve(frames.shape, frames.dtype, "its frames")
-    return _transformed(frames if window is None else frames * window, length, 2, 0, onesided)
+    reserve(frames.shape, np.result_type(frames, np.float64), "its frames")
+    # Rounded products can cancel to a bin of exactly 0, whose phase a vocoder would then compute as NaN.
+    frames = frames if window is None else frames * window.astype(np.float64)
+    return _transformed(frames, length, 2, 0, onesided)
 
 
 @operator("Det", on_host=True, widens=True)
