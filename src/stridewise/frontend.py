@@ -66,7 +66,7 @@ __all__ = [  # noqa: RUF022
     # Operations that have no public form
     "elementwise", "take_along_axis", "resample", "cubic_filter", "checked_window", "SIMPLE_POWERS",
     "uniform", "recurrence", "Cell", "Gru", "Lstm", "Rnn", "Activation", "ACTIVATIONS",
-    "scatter_along_axis", "sample",
+    "scatter_along_axis", "sample", "repeated",
     # Running
     "compile_pure", "compile_into", "TorchPlan", "PlanCache", "SizeClasses", "Spec", "forks_postponed",
     "Size", "Explanation", "Budget", "BudgetError", "budget",
