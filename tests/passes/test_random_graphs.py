@@ -3,8 +3,7 @@
 import graphs
 import numpy as np
 import pytest
-from common import OPERATIONS, assert_close, normal, pick
-from terms import allowed_error, term_sizes, unit
+from common import OPERATIONS, assert_agrees_with_reference, normal, pick
 
 import stridewise as sw
 
@@ -12,23 +11,7 @@ pytestmark = pytest.mark.kernels
 
 
 def assert_same(rng, fn, arguments, graph):
-    reference = sw.compile(fn, reference=True)
-
-    def nudged():
-        shakes = (1 + rng.uniform(-1, 1, x.shape) * unit(x.dtype) for x in arguments)
-        return reference(*((x * shake).astype(x.dtype) for x, shake in zip(arguments, shakes)))
-
-    results = zip(sw.compile(fn)(*arguments), reference(*arguments), term_sizes(fn, *arguments), strict=True)
-    for number, (got, want, sizes) in enumerate(results):
-        assert (got.dtype, got.shape, got.strides) == (want.dtype, want.shape, want.strides), str(graph)
-        if (abs(got - want) > allowed_error(sizes, got.dtype)).any():
-            # At a tie or a kink, the last bits move that element of the reference beyond its bound too.
-            moves = np.max([abs(nudged()[number] - want) for _ in range(20)], 0) / unit(got.dtype)
-            sizes = np.where(moves > 4 * sizes, 4 * moves, sizes)
-        try:
-            assert_close(got, want, sizes)
-        except AssertionError as error:
-            raise AssertionError(f"result {number} of\n{graph}\n{error}") from None
+    assert_agrees_with_reference(rng, sw.compile(fn)(*arguments), fn, arguments, graph)
 
 
 def check(rng, graph):

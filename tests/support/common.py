@@ -10,7 +10,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
-from terms import allowed_error, term_sizes
+from terms import allowed_error, term_sizes, unit
 
 import stridewise as sw
 
@@ -128,6 +128,28 @@ def assert_matches_reference(fn, *args, want=None):
     if want is not None:
         sw.tree_map(assert_close, got, want, sizes)
     return got
+
+
+def assert_agrees_with_reference(rng, results, fn, arguments, title):
+    """For the list of results of a random function, which may have ties and kinks."""
+    reference = sw.compile(fn, reference=True)
+
+    def nudged():
+        shakes = (1 + rng.uniform(-1, 1, x.shape) * unit(x.dtype) for x in arguments)
+        return reference(*((x * shake).astype(x.dtype) for x, shake in zip(arguments, shakes)))
+
+    results = zip(results, reference(*arguments), term_sizes(fn, *arguments), strict=True)
+    for number, (got, want, sizes) in enumerate(results):
+        place = f"result {number} of\n{title}"
+        assert (got.dtype, got.shape, got.strides) == (want.dtype, want.shape, want.strides), place
+        if (abs(got - want) > allowed_error(sizes, got.dtype)).any():
+            # At a tie or a kink, the last bits move that element of the reference beyond its bound too.
+            moves = np.max([abs(nudged()[number] - want) for _ in range(20)], 0) / unit(got.dtype)
+            sizes = np.where(moves > 4 * sizes, 4 * moves, sizes)
+        try:
+            assert_close(got, want, sizes)
+        except AssertionError as error:
+            raise AssertionError(f"{place}\n{error}") from None
 
 
 def steps(fn, *args):

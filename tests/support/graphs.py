@@ -20,10 +20,7 @@ class Graph:
         """`first` names a recipe that it must have."""
         self.rng, self.dtype = rng, dtype
         self.values, self._arguments, self._nodes, self._activations = [], [], [], []
-        rank = self.pick(1, 2, 2, 2, 3)
-        lengths = [self.pick(1, 2, 4, 6, *[(17, 40, 300), (9, 12, 19), (5,)][rank - 1]) for _ in range(rank)]
-        shape = self.pick(1, 2, 3), self.pick(1, 2, 3, 4, 8, 16, 20, 36), *lengths
-        self._activations.append(self._leaf(rng.standard_normal(shape), is_argument=True))
+        self._activations.append(self._leaf(rng.standard_normal(self._first_shape()), is_argument=True))
         self._at = int(rng.integers(min(size, 3)))
         for _ in range(100 * size):
             is_due = first and len(self._nodes) >= self._at
@@ -77,6 +74,14 @@ class Graph:
             return self.pick(*others)
         return self.weights(*(length if same or self.flag() else 1 for length in x.shape))
 
+    def _first_shape(self):
+        rank = self.pick(1, 2, 2, 2, 3)
+        lengths = [self.pick(1, 2, 4, 6, *[(17, 40, 300), (9, 12, 19), (5,)][rank - 1]) for _ in range(rank)]
+        return self.pick(1, 2, 3), self.pick(1, 2, 3, 4, 8, 16, 20, 36), *lengths
+
+    def _admit(self, function, operands, leaves):
+        """Raises ShapeError to refuse a node. The values from `leaves` on were made for it."""
+
     def _leaf(self, values, is_argument):
         self.values.append(laid_out(self.rng, values.astype(self.dtype), self.pick("first", "last", None)))
         self._arguments += [len(self.values) - 1] * is_argument
@@ -94,6 +99,7 @@ class Graph:
             y = sw.compile(function, reference=True)(*(self.values[operand] for operand in operands))
             if not (0 < y.size <= _MOST_ELEMENTS and y.ndim and y.dtype == self.dtype and abs(y).max() < 100):
                 raise sw.ShapeError
+            self._admit(function, operands, leaves)
         except sw.ShapeError:
             del self.values[leaves:]
             self._arguments = [number for number in self._arguments if number < leaves]
@@ -104,9 +110,9 @@ class Graph:
         return name
 
 
-def having(rng, recipe, size):
+def having(rng, recipe, size, kind=Graph):
     """A graph with that recipe in it. Not every first value suits every recipe."""
-    graphs = (Graph(rng, pick(rng, np.float32, np.float64), size, recipe) for _ in range(50))
+    graphs = (kind(rng, pick(rng, np.float32, np.float64), size, recipe) for _ in range(50))
     return next(graph for graph in graphs if not graph.lacks)
 
 
