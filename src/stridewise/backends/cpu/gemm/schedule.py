@@ -216,7 +216,8 @@ def lower_matmul(node: Node) -> Node:
 def lower_conv(node: Node, conv: Conv, im2col: bool = False) -> Node:
     """With `im2col`, each task packs its windows into scratch as the rows of a matrix."""
     x, w = node.inputs
-    tile = choose_tile(w.shape[0] // conv.groups, lanes_for(node.dtype))
+    # The tile decides the splits of fused sums, so a symbol must not get another than a plain int.
+    tile = choose_tile(int(w.shape[0] // conv.groups), lanes_for(node.dtype))
     algorithm = ConvGemm(*standing_for(node, channels_last(node.ndim)), tile, conv.groups)
     if all(window.size == 1 and window.padded == window.length for window in conv.windows):
         # A stride only picks pixels. Gathered first, they fill the cache's sets evenly and need no taps.

@@ -111,7 +111,8 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
 def _summed(x: Node, dy: Node, windows: Windows, groups: int, title: str) -> Node:
     """As (group, row, output)."""
     images, channels, *spatial = dy.shape
-    tile, lengths = choose_tile(channels // groups, lanes_for(x.dtype)), (images, *spatial)
+    # The tile decides the splits, and so the bits: a symbol must not get another than a plain int.
+    tile, lengths = choose_tile(int(channels // groups), lanes_for(x.dtype)), (images, *spatial)
     most = L2_BYTES // (tile.columns * x.dtype.itemsize)  # Pixels in a panel that L2 holds.
     split = tuple(_split_size(n, most // math.prod(lengths[i + 1 :])) for i, n in enumerate(lengths))
     counts = tuple(length // size for length, size in zip(lengths, split))
