@@ -38,6 +38,12 @@ def share_of(kind: Kind, dy: Array, y: Array, x: Array, reduced: Callable[[Kind,
     return np.where(chosen, dy / reduced("sum", chosen.astype(x.dtype)), 0)
 
 
+def _innermost(x: Host, axes: tuple[int, ...]) -> Host:
+    """A copy with those axes innermost, where NumPy sums pairwise. Elsewhere it adds one term at a time."""
+    last = range(-len(axes), 0)
+    return np.moveaxis(np.moveaxis(x, axes, last).copy(), last, axes)
+
+
 class Reduce(Primitive):
     """The reduced axes stay, with length 1."""
 
@@ -50,8 +56,9 @@ class Reduce(Primitive):
 
     def reference(self, *arrays: Host) -> Host:
         (x,) = arrays
-        wide = np.float64 if x.dtype == np.float32 else x.dtype  # NumPy sums outer axes one term at a time.
-        return np.asarray(COMBINERS[self.kind].reduce(x, self.axes, wide, keepdims=True), x.dtype)
+        wide = np.float64 if x.dtype == np.float32 else x.dtype
+        terms = _innermost(x, self.axes) if x.dtype == np.float64 else x
+        return np.asarray(COMBINERS[self.kind].reduce(terms, self.axes, wide, keepdims=True), x.dtype)
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
         (x,) = inputs
@@ -94,7 +101,8 @@ class Moment(Primitive):
     def reference(self, *arrays: Host) -> Host:
         x, _, centre = arrays
         moment = np.var if self.is_variance else np.mean
-        return np.asarray(moment(x.astype(np.float64) - centre, self.axes, keepdims=True), x.dtype)
+        terms = _innermost(x.astype(np.float64) - centre, self.axes)
+        return np.asarray(moment(terms, self.axes, keepdims=True), x.dtype)
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array | None:
         x, origin, centre = inputs
