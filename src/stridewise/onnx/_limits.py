@@ -28,7 +28,7 @@ def check_size(shape: Sequence[int], dtype: np.dtype, what: str) -> None:
     """An empty tensor is held to the limit as if its empty axes had one element."""
     if len(shape) > MOST_AXES:
         raise ModelError(f"{what} has {len(shape)} axes, and the limit is {MOST_AXES}")
-    if min(shape, default=0) < 0:
+    if any(length < 0 for length in shape):
         raise ModelError(f"{what} has a negative length in its shape {tuple(shape)}")
     size = math.prod(max(length, 1) for length in shape) * dtype.itemsize
     if size > _size_limit.get():
