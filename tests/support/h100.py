@@ -22,7 +22,7 @@ from stridewise.runtime import program
 
 
 def backend_for(properties):
-    return GpuBackend(SimpleNamespace(properties=properties, libraries=(), dialect=CUDA))
+    return GpuBackend(SimpleNamespace(properties=properties, libraries=(), dialect=CUDA, kernels=list))
 
 
 def keep_kernels(folder):
@@ -53,12 +53,27 @@ def launches(fn, *args, properties=H100):
     """Each step of the compiled function, with its launch."""
     backend, found = backend_for(properties), []
     backend.link = lambda plan: found.extend(zip(plan.steps, backend.launches(plan)))
+    with _planning_for(backend):
+        sw.compile(fn).explain(*args)
+    return found
+
+
+def count_plans(fn, calls, properties=H100):
+    """How many plans serve those calls, each a tuple of arguments."""
+    compiled = sw.compile(fn)
+    with _planning_for(backend_for(properties)), sw.profile() as profile:
+        for arguments in calls:
+            compiled.explain(*arguments)
+    return profile.plans
+
+
+@contextlib.contextmanager
+def _planning_for(backend):
     with (
         mock.patch.object(program, "cpu_backend", return_value=backend),
         contextlib.redirect_stdout(io.StringIO()),
     ):
-        sw.compile(fn).explain(*args)
-    return found
+        yield
 
 
 def blank(shape, channels_last=False, dtype=np.float32):

@@ -37,7 +37,7 @@ def waste(launch):
 class _Group:
     def __init__(self, launch, program, number, totals):
         self.totals, self.arrays = totals, dict(zip(program.parameters, launch.arrays))
-        self.words = iter(np.frombuffer(launch.words, launch.index.element))
+        self.words = iter(np.array(launch.numbers, launch.index.element))
         self.places = {"group": number, "item": np.arange(launch.group_size)}
         # A pointer is its base and a number of elements.
         self.values = {base: (base, 0) for base in (*program.parameters, *dict(program.shared))}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ...ir.layout import Order, Shape, Strides, ceil_div, merge_axes
 from ...ir.node import Node
 from ...ir.plan import Expression, MemRef, Step
+from ...ir.symbolic import round_up_to_power
 from ..shared.access import Fused, Tensor
 from ..shared.arguments import Fixed, LibraryCall
 from ..shared.steps import Lowered, Run, extent, stride_along, varying_types
@@ -50,7 +51,16 @@ def is_channels_last(x: Node) -> bool:
 
 
 def power_of_two_above(number: int) -> int:
-    return 1 << (max(number, 1) - 1).bit_length()
+    return round_up_to_power(number, 2)
+
+
+def typical(size: int) -> int:
+    """The middle of the size's class, within a factor of 2 of it. Choices of speed go by this.
+
+    A class ends at a power of 4. A network's layers have a quarter of the pixels of earlier ones, so they all
+    change class at once, and a few plans serve every image.
+    """
+    return ceil_div(round_up_to_power(size, 4), 2)
 
 
 def tensor(array: MemRef, strides: Strides) -> Tensor:

@@ -7,15 +7,16 @@ import math
 from collections.abc import Sequence
 
 from ...ir.dtypes import name_of
-from ...ir.layout import ceil_div, channels_last, round_up
+from ...ir.layout import ceil_div, channels_last
 from ...ir.node import Argument, Node, Spec, apply
+from ...ir.symbolic import maximum, minimum
 from ...primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution
 from ...primitives.elementwise import in_order
 from ...primitives.reduction import Reduce
 from ...primitives.views import broadcast, reshape
 from ..shared import long_sums, transposed
 from ..shared.steps import standing_for
-from .algorithm import WARP, GpuAlgorithm, is_channels_last, lanes_for
+from .algorithm import WARP, GpuAlgorithm, is_channels_last, lanes_for, power_of_two_above, typical
 from .contraction import loop_nest
 from .contraction.kernel import DirectSchedule
 from .contraction.loop_nest import CHANNEL, GROUP, OUTPUT, LoopNest
@@ -54,7 +55,8 @@ def lower(device: Properties, node: Node, keep_order: bool) -> Node:
         w = in_order(w, (*range(2, w.ndim), 1, 0))
     nest = loop_nest.of_convolution(conv, x, w.shape, y)
     if tiles:
-        return apply(Tiled(*identity, device, nest, tile_schedule(device, nest, x, w, y, 1), 1), x, w)
+        shape = conv.groups, typical(nest.size("row")), nest.size("column")
+        return apply(Tiled(*identity, device, nest, tile_schedule(device, nest, x, w, y, shape), 1), x, w)
     pixels = nest.having("row")
     # A register tile runs across the axis of neighbouring work-items, which is the width if channels are
     # first or few. So it runs along the height then, and along the width otherwise.
@@ -74,7 +76,10 @@ def lower_matmul(device: Properties, node: Node) -> Node:
     a, b = (broadcast(x, node.shape[:-2] + x.shape[-2:]) for x in (a, b))
     nest, identity = loop_nest.of_matmul(a, b), standing_for(node)
     if tiles:
-        return apply(Tiled(*identity, device, nest, tile_schedule(device, nest, a, b, node, 1), 1), a, b)
+        count, height, width = nest.gemm_shape
+        # In a batch the columns may vary as the rows do: attention has one for each token.
+        shape = typical(count), typical(height), power_of_two_above(width) if b.ndim > 2 else width
+        return apply(Tiled(*identity, device, nest, tile_schedule(device, nest, a, b, node, shape), 1), a, b)
     schedule = _direct_schedule(device, nest, a, node, nest.having("row")[0], nest.having("column"))
     return apply(Direct(*identity, device, nest, schedule, (1,) * len(nest.axes)), a, b)
 
@@ -82,12 +87,12 @@ def lower_matmul(device: Properties, node: Node) -> Node:
 def _weight_gradient(device: Properties, node: Node, conv: ConvGradWeight) -> Node:
     (dy, x), (title, work, _) = node.inputs, standing_for(node)
     nest, weights = loop_nest.of_weight_gradient(conv, x, node.shape, dy), range(1, node.ndim + 1)
-    terms, order = math.prod(nest.extents(nest.having("depth"))), (0, *weights[2:], 2, 1)
+    terms, order = nest.size("depth"), (0, *weights[2:], 2, 1)
     dw = _placeholder(Spec.dense((1, *node.shape), x.dtype, order))
     algorithm: GpuAlgorithm
     if _takes_tiles(device, conv, node.shape):
         fewest = 8 * _FEWEST_TERMS
-        tiles = tile_schedule(device, nest, x, dy, dw, ceil_div(terms, fewest))
+        tiles = tile_schedule(device, nest, x, dy, dw, nest.gemm_shape, ceil_div(typical(terms), fewest))
         count = _split_count(device, terms, tile_count(nest, tiles) * device.group_size, fewest)
         spec = Spec.dense((count, *node.shape), x.dtype, order)
         algorithm = Tiled(title, work, spec, device, nest, tiles, count)
@@ -101,10 +106,10 @@ def _weight_gradient(device: Properties, node: Node, conv: ConvGradWeight) -> No
         # With channels first, neighbouring work-items take neighbouring pixels. Outer axes are split next.
         inner = () if is_channels_last(dy) or not device.has_shared_memory else s.depth[-1:]
         for axis in inner:
-            splits[axis] = min(nest.axes[axis].extent, WARP)
+            splits[axis] = minimum(nest.axes[axis].extent, WARP)
         for axis in s.depth:
-            splits[axis] = min(nest.axes[axis].extent, splits[axis] * ceil_div(wanted, math.prod(splits)))
-        cut = tuple(axis for axis in s.depth if splits[axis] > 1)
+            splits[axis] = minimum(nest.axes[axis].extent, splits[axis] * ceil_div(wanted, math.prod(splits)))
+        cut = tuple(axis for axis in s.depth if nest.axes[axis].extent > 1)
         s = s._replace(threads=(*s.threads, *cut) if inner else (*cut, *s.threads))
         spec = Spec.dense((math.prod(splits), *node.shape), x.dtype, (*order[1:], 0) if inner else order)
         algorithm = Direct(title, work, spec, device, nest, s, tuple(splits))
@@ -112,7 +117,8 @@ def _weight_gradient(device: Properties, node: Node, conv: ConvGradWeight) -> No
 
 
 def _split_count(device: Properties, terms: int, items: int, fewest: int) -> int:
-    return max(ceil_div(terms, _MOST_TERMS), min(ceil_div(device.items_to_fill, items), terms // fewest))
+    filling = minimum(ceil_div(device.items_to_fill, items), terms // fewest)
+    return maximum(ceil_div(terms, _MOST_TERMS), filling)
 
 
 def _takes_tiles(device: Properties, conv: Convolution, w: tuple[int, ...]) -> bool:
@@ -140,13 +146,14 @@ def _direct_schedule(
         most_vectors, accumulators = (4, 24) if device.vector_bytes >= 64 else (3, 12)
     vectors = next(n for n in range(most_vectors, 0, -1) if width // lanes % n == 0)
     most = min(accumulators // vectors, 4 if device.has_shared_memory else 8)
-    rows = min((most, most - 1, 1), key=lambda n: round_up(length, n) * (1 + 2 / n))
+    rows = minimum(most, power_of_two_above(length))
     window = next((w for output, _, w in nest.windows if output == row_axis), None)
     taps = window.size if window and window.size * vectors <= 2 * _MOST_TAPS else 0
     if any(tap == row_axis for _, tap, _ in nest.windows):
-        rows = min(length, _MOST_TAPS, accumulators)
+        rows = minimum(length, _MOST_TAPS, accumulators)
     depth = tuple(n for n in nest.by_stride(nest.having("depth"), "a", a) if not (taps and n == row_axis + 1))
-    return DirectSchedule(name_of(a.dtype), threads, depth, row_axis, rows, vector_axis, vectors, lanes, taps)
+    element = name_of(a.dtype)
+    return DirectSchedule(element, threads, depth, row_axis, int(rows), vector_axis, vectors, lanes, taps)
 
 
 def _placeholder(spec: Spec) -> Node:

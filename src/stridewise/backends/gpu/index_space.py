@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from ...ir.symbolic import unguarded
 from ...lang.builder import Int, Value
 from ...lang.groups import claim, multiply_high
 
@@ -32,9 +33,8 @@ class Divisor(NamedTuple):
 
     @staticmethod
     def of(value: int) -> Divisor:
-        shift = (value - 1).bit_length()
-        multiplier = 2**32 * (2**shift - value) // value + 1
-        return Divisor(value, multiplier - 2**32 * (multiplier >= 2**31), shift)
+        shift = _bits_between(1, value)
+        return Divisor(value, _multiplier(value, shift), shift)
 
     def divide(self, number: Value) -> tuple[Value, Value]:
         if number.type.bits == 64:
@@ -42,6 +42,18 @@ class Divisor(NamedTuple):
         n, multiplier, shift = (number.k.convert(x).bitcast("uint32") for x in (number, *self[1:]))
         quotient = ((multiply_high(n, multiplier) + n) >> shift).bitcast("int32")
         return quotient, number - quotient * self.value
+
+
+@unguarded
+def _bits_between(low: int, high: int) -> int:
+    return (high - low).bit_length()
+
+
+@unguarded
+def _multiplier(value: int, shift: int) -> int:
+    """As a signed number of 32 bits."""
+    multiplier = ((1 << shift) - value << 32) // value + 1
+    return multiplier - 2**32 * (multiplier >= 2**31)
 
 
 class IndexSpace(NamedTuple):

@@ -95,15 +95,11 @@ def _largest(tree: Any) -> int:
         return _largest(tree.value)
     if isinstance(tree, tuple):
         return maximum(0, *map(_largest, tree))
-    return (
-        maximum(tree, -tree)
-        if is_integer(tree)
-        else size_of(tree)
-        if isinstance(hint(tree), np.ndarray)
-        else 0
-    )
+    if is_integer(tree):
+        return maximum(tree, -tree)
+    return _size_of(tree) if isinstance(hint(tree), np.ndarray) else 0
 
 
 @deferred
-def size_of(table: Any) -> int:
+def _size_of(table: Any) -> int:
     return int(table.size)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal, NamedTuple
 
-from ....ir.layout import Strides, merge_axes
+from ....ir.layout import Shape, Strides, merge_axes
 from ....ir.node import Node
 from ....ir.plan import MemRef
 from ....primitives.contraction import Convolution
@@ -33,6 +34,14 @@ class LoopNest(NamedTuple):
 
     def extents(self, numbers: tuple[int, ...]) -> list[int]:
         return [self.axes[number].extent for number in numbers]
+
+    def size(self, role: Role) -> int:
+        return math.prod(self.extents(self.having(role)))
+
+    @property
+    def gemm_shape(self) -> Shape:
+        """How many GEMMs it is, and their rows and columns."""
+        return self.size("batch"), self.size("row"), self.size("column")
 
     def strides(self, operand: str, array: MemRef | Node) -> Strides:
         moves: list[Move] = [getattr(axis, operand) for axis in self.axes]

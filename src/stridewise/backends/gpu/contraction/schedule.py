@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
 from ....ir.dtypes import name_of
-from ....ir.layout import Strides, ceil_div, dense_strides, round_up
+from ....ir.layout import Shape, Strides, ceil_div, dense_strides, round_up
 from ....ir.node import Node
 from ....ir.plan import Expression, MemRef, Step, is_light
+from ....ir.symbolic import deferred, specialised
 from ...shared.arguments import Fixed
 from ...shared.summation import MOST_TERMS
 from ..algorithm import GpuAlgorithm, bind, over_items, tensor
@@ -32,7 +34,7 @@ class Contraction(GpuAlgorithm):
         return self.nest.fits("y", node.shape, list(operands))
 
     def _is_long(self, splits: int) -> bool:
-        return math.prod(self.nest.extents(self.nest.having("depth"))) > MOST_TERMS * splits
+        return self.nest.size("depth") > MOST_TERMS * splits
 
     def _windows(self, unrolled_tap: int | None = None) -> tuple[SlidingWindow, ...]:
         def bound(output: int, tap: int, *numbers: int) -> SlidingWindow:
@@ -107,23 +109,34 @@ class Tiled(Contraction):
         return Launch(kernel.tiled, s, arguments, math.prod(groups), s.rows.items * s.columns.items)
 
 
-def tile_schedule(device: Properties, nest: LoopNest, a: Node, b: Node, y: Node, splits: int) -> TileSchedule:
-    """The largest tile that wastes little and fills the device, with the depth split up to `splits` ways."""
-    rows, depth = nest.by_stride(nest.having("row"), "a", a), nest.by_stride(nest.having("depth"), "a", a)
-    columns, batch = nest.having("column"), nest.having("batch")
-    height, width, count = (math.prod(nest.extents(axes)) for axes in (rows, columns, batch))
-    size = min(device.group_size, 256)
-    across = 1 << (size.bit_length() - 1) // 2  # Work-items along the columns: 16 of 256.
+@deferred
+@functools.lru_cache(maxsize=256)
+def _cheapest_tile(items: tuple[int, int], shape: Shape, itemsize: int, enough: int) -> tuple[int, int]:
+    """Rows and columns for each of `items`, in a batch of GEMMs. Under `enough` work-items, some idle."""
+    (down, across), (count, height, width) = items, shape
 
     def cost(tile: tuple[int, int]) -> float:
         """For each step of depth, a work-item with an m × n tile does m * n FMAs and m + n loads."""
-        groups = count * ceil_div(height, tile[0] * (size // across)) * ceil_div(width, tile[1] * across)
-        busy = max(groups * size, device.items_to_fill // (2 * splits))
-        return busy * (math.prod(tile) + 2 * sum(tile) + 4)
+        groups = count * ceil_div(height, tile[0] * down) * ceil_div(width, tile[1] * across)
+        return max(groups * down * across, enough) * (math.prod(tile) + 2 * sum(tile) + 4)
 
     # 32 float32 accumulators and their addresses let three work-groups fit in a compute unit's registers.
-    tiles = [(m, n) for m in (1, 2, 4, 8) for n in (1, 2, 4) if m * n * a.dtype.itemsize <= 128]
-    tall, wide = min(tiles, key=cost)
+    return min(((m, n) for m in (1, 2, 4, 8) for n in (1, 2, 4) if m * n * itemsize <= 128), key=cost)
+
+
+def tile_schedule(
+    device: Properties, nest: LoopNest, a: Node, b: Node, y: Node, shape: Shape, splits: int = 1
+) -> TileSchedule:
+    """The largest tile that wastes little and fills the device, with the depth split up to `splits` ways.
+
+    It is chosen for `shape`, which is the nest's `gemm_shape` or one that stands for it.
+    """
+    rows, depth = nest.by_stride(nest.having("row"), "a", a), nest.by_stride(nest.having("depth"), "a", a)
+    columns, batch = nest.having("column"), nest.having("batch")
+    size = min(device.group_size, 256)
+    across = 1 << (size.bit_length() - 1) // 2  # Work-items along the columns: 16 of 256.
+    items, enough = (size // across, across), device.items_to_fill // (2 * splits)
+    tall, wide = specialised(_cheapest_tile(items, shape, a.dtype.itemsize, enough))
 
     def least_stride(axes: tuple[int, ...], operand: str, array: Node) -> float:
         strides = nest.strides(operand, array)

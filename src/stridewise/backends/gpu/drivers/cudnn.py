@@ -18,6 +18,7 @@ from ....ir.dtypes import FLOAT32
 from ....ir.layout import Order, Shape, Strides, channels_last, dense_strides
 from ....ir.node import Node, apply
 from ....ir.plan import Expression, Step
+from ....ir.symbolic import specialised
 from ....primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution
 from ....primitives.elementwise import in_order
 from ....primitives.geometry import Window, Windows
@@ -82,7 +83,8 @@ class Cudnn:
         if node.dtype != FLOAT32 or not all(0 < array.size <= _MOST_ELEMENTS for array in arrays):
             return None
         order = channels_last(node.ndim) if is_channels_last(node.inputs[0]) else (*range(node.ndim),)
-        graph = self._graph(_Problem(type(conv), conv.windows, tuple(x.shape for x in arrays), order))
+        problem = _Problem(type(conv), conv.windows, tuple(x.shape for x in arrays), order)
+        graph = self._graph(specialised(problem))  # cuDNN builds a graph for each shape.
         if graph is None:
             return None
         algorithm = _Call(*standing_for(node, order), self.driver.properties, graph)

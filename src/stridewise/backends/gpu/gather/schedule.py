@@ -10,6 +10,7 @@ from ....ir.dtypes import compute_dtype, name_of
 from ....ir.layout import Strides, broadcast_strides, ceil_div
 from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, Step
+from ....ir.symbolic import maximum, minimum
 from ....lang.memory import compute_element
 from ....primitives.elementwise import cast
 from ....primitives.gather import Indexed, Scatter
@@ -58,7 +59,7 @@ class Indexing(GpuAlgorithm):
             shape[0] = x.shape[0]
             count, others = x.shape[axis], math.prod(shape) // indexed.length
             filling = indexed.length if count <= _FEW_INDICES else ceil_div(self.device.items_to_fill, others)
-            shape[axis] = power_of_two_above(min(filling, indexed.length))
+            shape[axis] = power_of_two_above(minimum(filling, indexed.length))
             sizes = [count, ceil_div(count, shape[0]), shape[axis]]
             sizes += [shape[0] * y.results[0].strides[0]] * self.compensates
         apart, arrays = {0, axis} if scatters else {axis}, (x, indices, *y.arrays)
@@ -79,8 +80,8 @@ def lower(device: Properties, node: Node, indexed: Indexed) -> Node:
     if not isinstance(indexed, Scatter):
         return apply(Indexing(*standing_for(node), device, indexed), x, indices)
     count, others = x.shape[indexed.axis], node.size // indexed.length
-    most = count // max(_LEAST_SPLIT, indexed.length // 4)
-    splits = max(1, min(most, ceil_div(device.items_to_fill, others)))
+    most = count // maximum(_LEAST_SPLIT, indexed.length // 4)
+    splits = maximum(1, minimum(most, ceil_div(device.items_to_fill, others)))
     x = cast(x, compute_dtype(x.dtype))
     compensates = needs_compensation(indexed, x, splits)
     order = 0, *(axis + 1 for axis in node.order)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ....ir.layout import Strides, ceil_div
 from ....ir.node import Node, apply
 from ....ir.plan import Expression, Step
+from ....ir.symbolic import minimum
 from ....primitives.elementwise import in_order
 from ....primitives.recurrence import Recurrence
 from ....primitives.views import transpose
@@ -39,9 +40,9 @@ class Recurring(GpuAlgorithm):
         cell, (_, batch, directions, hidden) = self.primitive.cell, step.shape
         weights, itemsize = step.weights[: len(cell.stages)], step.weights[0].dtype.itemsize
         lanes = lanes_for(self.device, hidden, itemsize)
-        group_size = min(self.device.group_size, power_of_two_above(hidden // lanes))
+        group_size = minimum(self.device.group_size, power_of_two_above(hidden // lanes))
         blocks = ceil_div(hidden, group_size * lanes)
-        shared_blocks = min(blocks, _SHARED_BYTES // (group_size * lanes * itemsize))
+        shared_blocks = minimum(blocks, _SHARED_BYTES // (group_size * lanes * itemsize))
         schedule = RecurrenceSchedule(cell, lanes, blocks, shared_blocks, hidden > MOST_TERMS)
         arguments = RecurrenceArguments(
             Sequences.of(self.primitive, step, prologue, tensor),

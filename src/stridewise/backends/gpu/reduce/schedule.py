@@ -9,18 +9,21 @@ from ....ir.dtypes import name_of
 from ....ir.layout import Strides, ceil_div, merge_axes
 from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, MemRef, Step
+from ....ir.symbolic import less, maximum, minimum, select
 from ....primitives.reduction import Reduce
 from ....primitives.views import reshape
 from ...shared.reducer import Reducer
 from ...shared.steps import extent, stride_along, writing
 from ..algorithm import WARP, GpuAlgorithm, bind, lanes_along, over_items, power_of_two_above
 from ..driver import Properties
-from ..index_space import IndexSpace
+from ..index_space import Divisor, IndexSpace
 from ..launch import Launch
 from .kernel import ReduceArguments, ReduceSchedule, reduce
 
 # Terms for one work-item. The most bounds the rounding error, and with fewer it is not worth starting.
 _MOST_TERMS, _FEWEST_TERMS = 256, 8
+# A work-item is done with this many sooner than a second stage would be. As a power of 4, see `typical`.
+_SHORT = 64
 # A team along an outer axis reads with a stride of the number of results. That pays if the results are
 # fewer than this, or if the array is so small that a second stage would cost more.
 _FEWEST_RESULTS, _SMALL = 4, 1 << 16
@@ -78,9 +81,10 @@ def _launch(device: Properties, nodes: Sequence[Node], source: Expression, ys: l
     spaces = IndexSpace.of([splits, *results]), IndexSpace.of(terms)
     epilogues = tuple(bind(y, result_strides) for y in ys)
     split_terms = ceil_div(math.prod(terms), splits)
-    arguments = ReduceArguments(bind(source, source_strides), epilogues, *spaces, split_terms)
+    divisor = Divisor.of(team) if team > 1 else None
+    arguments = ReduceArguments(bind(source, source_strides), epilogues, *spaces, split_terms, divisor)
     reducers = tuple(Reducer(stage.reduce.kind, name_of(stage.result.dtype), lanes) for stage in stages)
-    schedule = ReduceSchedule(reducers, team, is_inner)
+    schedule = ReduceSchedule(reducers, is_inner)
     return over_items(device, reduce, schedule, arguments, splits * math.prod(results) * team)
 
 
@@ -89,13 +93,15 @@ def lower(device: Properties, node: Node, primitive: Reduce) -> Node:
     while splits != 1:
         terms = extent(x.shape, axes)
         results, team = x.size // terms, 1
-        is_few = results < (WARP if x.size <= _SMALL else _FEWEST_RESULTS)
-        if device.has_shared_memory and (_is_inner(x, axes) or is_few):
-            team = power_of_two_above(max(min(terms, WARP), terms // _FEWEST_TERMS))
-            enough = max(WARP, power_of_two_above(device.items_to_fill // results))
-            team = min(team, device.group_size, enough)
-        filling = min(ceil_div(device.items_to_fill, results * team), terms // (team * _FEWEST_TERMS))
-        splits = max(ceil_div(terms, team * _MOST_TERMS), filling if filling > 3 and x.size > _SMALL else 1)
+        # The splits that were made to fill the device are few enough for teams to join in one more stage.
+        is_joining = splits > 1 and x.size <= 2 * device.items_to_fill
+        if device.has_shared_memory and (is_joining or _is_inner(x, axes) or _are_few(results, x.size)):
+            team = power_of_two_above(maximum(minimum(terms, WARP), terms // _FEWEST_TERMS))
+            enough = maximum(WARP, power_of_two_above(device.items_to_fill // results))
+            team = minimum(team, device.group_size, enough)
+        filling = minimum(ceil_div(device.items_to_fill, results * team), terms // (team * _FEWEST_TERMS))
+        is_worthwhile = less(team * _SHORT, terms) * less(3, filling)
+        splits = maximum(ceil_div(terms, team * _MOST_TERMS), filling * is_worthwhile)
         shape = tuple(splits if a == axes[0] else 1 if a in axes else n for a, n in enumerate(x.shape))
         spec = Spec.dense(shape, x.dtype, x.order)
         x = apply(Reduction(primitive.label(), x.size, spec, device, primitive, team), x)
@@ -105,6 +111,10 @@ def lower(device: Properties, node: Node, primitive: Reduce) -> Node:
 def reduce_splits(device: Properties, x: Node, primitive: Reduce) -> Node:
     """The reduction of a first axis of partial results, without that axis."""
     return reshape(lower(device, apply(primitive, x), primitive) if x.shape[0] > 1 else x, x.shape[1:])
+
+
+def _are_few(results: int, size: int) -> bool:
+    return results < select(less(_SMALL, size), _FEWEST_RESULTS, WARP)
 
 
 def _is_inner(x: Node, axes: Sequence[int]) -> bool:

@@ -12,6 +12,7 @@ from ....ir.dtypes import DType, name_of
 from ....ir.layout import Strides, dense_strides
 from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, Formula, MemRef, Step, Term, is_light
+from ....ir.symbolic import deferred
 from ....primitives.resample import Argmax, Resample, Unpool
 from ....primitives.taps import Taps
 from ....primitives.views import reshape
@@ -101,6 +102,7 @@ def lower_unpool(device: Properties, node: Node, unpool: Unpool) -> Node | None:
     return reshape(apply(algorithm, dy, argmax), node.shape)
 
 
+@deferred
 @functools.lru_cache(maxsize=32)
 def _axis(taps: Taps, dtype: DType) -> TapAxis:
     table = taps.table
