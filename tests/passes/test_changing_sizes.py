@@ -72,11 +72,13 @@ class Sweep:
     def is_served(self, lengths):
         """Whether the guards of an earlier plan hold."""
         arrays, self._may_plan = self._arrays(self.shapes(lengths)), False
-        with contextlib.suppress(_UnplannedError), contextlib.redirect_stdout(io.StringIO()):
-            self.compiled.explain(*arrays)
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                return bool(self.compiled.explain(*arrays))
+        except _UnplannedError:
+            return False
+        finally:
             self._may_plan = True
-        is_served, self._may_plan = self._may_plan, True
-        return is_served
 
     def fits(self, lengths):
         return max(map(math.prod, self.shapes(lengths))) <= MOST_ELEMENTS
@@ -90,9 +92,9 @@ class Sweep:
             assert got == fresh, story
             assert got == outcome(sw.compile(self.fn, reference=True), *arrays), story
         else:
-            assert_agrees_with_reference(self.rng, self.compiled(*arrays), self.fn, arrays, story)
             differing = [number for number, y in enumerate(got) if y != fresh[number]]
             assert not differing, f"other bits than a fresh function's, in {story}"
+            assert_agrees_with_reference(self.rng, self.compiled(*arrays), self.fn, arrays, story)
             self.reuses += not profile.plans and shapes[0] not in self.met
         self.met.append(shapes[0])
 
@@ -117,7 +119,8 @@ class Sweep:
         """`free` has the axes of `lengths` that may change."""
         rng, spatial = self.rng, [axis for axis in free if axis > 1]
         start = moved(lengths, dict.fromkeys(spatial, lengths[-1]))  # Equal lengths, which then differ.
-        self.at(start := start if self.fits(start) else lengths)
+        start = start if self.fits(start) else lengths
+        self.check(self.shapes(start))
         for far in (2, 300):
             axis = pick(rng, *free)
             for length in set(self.edge(start, axis, far)) - {start[axis]}:

@@ -20,7 +20,8 @@ class ElasticGraph(graphs.Graph):
     def _first_shape(self):
         """The free lengths are unlike any that a recipe picks, so that a weight seldom follows by chance."""
         rank, self._leaders = self.pick(1, 2, 2, 2, 3), {}
-        self.lengths = 7, self.pick(1, 3, 4, 8, 16, 20, 36), *[(43,), (14, 18), (6, 11, 10)][rank - 1]
+        channels = self.pick(1, 3, 4, 8, *[16, 20, 36] * (rank < 3))
+        self.lengths = 7, channels, *[(43,), (14, 18), (6, 11, 10)][rank - 1]
         self.free = [axis for axis in range(rank + 2) if axis != 1 or not self.rng.integers(5)]
         self._other_lengths = [n + 6 * (axis in self.free) for axis, n in enumerate(self.lengths)]
         return self.lengths
