@@ -55,12 +55,12 @@ def power_of_two_above(number: int) -> int:
 
 
 def typical(size: int) -> int:
-    """The middle of the size's class, within a factor of 2 of it. Choices of speed go by this.
+    """The power of 4 that stands for the size in choices of speed: 1024 for 683 to 2730.
 
-    A class ends at a power of 4. A network's layers have a quarter of the pixels of earlier ones, so they all
-    change class at once, and a few plans serve every image.
+    A network's layers have a quarter of the pixels of earlier ones, so they all change class at once, and a
+    few plans serve every image. It errs low, since an idle device costs more than a tile that is too small.
     """
-    return ceil_div(round_up_to_power(size, 4), 2)
+    return round_up_to_power(ceil_div(3 * size, 8), 4)
 
 
 def tensor(array: MemRef, strides: Strides) -> Tensor:

@@ -22,8 +22,8 @@ from .kernel import ReduceArguments, ReduceSchedule, reduce
 
 # Terms for one work-item. The most bounds the rounding error, and with fewer it is not worth starting.
 _MOST_TERMS, _FEWEST_TERMS = 256, 8
-# A work-item is done with this many sooner than a second stage would be. As a power of 4, see `typical`.
-_SHORT = 64
+# A second stage would cost more than it saves, unless a work-item has more terms or the array more elements.
+_SHORT, _LARGE = 64, 1 << 19
 # A team along an outer axis reads with a stride of the number of results. That pays if the results are
 # fewer than this, or if the array is so small that a second stage would cost more.
 _FEWEST_RESULTS, _SMALL = 4, 1 << 16
@@ -100,7 +100,7 @@ def lower(device: Properties, node: Node, primitive: Reduce) -> Node:
             enough = maximum(WARP, power_of_two_above(device.items_to_fill // results))
             team = minimum(team, device.group_size, enough)
         filling = minimum(ceil_div(device.items_to_fill, results * team), terms // (team * _FEWEST_TERMS))
-        is_worthwhile = less(team * _SHORT, terms) * less(3, filling)
+        is_worthwhile = less(3, filling) * maximum(less(team * _SHORT, terms), less(_LARGE, x.size))
         splits = maximum(ceil_div(terms, team * _MOST_TERMS), filling * is_worthwhile)
         shape = tuple(splits if a == axes[0] else 1 if a in axes else n for a, n in enumerate(x.shape))
         spec = Spec.dense(shape, x.dtype, x.order)
