@@ -93,12 +93,18 @@ def private(name):
     return getattr(module_with(name), name)
 
 
+def hint(value):
+    """A symbol's value at the sizes that were planned for."""
+    return getattr(value, "hint", value)
+
+
 def digest(data):
     return hashlib.sha256(data).hexdigest()[:16]
 
 
 def described(leaf):
     """A run-time argument: a number, a table, or a place in a buffer."""
+    leaf = hint(leaf)
     if isinstance(leaf, np.ndarray):
         return digest(leaf.tobytes())
     return str(leaf) if isinstance(leaf, int) else f"{leaf.buffer.kind}{leaf.buffer.number}+{leaf.offset}"
@@ -118,9 +124,12 @@ class Recorder:
         return f"kernel {self._known[key]}"
 
     def plan(self, plan):
-        constants = digest(b"".join(array.tobytes() for array in plan.constants))
+        constants = digest(b"".join(hint(array).tobytes() for array in plan.constants))
         self.lines.append(f"plan of {len(plan.steps)} steps, arena {plan.arena_bytes}, constants {constants}")
-        return SimpleNamespace(run=lambda arrays: [y.fill(0) for y in arrays[plan.arguments :]])
+        return plan.arguments
+
+    def load(self, arguments, constants):
+        return SimpleNamespace(run=lambda arrays: [y.fill(0) for y in arrays[arguments:]])
 
     def cpu(self, plan, launches):
         for launch in launches:
@@ -142,7 +151,7 @@ class Recorder:
 
         for launch in backend.launches(plan):
             kernel = self.kernel(launch.source(dialects[0]).name, partial(texts, launch))
-            arguments = " ".join([*map(described, launch.arrays), digest(launch.words)])
+            arguments = " ".join(map(described, [*launch.arrays, *launch.numbers]))
             self.lines.append(f"{kernel}, {launch.groups} groups: {arguments}")
         return self.plan(plan)
 
@@ -151,13 +160,14 @@ def record(target, folder, output):
     """Runs in a process of its own, with one side's package on its path."""
     recorder, plans = Recorder(), {}
     if target == "cpu":
-        module_with("CpuBackend").CpuExecutable = recorder.cpu
+        importlib.import_module("stridewise.backends.cpu.runtime.linking").link = recorder.cpu
+        private("cpu_backend")().load = recorder.load
     else:
         h100 = private("gpu_properties")("H100", units=132, memory_bytes=80 << 30)
         backend = private("GpuBackend")(
             SimpleNamespace(properties=h100, libraries=(), dialect=private("CUDA"))
         )
-        backend.link = partial(recorder.gpu, backend)
+        backend.link, backend.load = partial(recorder.gpu, backend), recorder.load
         module_with("cpu_backend").cpu_backend = lambda: backend
     warnings.simplefilter("ignore")
     for name, call in workloads(folder):
@@ -180,7 +190,9 @@ def recorded(source, work):
     plans, kernels = {}, {}
     for target in ("cpu", "gpu"):
         command = [sys.executable, __file__, "--record", target, "--work", work, "-"]
-        subprocess.run(command, env=os.environ | {"PYTHONPATH": str(source)}, check=True)
+        with tempfile.TemporaryDirectory() as empty:  # A stored plan would not be linked again.
+            settings = {"PYTHONPATH": str(source), "STRIDEWISE_CACHE_DIR": empty}
+            subprocess.run(command, env=os.environ | settings, check=True)
         found = json.loads((work / "record.json").read_text())
         plans, kernels = plans | found["plans"], kernels | found["kernels"]
     return plans, kernels
