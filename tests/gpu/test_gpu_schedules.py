@@ -74,6 +74,40 @@ def test_no_kernel_of_a_workload_spills(target):
     assert gpu_compilers.spills(texts(launches), target) == {}
 
 
+def block(x, first, depthwise, gate):
+    """A stem, a depthwise convolution, a pool and a squeeze-excite gate."""
+    x = sw.conv(sw.conv(x, first, stride=2, padding=1), depthwise, padding=1, groups=32)
+    x = sw.upsample(sw.max_pool(x, 2), scale_factor=2)
+    return x * sw.sigmoid(sw.conv(x.mean((2, 3), keepdims=True), gate))
+
+
+BLOCK_WEIGHTS = [h100.blank(shape) for shape in ((32, 3, 3, 3), (32, 1, 3, 3), (32, 32, 1, 1))]
+
+
+def test_a_few_plans_serve_many_images(rng):
+    sizes = zip(rng.integers(2, 17, 60), *rng.integers(128, 513, (2, 60)))
+    calls = [(h100.blank((n, 3, height, width)), *BLOCK_WEIGHTS) for n, height, width in sizes]
+    assert h100.count_plans(block, calls) <= 5
+
+
+def test_a_few_plans_serve_many_sentences():
+    def attention(q, k, v):
+        return sw.softmax(q @ k.mT, axis=-1) @ v
+
+    calls = [[h100.blank((12, tokens, 32))] * 3 for tokens in range(5, 128)]
+    assert h100.count_plans(attention, calls) <= 5
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 30, 30), (5, 3, 131, 64), (16, 3, 224, 224)])
+def test_symbols_and_plain_ints_choose_the_same_kernels_and_grids(shape):
+    def chosen(**options):
+        step = sw.grad(lambda weights, x: block(x, *weights).sum())
+        launches = h100.launches(step, BLOCK_WEIGHTS, h100.blank(shape), **options)
+        return [(launch.source(CUDA).name, launch.groups) for _, launch in launches]
+
+    assert chosen(varying=[(), (), (), (0, 2, 3)]) == chosen()
+
+
 @pytest.mark.parametrize(("step", "waste"), [(1, 1), (2, 2), (4, 4), (64, 8)])
 def test_sectors_are_counted_rightly(step, waste):
     ((_, launch),) = h100.launches(sw.relu, np.empty(step << 12, np.float32)[::step])

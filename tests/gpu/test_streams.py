@@ -316,6 +316,14 @@ def test_cudnn_takes_all_groups_in_one_call(with_cudnn, shim, rng, x_shape, w_sh
 
 
 @pytest.mark.cuda
+def test_cudnn_gets_a_graph_for_each_size(with_cudnn, rng):
+    conv, w = sw.compile(lambda x, w: sw.conv(x, w, algorithm="cudnn")), normal(rng, (2, 2, 3, 3))
+    for shape in [(2, 2, 5, 5), (3, 2, 6, 7), (4, 2, 9, 8)]:
+        x = normal(rng, shape)
+        assert_same_as(conv(with_cudnn.put(x), with_cudnn.put(w)), sw.conv, x, w)
+
+
+@pytest.mark.cuda
 def test_cudnn_is_given_aligned_memory_on_the_current_stream(with_cudnn, x_and_w):
     def unaligned(array):
         longer = with_cudnn.put(np.append(np.float32(0), array))

@@ -13,11 +13,10 @@ import graphs
 import numpy as np
 import onnx_support
 import pytest
-from common import assert_agrees_with_reference, normal, pick
+from common import assert_agrees_with_reference, compile_with_symbols, normal, pick
 from elastic_graphs import ElasticGraph, like
 
 import stridewise as sw
-from stridewise.frontend import compile_pure
 from stridewise.ir.symbolic import SymInt
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore:.* has been traced for")]
@@ -59,7 +58,7 @@ class Sweep:
         self.rng, self.fn, self.examples, self.shapes, self.title = rng, fn, examples, shapes, title
         self.layout = pick(rng, "first", "last")
         self.met, self.reuses, self._may_plan = [], 0, True
-        self.compiled = compile_pure(self._traced, [range(x.ndim) for x in examples])
+        self.compiled = compile_with_symbols(self._traced, [range(x.ndim) for x in examples])
 
     def _traced(self, *arrays):
         if not self._may_plan:
@@ -226,7 +225,7 @@ def test_a_missing_guard_is_noticed(rng, monkeypatch):
     sweep_of_a_slice(rng)
     keep_side = SymInt._keep_side
     monkeypatch.setattr(SymInt, "_keep_side", lambda size, edge: edge in (6, 7) or keep_side(size, edge))
-    with pytest.raises(AssertionError, match="result 0"):
+    with pytest.raises(AssertionError, match="other bits than a fresh"):
         sweep_of_a_slice(rng)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from terms import allowed_error, term_sizes, unit
 
 import stridewise as sw
+from stridewise.graph.compiled import Compiled, Pure
 
 ROOT = Path(__file__).parents[2]
 LAYOUTS = ("first", "last", "sliced", "reversed", "shuffled", "cropped")
@@ -150,6 +151,11 @@ def assert_agrees_with_reference(rng, results, fn, arguments, title):
             assert_close(got, want, sizes)
         except AssertionError as error:
             raise AssertionError(f"{place}\n{error}") from None
+
+
+def compile_with_symbols(fn, varying):
+    """Each array's `varying` axes are symbols from the first call, and stay so where `fn` reads them."""
+    return Compiled(fn, tune=False, reference=False, pure=Pure(varying))
 
 
 def steps(fn, *args):

@@ -1,12 +1,12 @@
 """Plans for an H100, made with no GPU and never run."""
 
-import contextlib
-import io
+from collections import namedtuple
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+from common import compile_with_symbols
 from devices import H100
 
 import stridewise as sw
@@ -19,6 +19,8 @@ from stridewise.lang.c import print_c
 from stridewise.lang.dialects import CUDA, HIP
 from stridewise.passes import pipeline
 from stridewise.runtime import program
+
+Step = namedtuple("Step", "name shape nbytes flops")
 
 
 def backend_for(properties):
@@ -49,31 +51,28 @@ def keep_kernels(folder):
     pipeline.make_plan = for_both
 
 
-def launches(fn, *args, properties=H100):
-    """Each step of the compiled function, with its launch."""
-    backend, found = backend_for(properties), []
-    backend.link = lambda plan: found.extend(zip(plan.steps, backend.launches(plan)))
-    with _planning_for(backend):
-        sw.compile(fn).explain(*args)
-    return found
+def launches(fn, *args, properties=H100, varying=()):
+    """Each step of the compiled function, with its launch. Each array's `varying` axes are symbols."""
+    backend, compiled = backend_for(properties), compile_with_symbols(fn, varying)
+    backend.link = lambda plan: [
+        (Step(step.name, step.shape, step.nbytes, step.flops), launch)
+        for step, launch in zip(plan.steps, backend.launches(plan))
+    ]
+    with mock.patch.object(program, "cpu_backend", return_value=backend):
+        return _planned(compiled, args).linked
 
 
-def count_plans(fn, calls, properties=H100):
+def count_plans(fn, calls):
     """How many plans serve those calls, each a tuple of arguments."""
     compiled = sw.compile(fn)
-    with _planning_for(backend_for(properties)), sw.profile() as profile:
-        for arguments in calls:
-            compiled.explain(*arguments)
+    with mock.patch.object(program, "cpu_backend", return_value=backend_for(H100)), sw.profile() as profile:
+        for args in calls:
+            _planned(compiled, args)
     return profile.plans
 
 
-@contextlib.contextmanager
-def _planning_for(backend):
-    with (
-        mock.patch.object(program, "cpu_backend", return_value=backend),
-        contextlib.redirect_stdout(io.StringIO()),
-    ):
-        yield
+def _planned(compiled, args):
+    return compiled._entry(compiled._read(args, {})).program
 
 
 def blank(shape, channels_last=False, dtype=np.float32):
