@@ -36,7 +36,7 @@ def reshaped(x: Node, lengths: Any) -> Node:
     shape = given
     if given.count(-1) == 1 and known:
         shape = tuple(x.size // known if n == -1 else n for n in given)
-    if math.prod(shape) != x.size or min(shape, default=0) < 0:
+    if math.prod(shape) != x.size or any(n < 0 for n in shape):
         raise ShapeError(f"cannot reshape {x.shape}, which has {x.size} elements, to {given}")
     return views.reshape(x, shape)
 
