@@ -34,7 +34,7 @@ class _Launch(NamedTuple):
 
 
 class Linked(NamedTuple):
-    """A call's slots are the arena, the fault report, the arguments, the results, the constants and tables."""
+    """A call's slots are the arena, the fault report, the arguments, results, constants and tables."""
 
     steps: tuple[_Launch | LibraryCall, ...]
     tables: tuple[Host, ...]
