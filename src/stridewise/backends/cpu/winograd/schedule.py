@@ -165,7 +165,7 @@ def _cost(node: Node, conv: Conv, side: int) -> float:
 def _register_tile(node: Node, conv: Conv) -> RegisterTile:
     """Narrow panels make many tasks of a deep layer."""
     lanes = lanes_for(node.dtype)
-    return choose_tile(min(node.shape[1] // conv.groups, 2 * lanes), lanes)
+    return choose_tile(int(minimum(node.shape[1] // conv.groups, 2 * lanes)), lanes)
 
 
 def _rows_for(tiles: int, register_tile: RegisterTile) -> int:
