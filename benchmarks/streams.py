@@ -115,7 +115,7 @@ def time_jobs(model: Path, stream: list[Inputs], options: Namespace) -> dict[str
 
 
 def new_size_seconds(model: Path, stream: list[Inputs], threads: int) -> float:
-    """The median of what a call spends outside its steps at a new size, beyond the same when it is repeated."""
+    """The median of what a call spends outside its steps at a new size, beyond that of its repeat."""
     import stridewise as sw
     import stridewise.onnx
 

@@ -72,7 +72,7 @@ def anew(source, monkeypatch, **sizes):
 
 
 def in_new_process(path, folder, before=""):
-    """Plans made, kernels compiled, whether it imported onnx, the operators or the passes, and the result's sum."""
+    """Its plans, whether it compiled, whether it imported what tracing needs, and its result's sum."""
     code = f"""
     import sys, stridewise.onnx
     {before}

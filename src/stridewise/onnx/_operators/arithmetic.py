@@ -81,7 +81,7 @@ def divide(a: Array, b: Array) -> Array:
     a, b = _operands(a, b)
     if is_float(a.dtype):
         return a / b
-    are_sizes = all(is_listed(x) and min(sizes_in(x), default=0) >= 0 for x in (a, b))
+    are_sizes = all(is_listed(x) and all(n >= 0 for n in sizes_in(x)) for x in (a, b))
     return a // b if are_sizes else a // b + _rounds_away(a, b).astype(a.dtype)
 
 

@@ -58,7 +58,7 @@ def _scaled(length: int, factor: float) -> int:
 
 
 def _sized_axes(lengths: list[int], sizes: Ints, policy: str) -> list[tuple[int, float]]:
-    if len(sizes) != len(lengths) or min(sizes) < 0:
+    if len(sizes) != len(lengths) or any(n < 0 for n in sizes):
         raise ShapeError(f"its sizes {sizes} must be a length for each of {len(lengths)} axes")
     scales = [size / length if length else 1 for size, length in zip(sizes, lengths)]
     if policy == "stretch":

@@ -57,7 +57,12 @@ def split_axis(
     if not split:
         part = length // count if num_outputs is None else math.ceil(length / count)
         split = [part] * (count - 1) + [part if num_outputs is None else length - part * (count - 1)]
-    if len(split) != count or sum(split) != length or min(split) < 0 or num_outputs not in (None, count):
+    if (
+        len(split) != count
+        or sum(split) != length
+        or any(n < 0 for n in split)
+        or num_outputs not in (None, count)
+    ):
         raise ShapeError(f"cannot split {length} elements into {count} outputs of lengths {split}")
     edges = itertools.pairwise([0, *itertools.accumulate(split)])
     return [cut(x, axis, slice(start, end)) for start, end in edges]
@@ -71,7 +76,7 @@ def expand(x: Array, shape: Ints) -> Array:
 
 @operator("Tile")
 def tile(x: Array, repeats: Ints) -> Array:
-    if len(repeats) != x.ndim or min(repeats, default=0) < 0:
+    if len(repeats) != x.ndim or any(n < 0 for n in repeats):
         raise ShapeError(f"its repeats {repeats} must be a count for each of {x.ndim} axes")
     shape = [count * length for count, length in zip(repeats, x.shape)]
     check_size(shape, x.dtype, "its result")
