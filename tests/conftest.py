@@ -14,6 +14,7 @@ import numpy as np
 import pocl
 import pytest
 
+from stridewise.backends import cache
 from stridewise.backends.cpu import isa
 from stridewise.backends.cpu.runtime import arenas
 from stridewise.runtime import recycling, size_classes
@@ -91,6 +92,19 @@ def _quick_compiler(monkeypatch, request):
     uses_opencl = "stridewise.backends.gpu.drivers.opencl" in sys.modules
     if uses_opencl and not request.node.get_closest_marker("large"):
         pocl.hurry(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def forget_plans(monkeypatch):
+    """A test finds only the plans that it has stored itself, since it last called this."""
+    plan_key = cache.plan_key
+
+    def forget():
+        token = os.urandom(16)
+        monkeypatch.setattr(cache, "plan_key", lambda *details: plan_key(*details, token))
+
+    forget()
+    return forget
 
 
 @pytest.fixture

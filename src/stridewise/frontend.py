@@ -203,8 +203,8 @@ def take_along_axis(x: Traced, indices: Traced, axis: int, what: str) -> Array:
 def resample(x: Traced, axes: Mapping[int, tuple[int, Callable[..., Any], tuple[Any, ...]]]) -> Array:
     """`y[i] = sum over t of x[indices[i, t]] * weights[i, t]`, along some axes.
 
-    Each has (outputs, rule, arguments), and `rule(*arguments)` gives a column of the numbers i, the indices and
-    the weights.
+    Each has (outputs, rule, arguments), and `rule(*arguments)` gives a column of the numbers i, the indices
+    and the weights.
     """
     taps = tuple(Taps(length, *axes[a]) if a in axes else None for a, length in enumerate(x.shape))
     return x.apply(Resample("sum", taps))

@@ -80,16 +80,18 @@ def test_thousands_of_steps_are_one_loop(rng, kind):
     proto, feed = model_of(kind, arrays_for(rng, kind, 5625, 1, 16, optional=["b"]))
     names = assert_matches_oracle(proto, 2 * TERMS, **feed)
     assert names.count(CELLS[kind].name) == 1
-    assert len(names) <= 5
+    proto, feed = model_of(kind, arrays_for(rng, kind, 25, 1, 16, optional=["b"]))
+    assert len(names) == len(assert_matches_oracle(proto, 2 * TERMS, **feed))
 
 
 @pytest.mark.parametrize("optional", [(), OPTIONAL], ids=["bare", "full"])
 @pytest.mark.parametrize(("kind", "direction"), list(zip(KINDS, DIRECTIONS[::-1])))
 def test_a_sequence_that_is_cut_into_several_loops_gives_the_same_bits(
-    rng, monkeypatch, kind, direction, optional
+    rng, monkeypatch, forget_plans, kind, direction, optional
 ):
     proto, feed = model_of(kind, arrays_for(rng, kind, 11, 6, 7, direction, optional), direction)
     whole = outputs_of(proto, feed)
+    forget_plans()
     monkeypatch.setattr(composition, "_MOST_WEIGHT_READS", 4 * composition._LEAST_WEIGHTS)
     with sw.profile() as profile:
         np.testing.assert_equal(outputs_of(proto, feed), whole)
