@@ -8,12 +8,6 @@ from onnx_support import assert_matches_oracle, floats, load, model, plans_over
 
 from stridewise.onnx import ModelError, UnsupportedError
 
-
-@pytest.fixture(autouse=True)
-def _no_stored_plans(monkeypatch):
-    monkeypatch.setattr("stridewise.runtime.plan_store.PlanStore._entries", lambda *_: iter(()))
-
-
 PREDICTED = """(float[1, 4, n] x, float[n] durations) => (float[] y, int64 frames) {
     rounded = Ceil(durations)
     total = ReduceSum <keepdims = 0> (rounded)
@@ -87,7 +81,8 @@ def test_a_computed_branch_with_a_cut_inside(rng):
 LOOP = """(int64 count, bool go, float[n] x) => (float[] y, float[] trail) {
     scale = Mul(w, w)
     offset = ReduceMean(x)
-    y, trail = Loop(COUNT, GO, x) <body = turn (int64 i, bool more, float[n] h) => (bool on, float[n] g, float[1] seen) {
+    y, trail = Loop(COUNT, GO, x)
+    <body = turn (int64 i, bool more, float[n] h) => (bool on, float[n] g, float[1] seen) {
         scaled = Mul(h, scale)
         g = Add(scaled, offset)
         seen = ReduceMax(g)
@@ -128,7 +123,8 @@ def test_nested_loops_read_what_lies_around_them(rng):
         turned = Transpose(w)
         y, rows = Scan(start, x) <num_scan_inputs = 1, scan_output_axes = [-1], scan_input_directions = [1],
             body = outer (float[2] a, float[4, 2] row) => (float[2] b, float[] all) {
-                b, all = Scan(a, row) <num_scan_inputs = 1, body = inner (float[2] c, float[2] w) => (float[2] d, float[2] e) {
+                b, all = Scan(a, row) <num_scan_inputs = 1,
+                body = inner (float[2] c, float[2] w) => (float[2] d, float[2] e) {
                     mixed = MatMul(c, turned)
                     d = Add(mixed, w)
                     e = Sub(d, start)
@@ -170,7 +166,7 @@ def nested(depth):
         branches = (
             f"then_branch = a () => (float[] y{n}) {{ {body} }}, else_branch = b () => (float[] x) {{}}"
         )
-        body = f"s{n} = Shape(x)  m{n} = ReduceMax(x)  c{n} = Cast <to = 9> (m{n})  y{n + 1} = If(c{n}) <{branches}>"
+        body = f"m{n} = ReduceMax(x)  c{n} = Cast <to = 9> (m{n})  y{n + 1} = If(c{n}) <{branches}>"
     return model(f"(float[1] x) => (float[] y{depth}) {{ {body} }}")
 
 
@@ -183,7 +179,8 @@ def test_nesting_has_a_limit():
 def endless(body, carried="float[] h", results=""):
     outputs = "y, z" if results else "y"
     return f"""(float[n] x) => (float[] y) {{
-        {outputs} = Loop("", "", x) <body = turn (int64 i, bool more, {carried}) => (bool more, float[] g{results}) {{
+        {outputs} = Loop("", "", x)
+        <body = turn (int64 i, bool more, {carried}) => (bool more, float[] g{results}) {{
             {body}
         }}>
     }}"""

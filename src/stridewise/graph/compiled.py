@@ -54,7 +54,7 @@ class Size(int):
 
 
 class _Call(NamedTuple):
-    """The leaves of a call's arguments. A leaf's key is `float`, a `_Static`, a `Size` or an array's layout."""
+    """The leaves of a call's arguments. A key is `float`, a `_Static`, a `Size` or an array's layout."""
 
     structure: trees.Structure
     keys: tuple[Any, ...]

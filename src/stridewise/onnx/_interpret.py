@@ -22,7 +22,7 @@ class Interpreter:
         self._weights, self._random_state = weights, random_state
 
     def run(self, graphs: Sequence[Graph], given: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
-        """The last graph. What it reads from those around it, and is not given, follows from their weights."""
+        """The last graph. What it reads of those around it, and is not given, follows from their weights."""
         *outer, graph = graphs
         nodes = graph.nodes_for(outputs, given)
         read = {*outputs, *(name for node in nodes for name in node.reads)}
