@@ -15,6 +15,7 @@ import numpy as np
 
 from .autodiff.forward_backward import ForwardBackward, Planner
 from .backends import cache
+from .backends.cpu.runtime.threads import call_threads, checked_threads
 from .backends.forks import postponed as forks_postponed
 from .backends.gpu.drivers import vendors
 from .errors import DeviceError
@@ -66,7 +67,7 @@ __all__ = [  # noqa: RUF022
     "recurrence", "Cell", "Gru", "Lstm",
     # Running
     "compile_pure", "compile_into", "TorchPlan", "PlanCache", "SizeClasses", "Spec", "forks_postponed",
-    "Size", "Explanation", "Budget", "BudgetError", "budget",
+    "Size", "Explanation", "Budget", "BudgetError", "budget", "call_threads", "checked_threads",
     # Profiles and reports
     "is_profiling", "step_recorder", "table",
     # Plain data, and the disk cache

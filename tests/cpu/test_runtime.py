@@ -1,6 +1,7 @@
 """The pool, the arenas and the floating-point mode."""
 
 import os
+import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ from common import normal, run_python
 
 import stridewise as sw
 from stridewise.backends.cpu.runtime import executable
+from stridewise.frontend import call_threads
 
 pytestmark = pytest.mark.cpu
 
@@ -39,6 +41,45 @@ def test_any_number_of_threads_gives_the_same_bits(scope):
         sw.set_num_threads(threads)
         assert sw.get_num_threads() == threads
         assert all(network(x).tobytes() == want.tobytes() for _ in range(20))
+
+
+def test_concurrent_calls_with_their_own_numbers_of_threads_give_the_same_bits(scope):
+    network, x, want = scope
+
+    def call_often(count):
+        call_threads.set(count)
+        return {network(x).tobytes() for _ in range(30)}
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(call_often, [1, 2, 5, 0, 3])) == [{want.tobytes()}] * 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_call_wakes_only_the_workers_of_its_team():
+    code = """
+    import os, pathlib, time
+    from stridewise.frontend import call_threads
+
+    def workers_asleep():
+        '''How often each has left its core, once all are asleep.'''
+        tasks = [x for x in pathlib.Path("/proc/self/task").iterdir() if int(x.name) != os.getpid()]
+        while any("sleeping" not in (x / "status").read_text() for x in tasks):
+            time.sleep(0.01)
+        return {x.name: (x / "status").read_text().partition("voluntary")[2] for x in tasks}
+
+    assert workers_asleep() == {}
+    call_threads.set(4)
+    network(x)
+    for count in (1, 3, 2, 4, 0):
+        before = workers_asleep()
+        call_threads.set(count)
+        assert all(network(x).tobytes() == want.tobytes() for _ in range(5))
+        after = workers_asleep()
+        assert after.keys() == before.keys()
+        print(sum(after[name] != before[name] for name in after))
+    """
+    done = run_python(NETWORK + code, STRIDEWISE_NUM_THREADS=1, OPENBLAS_NUM_THREADS=1)
+    assert done.stdout.split() == ["0", "2", "1", "3", "0"]
 
 
 def test_concurrent_callers_get_the_serial_results(scope):

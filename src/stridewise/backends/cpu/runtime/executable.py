@@ -56,7 +56,7 @@ class _Segment(NamedTuple):
 
     first: int
     end: int
-    then: Callable[[CpuExecutable, tuple[Host, ...], pool.Pool], None] | None = None
+    then: Callable[[CpuExecutable, tuple[Host, ...], pool.Team], None] | None = None
 
 
 class CpuExecutable:
@@ -92,7 +92,7 @@ class CpuExecutable:
 
     def run(self, arrays: tuple[Any, ...], segments: Iterable[_Segment] | None = None) -> None:
         threads = pool.current()
-        arena, free_list = arenas.borrow(self._scratch_at + threads.size * self._scratch_bytes)
+        arena, free_list = arenas.borrow(self._scratch_at + threads.pool_size * self._scratch_bytes)
         try:
             arrays = (arena, *arrays)
             if self._fault_at:
@@ -119,7 +119,7 @@ class CpuExecutable:
         for number, (start, end) in enumerate(itertools.pairwise(times)):
             record(number, start, end)
 
-    def _run_in_slices(self, arrays: tuple[Host, ...], threads: pool.Pool, step: int) -> None:
+    def _run_in_slices(self, arrays: tuple[Host, ...], threads: pool.Team, step: int) -> None:
         """Runs one long launch, as many tasks at a time as the clock says fill a segment."""
         row = self._words[PlanWord.LAUNCHES + step * LaunchWord.SIZE :][: LaunchWord.SIZE]
         plan = np.concatenate([self._words[: PlanWord.LAUNCHES], row])
@@ -134,7 +134,7 @@ class CpuExecutable:
             first += count
             count *= _SEGMENT_SECONDS / max(time.perf_counter() - started, _SEGMENT_SECONDS / _GROWTH)
 
-    def _call(self, arrays: tuple[Host, ...], _: pool.Pool, step: int) -> None:
+    def _call(self, arrays: tuple[Host, ...], _: pool.Team, step: int) -> None:
         call, views = self._linked.library_calls[step], []
         for operand in call.operands:
             interface = {
@@ -147,7 +147,7 @@ class CpuExecutable:
             views.append(np.asarray(types.SimpleNamespace(__array_interface__=interface)))
         call.function(*views)
 
-    def _check(self, arrays: tuple[Host, ...], _: pool.Pool, step: int) -> None:
+    def _check(self, arrays: tuple[Host, ...], _: pool.Team, step: int) -> None:
         if (report := arrays[0][self._fault_at : self._fault_at + 16])[0]:
             raise self._linked.errors[step](int(report.view(np.int64)[1]))
 

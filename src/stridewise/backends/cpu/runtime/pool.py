@@ -10,7 +10,7 @@ import ctypes
 import os
 import sys
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,14 @@ else:
     _yield = ctypes.CDLL(None).sched_yield
 
 
+class Team(NamedTuple):
+    """The threads that work on a call: the caller, and the pool's first workers."""
+
+    size: int
+    address: int  # Of its last thread's record, which leads to the pool.
+    pool_size: int  # Each of these needs scratch, since a worker that is late from a larger team may join in.
+
+
 class Pool:
     """Its size is fixed, and its few kilobytes are never freed, so no thread can outlive them."""
 
@@ -49,10 +57,11 @@ class Pool:
         for word, function in functions.items():
             words[word] = ctypes.cast(function, ctypes.c_void_p).value or 0
         self._records = words[PoolWord.RECORDS :].reshape(size, ThreadWord.SIZE)
-        for number, record in enumerate(self._records[1:], 1):
-            lock = _new_lock()
+        self._records[:, ThreadWord.POOL], self._records[:, ThreadWord.NUMBER] = self.address, range(size)
+        for record in self._records[1:]:
+            record[ThreadWord.LOCK] = lock = _new_lock()
             _acquire(lock, 1)
-            record[[ThreadWord.LOCK, ThreadWord.POOL, ThreadWord.NUMBER]] = lock, self.address, number
+        self.teams = {n: Team(n, address_of(record), size) for n, record in enumerate(self._records, 1)}
 
     @property
     def has_workers(self) -> bool:
@@ -72,22 +81,27 @@ class Pool:
 
 
 _pool: Pool | None = None
+_setting = 0  # The process's number of threads when the pool was chosen.
 _retired: list[Pool] = []
 _lock = threading.Lock()
 
 
-def current() -> Pool:
-    if (pool := _pool) is None or pool.size != threads.get_num_threads():
+def current() -> Team:
+    """The pool grows to the largest team that is asked for, and shrinks only with the process's setting."""
+    setting = threads.get_num_threads()
+    size = threads.call_threads.get() or setting
+    if (pool := _pool) is None or pool.size < size or setting != _setting:
         with _lock:
-            return _resized(threads.get_num_threads())
-    return pool
+            pool = _resized(size, setting)
+    return pool.teams[size]
 
 
-def _resized(size: int) -> Pool:
+def _resized(size: int, setting: int) -> Pool:
     """Retired pools are used again, so a limit that comes and goes with every request leaks nothing."""
-    global _pool
+    global _pool, _setting
+    may_shrink, _setting = setting != _setting, setting
     if _pool is not None:
-        if _pool.size == size:
+        if _pool.size == size or (_pool.size > size and not may_shrink):
             return _pool
         old, _pool = _pool, None
         old.retire()

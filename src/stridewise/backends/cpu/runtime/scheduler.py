@@ -8,6 +8,8 @@ descheduled holds nothing up.
 A share is one word, (next task, end), changed only by compare-and-swap. A thread reads what the launch is
 *after* its claim succeeds, and the launch cannot end before that claim is done, so a thread that wakes late
 can never run one launch's tasks with another's arguments.
+
+A call's *team* is the first so many threads of the pool. The others get no share and are not woken.
 """
 
 from __future__ import annotations
@@ -31,7 +33,7 @@ class PoolWord(IntEnum):
     THREADS, QUIT, WORKERS = range(3)  # The last counts those that have not ended.
     ACQUIRE, RELEASE, YIELD = range(3, 6)  # Addresses of C functions.
     OWNED = LINE
-    EPOCH, LAUNCH, BASES, SCRATCH, SCRATCH_BYTES = range(2 * LINE, 2 * LINE + 5)
+    EPOCH, LAUNCH, BASES, SCRATCH, SCRATCH_BYTES, TEAM = range(2 * LINE, 2 * LINE + 6)
     PENDING = 3 * LINE
     SLEEPERS = 4 * LINE
     RECORDS = 5 * LINE
@@ -54,10 +56,11 @@ class LaunchWord(IntEnum):
     STAGES, STAGE_COUNT, FIRST, END, FLOAT_MODE, IS_SHARED, SIZE = range(7)
 
 
-class _Pool:
-    def __init__(self, k: Builder, words: Pointer) -> None:
-        self.k, self.words = k, words
-        self.threads = (words + PoolWord.THREADS).load()
+class _Team:
+    """The first so many threads of a pool."""
+
+    def __init__(self, k: Builder, words: Pointer, threads: Value) -> None:
+        self.k, self.words, self.threads = k, words, threads
 
     def __getitem__(self, word: PoolWord) -> Atomic:
         return Atomic(self.words + word)
@@ -137,14 +140,15 @@ def _execute(
 
 
 def run() -> Function:
-    """run(plan, first launch, end, pool, a tuple of NumPy arrays that starts with the arena)
+    """run(plan, first launch, end, the record of the team's last thread, a tuple of NumPy arrays)
 
-    The table of base addresses is written at the arena's start: null, and then each array's data.
-    While another caller owns the pool, this one runs its launches alone.
+    The first array is the arena. The table of base addresses is written at its start: null, and then each
+    array's data. While another caller owns the pool, this one runs its launches alone.
     """
     k = Builder()
     plan, start, stop = Pointer(k.parameter(), "int64"), k.parameter(INDEX), k.parameter(INDEX)
-    pool, arrays = _Pool(k, Pointer(k.parameter(), "int64")), Pointer(k.parameter(), "uint8")
+    last, arrays = Pointer(k.parameter(), "int64"), Pointer(k.parameter(), "uint8")
+    team = _Team(k, (last + ThreadWord.POOL).follow("int64"), (last + ThreadWord.NUMBER).load() + 1)
 
     items = (arrays + (plan + PlanWord.ITEMS_AT).load()).viewed_as("pointer")
     data_at = (plan + PlanWord.DATA_AT).load()
@@ -159,24 +163,25 @@ def run() -> Function:
     with k.loop(start, stop) as number:
         launch = plan + (PlanWord.LAUNCHES + number * LaunchWord.SIZE)
         first, end = (launch + LaunchWord.FIRST).load(), (launch + LaunchWord.END).load()
-        divisible = (end - first > 1) & (pool.threads > 1) & ((launch + LaunchWord.IS_SHARED).load() != 0)
-        with k.when(divisible & (owns.value == 0)), k.when(pool[PoolWord.OWNED].replace(0, 1)):
+        divisible = (end - first > 1) & (team.threads > 1) & ((launch + LaunchWord.IS_SHARED).load() != 0)
+        with k.when(divisible & (owns.value == 0)), k.when(team[PoolWord.OWNED].replace(0, 1)):
             owns.value = 1
-            (pool.words + PoolWord.BASES).viewed_as("pointer").store(bases.address)
-            (pool.words + PoolWord.SCRATCH).viewed_as("pointer").store(scratch.address)
-            (pool.words + PoolWord.SCRATCH_BYTES).store((plan + PlanWord.SCRATCH_BYTES).load())
+            team[PoolWord.TEAM].store(team.threads)
+            (team.words + PoolWord.BASES).viewed_as("pointer").store(bases.address)
+            (team.words + PoolWord.SCRATCH).viewed_as("pointer").store(scratch.address)
+            (team.words + PoolWord.SCRATCH_BYTES).store((plan + PlanWord.SCRATCH_BYTES).load())
         with k.when(divisible & (owns.value != 0)):
-            pool.publish(launch, first, end)
-            pool.work(0)
+            team.publish(launch, first, end)
+            team.work(0)
             looks = k.variable(0)
             with k.repeat():
-                k.leave_if(pool[PoolWord.PENDING].load() == 0)
-                pool.idle(looks.value)
+                k.leave_if(team[PoolWord.PENDING].load() == 0)
+                team.idle(looks.value)
                 looks.value += 1
         with k.otherwise():
             _execute(launch, bases, first, end, scratch, k.convert(False, Type("bool")))
     with k.when(owns.value != 0):
-        pool[PoolWord.OWNED].store(0)
+        team[PoolWord.OWNED].store(0)
     set_float_mode(callers_mode)
     return k.program
 
@@ -184,7 +189,8 @@ def run() -> Function:
 def wake() -> Function:
     """wake(pool)"""
     k = Builder()
-    _Pool(k, Pointer(k.parameter(), "int64")).wake()
+    words = Pointer(k.parameter(), "int64")
+    _Team(k, words, (words + PoolWord.THREADS).load()).wake()
     return k.program
 
 
@@ -192,18 +198,19 @@ def serve() -> Function:
     """serve(the thread's record)"""
     k = Builder()
     record = Pointer(k.parameter(), "int64")
-    pool, me = _Pool(k, (record + ThreadWord.POOL).follow("int64")), (record + ThreadWord.NUMBER).load()
+    words, me = (record + ThreadWord.POOL).follow("int64"), (record + ThreadWord.NUMBER).load()
     served, looks = k.variable(0), k.variable(0)
     with k.repeat():
-        epoch = pool[PoolWord.EPOCH].load()
-        with k.when(epoch != served.value):
+        epoch = Atomic(words + PoolWord.EPOCH).load()
+        team = _Team(k, words, Atomic(words + PoolWord.TEAM).load())
+        with k.when((epoch != served.value) & (me < team.threads)):
             served.value, looks.value = epoch, 0
-            pool.work(me)
+            team.work(me)
         with k.otherwise():
-            k.leave_if(pool[PoolWord.QUIT].load() != 0)
-            pool.idle(looks.value)
+            k.leave_if(team[PoolWord.QUIT].load() != 0)
+            team.idle(looks.value)
             looks.value += 1
             with k.when(looks.value > _SPINS + _YIELDS):
-                pool.sleep(record, epoch)
-    pool[PoolWord.WORKERS].add(-1)
+                team.sleep(record, epoch)
+    Atomic(words + PoolWord.WORKERS).add(-1)
     return k.program

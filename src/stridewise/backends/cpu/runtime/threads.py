@@ -7,6 +7,7 @@ import operator
 import os
 import sys
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 from ...._version import __version__
 
@@ -14,6 +15,9 @@ _MOST = 1024
 _OPENMP_VARIABLE = "KMP_DUPLICATE_LIB_OK"  # Importing threadpoolctl sets it, which is not ours to do.
 _chosen: int | None = None
 _count: int | None = None
+
+# What a front end sets around a call, to give it another number of threads than the process's. 0 is that one.
+call_threads = ContextVar("call_threads", default=0)
 
 
 def get_num_threads() -> int:
@@ -27,9 +31,13 @@ def get_num_threads() -> int:
 def set_num_threads(n: int) -> None:
     """Sets the threads that later calls use. Results do not depend on it."""
     global _chosen, _count
+    _chosen = _count = checked_threads(n)
+
+
+def checked_threads(n: int) -> int:
     if not 1 <= operator.index(n) <= _MOST:
         raise ValueError(f"the number of threads must be from 1 to {_MOST}, not {n}")
-    _chosen = _count = operator.index(n)
+    return operator.index(n)
 
 
 def _default() -> int:
