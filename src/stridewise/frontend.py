@@ -30,16 +30,18 @@ from .ir.layout import Shape, broadcast_shapes, order_of
 from .ir.node import Argument, Array, Host, Spec, apply
 from .ir.symbolic import deferred, is_static, specialised
 from .ir.templates import fill, with_holes
+from .ops.dropout import uniform
 from .ops.recurrence import recurrence
 from .ops.windows import padding_pair, sizes, spatial_shape
 from .passes.fold_sizes import SMALL, elements_of, specialised_value
-from .primitives.cells import Cell, Gru, Lstm
+from .primitives.cells import ACTIVATIONS, Activation, Cell, Gru, Lstm, Rnn
 from .primitives.elementwise import Elementwise
-from .primitives.gather import Gather
+from .primitives.gather import Gather, Scatter
 from .primitives.interpolation import cubic_filter
+from .primitives.reduction import Kind
 from .primitives.resample import Resample
 from .primitives.sizes import FromSizes, counting, listed
-from .primitives.taps import Taps
+from .primitives.taps import Taps, repeated
 from .primitives.views import Reshape, base_of
 from .runtime import profiling
 from .runtime.encoding import decode, encode
@@ -63,8 +65,8 @@ __all__ = [  # noqa: RUF022
     "sizes_in", "is_listed", "from_sizes", "arange", "broadcast_shapes", "shape_of", "deferred",
     "specialised",
     # Operations that have no public form
-    "elementwise", "take_along_axis", "resample", "cubic_filter", "checked_window", "SIMPLE_POWERS",
-    "recurrence", "Cell", "Gru", "Lstm",
+    "elementwise", "take_along_axis", "resample", "repeated", "cubic_filter", "checked_window",
+    "SIMPLE_POWERS", "recurrence", "Cell", "Gru", "Lstm", "uniform", "Rnn", "Activation", "ACTIVATIONS", "scatter_along_axis",
     # Running
     "compile_pure", "compile_into", "TorchPlan", "PlanCache", "SizeClasses", "Spec", "forks_postponed",
     "Size", "Explanation", "Budget", "BudgetError", "budget", "call_threads", "checked_threads",
@@ -193,6 +195,11 @@ def take_along_axis(x: Traced, indices: Traced, axis: int, what: str) -> Array:
     return x.apply(Gather(axis, x.shape[axis], what), indices.astype(np.int64))
 
 
+def scatter_along_axis(x: Traced, indices: Traced, axis: int, length: int, kind: Kind, what: str) -> Array:
+    """Its adjoint: reduces `x` into `length` places. Those that no index names hold the identity."""
+    return x.apply(Scatter(axis, length, what, kind=kind), indices.astype(np.int64))
+
+
 def resample(x: Traced, axes: Mapping[int, tuple[int, Callable[..., Any], tuple[Any, ...]]]) -> Array:
     """`y[i] = sum over t of x[indices[i, t]] * weights[i, t]`, along some axes.
 
@@ -228,12 +235,12 @@ def compile_pure(
     return Compiled(fn, tune=False, reference=False, pure=Pure(varying, weights, name))
 
 
-def compile_into(fn: Callable[..., Sequence[Any]], arguments: Sequence[Host], results: Sequence[Host]) -> Run:
+def compile_into(fn: Callable[..., Sequence[Any]], arguments: Sequence[Spec], results: Sequence[Spec]) -> Run:
     """Compiles `fn` for buffers with these shapes, types and strides, which it then uses with no copy."""
     started = time.perf_counter()
     with tracing() as argument:
         nodes = [y.astype(result.dtype).node for y, result in zip(fn(*map(argument, arguments)), results)]
-    return native_program(nodes, list(map(Spec.of, results)), len(arguments), started).run
+    return native_program(nodes, results, len(arguments), started).run
 
 
 class TorchPlan(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ....ir.layout import ceil_div, round_up
 from ....ir.memory import CACHE_LINE
-from ....ir.symbolic import is_static, less, maximum, minimum, select
+from ....ir.symbolic import deferred, is_static, less, maximum, minimum, select, specialised
 from ...shared.summation import MOST_TERMS
 from .. import isa
 from ..algorithm import MANY_TASKS
@@ -44,11 +44,20 @@ def step_cost(rows: int, vectors: int) -> float:
 def choose_tile(columns: int, lanes: int) -> RegisterTile:
     """The tile that spends the fewest cycles on a row of that many columns.
 
-    A symbol takes a narrow one, since each width of its last panel is compiled.
+    A symbol gets the same, under a guard: a convolution's tile decides where its partial sums are cut.
     """
-    if not is_static(columns):
-        return tiles_for((2 if columns <= 32 * lanes else 3) * lanes, lanes)[-1]
+    return specialised(_cheapest_tile(columns, lanes))
 
+
+def matmul_tile(columns: int, lanes: int) -> RegisterTile:
+    """Any tile gives the same bits. A symbol takes a narrow one: each width of its last panel is compiled."""
+    if is_static(columns):
+        return choose_tile(columns, lanes)
+    return tiles_for((2 if columns <= 32 * lanes else 3) * lanes, lanes)[-1]
+
+
+@deferred
+def _cheapest_tile(columns: int, lanes: int) -> RegisterTile:
     def cost(tile: RegisterTile) -> float:
         full, tail = divmod(ceil_div(columns, lanes), tile.vectors)
         tail_cost = step_cost(tile.rows, tail) + 2 if tail else 0  # A tail also doubles the code.
@@ -80,16 +89,26 @@ class Blocks(NamedTuple):
 
 
 def cut_blocks(
-    tile: RegisterTile, batch: int, rows: int, row_bytes: int, depth: int, panels: int, itemsize: int
+    tile: RegisterTile,
+    batch: int,
+    rows: int,
+    row_bytes: int,
+    depth: int,
+    panels: int,
+    itemsize: int,
+    least: int = 1,
 ) -> Blocks:
-    """Cuts each GEMM of a batch into tasks. A row adds `row_bytes` to what a block of them reads."""
+    """Cuts each GEMM of a batch into tasks. A row adds `row_bytes` to what a block of them reads.
+
+    There are at least `least` blocks of rows, if there are that many tiles.
+    """
     tile = tile._replace(rows=1) if rows == 1 else tile
     tiles, weight_bytes = ceil_div(rows, tile.rows), panels * depth * tile.columns * itemsize
     # Small weights stay in L2, and a few rows in L1 are multiplied by them all. Large ones come from memory,
     # so as many rows as L2 holds share the cost of fetching each panel.
     budget = select(less(L2_BYTES, weight_bytes), L2_BYTES, L1_BYTES)
     block_rows = minimum(budget // row_bytes, MOST_TERMS)  # A fused reduction adds up a block's rows.
-    fewest = ceil_div(tiles, maximum(1, block_rows // tile.rows))
+    fewest = maximum(least, ceil_div(tiles, maximum(1, block_rows // tile.rows)))
     work = tiles * panels * depth * max(tile.rows * tile.vectors, SUMS_IN_FLIGHT)
     wanted = maximum(1, minimum(ceil_div(MANY_TASKS, batch), work // LEAST_WORK))
 
