@@ -22,6 +22,8 @@ from stridewise.onnx._limits import bytes_in
 # The most elements of a value that decides a shape or a branch. Each becomes a symbol of its own.
 MOST_SIZES = 64
 
+default_seed: int | None = None  # For the random operators that have none of their own.
+
 Values = dict[str, Any]  # By name: an array, a list of them for a sequence, or None for an empty optional.
 
 
@@ -83,7 +85,7 @@ class _Compiled:
     def __init__(self, part: Part, scope: Scope) -> None:
         self._part, self._scope, self.outputs = part, scope, part.outputs
         self._function: Any = None
-        self._calls = itertools.count()
+        self._calls, self._seed = itertools.count(), default_seed
 
     def __call__(self, values: Values, run: Run) -> Sequence[Array]:
         arguments = self.arguments(values)
@@ -101,7 +103,9 @@ class _Compiled:
         part, scope = self._part, self._scope
         arrays = [_tensor(values, name) for name in part.arrays]
         if part.draws:
-            arrays.append(np.array([next(self._calls), int.from_bytes(os.urandom(8))], np.uint64))
+            call = next(self._calls)
+            entropy = int.from_bytes(os.urandom(8)) if self._seed is None else abs(hash((self._seed, call)))
+            arrays.append(np.array([call, entropy], np.uint64))
         if scope.device != "cpu":  # With no array there, it would run on the host.
             arrays = sw.to_device(arrays or [np.zeros(1, bool)], scope.device)
         if self._function is None:

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, defs
 
 from stridewise.frontend import Budget
-from stridewise.onnx._errors import ModelError
+from stridewise.onnx._errors import ModelError, ParseError
 from stridewise.onnx._graph import Graph, Model, Node, Port, TypeRule, connect
 from stridewise.onnx._limits import DEFAULT_BYTES, DEFAULT_COPIES, check_size, current_budget, limited_to
 from stridewise.onnx._survey import DOMAINS, TYPE_ATTRIBUTES, check_support, plain_value, text, unwrapped
@@ -60,11 +60,11 @@ def _parse(data: bytes, what: str) -> tuple[ModelProto, int]:
     try:
         proto.ParseFromString(data)
     except (DecodeError, UnicodeDecodeError):
-        raise ModelError(f"{what} is truncated, damaged or not an ONNX model") from None
+        raise ParseError(f"{what} is truncated, damaged or not an ONNX model") from None
     opsets = [entry.version for entry in proto.opset_import if entry.domain in DOMAINS]
     if not proto.graph.output or not proto.opset_import or min(opsets, default=1) < 1:
         missing = "opset" if proto.graph.output else "graph with outputs"
-        raise ModelError(f"{what} is truncated or not an ONNX model: it has no {missing}")
+        raise ParseError(f"{what} is truncated or not an ONNX model: it has no {missing}")
     return proto, max(opsets, default=1)
 
 
