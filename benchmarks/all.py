@@ -36,6 +36,7 @@ RUNS = {
     "headline": Run(f"onnx {HEADLINE} --memory", 31),
     "networks": Run(f"onnx {' '.join(TEN_OTHERS + OTHER_TASKS)}", 7),
     "streams": Run("streams", 5),
+    "packages": Run("packages", 5),
     "batch-16": Run(f"onnx {HEADLINE} --batch 16", 3),
     "one-thread": Run(f"onnx {HEADLINE} --threads 1", 7),
     "avx2": Run(f"onnx {HEADLINE} --contenders stridewise,openvino", 7, AVX2),

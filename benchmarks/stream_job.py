@@ -1,4 +1,4 @@
-"""One contender's whole job, in a new process: `stream_job.py CONTENDER THREADS MODEL INPUTS RESULTS`.
+"""One contender's whole job, in a new process: `stream_job CONTENDER THREADS MODEL INPUTS RESULTS`.
 
 It prints the seconds to its first and last result. Those count from before NumPy's import, and leave out
 only the reading of the inputs.
@@ -43,21 +43,31 @@ def openvino(path, threads):
 CONTENDERS = {load.__name__: load for load in (stridewise, onnxruntime, openvino)}
 
 
-def main(contender, threads, model, inputs, results):
+def time_stream(load, inputs, keep):
+    """`load()` gives the call for one input, and `keep` is handed each result."""
     start = time.perf_counter()
     import numpy as np
 
     imported = time.perf_counter()
     stream = list(np.load(inputs, allow_pickle=True))
     start += time.perf_counter() - imported
-    run = CONTENDERS[contender](model, int(threads))
-    first = run(stream[0])
-    times = {"first": time.perf_counter() - start}
-    for sample in stream[1:]:
-        last = run(sample)
-    times["job"] = time.perf_counter() - start
-    np.savez(results, first, last)
-    print(json.dumps(times))
+    run, times = load(), {}
+    for sample in stream:
+        keep(run(sample))
+        times.setdefault("first", time.perf_counter() - start)
+    print(json.dumps(times | {"job": time.perf_counter() - start}))
+
+
+def main(contender, threads, model, inputs, results):
+    ends = []
+
+    def keep_first_and_last(result):
+        ends[1:] = [result]
+
+    time_stream(lambda: CONTENDERS[contender](model, int(threads)), inputs, keep_first_and_last)
+    import numpy as np
+
+    np.savez(results, *ends)
 
 
 if __name__ == "__main__":

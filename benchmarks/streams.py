@@ -1,28 +1,23 @@
 """Whole jobs whose inputs change size: a new process imports, loads a file, and runs each input once."""
 
-import json
 import string
-import sys
 import time
 from argparse import ArgumentParser, Namespace
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 from statistics import geometric_mean, median
-from subprocess import check_output
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
-from tqdm import trange
 
 from benchmarks import BenchmarkError, stream_job
 from benchmarks.harness import OURS, check_agreement
+from benchmarks.jobs import Marks, Times, in_rounds, load_results, ratio_and_row, run_job, save_stream
 from benchmarks.options import add_filter_option, chosen
-from benchmarks.report import Report, span
+from benchmarks.report import Report
 from benchmarks.runtimes import check_openvino
-from benchmarks.worker import environment
 
 Inputs = dict[str, np.ndarray]
 COLD = "empty cache"
@@ -78,40 +73,24 @@ STREAMS = {
 }
 
 
-def time_jobs(model: Path, stream: list[Inputs], options: Namespace) -> dict[str, dict[str, list[float]]]:
-    """By contender, each round's seconds to the "first" result and for the whole "job"."""
-    np.save(inputs := options.work / "stream.npy", np.array(stream, object))
-    times, results = defaultdict(lambda: defaultdict(list)), options.work / "results.npz"
+def time_jobs(model: Path, stream: list[Inputs], options: Namespace) -> Times:
+    inputs, results = save_stream(stream, options.work), options.work / "results.npz"
 
-    def job(contender: str, cache: str) -> dict[str, float]:
-        variables = environment(options.threads) | {"STRIDEWISE_CACHE_DIR": cache}
-        variables.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
-        command = [
-            sys.executable,
-            "-P",
-            stream_job.__file__,
-            contender,
-            options.threads,
-            model,
-            inputs,
-            results,
-        ]
-        return json.loads(check_output(list(map(str, command)), env=variables))
+    def job(contender: str, cache: str) -> Marks:
+        arguments = contender, options.threads, model, inputs, results
+        return run_job(stream_job.__name__, arguments, options.threads, cache)
+
+    def turns() -> dict[str, Marks]:
+        with TemporaryDirectory(prefix="stridewise-cache-") as empty:
+            return {name: job(name, warm) for name in stream_job.CONTENDERS} | {COLD: job(OURS, empty)}
 
     with TemporaryDirectory(prefix="stridewise-cache-") as warm:
         outputs = {}
         for contender in stream_job.CONTENDERS:  # This fills the caches.
             job(contender, warm)
-            with np.load(results) as saved:
-                outputs[contender] = tuple(saved.values())
+            outputs[contender] = load_results(results)
         check_agreement(outputs)
-        for _ in trange(options.rounds, unit="round", leave=False, disable=None):
-            with TemporaryDirectory(prefix="stridewise-cache-") as empty:
-                turns = {name: job(name, warm) for name in stream_job.CONTENDERS} | {COLD: job(OURS, empty)}
-            for name, marks in turns.items():
-                for mark, seconds in marks.items():
-                    times[name][mark].append(seconds)
-    return times
+        return in_rounds(turns, options.rounds)
 
 
 def new_size_seconds(model: Path, stream: list[Inputs], threads: int) -> float:
@@ -143,11 +122,9 @@ def run(options: Namespace) -> Report:
         model, stream = STREAMS[name].file(), list(STREAMS[name].inputs(np.random.default_rng(0)))
         times, new_size = time_jobs(model, stream, options), new_size_seconds(model, stream, options.threads)
         job, first = ({who: median(marks[mark]) for who, marks in times.items()} for mark in ("job", "first"))
-        peer = min(job.keys() - {OURS, COLD}, key=job.get)
-        ratios.append(job[peer] / job[OURS])
-        by_round = np.divide(times[peer]["job"], times[OURS]["job"])
-        row = {f"{who} (ms)": f"{job[who] * 1e3:.0f}" for who in stream_job.CONTENDERS}
-        jobs.append({"job": name} | row | {"ratio": f"{ratios[-1]:.2f}", "by round": span(by_round, 2)})
+        ratio, row = ratio_and_row(name, times, list(stream_job.CONTENDERS))
+        ratios.append(ratio)
+        jobs.append(row)
         starts.append({
             "job": name,
             "empty cache (ms)": f"{job[COLD] * 1e3:.0f}",
@@ -156,6 +133,6 @@ def run(options: Namespace) -> Report:
             "over onnxruntime's": f"{first[OURS] / first['onnxruntime']:.2f}",
             "a new size adds (ms)": f"{new_size * 1e3:.2f}",
         })  # fmt: skip
-        cases.append({"name": name, "seconds": times, "new_size_seconds": new_size, "ratio": ratios[-1]})
+        cases.append({"name": name, "seconds": times, "new_size_seconds": new_size, "ratio": ratio})
     jobs.append({"job": "geometric mean", "ratio": f"{geometric_mean(ratios):.2f}"})
     return Report([jobs, starts], {"cases": cases})

@@ -334,11 +334,11 @@ def test_run_async_calls_back_with_the_outputs_or_the_error(ort):
     outputs, *rest = calls.get(timeout=60)
     assert_equal(outputs, WANT)
     assert rest == ["mine", ""]
-    beyond = FEED | {"i": INDICES + 9}
+    beyond = FEED | {"i": 9 * INDICES}
     session.run_async(None, beyond, lambda *arguments: calls.put(arguments), None)
     outputs, _, message = calls.get(timeout=60)
     assert outputs == []
-    assert "9" in message
+    assert "18" in message
 
 
 @pytest.mark.parametrize("dtype", "? u1 i1 u2 i2 u4 i4 u8 i8 f2 f4 f8".split())  # noqa: SIM905
