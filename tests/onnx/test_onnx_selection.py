@@ -103,7 +103,8 @@ def test_an_overlap_at_the_threshold_and_thresholds_left_out():
     "choice",
     [
         "above = Greater(scores, least) found = NonZero(above) places = Gather(found, two)",
-        "found = NonMaxSuppression <center_point_box = 1> (boxes, scores, most, iou, least) places = Gather <axis = 1> (found, two)",
+        """found = NonMaxSuppression <center_point_box = 1> (boxes, scores, most, iou, least)
+        places = Gather <axis = 1> (found, two)""",
     ],
     ids=["NonZero", "NonMaxSuppression"],
 )
@@ -130,7 +131,7 @@ def test_a_new_count_plans_nothing(rng, monkeypatch, choice):
 )
 @pytest.mark.parametrize(("rest", "opset"), [("", 17), ("", 20), (", length", 17), (', "", axis', 20)])
 def test_dft(rng, options, parts, rest, opset):
-    given = {name: value for name, value in {"length": 8, "axis": 1}.items() if name in rest}
+    given = {name: value for name, value in {"length": 4, "axis": 1}.items() if name in rest}
     single(f"DFT {options} (x{rest})", "float[] y", opset, 64, x=floats(rng, 2, 4, 16, parts), **given)
 
 
@@ -173,3 +174,13 @@ def test_errors_name_their_cause(rng, call, message):
     proto = model(f"(float[1, n, 1] x) => (float[] y) {{ {call} }}", huge=[10**9], one=1, long=4000)
     with pytest.raises(ValueError, match=message):
         load(proto, size_limit=10**6).run(None, {"x": floats(rng, 1, 9000, 1)})
+
+
+def test_a_windowed_constant_has_no_bin_that_rounding_made_zero(rng):
+    """A speech model divides each bin's parts to find its phase, and silence is such a constant."""
+    window = np.float32(np.sin(np.pi * np.arange(20) / 20) ** 2)
+    proto = model("(float[n, 20, 1] x) => (float[] y) { y = STFT(x, step, window) }", step=5, window=window)
+    (y,) = load(proto).run(None, {"x": np.broadcast_to(floats(rng, 500, 1, 1), (500, 20, 1))})
+    exact = np.fft.rfft(window.astype(float))
+    assert y.dtype == np.float32
+    assert y[..., exact != 0, :].any(-1).all()
