@@ -1,6 +1,7 @@
 """Stridewise's benchmarks. From the root of the repository, on Linux or macOS:
 
     pip install -e ".[bench]" && pip uninstall -y openvino-telemetry
+    pip install --no-deps -r benchmarks/packages.txt
     python -m benchmarks all
     python -m benchmarks models --json models.json
     python -m benchmarks --help

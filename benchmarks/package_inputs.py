@@ -19,7 +19,7 @@ WORDS = """
 """.split()  # noqa: SIM905
 
 
-def sentence(rng: np.random.Generator, fewest: int, most: int) -> str:
+def sentence(rng: np.random.Generator, fewest: int = 3, most: int = 16) -> str:
     return " ".join(rng.choice(WORDS, rng.integers(fewest, most + 1))).capitalize() + "."
 
 
@@ -57,7 +57,7 @@ def speech(rng: np.random.Generator, shortest: int, longest: int) -> np.ndarray:
 @cache
 def spoken_sentences() -> list[np.ndarray]:
     say, rng, sounds = package_job.piper(*piper_files()), np.random.default_rng(0), []
-    for (sound,) in (say(sentence(rng, 3, 12)) for _ in range(4)):
+    for _, sound in map(say, [sentence(rng) for _ in range(4)]):
         times = np.arange(0, len(sound), PIPER_SAMPLE_RATE / SAMPLE_RATE)
         sounds.append(np.interp(times, np.arange(len(sound)), sound))
     return sounds
@@ -82,12 +82,23 @@ def piper_files(work: Path | None = None) -> list[Path]:
 
 
 def kokoro_files(work: Path) -> list[Path]:
-    """The model, and one voice, "seeded", which has the same style vector for each number of phonemes."""
+    """The model, and one voice, "average", which is made from its weights.
+
+    A random style gives noise that is far too loud. But a style enters through layers `w @ style + b`, and
+    training moved `w` along the styles that it saw as it moved `b`. So `b @ w` points to their average.
+    """
+    import onnx
     from huggingface_hub import hf_hub_download
 
-    style = 0.1 * np.random.default_rng(0).standard_normal((1, 256), np.float32)
-    np.savez(voices := work / "voices.npz", seeded=np.broadcast_to(style, (510, 1, 256)))
-    return [Path(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")), voices]
+    model = Path(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    weights = {x.name: onnx.numpy_helper.to_array(x) for x in onnx.load(model).graph.initializer}
+    layers, halves = [name.removesuffix("weight") for name in weights if name.endswith(".fc.weight")], []
+    for part in ("decoder.", "encoder.predictor."):
+        half = sum(weights[f"{x}bias"] @ weights[f"{x}weight"] for x in layers if x.startswith(part))
+        halves.append(half / np.linalg.norm(half))
+    by_phonemes = np.broadcast_to(np.concatenate(halves), (510, 1, 256))
+    np.savez(voices := work / "voices.npz", average=by_phonemes)
+    return [model, voices]
 
 
 def yolo_files(work: Path) -> list[Path]:

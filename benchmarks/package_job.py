@@ -48,14 +48,24 @@ def piper(model):
     from piper import PiperVoice, SynthesisConfig
 
     voice, noiseless = PiperVoice.load(model), SynthesisConfig(noise_scale=0, length_scale=1, noise_w_scale=0)
-    return lambda sentence: [chunk.audio_float_array for chunk in voice.synthesize(sentence, noiseless)]
+
+    def say(sentence):
+        (chunk,) = voice.synthesize(sentence, noiseless)
+        return chunk.audio_float_array.shape, chunk.audio_float_array
+
+    return say
 
 
 def kokoro(model, voices):
     from kokoro_onnx import Kokoro
 
     speaker = Kokoro(model, voices)
-    return lambda sentence: speaker.create(sentence, "seeded")[:1]
+
+    def say(sentence):
+        sound, _ = speaker.create(sentence, "average", trim=False)  # Rounding can move where a trim cuts.
+        return sound.shape, sound
+
+    return say
 
 
 def yolo(model):
@@ -85,6 +95,7 @@ def main(contender, package, inputs, results, *files):
     time_stream(load, inputs, answers.append)
     import numpy as np
 
+    assert sys.modules["onnxruntime"].InferenceSession.__module__.startswith(contender), "the other one ran"
     np.savez(results, *map(np.concatenate, zip(*answers)))
 
 

@@ -14,16 +14,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks import BenchmarkError, package_inputs, package_job
-from benchmarks.harness import OURS, check_agreement
+from benchmarks import BenchmarkError, package_job
+from benchmarks.harness import OURS, TOLERANCE, relative_error
 from benchmarks.jobs import Marks, Times, in_rounds, load_results, ratio_and_row, run_job, save_stream
 from benchmarks.options import add_filter_option, chosen, count
-from benchmarks.package_inputs import page, photograph, sentence, speech
+from benchmarks.package_inputs import (
+    kokoro_files,
+    page,
+    photograph,
+    piper_files,
+    rapidocr_files,
+    sentence,
+    speech,
+    yolo_files,
+)
 from benchmarks.package_job import CONTENDERS
 from benchmarks.report import Report
 
 # No telemetry, no check for updates, and no download or install of their own.
 OFFLINE = {"ORT_DISABLE_TELEMETRY": "1", "YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_VERBOSE": "0"}
+
+
+def spectrogram(sound: np.ndarray) -> np.ndarray:
+    """What is heard. ONNX Runtime's own samples move by more than the tolerance with its optimiser."""
+    frames = np.lib.stride_tricks.sliding_window_view(sound, 1024)[::256]
+    return np.abs(np.fft.rfft(frames * np.hanning(1024)))
 
 
 class Job(NamedTuple):
@@ -32,37 +47,43 @@ class Job(NamedTuple):
     inputs: int
     make_input: Callable[[np.random.Generator], object]
     files: Callable[[Path], Iterable[Path]] = lambda work: ()
+    compared_as: Callable[[np.ndarray], np.ndarray] = np.asarray
+    tolerance: float = TOLERANCE
 
+
+# Kokoro takes the phase of frequencies that hold only rounding error. So with and without its optimiser,
+# ONNX Runtime's own spectrograms differ by 0.03 of their largest value.
+KOKORO_TOLERANCE = 0.1
 
 JOBS = {
-    "RapidOCR, 4 pages": Job(package_job.rapidocr, "rapidocr", 4, page, package_inputs.rapidocr_files),
+    "RapidOCR, 4 pages": Job(package_job.rapidocr, "rapidocr", 4, page, rapidocr_files),
     "silero-vad, 8 minutes in steps of 32 ms": Job(
         package_job.silero_vad, "silero_vad", 8, lambda rng: speech(rng, 50, 70)
     ),
     "faster-whisper's voice detector, 3 times 10 minutes": Job(
         package_job.faster_whisper, "faster_whisper", 3, lambda rng: speech(rng, 570, 630)
     ),
-    "Piper, 30 sentences": Job(
-        package_job.piper, "piper", 30, lambda rng: sentence(rng, 3, 20), package_inputs.piper_files
-    ),
+    "Piper, 30 sentences": Job(package_job.piper, "piper", 30, sentence, piper_files, spectrogram),
     "Kokoro, 5 sentences": Job(
-        package_job.kokoro, "kokoro_onnx", 5, lambda rng: sentence(rng, 3, 14), package_inputs.kokoro_files
+        package_job.kokoro, "kokoro_onnx", 5, sentence, kokoro_files, spectrogram, KOKORO_TOLERANCE
     ),
     "YOLO11n with suppression, 80 photographs": Job(
-        package_job.yolo, "ultralytics", 80, photograph, package_inputs.yolo_files
+        package_job.yolo, "ultralytics", 80, photograph, yolo_files
     ),
 }
 
 
-def check_answers(answers: dict[str, tuple[np.ndarray, ...]]) -> float:
-    """Texts, classes and times must be equal. Returns how far our floats lie from ONNX Runtime's."""
-    for ours, theirs in zip(*answers.values()):
-        if not theirs.size:
-            raise BenchmarkError("ONNX Runtime finds nothing in these inputs, so there is nothing to compare")
-        if theirs.dtype.kind != "f" and not np.array_equal(ours, theirs):
-            raise BenchmarkError(f"{OURS} answers\n{ours}\nand onnxruntime\n{theirs}")
-    floats = {who: tuple(x for x in arrays if x.dtype.kind == "f") for who, arrays in answers.items()}
-    return check_agreement(floats)[OURS] if floats[OURS] else 0.0
+def check_answer(job: Job, ours: np.ndarray, theirs: np.ndarray) -> float:
+    """Texts, classes, times and lengths must be equal. For floats it returns `relative_error`."""
+    if not theirs.size:
+        raise BenchmarkError("onnxruntime finds nothing in these inputs, so there is nothing to compare")
+    is_float = theirs.dtype.kind == "f"
+    if ours.shape != theirs.shape or not (is_float or np.array_equal(ours, theirs)):
+        raise BenchmarkError(f"{OURS} answers\n{ours}\nand onnxruntime\n{theirs}")
+    error = relative_error(job.compared_as(ours), job.compared_as(theirs)) if is_float else 0.0
+    if not error <= job.tolerance:  # Written so that a NaN fails.
+        raise BenchmarkError(f"the answers differ by {error:.1e}, and the limit is {job.tolerance:.0e}")
+    return error
 
 
 def measure(job: Job, options: Namespace) -> tuple[float, Times]:
@@ -77,11 +98,12 @@ def measure(job: Job, options: Namespace) -> tuple[float, Times]:
         def turn(contender: str) -> Marks:
             return run_job(package_job.__name__, [contender, *arguments], options.threads, cache)
 
-        answers = {}
+        answers = []
         for contender in CONTENDERS:  # This fills the cache.
             turn(contender)
-            answers[contender] = load_results(results)
-        error, rounds = check_answers(answers), 0 if options.check else options.rounds
+            answers.append(load_results(results))
+        error = max(check_answer(job, ours, theirs) for ours, theirs in zip(*answers))
+        rounds = 0 if options.check else options.rounds
         return error, in_rounds(lambda: {contender: turn(contender) for contender in CONTENDERS}, rounds)
 
 

@@ -94,7 +94,7 @@ def time_jobs(model: Path, stream: list[Inputs], options: Namespace) -> Times:
 
 
 def new_size_seconds(model: Path, stream: list[Inputs], threads: int) -> float:
-    """The median of what a call spends outside its steps at a new size, beyond the same when it is repeated."""
+    """The median of what a call spends outside its steps at a new size, beyond what it does when repeated."""
     import stridewise as sw
     import stridewise.onnx
 

@@ -278,6 +278,9 @@ def test_each_session_runs_on_its_own_number_of_threads(monkeypatch):
         assert_equal(sessions[count].run(None, FEED), WANT)
         assert {team.size for team in teams} == {counts[count]}
         assert current().size == usual
+    monkeypatch.setenv("ORT_INTRA_OP_NUM_THREADS", "5")
+    ours.InferenceSession(MODEL).run(None, FEED)
+    assert teams[-1].size == 5
 
 
 # Runs

@@ -6,6 +6,7 @@ Most steer ONNX Runtime's own optimiser, allocator or log. Those are kept, and h
 from __future__ import annotations
 
 import operator
+import os
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NoReturn
@@ -145,4 +146,8 @@ def check_honoured(options: SessionOptions) -> None:
 def threads_of(options: SessionOptions) -> int:
     """0 stands for the process's count."""
     count = options.intra_op_num_threads
+    if not count and (text := os.environ.get("ORT_INTRA_OP_NUM_THREADS", "").strip()):
+        if not text.isdecimal():
+            raise ValueError(f"ORT_INTRA_OP_NUM_THREADS={text} must be a whole number")
+        count = int(text)
     return frontend.checked_threads(count) if count > 0 and options.use_per_session_threads else 0
