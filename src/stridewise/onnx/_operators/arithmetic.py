@@ -81,7 +81,7 @@ def divide(a: Array, b: Array) -> Array:
     a, b = _operands(a, b)
     if is_float(a.dtype):
         return a / b
-    are_sizes = all(is_listed(x) and min(sizes_in(x), default=0) >= 0 for x in (a, b))
+    are_sizes = all(is_listed(x) and all(n >= 0 for n in sizes_in(x)) for x in (a, b))
     return a // b if are_sizes else a // b + _rounds_away(a, b).astype(a.dtype)
 
 
@@ -160,3 +160,11 @@ def cast(x: Array, *, to: np.dtype) -> Array:
 @operator("CastLike", ignores=["saturate", "round_mode"])
 def cast_like(x: Array, other: Array) -> Array:
     return cast(x, to=other.dtype)
+
+
+@operator("BitCast", on_host=True)
+def bit_cast(x: np.ndarray, *, to: np.dtype) -> np.ndarray:
+    if to.itemsize != x.itemsize:
+        raise TypeError(f"it cannot read {x.dtype} as {to}, which has another width")
+    bits = x.view(f"u{x.itemsize}")
+    return bits != 0 if to.kind == "b" else bits.copy().view(to)  # Kernels count on a bool being 0 or 1.

@@ -109,7 +109,8 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
     if not is_pointwise and inputs >= 4 and x.strides[-1] != 1:
         x = in_order(x)  # A tile's rows are then the taps of one or two planes, which stay in cache.
     x, windows = padded_windows(x, conv.windows)
-    tile = choose_tile(outputs // groups, lanes_for(x.dtype))
+    # The tile decides the splits, and so the bits: a symbol must not get another than a plain int.
+    tile = choose_tile(int(outputs // groups), lanes_for(x.dtype))
     dy = reshape(dy, (dy.shape[0], groups, outputs // groups, *dy.shape[2:]))
     packed = pack(transpose(dy, (1, 2, 0, *range(3, dy.ndim))), 1, tile)
     shape: Shape = groups, inputs * math.prod(window), outputs // groups
