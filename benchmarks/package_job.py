@@ -75,6 +75,7 @@ def yolo(model):
 
     def detect(photograph):
         boxes = detector.predict(photograph, verbose=False)[0].boxes.numpy()
+        boxes = boxes[boxes.xyxy.sum(1).argsort()]  # They come by score, where rounding can swap two.
         return boxes.cls.astype(int), boxes.xyxy, boxes.conf
 
     return detect

@@ -104,7 +104,8 @@ def _array_at(address: int, shape: Sequence[int] | None, element_type: Any) -> n
     if shape is None or element_type is None:
         raise ValueError("a buffer_ptr needs its element_type and shape")
     dtype = dtype_of(element_type)
-    if min(shape, default=0) < 0 or (math.prod(shape) and not address):
+    nbytes = math.prod(shape) * dtype.itemsize
+    if min(shape, default=0) < 0 or (nbytes and not address):
         raise ValueError(f"no array of shape {tuple(shape)} can lie at address {address}")
-    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    memory = memoryview((ctypes.c_char * nbytes).from_address(address))
     return np.frombuffer(memory, dtype).reshape(shape)
