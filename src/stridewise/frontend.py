@@ -29,6 +29,7 @@ from .ir.layout import Shape, broadcast_shapes, order_of
 from .ir.node import Argument, Array, Host, Spec, apply
 from .ir.symbolic import deferred, is_static, specialised
 from .ir.templates import fill, with_holes
+from .ops.conv import integer_conv
 from .ops.dropout import uniform
 from .ops.recurrence import recurrence
 from .ops.windows import padding_pair, sizes, spatial_shape
@@ -51,7 +52,7 @@ from .runtime.size_classes import PlanCache, SizeClasses
 from .trace import trees
 from .trace.indexing import axes_of
 from .trace.tracing import Trace, Traced, current, placeholder
-from .trace.ufuncs import SIMPLE_POWERS
+from .trace.ufuncs import SIMPLE_POWERS, product
 
 __all__ = [  # noqa: RUF022
     # Arrays and their types
@@ -67,6 +68,7 @@ __all__ = [  # noqa: RUF022
     "elementwise", "take_along_axis", "resample", "cubic_filter", "checked_window", "SIMPLE_POWERS",
     "uniform", "recurrence", "Cell", "Gru", "Lstm", "Rnn", "Activation", "ACTIVATIONS",
     "scatter_along_axis", "sample", "repeated",
+    "integer_conv", "integer_matmul",
     # Running
     "compile_pure", "compile_into", "TorchPlan", "PlanCache", "SizeClasses", "Spec", "forks_postponed",
     "Size", "Explanation", "Budget", "BudgetError", "budget",
@@ -188,6 +190,11 @@ def shape_of(x: Any) -> Any:
 def elementwise(name: Literal["erf", "fmod"], x: Traced, *others: Traced) -> Array:
     """C's function of that name, on floats of one type."""
     return x.apply(Elementwise(name), *others)
+
+
+def integer_matmul(a: Traced, b: Traced) -> Array:
+    """`a @ b`, for int16 arrays that hold differences of 8-bit integers. The int32 sums are exact."""
+    return a.with_node(product(a.node, b.node))
 
 
 def take_along_axis(x: Traced, indices: Traced, axis: int, what: str, wraps: bool = True) -> Array:

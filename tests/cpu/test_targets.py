@@ -12,6 +12,8 @@ from stridewise.backends.cpu import isa
 from stridewise.backends.cpu.runtime import codegen, jit
 from stridewise.lang.builder import Builder
 from stridewise.lang.llvm import print_llvm
+from stridewise.lang.memory import Pointer
+from stridewise.lang.vectors import add_dot_product
 
 pytestmark = pytest.mark.cpu
 
@@ -61,6 +63,22 @@ def test_kernels_use_the_targets_vectors_and_call_no_helper(rng, monkeypatch, ta
     assert len(programs) > 12
     assert re.search(vector_product, assembly)
     assert not re.findall(r"\n\t(?:callq?|bl|jmpq?|b)\t[A-Za-z_]\w*", assembly)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "lanes", "instruction"),
+    [("x86-64", 4, r"\bpmaddwd"), ("x86-64-v3", 8, "vpmaddwd.*ymm"), ("cascadelake", 16, "vpdpwssd.*zmm")],
+)
+def test_the_widening_dot_product_is_one_instruction(cpu, lanes, instruction):
+    k = Builder()
+    x, w, sums = (Pointer(k.parameter(), storage) for storage in ("int16", "int16", "int32"))
+    pair = x.load(2).shuffle([0, 1] * lanes)
+    sums.store(add_dot_product(sums.load(lanes), pair, w.load(2 * lanes)))
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = codegen.target_machine(isa.Isa("", 4 * lanes, 16, cpu), "x86_64-unknown-linux-gnu")
+    with codegen.optimized(print_llvm(k.program, "kernel", "x86_64"), machine) as module:
+        assert len(re.findall(instruction, machine.emit_assembly(module))) == 1
 
 
 def test_an_instruction_set_that_cannot_run_is_refused():

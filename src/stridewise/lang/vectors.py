@@ -53,6 +53,19 @@ def front(vector: Value, lanes: int) -> Value:
     return vector.k.compute(vector.type, "opaque", vector).shuffle(range(lanes))
 
 
+def add_dot_product(total: Value, a: Value, b: Value) -> Value:
+    """The widening dot product: each lane of `total` gains the products of one group of narrow neighbours.
+
+    LLVM knows this form, and makes it `pmaddwd`, or VNNI's `vpdpwssd`.
+    """
+    products, group = (
+        a.cast(total.type.element) * b.cast(total.type.element),
+        a.type.lanes // total.type.lanes,
+    )
+    first, *others = (products.shuffle(range(start, a.type.lanes, group)) for start in range(group))
+    return total + sum(others, first)
+
+
 def first_lanes(count: Value, lanes: int) -> Value:
     """True in the first `count` lanes."""
     return lane_numbers(count.k, lanes) < count.cast("int32")

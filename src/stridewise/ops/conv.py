@@ -112,6 +112,11 @@ def conv(
     return _finish(g.apply(Conv, x, g.flipped(weight)), bias, activation, "conv")
 
 
+def integer_conv(x: Array, weight: Array, **options: Any) -> Array:
+    """`conv` of traced int16 arrays that hold differences of 8-bit integers. The int32 sums are exact."""
+    return _geometry("conv", x.shape, weight.shape, **options).apply(Conv, x, weight)
+
+
 @operation("x", "weight", "bias")
 def conv_transpose(
     x: Array,

@@ -1,6 +1,9 @@
 """Sums of products: convolution with its two gradients, and the matrix product.
 
-Both inputs are float32, or both float64. The three convolutions are the three ways to leave one factor out of
+Both inputs are float32, or both float64. A forward convolution and a product also take two int16 arrays that
+hold differences of 8-bit integers, and give their exact sums as int32.
+
+The three convolutions are the three ways to leave one factor out of
 
     sum over n, o, c, p, t of
         dy[n, o, p] * w[o, c, t] * x[n, group(o) + c, p * stride + t * dilation - before]
@@ -15,11 +18,29 @@ from typing import TypeVar
 
 import numpy as np
 
+from ..ir.dtypes import DType
 from ..ir.layout import broadcast_shapes
 from ..ir.node import Array, Host, Node, Primitive, Spec
 from .geometry import Windows, describe, inside, padded, taps
 
 C = TypeVar("C", bound="Convolution")
+
+LARGEST_FACTOR = 255  # Of an integer contraction.
+
+
+def _sum_dtype(factors: DType) -> DType:
+    return np.dtype(np.int32) if factors.kind == "i" else factors
+
+
+def _rounded(sums: Host, factors: DType) -> Host:
+    """From float64, in which integers' sums are exact."""
+    return (sums.astype(np.int64) if factors.kind == "i" else sums).astype(_sum_dtype(factors), copy=False)
+
+
+def terms_of(node: Node) -> int:
+    """In each sum of a forward convolution or a product."""
+    x, w = node.inputs
+    return x.shape[-1] if isinstance(node.primitive, Matmul) else math.prod(w.shape[1:])
 
 
 class Convolution(Primitive):
@@ -55,7 +76,8 @@ class Conv(Convolution):
 
     def infer(self, *inputs: Node) -> Spec:
         x, w = inputs
-        return Spec.dense((x.shape[0], w.shape[0], *(w.outputs for w in self.windows)), x.dtype, x.order)
+        shape = x.shape[0], w.shape[0], *(window.outputs for window in self.windows)
+        return Spec.dense(shape, _sum_dtype(x.dtype), x.order)
 
     def reference(self, *arrays: Host) -> Host:
         x, w = arrays
@@ -63,7 +85,7 @@ class Conv(Convolution):
         sums, weights = self._by_group(y), self._by_tap(w.astype(np.float64))
         for tap, seen in taps(padded(x, self.windows), self.windows):
             sums += weights[tap] @ self._by_group(seen)
-        return y.astype(x.dtype)
+        return _rounded(y, x.dtype)
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
         x, w = inputs
@@ -137,13 +159,12 @@ class Matmul(Primitive):
     def infer(self, *inputs: Node) -> Spec:
         a, b = inputs
         stack = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        return Spec.dense((*stack, a.shape[-2], b.shape[-1]), a.dtype)
+        return Spec.dense((*stack, a.shape[-2], b.shape[-1]), _sum_dtype(a.dtype))
 
     def reference(self, *arrays: Host) -> Host:
         a, b = arrays
-        wide = np.float64 if a.shape[-1] > 256 else a.dtype  # A BLAS may add the terms in one chain.
-        product: Host = np.matmul(a, b, dtype=wide)
-        return product.astype(a.dtype, copy=False)
+        is_wide = a.shape[-1] > 256 or a.dtype.kind == "i"  # A BLAS may add the terms in one chain.
+        return _rounded(np.matmul(a, b, dtype=np.float64 if is_wide else a.dtype), a.dtype)
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
         a, b = inputs

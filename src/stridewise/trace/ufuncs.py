@@ -84,6 +84,12 @@ def matmul(a: Node, b: Node) -> Node:
     """`numpy.matmul`, for operands of one type."""
     if not is_float(a.dtype):
         raise TypeError(f"matmul takes floats, not {a.dtype}: convert with astype({FLOAT32}) or {FLOAT64}")
+    wide = compute_dtype(a.dtype)
+    return cast(product(cast(a, wide), cast(b, wide)), a.dtype)
+
+
+def product(a: Node, b: Node) -> Node:
+    """The primitive, with NumPy's rules for shapes."""
     if not a.ndim or not b.ndim:
         raise ShapeError(f"matmul needs at least one axis on each side, not shapes {a.shape} and {b.shape}")
     left = reshape(a, (1, *a.shape)) if a.ndim == 1 else a
@@ -95,8 +101,7 @@ def matmul(a: Node, b: Node) -> Node:
         )
     if any(1 != m != n != 1 for m, n in zip(left.shape[-3::-1], right.shape[-3::-1])):
         raise ShapeError(f"matmul cannot broadcast the leading axes of {a.shape} and {b.shape}")
-    wide = compute_dtype(a.dtype)
-    y = cast(apply(Matmul(), cast(left, wide), cast(right, wide)), a.dtype)
+    y = apply(Matmul(), left, right)
     rows, columns = y.shape[-2:-1] if a.ndim > 1 else (), y.shape[-1:] if b.ndim > 1 else ()
     return reshape(y, y.shape[:-2] + rows + columns)
 

@@ -11,7 +11,7 @@ from ...ir.node import Node, apply
 from ...primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution, Matmul
 from ...primitives.elementwise import in_order
 from ...primitives.views import cut, reshape
-from ..shared import long_sums, transposed
+from ..shared import integers, long_sums, transposed
 from . import fft
 from .algorithm import has_few_channels, is_channels_first, lanes_for, with_channels_inside
 from .depthwise import schedule as depthwise
@@ -61,6 +61,13 @@ def lower(node: Node, keep_order: bool) -> Node:
         case "matmul":
             return gemm.lower_conv(node, conv, im2col=True)
     return _direct(node, conv, keep_order)
+
+
+def suits_integer_gemm(node: Node, conv: Conv) -> bool:
+    """It takes channels in pairs. Narrow layers have better kernels, in which float32 is mostly exact."""
+    inputs, outputs = node.inputs[1].shape[1], node.shape[1] // conv.groups
+    is_narrow = inputs < gemm.FEW_CHANNELS or outputs < lanes_for(node.dtype)
+    return inputs % 2 == 0 and not (is_narrow and integers.fits_float32(node))
 
 
 def _cheapest(node: Node, conv: Conv) -> str:

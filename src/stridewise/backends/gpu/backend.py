@@ -17,7 +17,7 @@ from ...primitives.recurrence import Recurrence
 from ...primitives.reduction import Reduce
 from ...primitives.resample import Argmax, Resample, Unpool
 from .. import cache
-from ..shared import long_sums
+from ..shared import integers, long_sums
 from ..shared.arguments import LibraryCall
 from ..shared.steps import standing_for, varying_types
 from . import conv
@@ -51,6 +51,8 @@ class GpuBackend:
     def lower(self, node: Node, keep_order: bool) -> Node:
         device = self._device
         match primitive := node.primitive:
+            case Convolution() | Matmul() if node.dtype.kind == "i":
+                return integers.lower_in_floats(node, functools.partial(self.lower, keep_order=keep_order))
             case Convolution():
                 named = (x.lower(node) for x in self._driver.libraries if x.name == primitive.algorithm)
                 return next(named, None) or conv.lower(device, node, keep_order)

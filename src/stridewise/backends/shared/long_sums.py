@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...ir.layout import Range
 from ...ir.node import Node, apply, scalar
-from ...primitives.contraction import Conv, Matmul
+from ...primitives.contraction import Conv, Matmul, terms_of
 from ...primitives.elementwise import elementwise
 from ...primitives.geometry import window_over
 from ...primitives.reduction import Reduce
@@ -18,8 +18,7 @@ _MOST_TERMS = 1 << 17
 
 
 def is_too_long(node: Node) -> bool:
-    x, w = node.inputs
-    return (x.shape[-1] if isinstance(node.primitive, Matmul) else w.size // w.shape[0]) > _MOST_TERMS
+    return terms_of(node) > _MOST_TERMS
 
 
 def lower_matmul(node: Node, lower_one: Callable[[Node], Node]) -> Node:

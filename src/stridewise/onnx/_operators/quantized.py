@@ -1,13 +1,10 @@
-"""Operators on quantised tensors, whose integer q stands for the real number (q - zero point) * scale.
-
-Products are summed in float64, which holds every sum of 8-bit products exactly.
-"""
+"""Operators on quantised tensors, whose integer q stands for the real number (q - zero point) * scale."""
 
 from typing import Any
 
 import numpy as np
 
-from stridewise import ShapeError
+from stridewise import ShapeError, frontend
 from stridewise.frontend import Array, compute_dtype, constant, is_float
 from stridewise.onnx._operators.table import operator, single_axis
 from stridewise.onnx._operators.windows import conv
@@ -82,9 +79,9 @@ def quantize_dynamically(x: Array) -> tuple[Array, Array, Array]:
     return quantize(x, scale, zero_point), scale, zero_point
 
 
-def _as_int32(sums: Array) -> Array:
-    """They wrap as they would have in int32. Rounding undoes the small errors of Winograd and the FFT."""
-    return np.rint(sums).astype(np.int64).astype(np.int32)
+def _centred(q: Array, zero_point: Array) -> Array:
+    """Padding is then zero."""
+    return q.astype(np.int16) - zero_point
 
 
 def _per_line(values: Array, matrices: Array, axis: int) -> Array:
@@ -101,11 +98,9 @@ def _per_line(values: Array, matrices: Array, axis: int) -> Array:
 
 @operator("MatMulInteger")
 def integer_matmul(a: Array, b: Array, a_zero: Array = None, b_zero: Array = None) -> Array:
-    left, right = (
-        a.astype(np.float64) - _per_line(a_zero, a, -2),
-        b.astype(np.float64) - _per_line(b_zero, b, -1),
+    return frontend.integer_matmul(
+        _centred(a, _per_line(a_zero, a, -2)), _centred(b, _per_line(b_zero, b, -1))
     )
-    return _as_int32(left @ right)
 
 
 def _requantized(sums: Array, x_scale: Array, w_scale: Array, y_scale: Array, y_zero: Array) -> Array:
@@ -133,8 +128,8 @@ def quantized_matmul(
 
 @operator("ConvInteger", passes_to=conv)
 def integer_conv(x: Array, w: Array, x_zero: Array = None, w_zero: Array = None, **window: Any) -> Array:
-    centred = x.astype(np.float64) - (0 if x_zero is None else as_scalar(x_zero))
-    return _as_int32(conv(centred, w.astype(np.float64) - _spread(w_zero, w, 0), **window))
+    centred = _centred(x, 0 if x_zero is None else as_scalar(x_zero))
+    return conv(centred, _centred(w, _spread(w_zero, w, 0)), **window)
 
 
 @operator("QLinearConv", passes_to=conv)

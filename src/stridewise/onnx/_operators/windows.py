@@ -8,7 +8,16 @@ import numpy as np
 
 import stridewise as sw
 from stridewise import ShapeError
-from stridewise.frontend import Array, arange, checked_window, constant, is_float, sample, specialised
+from stridewise.frontend import (
+    Array,
+    arange,
+    checked_window,
+    constant,
+    integer_conv,
+    is_float,
+    sample,
+    specialised,
+)
 from stridewise.onnx._graph import Node
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators.scattering import scattered
@@ -67,6 +76,8 @@ def conv(
     strides: Ints = (),
 ) -> Array:
     window = _window(x, _kernel(w, kernel_shape), strides, dilations, pads, auto_pad)
+    if not is_float(x.dtype):  # Only the quantised operators bring integers.
+        return integer_conv(x, w, groups=group, **window.options)
     return sw.conv(x, w, bias, groups=group, **window.options)
 
 

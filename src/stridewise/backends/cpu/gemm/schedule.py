@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from ....ir.dtypes import DType, is_float
 from ....ir.layout import Range, Strides, ceil_div, channels_last, merge_axes
 from ....ir.memory import CACHE_LINE
 from ....ir.node import Node, apply
@@ -40,7 +41,7 @@ from .tiling import (
 )
 
 # With fewer channels than this, finding each tap's rows costs more than padding the input first.
-_FEW_CHANNELS = 16
+FEW_CHANNELS = 16
 
 
 class Gemm(CpuAlgorithm):
@@ -128,7 +129,10 @@ class Gemm(CpuAlgorithm):
         full = [array for array in step.epilogue.operands if stride_along(array, row_run)]
         outputs = [prefetcher(array, False) for array in (*step.epilogue.results, *full)]
         has_full_panels, tails, tail = panel_widths(tile, columns)
-        unroll, is_long = unroll_for(tile, depth), w.shape[-2] > MOST_TERMS
+        # LLVM would reorder an unrolled sum of integers, and spill. Being exact, they need no blocks either.
+        unroll, is_long = (
+            (unroll_for(tile, depth), w.shape[-2] > MOST_TERMS) if is_float(x.dtype) else (1, False)
+        )
         schedule = GemmSchedule(tile, addressing, has_full_panels, tails, unroll, is_long)
         fetching_tiles = select(by_panel, tiles, tiles // tile_blocks)
         arguments = GemmArguments(
@@ -172,6 +176,11 @@ class ConvGemm(Gemm):
         return super()._runs(step, arrays, stack)
 
 
+def depth_group(dtype: DType) -> int:
+    """How many values of depth make one lane of a step."""
+    return max(1, 4 // dtype.itemsize)
+
+
 def _divides_weights(node: Node) -> int:
     """Where x fits each thread's cache, the threads take different weights, and not different rows."""
     x, w = node.inputs
@@ -186,15 +195,18 @@ def prefetch_rate(schedule: GemmSchedule, itemsize: int, tiles: int) -> int:
 def pack(w: Node, stack: int, tile: RegisterTile, least: int = 1) -> Node:
     """From (*stack, column, *depth) to (*stack, panel, depth, column of the panel), ending in zeros.
 
-    There is room for at least `least` panels.
+    There is room for at least `least` panels. Where a step takes several values of depth, a column's
+    lie together.
     """
-    columns, depth = w.shape[stack], w.shape[stack + 1 :]
+    columns, depth, group = w.shape[stack], w.shape[stack + 1 :], depth_group(w.dtype)
+    steps, inner = (*depth[:-1], depth[-1] // group), (group,) * (group > 1)
 
     def in_panels(w: Node) -> Node:
         panels = maximum(ceil_div(w.shape[stack], tile.columns), least)
         w = padded(w, {stack: (0, panels * tile.columns - w.shape[stack])})
-        w = reshape(w, (*w.shape[:stack], panels, tile.columns, *depth))
-        return transpose(w, (*range(stack + 1), *range(stack + 2, w.ndim), stack + 1))
+        w = reshape(w, (*w.shape[:stack], panels, tile.columns, *steps, *inner))
+        end = w.ndim - len(inner)
+        return transpose(w, (*range(stack + 1), *range(stack + 2, end), stack + 1, *range(end, w.ndim)))
 
     full, tail = divmod(columns, tile.columns)
     if w.is_constant or not (is_static(columns) and full and tail) or hint(w.nbytes) <= L2_BYTES:
@@ -202,7 +214,7 @@ def pack(w: Node, stack: int, tile: RegisterTile, least: int = 1) -> Node:
     else:  # Only the last panel is copied twice.
         split = full * tile.columns
         parts = [in_panels(cut(w, {stack: span})) for span in (Range(split), Range(split, columns))]
-        shape = (*w.shape[:stack], full + 1, *depth, tile.columns)
+        shape = (*w.shape[:stack], full + 1, *steps, tile.columns, *inner)
         spans = (Range(full), Range(full, full + 1))
         regions = [tuple(span if a == stack else Range(n) for a, n in enumerate(shape)) for span in spans]
         packed = assemble_in_place(shape, regions, parts, tuple(range(len(shape))))
@@ -215,12 +227,16 @@ def _pads_cheaply(x: Node, windows: Windows) -> bool:
 
 def lower_matmul(node: Node) -> Node:
     a, b = node.inputs
+    if (group := depth_group(a.dtype)) > 1:
+        extra = 0, -a.shape[-1] % group
+        a, b = padded(a, {a.ndim - 1: extra}), padded(b, {b.ndim - 2: extra})
     *stack, depth, columns = b.shape
     tile = matmul_tile(columns, lanes_for(node.dtype))
     w = reshape(transpose(b, (*range(len(stack)), b.ndim - 1, b.ndim - 2)), (*stack, 1, columns, depth))
     w = pack(w, len(stack) + 1, tile, 1 if is_static(columns) else 2)  # An axis of 1 would need a guard.
     # Rows are read value by value, so any strides do. But a cache line for each is too slow to repeat.
-    a = broadcast(a if a.strides[-1] == 1 or w.shape[-3] == 1 else in_order(a), (*node.shape[:-1], depth))
+    is_read_in_place = a.strides[-1] == 1 or (group == 1 and w.shape[-3] == 1)
+    a = broadcast(a if is_read_in_place else in_order(a), (*node.shape[:-1], depth))
     return apply(Gemm(*standing_for(node), tile), a, broadcast(w, (*node.shape[:-2], *w.shape[-4:])))
 
 
@@ -236,7 +252,9 @@ def lower_conv(node: Node, conv: Conv, im2col: bool = False) -> Node:
         x = with_channels_inside(cut(x, strided))
         if not has_even_pixels(x.shape, [x.strides]):
             x = in_order(x, channels_last(x.ndim))
-    elif im2col or w.shape[1] >= _FEW_CHANNELS or not _pads_cheaply(x, conv.windows):
+    elif (
+        im2col or w.shape[1] >= FEW_CHANNELS or depth_group(x.dtype) > 1 or not _pads_cheaply(x, conv.windows)
+    ):
         x = with_channels_inside(x)
         algorithm = replace(algorithm, addressing="packed" if im2col else "indirect", windows=conv.windows)
     else:
