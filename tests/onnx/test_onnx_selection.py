@@ -184,3 +184,4 @@ def test_a_windowed_constant_has_no_bin_that_rounding_made_zero(rng):
     exact = np.fft.rfft(window.astype(float))
     assert y.dtype == np.float32
     assert y[..., exact != 0, :].any(-1).all()
+    assert ((y[:, :, 0, 1] > 0) & (y[:, :, 0, 1] < 1e-37)).all()

@@ -69,7 +69,11 @@ def stft(
     reserve(frames.shape, np.result_type(frames, np.float64), "its frames")
     # Rounded products can cancel to a bin of exactly 0, whose phase a vocoder would then compute as NaN.
     frames = frames if window is None else frames * window.astype(np.float64)
-    return _transformed(frames, length, 2, 0, onesided)
+    bins = _transformed(frames, length, 2, 0, onesided)
+    if x.dtype.kind != "c":
+        # Exporters spell a phase with `imaginary > 0`, so a negative mean would get -pi, and not atan2's pi.
+        bins[:, :, 0, 1] = np.finfo(np.float32).tiny
+    return bins
 
 
 @operator("Det", on_host=True, widens=True)
