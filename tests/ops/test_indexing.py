@@ -208,5 +208,5 @@ def test_producers_write_straight_into_a_concatenation(rng, layout):
 def test_parts_must_match():
     with pytest.raises(sw.ShapeError, match=r"cannot join \(2, 3\) and \(3, 2\)"):
         sw.compile(lambda x: np.concatenate([x, x.T]))(np.ones((2, 3)))
-    with pytest.raises(ValueError, match="equal division"):
+    with pytest.raises(ValueError, match="length 3 into 2 equal parts"):
         sw.compile(lambda x: np.split(x, 2))(np.ones(3))

@@ -22,34 +22,36 @@ from stridewise.ir.plan import MemRef
 _Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
 _Step = collections.namedtuple("_Step", "name inputs arrays")
 _NO_BASES = np.zeros(1, np.int64)
+_load = CpuExecutable.__init__
 
 
 def install(monkeypatch):
     """For plans that are linked from now on. Their arenas end at a guard page too."""
-    link, load = linking.link, CpuExecutable.__init__
+    link = linking.link
 
     def link_with_trials(plan, launches):
         """The launches go along in the linked plan, so they get the same sizes."""
         steps = [_Step(step.name, step.inputs, step.epilogue.arrays) for step in plan.steps]
         return link(plan, launches), list(zip(steps, launches))
 
-    def load_with_trials(self, linked, constants):
-        if isinstance(linked, executable.Linked):  # It was planned before this test.
-            return load(self, linked, constants)
-        load(self, linked[0], constants)
-        segments, self._segments = self._segments, []
-        for first, end, then in segments:
-            for number in range(first, end):
-                trial = functools.partial(_try, *linked[1][number])
-                self._segments += [
-                    executable._Segment(number, number, trial),
-                    executable._Segment(number, number + 1),
-                ]
-            self._segments.append(executable._Segment(end, end, then))
-
     monkeypatch.setattr(linking, "link", link_with_trials)
-    monkeypatch.setattr(CpuExecutable, "__init__", load_with_trials)
+    CpuExecutable.__init__ = _load_with_trials  # For good: a later test may meet one of these plans.
     monkeypatch.setattr(arenas, "borrow", lambda size: (guarded(size, np.uint8, at_end=True), []))
+
+
+def _load_with_trials(self, linked, constants):
+    if isinstance(linked, executable.Linked):
+        return _load(self, linked, constants)
+    _load(self, linked[0], constants)
+    segments, self._segments = self._segments, []
+    for first, end, then in segments:
+        for number in range(first, end):
+            trial = functools.partial(_try, *linked[1][number])
+            self._segments += [
+                executable._Segment(number, number, trial),
+                executable._Segment(number, number + 1),
+            ]
+        self._segments.append(executable._Segment(end, end, then))
 
 
 def _try(step, launch, loaded, arrays, _):
