@@ -124,3 +124,29 @@ def test_a_bad_size_gets_its_error_after_good_ones():
         sw.upsample(WEIGHT, -5)
     with pytest.raises(TypeError, match=r"must be an integer, not 5\.0"):
         sw.upsample(WEIGHT, 5.0)
+
+
+def test_a_traced_array_that_was_kept_still_shows_its_shape():
+    kept = []
+    double = sw.compile(lambda x: kept.append(x) or x * 2)
+    for rows in (3, 4):
+        double(np.ones((rows, 2)))
+    assert (kept[-1].shape, kept[-1].size, len(kept[-1])) == ((4, 2), 8, 4)
+    with sw.profile() as profile:
+        assert double(np.ones((5, 2))).tolist() == [[2, 2]] * 5
+    assert profile.plans == 0
+
+
+def test_a_function_that_starts_to_log_shapes_has_not_changed():
+    log, is_verbose = [], False
+
+    @sw.compile
+    def mean(x):
+        log.extend([x.shape] if is_verbose else [])
+        return x.mean(0)
+
+    for rows in (3, 4):
+        mean(np.ones((rows, 2)))
+    is_verbose = True
+    assert mean(np.ones((5, 3))).tolist() == [1, 1, 1]
+    assert (5, 3) in log

@@ -343,6 +343,14 @@ def specialised(tree: T) -> T:
     return cast(T, mapped(tree, plain))
 
 
+def read_by_user(length: int) -> int:
+    """`specialised`, unless the plan is finished: users' code may look at a traced array later."""
+    if not isinstance(symbol := cast(Any, length), Symbol) or symbol.env.is_closed:
+        return hint(length)
+    symbol.env.is_read = True
+    return specialised(length)
+
+
 def unguarded(function: F) -> F:
     """Makes a function of two numbers give a symbol where it gets one, and record no guard."""
 

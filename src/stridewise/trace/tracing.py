@@ -19,7 +19,7 @@ from ..ir.devices import Device, DeviceArray, mixed_devices
 from ..ir.dtypes import FLOAT32, FLOAT64, DType, check_dtype, compute_dtype, is_float
 from ..ir.layout import Order, Shape
 from ..ir.node import Argument, Host, Node, Primitive, Spec, apply, scalar
-from ..ir.symbolic import Symbol, SymFloat, SymInt, is_static, specialised
+from ..ir.symbolic import Symbol, SymFloat, SymInt, is_static, read_by_user
 from ..primitives.contraction import Convolution
 from ..primitives.elementwise import COMPARISONS, Bound, Clip, cast, in_order, operation_of
 from ..primitives.reduction import Kind, Moment, Reduce
@@ -83,11 +83,9 @@ class Trace:
             self.specialises = before
 
     def shown(self, shape: Shape) -> Shape:
+        """As the code that is running should see it."""
         self.has_shown_shape |= self.specialises
-        for length in shape if self.specialises else ():
-            if isinstance(length, Symbol):
-                length.env.is_read = True
-        return specialised(shape) if self.specialises else shape
+        return tuple(map(read_by_user, shape)) if self.specialises else shape
 
     def register(self, x: Traced) -> int:
         """The serial number of an array that is new, or has a new node."""
