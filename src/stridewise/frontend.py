@@ -47,7 +47,7 @@ from .runtime.encoding import decode, encode
 from .runtime.plan_store import Weights, digest
 from .runtime.profiling import table
 from .runtime.program import native_program
-from .runtime.size_classes import PlanCache, SizeClasses
+from .runtime.size_classes import PlanCache, SizeClasses, integers_in, with_integers
 from .trace import trees
 from .trace.indexing import axes_of
 from .trace.tracing import Trace, Traced, current, placeholder
@@ -62,7 +62,7 @@ __all__ = [  # noqa: RUF022
     "Weights", "weight", "constant", "is_known", "known",
     # Sizes, which may be symbols
     "sizes_in", "is_listed", "from_sizes", "arange", "broadcast_shapes", "shape_of", "deferred",
-    "specialised",
+    "specialised", "integers_in", "with_integers",
     # Operations that have no public form
     "elementwise", "take_along_axis", "resample", "cubic_filter", "checked_window", "SIMPLE_POWERS",
     "uniform", "recurrence", "Cell", "Gru", "Lstm", "Rnn", "Activation", "ACTIVATIONS",

@@ -229,6 +229,26 @@ def test_training_at_a_new_size_plans_neither_pass_again(dynamic):
     assert [plans(*sizes) for sizes in [(6, 40, 48), (5, 44, 48), (6, 42, 46)]] == [0, 0, 0]
 
 
+SHAPE_TAKERS = {
+    "interpolate": lambda x: F.interpolate(F.avg_pool2d(x, 2), size=x.shape[2:], mode="bilinear"),
+    "unflatten": lambda x: (x * 2).flatten(2).unflatten(2, x.shape[2:]) + 1,
+    "view": lambda x: (x * 2).flatten(1).view(x.shape) + 1,
+}
+
+
+@pytest.mark.parametrize("name", SHAPE_TAKERS)
+def test_a_whole_shape_as_an_argument_is_planned_as_sizes(name):
+    fn, plans = SHAPE_TAKERS[name], []
+    run = compiled(fn, dynamic=True)
+    for height, width in [(40, 51), (43, 46), (49, 54), (46, 47)]:
+        x = torch.randn(2, 3, height, width, dtype=torch.float64, requires_grad=True)
+        with sw.profile() as profile:
+            assert_close(*((y := f(x), torch.autograd.grad(y.square().sum(), x)) for f in (run, fn)))
+        plans.append(profile.plans)
+    assert plans[0] >= 2
+    assert plans[2:] == [0, 0]
+
+
 def test_a_later_size_that_a_rule_declines_runs_in_pytorch():
     def fitted(x):
         return F.pad(x.tanh(), (0, 6 - x.shape[-1]), "replicate")

@@ -23,11 +23,10 @@ from ..interop.arrays import as_argument, host_view, is_addressable, is_plain, k
 from ..interop.tracked import Tensors, outside_dynamo
 from ..ir.devices import Device, device_of, mixed_devices, on_host
 from ..ir.dtypes import FLOAT32, compute_dtype, is_float
-from ..ir.nested import leaves
 from ..ir.node import Array, Host, Node, Spec
-from ..ir.symbolic import SymFloat, is_integer
+from ..ir.symbolic import SymFloat
 from ..runtime.program import Program, copy_into, native_program, result_spec
-from ..runtime.size_classes import PlanCache, SizeClasses
+from ..runtime.size_classes import PlanCache, SizeClasses, integers_in, with_integers
 from ..trace.tracing import Trace, Traced
 from .out import check_distinct, check_fit, overlaps, writable
 
@@ -197,7 +196,7 @@ class _Operation:
         sizes = {name: values[name] for name in self.sizes if name in values}
 
         def with_sizes(numbers: Iterator[int]) -> dict[str, Any]:
-            return values | {name: _with_integers(value, numbers) for name, value in sizes.items()}
+            return values | {name: with_integers(value, numbers) for name, value in sizes.items()}
 
         def traced(specs: Sequence[Spec], *numbers: int) -> T:
             return plan(self._trace(with_sizes(iter(numbers)), dict(zip(arguments, specs)), device), specs)
@@ -208,7 +207,7 @@ class _Operation:
             if n not in arguments
         ]
         placed = [(name, x.device, name in _PARAMETERS and x.shape) for name, x in arguments.items()]
-        numbers = [int(n) for n in leaves(list(sizes.values())) if is_integer(n)]
+        numbers = integers_in(list(sizes.values()))
         kind = *placed, *fixed, device, wanted
         found: T = self.classes.for_arrays(kind, list(map(Spec.of, arrays)), traced, numbers=numbers)
         return found
@@ -271,12 +270,6 @@ class _Operation:
 
     def _what(self, name: str) -> str:
         return f"{self.formula.__name__}'s `{name}`"
-
-
-def _with_integers(value: Any, integers: Iterator[int]) -> Any:
-    if isinstance(value, (list, tuple)):
-        return tuple(_with_integers(part, integers) for part in value)
-    return next(integers) if is_integer(value) else value
 
 
 def _hashable(value: Any) -> Any:

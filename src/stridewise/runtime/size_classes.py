@@ -15,7 +15,7 @@ from ..ir.dtypes import DType
 from ..ir.layout import Order, Shape, order_of
 from ..ir.node import Spec
 from ..ir.size_function import SizeFunction, settle
-from ..ir.symbolic import ShapeEnv
+from ..ir.symbolic import ShapeEnv, is_integer
 from ..ir.templates import fill
 
 T = TypeVar("T")
@@ -60,6 +60,20 @@ class Layout(NamedTuple):
             strides[axis] = end if is_dense else next(others)
             end = strides[axis] * max(shape[axis], 1) or end
         return Spec(shape, self.dtype, tuple(strides))
+
+
+def integers_in(value: Any) -> list[int]:
+    """The sizes in an argument such as `5`, `(None, 7)` or a list of shapes."""
+    if isinstance(value, (list, tuple)):
+        return [number for part in value for number in integers_in(part)]
+    return [int(value)] if is_integer(value) else []
+
+
+def with_integers(value: Any, integers: Iterator[int]) -> Any:
+    """The argument with others in their place. Its sequences become tuples."""
+    if isinstance(value, (list, tuple)):
+        return tuple(with_integers(part, integers) for part in value)
+    return next(integers) if is_integer(value) else value
 
 
 class SizeClass(NamedTuple):

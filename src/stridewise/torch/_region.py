@@ -5,6 +5,7 @@ Weights are arguments like any other, read in place on every call, so no edit to
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,16 @@ import numpy as np
 import torch
 from torch.fx import GraphModule, Node
 
-from stridewise.frontend import PlanCache, SizeClasses, Spec, TorchPlan, Traced, tracing
+from stridewise.frontend import (
+    PlanCache,
+    SizeClasses,
+    Spec,
+    TorchPlan,
+    Traced,
+    integers_in,
+    tracing,
+    with_integers,
+)
 from stridewise.torch import _examples as examples
 from stridewise.torch._aliases import is_count
 from stridewise.torch._rules import needs_fixed_floats, translate
@@ -22,7 +32,7 @@ from stridewise.torch._threads import taking_turns
 
 
 class _Call(NamedTuple):
-    """A call's inputs. Tensors and most floats become arrays, and ints are sizes."""
+    """A call's inputs. Tensors and most floats become arrays, and ints are sizes, in a tuple too."""
 
     arrays: list[np.ndarray]
     tensors: dict[int, int]  # For each tensor's position among the inputs, that among the arrays.
@@ -68,20 +78,17 @@ class Region:
 
     def _find(self, inputs: Sequence[Any], call: _Call) -> TorchPlan | None:
         """The sizes that Dynamo takes to be dynamic are symbols from the first call on."""
-        specs, counts = list(map(Spec.of, call.arrays)), [i for i, x in enumerate(inputs) if type(x) is int]
+        specs = list(map(Spec.of, call.arrays))
         varying: list[Collection[int]] = [() for _ in specs]
         for number, position in call.tensors.items():
             varying[position] = self._dynamic_axes[number]
 
         def plan(symbolic: Sequence[Spec], *sizes: int) -> TorchPlan | None:
-            given = dict(enumerate(inputs)) | dict(zip(counts, sizes))
-            return self._plan(list(given.values()), symbolic, call)
+            return self._plan(with_integers(inputs, iter(sizes)), symbolic, call)
 
         fixed = (x for x, is_fixed in zip(inputs, self._fixed) if is_fixed or not isinstance(x, float))
-        kind = tuple(x for x in fixed if not (isinstance(x, torch.Tensor) or type(x) is int))
-        return self._classes.for_arrays(
-            (kind, call.wanted), specs, plan, varying, [inputs[i] for i in counts]
-        )
+        kind = with_integers([x for x in fixed if not isinstance(x, torch.Tensor)], itertools.repeat(0))
+        return self._classes.for_arrays((kind, call.wanted), specs, plan, varying, integers_in(inputs))
 
     def _plan(self, inputs: Sequence[Any], specs: Sequence[Spec], call: _Call) -> TorchPlan | None:
         """None leaves these sizes to PyTorch, which also raises its own error if they make no sense."""
