@@ -1,5 +1,6 @@
 """Plans and parsed models in the disk cache: a new process finds them, and never runs a stale one."""
 
+import base64
 import json
 import os
 import pickle
@@ -164,6 +165,18 @@ def test_no_weight_is_written_to_the_cache(tmp_path, folder):
     w = np.random.default_rng(0).standard_normal((8, 3, 3, 3), np.float32)
     assert np.float32(2).tobytes() in held
     assert not any(value.tobytes() in held for value in (*w.flat, *(2 * w).flat))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_no_quantised_weight_is_written_to_the_cache(folder, dtype):
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+        layer (float[n, 12] x) => (float[n, 12] y) { wide = Cast <to = 1> (w) y = MatMul (x, wide) }""")
+    w = np.random.default_rng(0).integers(0, 100, (12, 12), dtype)
+    model.graph.initializer.append(numpy_helper.from_array(w, "w"))
+    for plans in (1, 0):
+        (y,), made = counted(sw.onnx.load(model.SerializeToString()).run, None, {"x": np.eye(12, dtype="f4")})
+        assert (y.tolist(), made) == (w.tolist(), plans)
+    assert not any(base64.b64encode(w.tobytes()) in entry.read_bytes() for entry in folder.glob("*.plan"))
 
 
 def test_an_unpickled_session_stores_its_plans(tmp_path):

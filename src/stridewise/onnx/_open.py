@@ -21,6 +21,7 @@ _LARGEST_FILE = 1 << 31  # Protobuf's own limit. Larger models keep their weight
 _OLDEST_ONNX = "1.19"  # Earlier releases hand out the bits of a bfloat16 tensor as integers.
 # Integers may be in the file in another form than in memory. A short list of them is remembered as it is.
 _MOST_INTEGERS = 4096
+_MOST_QUANTISED = 64  # More 8-bit integers than this are a layer's weights, which stay out of the cache.
 _ALIGNMENT = 8  # A tensor's name, type and shape lie between two arrays, and take more than this.
 
 
@@ -84,7 +85,7 @@ def _places(text: bytes, arrays: list[np.ndarray]) -> list[Any] | None:
     places: list[Any] = []
     end = 0
     for array in arrays:
-        if array.size <= (_MOST_INTEGERS if array.dtype.kind in "biu" else 1):
+        if _is_short(array):
             places.append(array)
         elif (offset := text.find(np.ravel(array).view(np.uint8).data, end)) < 0:
             return None
@@ -92,6 +93,12 @@ def _places(text: bytes, arrays: list[np.ndarray]) -> list[Any] | None:
             places.append(_Place(offset, array.shape, array.dtype))
             end = offset + array.nbytes + _ALIGNMENT
     return places
+
+
+def _is_short(array: np.ndarray) -> bool:
+    if array.dtype in (np.int8, np.uint8):
+        return array.size <= _MOST_QUANTISED
+    return array.size <= (_MOST_INTEGERS if array.dtype.kind in "biu" else 1)
 
 
 def _aligned(data: np.ndarray, place: _Place) -> np.ndarray:
