@@ -348,7 +348,7 @@ def compile(fn: Callable[..., Any] | None = None, *, tune: bool = False, referen
     call; ints, bools, strings and None are fixed, and a new value traces `fn` again. One trace serves many
     sizes, unless `fn` reads them.
     Arrays that `fn` closes over are copied at first use, and later edits to them are not seen. Where one
-    would be, as through `w * 2` at a new shape, the call raises RuntimeError.
+    would be, as through `w * 2` in a new trace, the call raises RuntimeError.
 
     With `tune=True` each convolution that names no algorithm takes the fastest.
     With `reference=True` the same graph runs through the plain NumPy formulas.

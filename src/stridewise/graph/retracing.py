@@ -1,4 +1,4 @@
-"""Keeps a compiled function to one set of constants, though it is traced again for each new shape.
+"""Keeps a compiled function to one set of constants, though it is traced again for each class of sizes.
 
 Say it computes `x * (w * 2)`, and `w` is edited or rebound between two traces. Its plans would then disagree,
 and the old `w` is gone. A new constant alone proves nothing, since `np.arange(len(x))` is one too. So the
