@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 
+from stridewise import TracingError
 from stridewise.ir.size_function import settle
 from stridewise.ir.symbolic import ShapeEnv, deferred, hint, is_static, less, maximum, minimum, select
 from stridewise.ir.templates import Words, fill
@@ -102,5 +103,5 @@ def test_a_settled_plan_takes_no_new_guard():
     assert env.inputs[0] > 2
     settle(env, ())
     assert env.inputs[0] > 1
-    with pytest.raises(AssertionError, match="settled"):
+    with pytest.raises(TracingError, match="settled"):
         bool(env.inputs[0] > 3)

@@ -247,6 +247,13 @@ def test_a_warmed_range_plans_and_compiles_nothing(tmp_path, folder, mask):
     assert len(list(folder.glob("*.plan"))) < 20
 
 
+def test_warming_fails_if_a_plan_is_not_stored(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("stridewise.cli._warm.compile_for", str)
+    monkeypatch.setattr("stridewise.runtime.plan_store._MOST_BYTES", 100)
+    assert main(["cache", "warm", str(save(tmp_path / "model.onnx")), "--shape=1,3,20,24"]) == 1
+    assert "no room for 1 plan" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("shape", "cause"),
     [

@@ -22,7 +22,18 @@ _MOST_SHAPES = 100_000
 
 def warm(name: str, weights: str, shapes: Sequence[NamedRanges], target: str | None) -> str:
     target, calls = compile_for(target), [call for ranges in _turns(shapes) for call in _combinations(ranges)]
-    # `explain` makes a call's plan and does not run it. Its text is not wanted.
+    plans, state = _plans_made(name, weights, calls), cache_state()
+    if plans and (lost := _plans_made(name, weights, calls)):
+        raise OSError(
+            f"the kernels are stored, but the cache had no room for {count(lost, 'plan')}, which each "
+            "process will make again: warm fewer or smaller shapes"
+        )
+    made = f"{count(state.compiled, 'kernel')} and {count(plans, 'plan')}"
+    return f"Compiled {made} for {target} into {printable(state.folder)}, and found {state.loaded} kernels"
+
+
+def _plans_made(name: str, weights: str, calls: Sequence[list[NamedShape]]) -> int:
+    """By the model, newly loaded. `explain` plans a call and does not run it. Its text is not wanted."""
     with warnings.catch_warnings(), contextlib.redirect_stdout(None), sw.profile() as profile:
         warnings.filterwarnings("error", "Stridewise cannot cache")  # Filling the cache is the whole job.
         try:
@@ -32,9 +43,7 @@ def warm(name: str, weights: str, shapes: Sequence[NamedRanges], target: str | N
                 _plan_classifier(models.load(name, weights), calls)
         except RuntimeWarning as complaint:
             raise OSError(str(complaint)) from None
-    state = cache_state()
-    made = f"{count(state.compiled, 'kernel')} and {count(profile.plans, 'plan')}"
-    return f"Compiled {made} for {target} into {printable(state.folder)}, and found {state.loaded} kernels"
+    return profile.plans
 
 
 def _plan_classifier(model: models.Model, calls: Sequence[list[NamedShape]]) -> None:

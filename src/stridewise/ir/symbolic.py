@@ -24,6 +24,7 @@ from typing import Any, TypeGuard, TypeVar, cast
 
 import numpy as np
 
+from ..errors import TracingError
 from .nested import branches, mapped, rebuilt
 from .templates import fill, with_holes
 
@@ -246,7 +247,11 @@ class SymInt(SymFloat):
 
     def _narrow(self, low: int, high: int, *excluded: int) -> None:
         if low > self.low or high < self.high or not self.excluded.issuperset(excluded):
-            assert not self.env.is_closed, "a size was tested after its plan's guards were settled"
+            if self.env.is_closed:
+                raise TracingError(
+                    "a traced array was used after its function's plan was settled: return it, rather than "
+                    "keep it in a variable outside the function"
+                )
             self.low, self.high = max(low, self.low), min(high, self.high)
             self.excluded = self.excluded.union(excluded)
 
