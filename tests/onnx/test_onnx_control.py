@@ -4,7 +4,8 @@ import pickle
 
 import numpy as np
 import pytest
-from onnx_support import assert_matches_oracle, floats, load, model, plans_over
+from onnx_programs import random_program
+from onnx_support import assert_matches_oracle, floats, load, model, oracle, plans_over
 
 from stridewise.onnx import ModelError, UnsupportedError
 
@@ -138,6 +139,40 @@ def test_nested_loops_read_what_lies_around_them(rng):
     assert_matches_oracle(proto, terms=64, **feed)
     shadowing = pickle.loads(pickle.dumps(load(model(graph, w=np.eye(2, dtype="f4")))))
     np.testing.assert_allclose(shadowing.run(["y"], feed)[0], feed["start"] + feed["x"].sum((0, 1)), 1e-5)
+
+
+@pytest.mark.parametrize("seeds", [range(8, 16), pytest.param(range(16, 400), marks=pytest.mark.slow)])
+def test_random_programs_give_onnx_runtimes_results(seeds):
+    for seed in seeds:
+        proto, calls = random_program(seed)
+        ours, theirs = load(proto), oracle(proto)
+        for call in calls:
+            np.testing.assert_equal(ours.run(*call), theirs.run(*call), err_msg=f"seed {seed}")
+
+
+def test_a_subgraph_may_list_its_initializers_as_inputs():
+    graph = """(int64 n, bool c, int64[2] x) => (int64[] y) {
+        y = Loop(n, "", x)
+        <body = turn (int64 i, bool more, int64[] h, int64[2] k = {1, 2}) => (bool on, int64[] g) {
+            on = Identity(more)
+            g = If(c) <
+                then_branch = a (int64[1] m = {3}) => (int64[] t) { t = Mul(h, m) },
+                else_branch = b () => (int64[] e) { e = Add(h, k) }
+            >
+        }>
+    }"""
+    proto = model(graph, opset=9)
+    proto.ir_version = 3
+    plans_over(proto, [{"n": np.array(2), "c": np.array(c), "x": np.array([5, 7])} for c in (True, False)])
+
+
+def test_a_branch_takes_no_inputs():
+    graph = """(bool c, float[2] x) => (float[] y) {
+        y = If(c) <then_branch = a (int64[1] k) => (float[] t) { t = Reshape(x, k) },
+                   else_branch = b () => (float[] x) {}>
+    }"""
+    with pytest.raises(ModelError, match="takes 1 inputs, and must take 0"):
+        load(model(graph)).run(None, {"c": True, "x": [1, 2]})
 
 
 def test_outputs_are_new_arrays_wherever_they_come_from():

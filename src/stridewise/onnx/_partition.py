@@ -141,7 +141,7 @@ class _Stages:
     def _is_one_trace(self) -> bool:
         gives_container = any(self._kinds[name] is _Kind.CONTAINER for name in self._outputs)
         is_cut = self._host_nodes or not self._makers.keys().isdisjoint(self._sizes)
-        return not (is_cut or gives_container or self._draws)
+        return not (is_cut or gives_container or self._draws or self._graph.inputs)
 
     def _gives_known(self, position: int) -> bool:
         return position < len(self._outputs) and self._outputs[position] in self._known

@@ -131,10 +131,16 @@ class _Reader:
         if proto.type == AttributeProto.TENSOR:
             return self.tensor(proto.t)
         if proto.type == AttributeProto.GRAPH:
-            return self.graph(proto.g)
+            return _as_subgraph(self.graph(proto.g))
         if proto.name in TYPE_ATTRIBUTES:
             return dtype_of(proto.i) if proto.i else None
         return plain_value(proto)
+
+
+def _as_subgraph(graph: Graph) -> Graph:
+    """It captures only what its results need. Old files list its initializers as inputs, too."""
+    inputs = [port for port in graph.inputs if port.name not in graph.constants]
+    return connect(graph.nodes_for(graph.outputs), graph.constants, inputs, graph.results)
 
 
 def _with_constants(graph: Graph) -> Graph:
