@@ -44,6 +44,19 @@ def test_integer_inputs_that_decide_shapes_and_branches_need_no_part_of_their_ow
     assert plans_over(model(graph, usual=16000, start=[0]), feeds) == [1, 0, 1, 0, 0]
 
 
+@pytest.mark.parametrize("to", [1, 6], ids=["float32", "int32"])
+def test_a_product_of_lengths_in_another_type_is_not_traced_again(rng, to):
+    """That is how TensorFlow flattens a dense layer's input."""
+    graph = f"""(float[a, b] x) => (float[] y) {{
+        lengths = Shape(x)
+        narrow = Cast <to = {to}> (lengths)
+        count = ReduceProd(narrow)
+        shape = Cast <to = 7> (count)
+        y = Reshape(x, shape)
+    }}"""
+    assert plans_over(model(graph), [{"x": floats(rng, n, n + 3)} for n in (5, 6, 7)]) == [1, 0, 0]
+
+
 def test_floats_that_decide_a_shape_are_followed(rng):
     proto = model('(float[1, 1, 4] x, float[3] scales) => (float[] y) { y = Resize(x, "", scales) }')
     plans_over(

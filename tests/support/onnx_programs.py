@@ -81,7 +81,7 @@ class Writer:
         return "\n".join(lines)
 
     def graph(self, outer, inputs, kinds, depth, ports=("", ""), first=""):
-        """Its inputs may shadow the names around it. `ports` and `first` are text that goes before its own."""
+        """Its inputs may shadow the names around it. `ports` and `first` go before its own text."""
         scope, declared = dict(outer), {}
         for kind in inputs:
             name = self.pick(outer, kind) if self.random.random() < 0.3 else None

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..ir.dtypes import DType
+from ..ir.layout import Shape
 from ..ir.nested import mapped
 from ..ir.node import Host, Node, Primitive, apply, walk
 from ..ir.symbolic import deferred, is_static, maximum, minimum, specialised
@@ -70,8 +71,9 @@ def _value(node: Node, inputs: list[Any]) -> Host | None:
         return _objects([_element(node, primitive, numbers) for numbers in zip(*columns)], node)
     if isinstance(primitive, Gather) and node.inputs[1].is_constant:
         return primitive.reference(inputs[0], evaluate(node.inputs[1:])[0])
-    is_count = isinstance(primitive, Reduce) and node.dtype == np.int64
-    is_followed = (is_count or isinstance(primitive, (View, Assemble))) and is_static(primitive)
+    if isinstance(primitive, Reduce) and node.dtype != np.int64:
+        return _objects(_reduced(primitive, node.dtype, inputs[0].shape, tuple(inputs[0].flat)), node)
+    is_followed = isinstance(primitive, (Reduce, View, Assemble)) and is_static(primitive)
     return primitive.reference(*inputs) if is_followed else None
 
 
@@ -92,3 +94,9 @@ def _element(node: Node, primitive: Elementwise, numbers: tuple[Any, ...]) -> An
 def _by_numpy(primitive: Primitive, dtypes: tuple[DType, ...], numbers: tuple[Any, ...]) -> Any:
     with np.errstate(all="ignore"):
         return primitive.reference(*map(np.array, numbers, dtypes)).item()
+
+
+@deferred
+def _reduced(primitive: Reduce, dtype: DType, shape: Shape, numbers: tuple[Any, ...]) -> tuple[Any, ...]:
+    with np.errstate(all="ignore"):
+        return tuple(primitive.reference(np.array(numbers, dtype).reshape(shape)).ravel().tolist())
