@@ -258,6 +258,12 @@ def test_the_size_limit_bounds_all_that_a_model_holds(graph, cause):
         session.run(None, {session.get_inputs()[0].name: np.ones(40_000, "f4")})
 
 
+@pytest.mark.parametrize(("kind", "empty"), [("seq", []), ("optional", None)])
+def test_what_is_empty_is_no_tensor(kind, empty):
+    with pytest.raises(ModelError, match="its input 'x' is an empty"):
+        load(model(f"({kind}(float[]) x) => (y) {{ y = NonZero(x) }}")).run(None, {"x": empty})
+
+
 @pytest.mark.parametrize(
     ("graph", "cause"),
     [

@@ -89,10 +89,13 @@ def _finished(y: Array) -> Array:
 
 
 def _check_types(node: Node, inputs: Sequence[Any]) -> None:
-    """An optional that holds something is that thing, and an empty sequence has any type."""
+    """An optional that holds something is that thing. What is empty has any type of element."""
     bound: dict[str, str] = {}
     for name, x, rule in zip(node.inputs, inputs, node.types):
         if x is None or (type(x) is list and not x):
+            container, what = ("optional(", "optional") if x is None else ("seq(", "sequence")
+            if name and not any(container in allowed for allowed in rule.allowed):
+                raise ModelError(f"its input {name!r} is an empty {what}, which ONNX does not allow there")
             continue
         actual = f"seq({type_name(x[0].dtype)})" if type(x) is list else type_name(x.dtype)
         if actual not in rule.allowed and f"optional({actual})" not in rule.allowed:
