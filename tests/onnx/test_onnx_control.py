@@ -1,6 +1,7 @@
 """Graphs that are cut into parts: shapes that depend on values, branches and loops."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -55,6 +56,11 @@ def test_a_product_of_lengths_in_another_type_is_not_traced_again(rng, to):
         y = Reshape(x, shape)
     }}"""
     assert plans_over(model(graph), [{"x": floats(rng, n, n + 3)} for n in (5, 6, 7)]) == [1, 0, 0]
+
+
+def test_a_zero_that_decides_a_shape_keeps_its_sign():
+    graph = "(float start) => (float[] y, float z) { y = Range(start, one, one)  z = Div(one, start) }"
+    assert_matches_oracle(model(graph, one=np.float32(1)), start=np.array(-0.0, "f4"))
 
 
 def test_floats_that_decide_a_shape_are_followed(rng):
@@ -256,6 +262,51 @@ def test_the_size_limit_bounds_all_that_a_model_holds(graph, cause):
     session = load(model(graph, size=[2, 40_000], **weights), size_limit=1_000_000)
     with pytest.raises(ModelError, match=f"({cause}).* the limit is 1,000,000: pass a larger size_limit"):
         session.run(None, {session.get_inputs()[0].name: np.ones(40_000, "f4")})
+
+
+def test_the_size_limit_bounds_what_nodes_on_the_host_make():
+    copies = "  ".join(f"c{n} = Compress(x, all)" for n in range(8))
+    graph = f"""(float[n] x, bool[n] all) => (int64 y) {{
+        {copies}  s = SequenceConstruct(c0, c1, c2, c3, c4, c5, c6, c7)  y = SequenceLength(s)
+    }}"""
+    session = load(model(graph), size_limit=1_000_000)
+    with pytest.raises(ModelError, match="its nodes' results"):
+        session.run(None, {"x": np.ones(40_000, "f4"), "all": np.ones(40_000, bool)})
+
+
+def test_the_size_limit_bounds_tables_while_they_are_traced():
+    ranges = "  ".join(f"r{n} = Range(k{n}, end, k1)  s{n + 1} = ReduceMax(r{n})" for n in range(8))
+    graph = f"(int64 x) => (int64[] y) {{ {ranges}  y = Max(x, s1, s2, s3, s4, s5, s6, s7, s8) }}"
+    with pytest.raises(ModelError, match=r"its (tables|constants)"):
+        load(model(graph, end=40_000, **{f"k{n}": n for n in range(8)}), size_limit=1_000_000).run(
+            None, {"x": 0}
+        )
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = SplitToSequence(large, pieces)  t = SequenceAt(s, zero)",
+        "n = Add(i, size)  r = Range(zero, n, one)  f = Cast <to = 1> (r)  p = Mul(f, x)  t = ReduceMax(p)",
+    ],
+    ids=["views", "tables"],
+)
+def test_a_loop_holds_no_more_than_the_size_limit_of_its_earlier_turns(body):
+    graph = f"""(float[1] x, int64 count) => (float[] y) {{
+        y = Loop(count, "") <body = turn (int64 i, bool more) => (bool more, float[] t) {{
+            shape = Unsqueeze(size, first)  large = Expand(x, shape)  {body}
+        }}>
+    }}"""
+    proto = model(graph, size=50_000, pieces=[1, 49_999], first=[0], zero=0, one=1)
+    session = load(proto, size_limit=8_000_000)
+    session.run(None, {"x": [1], "count": 4})
+    tracemalloc.start()
+    try:
+        (y,) = session.run(None, {"x": [1], "count": 100})
+        assert y.shape == (100, 1)
+        assert tracemalloc.get_traced_memory()[1] < 8_000_000
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(("kind", "empty"), [("seq", []), ("optional", None)])

@@ -23,7 +23,7 @@ from ..errors import DTypeError, TracingError
 from ..interop.arrays import as_argument, is_plain, kind_of
 from ..interop.kind import ArrayKind, wrap_result
 from ..interop.tracked import Tensors, outside_dynamo
-from ..ir.budget import check_budget
+from ..ir.budget import check_budget, is_budget_tight
 from ..ir.devices import Device, device_of
 from ..ir.node import Host, Spec
 from ..runtime.program import Program, ReferenceProgram, native_program, result_spec
@@ -259,7 +259,11 @@ class Compiled(Wrapper):
 
     def _entry(self, call: _Call) -> _Entry:
         key = call.structure, call.keys, call.tensors.wanted
-        return self._entries.get(key) or self._entries.keep(key, self._new_entry(call))
+        if entry := self._entries.get(key):
+            return entry
+        if is_budget_tight():  # Each entry holds the tables for its sizes.
+            self._entries.clear()
+        return self._entries.keep(key, self._new_entry(call))
 
     def _new_entry(self, call: _Call) -> _Entry:
         if self._reference:

@@ -53,15 +53,19 @@ class Executor:
         ]
 
     def __call__(self, given: Values, run: Run) -> list[Any]:
-        values, held, before = self._weights | given, dict[str, int](), run.budget.held
+        values, made, before = self._weights | given, dict[str, int](), run.budget.held
+        held = before
         _check_stop(run)
         for step, last_read in self._steps:
             for name, value in zip(step.outputs, step(values, run)):
-                values[name], held[name] = value, bytes_in(value)
+                if name:
+                    values[name], made[name] = value, bytes_in(value)
+                    held += made[name]
             for name in last_read:
                 del values[name]
-                held.pop(name, None)
-            run.budget.held = before + sum(held.values())
+                held -= made.pop(name, 0)
+            run.budget.held = held
+            run.budget.check(0, "its nodes' results")
             _check_stop(run)
         run.budget.held = before
         return [values[name] for name in self.program.outputs]
@@ -119,15 +123,18 @@ def _tensor(values: Values, name: str) -> Array:
 
 
 def _as_sizes(value: Array, name: str) -> tuple[Any, ...]:
-    """Whole numbers are symbols. Any other is traced anew for each value, so it goes as text."""
     array = value if type(value) is np.ndarray else np.asarray(sw.to_numpy(value))
     if array.size > MOST_SIZES:
         raise UnsupportedError(
             f"a shape or a branch in the model depends on the values in {name!r}, which has {array.size:,}, "
             f"and only up to {MOST_SIZES} may decide those"
         )
-    numbers = array.ravel().tolist()
-    return array.shape, array.dtype, *(Size(n) if n % 1 == 0 else float(n).hex() for n in numbers)
+    return array.shape, array.dtype, *map(_as_size, array.ravel().tolist())
+
+
+def _as_size(number: float) -> Size | str:
+    """Whole numbers are symbols. Any other, and -0.0, is traced anew for each value, so it goes as text."""
+    return Size(number) if number % 1 == 0 and repr(number) != "-0.0" else float(number).hex()
 
 
 def _trace(part: Part, graphs: tuple[Graph, ...], weights: Weights, *arguments: Any) -> list[Array]:

@@ -56,7 +56,7 @@ def reserve(shape: Sequence[int], dtype: Any, what: str = "its result") -> None:
     current_budget().check(math.prod(shape) * np.dtype(dtype).itemsize, what)
 
 
-def reserve_views(count: int) -> None:
+def reserve_sequence(count: int) -> None:
     current_budget().check(count * _ARRAY_BYTES, f"a sequence of {count:,} tensors")
 
 

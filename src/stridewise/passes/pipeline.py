@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..ir.backend import Backend
-from ..ir.budget import check_budget
 from ..ir.node import Node, Spec, walk
 from ..ir.plan import Plan, Workspace
 from ..primitives.elementwise import Elementwise
@@ -44,7 +43,6 @@ def make_plan(
     groups = fuse_producers(groups, roots)
     memory = Buffers(groups, roots, len(results), workspace or Workspace(0), arguments - 1)
     steps = tuple(emit_step(group, memory) for group in groups)
-    check_budget(sum(node.nbytes for node in memory.constants if not node.is_constant), "its tables")
     constants = tuple(fold(list(memory.constants)))
     return Plan(steps, arguments, results, constants, memory.arena_bytes), list(memory.constants)
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ..ir.budget import made_in_budget
 from ..ir.dtypes import DType
 from ..ir.layout import Shape
 from ..ir.node import Host, Node, Primitive, Spec, apply
@@ -31,8 +33,12 @@ class FromSizes(Primitive):
 
 @deferred
 def tabulated(table: FromSizes) -> Host:
-    with np.errstate(over="ignore"):
-        return np.array(table.rule(*table.arguments), table.dtype, order="C").reshape(table.shape)
+    def make() -> Host:
+        with np.errstate(over="ignore"):
+            return np.array(table.rule(*table.arguments), table.dtype, order="C")
+
+    nbytes = math.prod(table.shape) * table.dtype.itemsize
+    return made_in_budget(make, nbytes, "its tables").reshape(table.shape)
 
 
 def listed(*numbers: float) -> tuple[float, ...]:

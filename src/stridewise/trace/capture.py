@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..interop.arrays import Location, host_view, kind_of, locate
+from ..ir.budget import made_in_budget
 from ..ir.devices import DeviceArray, on_host
 from ..ir.node import Constant, Host, Node, apply, scalar
 
@@ -64,7 +65,8 @@ class Captures:
         sample = array[tuple(slice(None, None, 1 + length // 8) for length in array.shape)]
         key = array.shape, array.strides, array.dtype, zlib.crc32(np.asarray(sample).tobytes())
         if (node := self._by_contents.get(key)) is None or not _holds(node, array):
-            copy = array.astype(array.dtype.newbyteorder("="), order="K")
+            native = array.dtype.newbyteorder("=")
+            copy = made_in_budget(lambda: array.astype(native, order="K"), array.nbytes, "its constants")
             node = self._by_contents[key] = apply(Constant(copy))
         return node
 

@@ -118,7 +118,7 @@ def _scanned(body: Body, state: Sequence[Array], scanned: Sequence[Array]) -> _T
         raise ShapeError("the axes that it scans must be equally long")
     turns = _Turns(state, body.outputs)
     for turn in range(len(scanned[0])):
-        turns.add(body(*turns.carried, *(x[turn, ...] for x in scanned)))
+        turns.add(body(*turns.carried, *(x[turn, ...].copy() for x in scanned)))
     return turns
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from stridewise import ShapeError
 from stridewise.frontend import Array
-from stridewise.onnx._limits import reserve, reserve_views
+from stridewise.onnx._limits import reserve, reserve_sequence
 from stridewise.onnx._operators.table import Flag, operator, single_axis
 from stridewise.onnx._values import cut
 
@@ -63,14 +63,14 @@ def split(x: Array, lengths: Array = None, *, axis: int = 0, keepdims: Flag = 1)
     axis = single_axis(axis, x.ndim)
     whole, given = x.shape[axis], 1 if lengths is None else lengths.tolist()
     if isinstance(given, int) and given > 0:
-        reserve_views(-(-whole // given))
+        reserve_sequence(-(-whole // given))
         edges = [*range(0, whole, given), whole]
     elif isinstance(given, list) and lengths.ndim == 1 and min(given, default=0) >= 0 and sum(given) == whole:
-        reserve_views(len(given))
+        reserve_sequence(len(given))
         edges = [0, *itertools.accumulate(given)]
     else:
         raise ShapeError(f"it cannot split an axis of length {whole} into pieces of {lengths}")
-    pieces = [cut(x, axis, slice(*span)) for span in itertools.pairwise(edges)]
+    pieces = [cut(x, axis, slice(*span)).copy() for span in itertools.pairwise(edges)]
     return [pieces if keepdims or lengths is not None else [piece.squeeze(axis) for piece in pieces]]
 
 

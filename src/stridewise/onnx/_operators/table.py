@@ -13,7 +13,8 @@ attribute that a later opset made an input. Its annotations say the rest:
 
 A rule that runs `on_host` works on NumPy arrays, between the compiled parts. That is for control flow and for
 results whose shape depends on values. It gets a list for a sequence and None for an empty optional, writes
-into nothing that it is given, and calls `reserve` before it makes an array that is larger than those.
+into nothing that it is given, and calls `reserve` before it makes an array that is larger than those. It
+gives no view of a piece of an array, which would hold more memory than is counted for it.
 
 ONNX has no schemas for ONNX Runtime's *contrib* operators, so there the signature stands for one. Its inputs
 share a float type unless they are marked `Integers` or `AnyType`, and one marked `Refused` must be left out.
