@@ -1,10 +1,12 @@
 """Graphs that are cut into parts: shapes that depend on values, branches and loops."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
-from onnx_support import assert_matches_oracle, floats, load, model, plans_over
+from onnx_programs import random_program
+from onnx_support import assert_matches_oracle, floats, load, model, oracle, plans_over
 
 from stridewise.onnx import ModelError, UnsupportedError
 
@@ -41,6 +43,24 @@ def test_integer_inputs_that_decide_shapes_and_branches_need_no_part_of_their_ow
     calls = [(4, 16000), (5, 16000), (6, 8000), (7, 8001), (8, 16000)]
     feeds = [{"x": floats(rng, 40), "end": np.array([end]), "rate": np.array(rate)} for end, rate in calls]
     assert plans_over(model(graph, usual=16000, start=[0]), feeds) == [1, 0, 1, 0, 0]
+
+
+@pytest.mark.parametrize("to", [1, 6], ids=["float32", "int32"])
+def test_a_product_of_lengths_in_another_type_is_not_traced_again(rng, to):
+    """That is how TensorFlow flattens a dense layer's input."""
+    graph = f"""(float[a, b] x) => (float[] y) {{
+        lengths = Shape(x)
+        narrow = Cast <to = {to}> (lengths)
+        count = ReduceProd(narrow)
+        shape = Cast <to = 7> (count)
+        y = Reshape(x, shape)
+    }}"""
+    assert plans_over(model(graph), [{"x": floats(rng, n, n + 3)} for n in (5, 6, 7)]) == [1, 0, 0]
+
+
+def test_a_zero_that_decides_a_shape_keeps_its_sign():
+    graph = "(float start) => (float[] y, float z) { y = Range(start, one, one)  z = Div(one, start) }"
+    assert_matches_oracle(model(graph, one=np.float32(1)), start=np.array(-0.0, "f4"))
 
 
 def test_floats_that_decide_a_shape_are_followed(rng):
@@ -140,6 +160,40 @@ def test_nested_loops_read_what_lies_around_them(rng):
     np.testing.assert_allclose(shadowing.run(["y"], feed)[0], feed["start"] + feed["x"].sum((0, 1)), 1e-5)
 
 
+@pytest.mark.parametrize("seeds", [range(8, 16), pytest.param(range(16, 400), marks=pytest.mark.slow)])
+def test_random_programs_give_onnx_runtimes_results(seeds):
+    for seed in seeds:
+        proto, calls = random_program(seed)
+        ours, theirs = load(proto), oracle(proto)
+        for call in calls:
+            np.testing.assert_equal(ours.run(*call), theirs.run(*call), err_msg=f"seed {seed}")
+
+
+def test_a_subgraph_may_list_its_initializers_as_inputs():
+    graph = """(int64 n, bool c, int64[2] x) => (int64[] y) {
+        y = Loop(n, "", x)
+        <body = turn (int64 i, bool more, int64[] h, int64[2] k = {1, 2}) => (bool on, int64[] g) {
+            on = Identity(more)
+            g = If(c) <
+                then_branch = a (int64[1] m = {3}) => (int64[] t) { t = Mul(h, m) },
+                else_branch = b () => (int64[] e) { e = Add(h, k) }
+            >
+        }>
+    }"""
+    proto = model(graph, opset=9)
+    proto.ir_version = 3
+    plans_over(proto, [{"n": np.array(2), "c": np.array(c), "x": np.array([5, 7])} for c in (True, False)])
+
+
+def test_a_branch_takes_no_inputs():
+    graph = """(bool c, float[2] x) => (float[] y) {
+        y = If(c) <then_branch = a (int64[1] k) => (float[] t) { t = Reshape(x, k) },
+                   else_branch = b () => (float[] x) {}>
+    }"""
+    with pytest.raises(ModelError, match="takes 1 inputs, and must take 0"):
+        load(model(graph)).run(None, {"c": True, "x": [1, 2]})
+
+
 def test_outputs_are_new_arrays_wherever_they_come_from():
     graph = """(float[2] x) => (float[2] x, float[2] w, float[2] y) {
         y = Loop(zero, "", x) <body = turn (int64 i, bool more, float[2] h) => (bool more, float[2] h) {}>
@@ -208,6 +262,57 @@ def test_the_size_limit_bounds_all_that_a_model_holds(graph, cause):
     session = load(model(graph, size=[2, 40_000], **weights), size_limit=1_000_000)
     with pytest.raises(ModelError, match=f"({cause}).* the limit is 1,000,000: pass a larger size_limit"):
         session.run(None, {session.get_inputs()[0].name: np.ones(40_000, "f4")})
+
+
+def test_the_size_limit_bounds_what_nodes_on_the_host_make():
+    copies = "  ".join(f"c{n} = Compress(x, all)" for n in range(8))
+    graph = f"""(float[n] x, bool[n] all) => (int64 y) {{
+        {copies}  s = SequenceConstruct(c0, c1, c2, c3, c4, c5, c6, c7)  y = SequenceLength(s)
+    }}"""
+    session = load(model(graph), size_limit=1_000_000)
+    with pytest.raises(ModelError, match="its nodes' results"):
+        session.run(None, {"x": np.ones(40_000, "f4"), "all": np.ones(40_000, bool)})
+
+
+def test_the_size_limit_bounds_tables_while_they_are_traced():
+    ranges = "  ".join(f"r{n} = Range(k{n}, end, k1)  s{n + 1} = ReduceMax(r{n})" for n in range(8))
+    graph = f"(int64 x) => (int64[] y) {{ {ranges}  y = Max(x, s1, s2, s3, s4, s5, s6, s7, s8) }}"
+    with pytest.raises(ModelError, match=r"its (tables|constants)"):
+        load(model(graph, end=40_000, **{f"k{n}": n for n in range(8)}), size_limit=1_000_000).run(
+            None, {"x": 0}
+        )
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = SplitToSequence(large, pieces)  t = SequenceAt(s, zero)",
+        "n = Add(i, size)  r = Range(zero, n, one)  f = Cast <to = 1> (r)  p = Mul(f, x)  t = ReduceMax(p)",
+    ],
+    ids=["views", "tables"],
+)
+def test_a_loop_holds_no_more_than_the_size_limit_of_its_earlier_turns(body):
+    graph = f"""(float[1] x, int64 count) => (float[] y) {{
+        y = Loop(count, "") <body = turn (int64 i, bool more) => (bool more, float[] t) {{
+            shape = Unsqueeze(size, first)  large = Expand(x, shape)  {body}
+        }}>
+    }}"""
+    proto = model(graph, size=50_000, pieces=[1, 49_999], first=[0], zero=0, one=1)
+    session = load(proto, size_limit=8_000_000)
+    session.run(None, {"x": [1], "count": 4})
+    tracemalloc.start()
+    try:
+        (y,) = session.run(None, {"x": [1], "count": 100})
+        assert y.shape == (100, 1)
+        assert tracemalloc.get_traced_memory()[1] < 8_000_000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("kind", "empty"), [("seq", []), ("optional", None)])
+def test_what_is_empty_is_no_tensor(kind, empty):
+    with pytest.raises(ModelError, match="its input 'x' is an empty"):
+        load(model(f"({kind}(float[]) x) => (y) {{ y = NonZero(x) }}")).run(None, {"x": empty})
 
 
 @pytest.mark.parametrize(
