@@ -326,3 +326,9 @@ def test_what_is_empty_is_no_tensor(kind, empty):
 def test_a_loop_that_does_not_fit_its_body_is_named(graph, cause):
     with pytest.raises(ValueError, match=cause):
         load(model(graph)).run(None, {"x": [1, 2]})
+
+
+def test_the_tables_of_a_resize_count_against_the_size_limit():
+    graph = '(float[1, 1, 7] x, int64[3] n) => (float[] y) { y = Resize <mode = "linear"> (x, "", "", n) }'
+    with pytest.raises(ModelError, match="with its tables"):
+        load(model(graph), size_limit=10**7).run(None, {"x": np.ones((1, 1, 7), "f4"), "n": [1, 1, 200_000]})

@@ -7,13 +7,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from ..ir.budget import budget, check_budget
+from ..ir.nested import leaves
 from ..ir.node import Host
 from ..ir.symbolic import deferred, maximum, minimum, specialised
 from .geometry import Window
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SHORT = 8192  # Positions of an axis, before and after.
+_POSITION_BYTES = 64  # About what making a table takes for each output.
 
 
 class Table(NamedTuple):
@@ -94,7 +101,27 @@ def _counts(taps: Taps) -> tuple[int, int, int]:
     return len(taps.table.sources), max(counts, default=0), min(counts, default=1)
 
 
-@functools.lru_cache(maxsize=32)
+def recent_tables(make: F) -> F:
+    """Remembers what is made of some taps: for many short axes, and for the last two long ones."""
+
+    def counted(taps: Taps, *options: Any) -> Any:
+        check_budget(_POSITION_BYTES * taps.outputs, "its tables")
+        made = make(taps, *options)
+        if (allowed := budget.get()) and taps.length + taps.outputs > _SHORT:
+            for array in (leaf for leaf in leaves(made) if isinstance(leaf, np.ndarray)):
+                allowed.keep(array, array.nbytes)
+        return made
+
+    short, long = (functools.lru_cache(maxsize=count)(counted) for count in (32, 2))
+
+    @functools.wraps(make)
+    def remembered(taps: Taps, *options: Any) -> Any:
+        return (long if taps.length + taps.outputs > _SHORT else short)(taps, *options)
+
+    return cast(F, remembered)
+
+
+@recent_tables
 def _table(taps: Taps) -> Table:
     targets, sources, weights = map(np.ravel, np.broadcast_arrays(*taps.rule(*taps.arguments)))
     kept = (weights != 0) & (sources >= 0) & (sources < taps.length)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
 from ....ir.dtypes import DType
@@ -11,7 +9,7 @@ from ....ir.layout import ceil_div, round_up
 from ....ir.memory import CACHE_LINE, aligned_zeros
 from ....ir.node import Host
 from ....ir.symbolic import deferred
-from ....primitives.taps import Taps
+from ....primitives.taps import Taps, recent_tables
 from ...shared.arguments import Fixed
 from .kernel import SlidingAxis, TapAxis, Terms
 
@@ -32,7 +30,7 @@ def _unrolled(taps: int) -> int:
 
 
 @deferred
-@functools.lru_cache(maxsize=32)
+@recent_tables
 def _listed(taps: Taps, dtype: DType) -> TapAxis:
     table = taps.table
     sources, weights = (np.append(column, [0] * _MOST_UNROLLED) for column in (table.sources, table.weights))
@@ -40,7 +38,7 @@ def _listed(taps: Taps, dtype: DType) -> TapAxis:
 
 
 @deferred
-@functools.lru_cache(maxsize=32)
+@recent_tables
 def terms_of(taps: Taps, inner: int, lanes: int, dtype: DType, index: DType | None, plane_step: int) -> Terms:
     """The nth taps of a vector's outputs make one term, or several if they lie more than a vector apart."""
     table, outputs = taps.table, taps.outputs * inner

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -14,7 +13,7 @@ from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, Formula, MemRef, Step, Term, is_light
 from ....ir.symbolic import deferred
 from ....primitives.resample import Argmax, Resample, Unpool
-from ....primitives.taps import Taps
+from ....primitives.taps import Taps, recent_tables
 from ....primitives.views import reshape
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
@@ -103,7 +102,7 @@ def lower_unpool(device: Properties, node: Node, unpool: Unpool) -> Node | None:
 
 
 @deferred
-@functools.lru_cache(maxsize=32)
+@recent_tables
 def _axis(taps: Taps, dtype: DType) -> TapAxis:
     table = taps.table
     index = np.int32 if max(taps.length, len(table.sources)) < 2**31 else np.int64
