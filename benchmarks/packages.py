@@ -51,9 +51,9 @@ class Job(NamedTuple):
     tolerance: float = TOLERANCE
 
 
-# Kokoro takes the phase of frequencies that hold only rounding error. So with and without its optimiser,
-# ONNX Runtime's own spectrograms differ by 0.03 of their largest value.
-KOKORO_TOLERANCE = 0.1
+# With and without its optimiser, ONNX Runtime's own spectrograms differ by up to 2e-4 of their largest value
+# for Piper, and by 0.03 for Kokoro, which takes the phase of frequencies that hold only rounding error.
+PIPER_TOLERANCE, KOKORO_TOLERANCE = 5e-4, 0.1
 
 JOBS = {
     "RapidOCR, 4 pages": Job(package_job.rapidocr, "rapidocr", 4, page, rapidocr_files),
@@ -63,7 +63,9 @@ JOBS = {
     "faster-whisper's voice detector, 3 times 10 minutes": Job(
         package_job.faster_whisper, "faster_whisper", 3, lambda rng: speech(rng, 570, 630)
     ),
-    "Piper, 30 sentences": Job(package_job.piper, "piper", 30, sentence, piper_files, spectrogram),
+    "Piper, 30 sentences": Job(
+        package_job.piper, "piper", 30, sentence, piper_files, spectrogram, PIPER_TOLERANCE
+    ),
     "Kokoro, 5 sentences": Job(
         package_job.kokoro, "kokoro_onnx", 5, sentence, kokoro_files, spectrogram, KOKORO_TOLERANCE
     ),
