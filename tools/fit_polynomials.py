@@ -3,12 +3,12 @@
     python tools/fit_polynomials.py > src/stridewise/lang/polynomials.py && ruff format src
 
 Each fit minimises the largest error that the polynomial adds to the final function, by Lawson's
-reweighted least squares in 60-digit arithmetic. Needs mpmath.
+reweighted least squares in 120-digit arithmetic. Needs mpmath.
 """
 
 import mpmath as mp
 
-mp.mp.dps = 60
+mp.mp.dps = 120
 HALF_LN2 = mp.log(2) / 2 * mp.mpf("1.001")
 LARGEST_RATIO = (mp.sqrt(2) - 1) / (mp.sqrt(2) + 1)
 
@@ -37,14 +37,6 @@ def log_rest(z):
     return (2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 2) / z
 
 
-def erf_rest(z):
-    return mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1
-
-
-def erfc(t):
-    return mp.erfc(t + 1)
-
-
 # name: (comment, function, weight, low, (high, terms) in float32, (high, terms) in float64)
 FITS = {
     "EXP": (
@@ -59,10 +51,9 @@ FITS = {
         "log((1 + s) / (1 - s)) = 2 s + s^3 P(s^2), where that ratio is within a factor of sqrt(2) of 1",
         *(log_rest, lambda z: z, 0, (LARGEST_RATIO**2, 3), (LARGEST_RATIO**2, 7)),
     ),
-    "ERF_NEAR": ("erf(x) = x + x P(x^2), for |x| <= 1", erf_rest, lambda z: 1, 0, (1, 7), (1, 13)),
-    "ERF_FAR": (
-        "erf(x) = 1 - exp(P(x - 1)), from 1 to 4 in float32 and to 6 in float64, where it rounds to 1",
-        *(lambda t: mp.log(erfc(t)), erfc, 0, (3, 7), (5, 18)),
+    "ERF": (
+        "erf(x) = 1 - exp(x P(x)), from 0 to 4 in float32 and to 6 in float64, where it rounds to 1",
+        *(lambda x: mp.log(mp.erfc(x)) / x, lambda x: x * mp.erfc(x) / mp.erf(x), 0, (4, 8), (6, 24)),
     ),
 }
 

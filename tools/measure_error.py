@@ -32,7 +32,7 @@ def erf(x: Any) -> Any:
     return total * np.exp(-x * x) / np.sqrt(np.arctan(x.dtype.type(1)))
 
 
-FUNCTIONS = [np.exp, np.expm1, np.log, np.log1p, np.tanh, erf, np.sqrt, np.power]
+FUNCTIONS = [np.exp, np.expm1, np.log, np.log1p, np.tanh, erf, np.sqrt, np.power, np.sin, np.cos]
 
 
 def every_magnitude(rng: np.random.Generator, dtype: type, samples: int) -> np.ndarray:

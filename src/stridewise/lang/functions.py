@@ -145,10 +145,13 @@ def tanh(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
+    """As -expm1 of a polynomial, whose range is so short that it needs few of `expm1`'s precautions."""
     size = at_most(abs(x), FORMATS[x.type.element].erf_limit)
-    near = fma(size, _polynomial(size * size, polynomials.ERF_NEAR), size)
-    far = 1 - exp(_polynomial(size - 1, polynomials.ERF_FAR))
-    return copysign(select(size < 1, near, far), x)
+    exponent = size * _polynomial(size, polynomials.ERF)
+    n, bits = _nearest_exponent(exponent)
+    r, scale = fma(n, -_LN2, exponent), power_of_two(bits, x.type.element)
+    near = fma(r * r, _polynomial(r, polynomials.EXPM1), r)
+    return copysign(fma(near, -scale, 1 - scale), x)
 
 
 def _is_whole(x: Value) -> Value:

@@ -78,7 +78,8 @@ def _two_sum(a: Value, b: Value) -> tuple[Value, Value]:
 
 def _reduce_small(x: Value) -> tuple[Value, Value]:
     """n and r with x = n pi / 2 + r, by Cody and Waite's method: pi / 2 is subtracted in three parts."""
-    n, half_pi = rint(x * (2 / math.pi)), _pi(127)
+    shifter = 1.5 * 2.0**52  # Adding it rounds off the fraction.
+    n, half_pi = fma(x, 2 / math.pi, shifter) - shifter, _pi(127)
     for part in (half_pi >> 96 << 96, half_pi % 2**96 >> 63 << 63, half_pi % 2**63):
         x = fma(n, -part / 2**128, x)
     return n, x
@@ -106,22 +107,24 @@ def _reduce_large(x: Value) -> tuple[Value, Value]:
 
 
 def _taylor(square: Value, lowest: int) -> Value:
-    """1 / lowest! - square / (lowest + 2)! + ... Within pi / 4 of 0, a ninth term would be under 1e-17."""
-    total = square.k.convert(0.0, square.type)
-    for i in reversed(range(8)):
-        total = fma(total, square, (-1) ** i / math.factorial(lowest + 2 * i))
+    """1 / lowest! - square / (lowest + 2)! + ... Within pi / 4 of 0, another term would be under an ulp."""
+    *lower, highest = ((-1) ** i / math.factorial(lowest + 2 * i) for i in range(square.type.bits // 8))
+    total = square.k.convert(highest, square.type)
+    for coefficient in reversed(lower):
+        total = fma(total, square, coefficient)
     return total
 
 
 def sin(x: Value, quarter_turns: int = 0) -> Value:
-    """`sin(x + quarter_turns * pi / 2)`, for float64."""
-    k, is_large = x.k, abs(x) >= _LARGE
-    turns, rest = map(k.variable, _reduce_small(x))
+    """`sin(x + quarter_turns * pi / 2)`. The turns are taken off in float64, whatever the type."""
+    k, element, wide, is_large = x.k, x.type.element, x.cast("float64"), abs(x) >= _LARGE
+    turns, rest = (k.variable(value.cast(element)) for value in _reduce_small(wide))
     with k.when(_largest_lane(is_large.cast("int32")) > 0):
-        for variable, value in zip((turns, rest), _reduce_large(x)):
-            variable.value = select(is_large, value, variable.value)
-    # Adding 1.5 * 2^52 leaves no fraction bits, so the integer is in the float's last bits.
-    quadrant, r = (turns.value + (1.5 * 2.0**52 + quarter_turns)).bitcast("int64"), rest.value
+        for variable, value in zip((turns, rest), _reduce_large(wide)):
+            variable.value = select(is_large, value.cast(element), variable.value)
+    format = FORMATS[element]
+    shifter = 1.5 * 2.0**format.mantissa  # Adding it leaves no fraction bits, so the integer is in the last.
+    quadrant, r = (turns.value + (shifter + quarter_turns)).bitcast(format.integer), rest.value
     sine, cosine = fma(-(r * r) * r, _taylor(r * r, 3), r), fma(-(r * r), _taylor(r * r, 2), 1.0)
     size = select(quadrant & 1 == 0, sine, cosine)
     y = select(quadrant & 2 == 0, size, -size)

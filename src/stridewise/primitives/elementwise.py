@@ -29,14 +29,13 @@ COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_e
 UFUNCS = (
     *("add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "negative", "absolute", "sign"),
     *("sqrt", "exp", "expm1", "log", "log1p", "tanh", "bitwise_and", "bitwise_or", "bitwise_xor", "invert"),
-    *("floor", "rint", "floor_divide", "remainder", "left_shift", "right_shift"),
+    *("floor", "rint", "floor_divide", "remainder", "left_shift", "right_shift", "sin", "cos"),
     *COMPARISONS,
 )
 REFERENCES: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in UFUNCS},
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "fmod": np.fmod,  # For floats only.
-    **{"sin": np.sin, "cos": np.cos},  # For float64 only.
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "silu": lambda x: x / (1 + np.exp(-x)),
     "where": np.where,

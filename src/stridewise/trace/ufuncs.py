@@ -76,10 +76,6 @@ def _for_integers(operation: str) -> Callable[[Node, Node], Node]:
     return rule
 
 
-def _in_float64(operation: str) -> Callable[[Node], Node]:
-    return lambda x: cast(elementwise(operation, cast(x, FLOAT64)), x.dtype)
-
-
 def matmul(a: Node, b: Node) -> Node:
     """`numpy.matmul`, for operands of one type."""
     if not is_float(a.dtype):
@@ -118,7 +114,6 @@ RULES: dict[str, Callable[..., Node]] = {
     "ceil": _rounding(_ceil),
     "trunc": _rounding(lambda x: elementwise("where", _is("less", x, 0), _ceil(x), elementwise("floor", x))),
     **{name: _for_integers(name) for name in ("floor_divide", "remainder")},
-    **{name: _in_float64(name) for name in ("sin", "cos")},
     "isinf": lambda x: _is("equal", elementwise("absolute", *_as_floats(x)), np.inf),
     "isfinite": lambda x: _is("less", elementwise("absolute", *_as_floats(x)), np.inf),
     "isnan": lambda x: elementwise("not_equal", x, x),

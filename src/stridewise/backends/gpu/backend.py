@@ -108,6 +108,7 @@ class GpuBackend:
         expressions = [step.epilogue, *([step.prologue] if step.prologue else [])]
         results = (array for array in step.epilogue.results if array.buffer.kind == "result")
         needs_float64 = any(x.dtype == FLOAT64 for x in (*results, *step.weights))
+        needs_float64 |= any(t.operation in ("sin", "cos") for x in expressions for t in x.formula.terms)
         if needs_float64 or "float64" in varying_types(*expressions):
             raise DeviceError(
                 f"{self._driver.name} has no float64, which the step `{step.name}` needs: convert the arrays "
