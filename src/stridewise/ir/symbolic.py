@@ -361,6 +361,8 @@ def unguarded(function: F) -> F:
 
     @functools.wraps(function)
     def lifted(a: Any, b: Any) -> Any:
+        if type(a) is int is type(b):  # A size function calls this a thousand times.
+            return function(a, b)
         if isinstance(a, Symbol) or isinstance(b, Symbol):
             return (a if isinstance(a, Symbol) else b).env.apply(lifted, a, b)
         return function(a, b)

@@ -37,6 +37,9 @@ class Words(NamedTuple):
         )
 
 
+_OPEN = {Hole, Unfilled, Words}
+
+
 def with_holes(tree: Any, kind: type, position: Callable[[Any], Any]) -> Any:
     """The tree with a hole for each leaf of that kind. A branch that has none is shared."""
     if isinstance(tree, kind):
@@ -54,7 +57,7 @@ def fill(template: Any, values: Sequence[Any]) -> Any:
     if kind is Hole:
         return values[template.position]
     if kind is Unfilled:
-        return rebuilt(template.kind, [fill(part, values) for part in template.parts])
+        return rebuilt(template.kind, [fill(x, values) if type(x) in _OPEN else x for x in template.parts])
     if kind is Words:
         numbers = template.numbers.copy()
         numbers[template.places] = [values[position] for position in template.symbols]
