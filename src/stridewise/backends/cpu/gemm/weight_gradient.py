@@ -12,7 +12,7 @@ import math
 from ....ir.layout import Range, Shape, Strides, ceil_div, round_up
 from ....ir.node import Node, apply
 from ....ir.plan import Expression, MemRef, Step
-from ....ir.symbolic import less, minimum
+from ....ir.symbolic import less, minimum, select
 from ....primitives.contraction import ConvGradWeight
 from ....primitives.elementwise import elementwise, in_order
 from ....primitives.geometry import Windows
@@ -117,7 +117,9 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
     pixel_bytes, most_splits = tile.columns * x.dtype.itemsize, max(1, _MOST_PARTIAL_BYTES // node.nbytes)
 
     def summed(first: int, count: int) -> Node:
-        wanted = minimum(ceil_div(count * pixel_bytes, L2_BYTES), most_splits)
+        fewest = ceil_div(count * pixel_bytes, L2_BYTES)
+        even = select(less(2, fewest), round_up(fewest, 4), fewest)  # So that a few threads get equal shares.
+        wanted = minimum(even, most_splits)
         depth = round_up(ceil_div(count, wanted), _UNIT)
         if depth * pixel_bytes > _MOST_PANEL_BYTES:
             return elementwise(
