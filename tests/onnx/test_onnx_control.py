@@ -332,3 +332,12 @@ def test_the_tables_of_a_resize_count_against_the_size_limit():
     graph = '(float[1, 1, 7] x, int64[3] n) => (float[] y) { y = Resize <mode = "linear"> (x, "", "", n) }'
     with pytest.raises(ModelError, match="with its tables"):
         load(model(graph), size_limit=10**7).run(None, {"x": np.ones((1, 1, 7), "f4"), "n": [1, 1, 200_000]})
+
+
+@pytest.mark.parametrize("declared", ["", "int64[]"])
+def test_a_loop_of_no_turns_gathers_an_array_of_the_bodys_type_and_shape(declared):
+    body = f"turn (int64 i, bool more) => (bool on, {declared} row) {{ on = Identity(more)  row = Neg(x) }}"
+    proto = model(f'(int64 n, int64[2] x) => (int64[] y) {{ y = Loop(n, "") <body = {body}> }}')
+    feed = {"n": np.array(0), "x": np.array([1, 2])}
+    assert_same_outputs(load(proto).run(None, feed), [np.empty((0, 2), np.int64)])
+    assert_matches_oracle(proto, **feed)

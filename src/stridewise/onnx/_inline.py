@@ -7,6 +7,7 @@ model's *outline*, which has no weights.
 
 from __future__ import annotations
 
+import contextlib
 import graphlib
 import itertools
 from collections import ChainMap
@@ -63,6 +64,25 @@ def inline_functions(model: ModelProto, opset: int, check: _Check) -> list[str]:
     model.graph.node.extend(outline.graph.node)
     left = (node.op_type for node in _nodes(model.graph) if _composite(node, opset))
     return lacking + [f"the types of {name}'s inputs, which the model does not give" for name in left]
+
+
+def declare_loop_results(model: ModelProto, opset: int, check: _Check) -> None:
+    """Fills in what loops' bodies leave open of their outputs. After no turns, nothing else would tell."""
+
+    def results(graph: GraphProto) -> list[Any]:
+        loops = (node for node in _nodes(graph) if node.op_type in ("Loop", "Scan"))
+        return [port.type for node in loops for body in _subgraphs(node) for port in body.output]
+
+    declared = results(model.graph)
+    if all(result.tensor_type.HasField("shape") for result in declared):
+        return
+    for node in _nodes(model.graph):
+        if node.domain in DOMAINS and (schema := _schema(text(node.op_type), opset)):
+            check(node, schema)
+    with contextlib.suppress(ValidationError, InferenceError, RuntimeError, ValueError):
+        for result, inferred in zip(declared, results(infer_shapes(_outline(model, opset)).graph)):
+            if inferred.HasField("tensor_type") and not result.tensor_type.HasField("shape"):
+                result.CopyFrom(inferred)
 
 
 def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:

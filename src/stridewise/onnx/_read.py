@@ -16,7 +16,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto,
 from stridewise.frontend import Budget
 from stridewise.onnx._errors import ModelError, ParseError
 from stridewise.onnx._graph import Graph, Model, Node, Port, TypeRule, connect
-from stridewise.onnx._inline import inline_functions
+from stridewise.onnx._inline import declare_loop_results, inline_functions
 from stridewise.onnx._limits import DEFAULT_BYTES, DEFAULT_COPIES, check_size, current_budget, limited_to
 from stridewise.onnx._schemas import schema_of
 from stridewise.onnx._survey import (
@@ -41,6 +41,7 @@ def read_model(
     budget = Budget(size_limit or DEFAULT_BYTES + DEFAULT_COPIES * len(data), [0])
     reader = _Reader(opset, path, grows_limit=size_limit is None)
     check_support(proto.graph, opset, inline_functions(proto, opset, _checked_names))
+    declare_loop_results(proto, opset, _checked_names)
     with limited_to(budget):
         graph = reader.graph(proto.graph)
     inputs = {port.name: port for port in graph.inputs}
