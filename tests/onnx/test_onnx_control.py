@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from onnx_programs import random_program
-from onnx_support import assert_matches_oracle, floats, load, model, oracle, plans_over
+from onnx_support import assert_matches_oracle, assert_same_outputs, floats, load, model, oracle, plans_over
 
 from stridewise.onnx import ModelError, UnsupportedError
 

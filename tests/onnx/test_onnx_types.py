@@ -203,7 +203,7 @@ def test_a_list_whose_numbers_do_not_fit_is_refused(values):
 def test_an_output_may_have_no_type_and_an_input_may_not():
     proto = model("(float[2] x) => (y) { y = Shape(x) }")
     session = load(proto)
-    assert session.get_outputs() == [("y", None, None)]
+    assert session.get_outputs() == [("y", None, None, ())]
     assert session.run(None, {"x": [0, 0]})[0].tolist() == [2]
     proto.graph.input[0].ClearField("type")
     with pytest.raises(ModelError, match="input 'x' has no type"):

@@ -209,6 +209,7 @@ def test_a_folder_warmed_on_a_lesser_cpu_serves_read_only_with_no_compile():
     from stridewise.runtime.program import cpu_backend
     from stridewise.runtime.program import _planning
     from stridewise.backends.cpu import lowering
+    from stridewise.lang import llvm
     model = models.load("resnet18", "random")
     images = np.random.default_rng(0).random((2, 40, 40, 3), np.float32).transpose(0, 3, 1, 2)
     cpu_backend(), _planning(), cache.plan_key("The package may lie where the other user cannot read it.")

@@ -142,7 +142,7 @@ def test_an_invalid_size_has_its_error_with_a_stored_plan(tmp_path):
 def test_an_entry_in_doubt_is_made_again(tmp_path, folder, harm):
     y, _ = run(path := save(tmp_path / "model.onnx"))
     entries = list(folder.glob("*.plan"))
-    assert len(entries) == 2
+    assert len(entries) == 3  # The graph, its parts and the plan.
     for entry in entries:
         harm(entry)
     assert [(again.tobytes(), plans) for again, plans in (run(path), run(path))] == [
