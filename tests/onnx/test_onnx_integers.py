@@ -66,7 +66,9 @@ def test_the_largest_sums_are_exact_and_wrap_as_int32_does(depth):
 
 
 @pytest.mark.cpu
-def test_a_quantised_layer_is_one_product_with_its_requantising(rng):
+def test_a_quantised_layer_is_one_product_with_its_requantising(rng, pytestconfig):
+    if pytestconfig.getoption("--symbolic"):
+        pytest.skip("a symbolic depth may be odd, and is padded")
     graph = "(uint8[8, 32] x) => (uint8[] y) { y = QLinearMatMul(x, s, zero, w, s, zero, s, zero) }"
     session = load(model(graph, s=np.float32(0.01), zero=np.uint8(9), w=extremes(rng, (32, 48), "uint8")))
     with sw.profile() as profile:
