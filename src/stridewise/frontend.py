@@ -25,20 +25,22 @@ from .graph.devices import place_of
 from .interop.arrays import as_argument, host_view, is_plain
 from .interop.torch import TORCH, is_tracked, view_tensor
 from .ir.budget import Budget, BudgetError, budget
-from .ir.dtypes import FLOAT64, check_dtype, compute_dtype, is_float
+from .ir.dtypes import FLOAT32, FLOAT64, check_dtype, compute_dtype, is_float
 from .ir.layout import Shape, broadcast_shapes, order_of
 from .ir.node import Argument, Array, Host, Spec, apply
 from .ir.symbolic import deferred, is_static, specialised
 from .ir.templates import fill, with_holes
-from .ops.conv import integer_conv
+from .ops.conv import conv_primitive
 from .ops.dropout import uniform
 from .ops.recurrence import recurrence
 from .ops.windows import padding_pair, sizes, spatial_shape
 from .passes.fold_sizes import SMALL, elements_of, specialised_value
 from .primitives.cells import ACTIVATIONS, Activation, Cell, Gru, Lstm, Rnn
+from .primitives.contraction import Conv, Matmul
 from .primitives.elementwise import Elementwise
 from .primitives.gather import Gather, Sample, Scatter
 from .primitives.interpolation import cubic_filter
+from .primitives.quantization import Dequantize, IntegerProduct, Quantize
 from .primitives.reduction import Kind
 from .primitives.resample import Resample
 from .primitives.sizes import FromSizes, counting, listed
@@ -69,7 +71,7 @@ __all__ = [  # noqa: RUF022
     "elementwise", "take_along_axis", "resample", "cubic_filter", "checked_window", "SIMPLE_POWERS",
     "uniform", "recurrence", "Cell", "Gru", "Lstm", "Rnn", "Activation", "ACTIVATIONS",
     "scatter_along_axis", "sample", "repeated",
-    "integer_conv", "integer_matmul",
+    "quantize", "dequantize", "integer_conv", "integer_matmul",
     # Running
     "compile_pure", "compile_into", "TorchPlan", "PlanCache", "SizeClasses", "Spec", "forks_postponed",
     "Size", "Explanation", "Budget", "BudgetError", "budget", "call_threads", "checked_threads",
@@ -193,9 +195,29 @@ def elementwise(name: Literal["erf", "fmod"], x: Traced, *others: Traced) -> Arr
     return x.apply(Elementwise(name), *others)
 
 
-def integer_matmul(a: Traced, b: Traced) -> Array:
-    """`a @ b`, for int16 arrays that hold differences of 8-bit integers. The int32 sums are exact."""
-    return a.with_node(product(a.node, b.node))
+def quantize(steps: Traced, zero_point: Traced, dtype: Any) -> Array:
+    """The integers of 8 or 16 bits that are nearest to so many steps from the zero point."""
+    return steps.astype(FLOAT32).apply(Quantize(np.dtype(dtype)), constant(zero_point.astype(FLOAT32)))
+
+
+def dequantize(q: Traced, zero_point: Traced) -> Array:
+    """`q - zero_point` as float32, for integers of 8 or 16 bits."""
+    return q.apply(Dequantize(), constant(zero_point.astype(FLOAT32)))
+
+
+def integer_conv(x: Traced, w: Traced, zeros_and_bias: Sequence[Traced], **options: Any) -> Array:
+    """`conv(x - x_zero, w - w_zero) + bias`, for 8-bit x and w. The int32 sums are exact."""
+    return _integer_product(conv_primitive(x.shape, w.shape, **options), x, w, zeros_and_bias)
+
+
+def integer_matmul(a: Traced, b: Traced, zeros_and_bias: Sequence[Traced]) -> Array:
+    """The same for `a @ b`, where both have at least two axes."""
+    product(a.node, b.node)  # Raises unless their shapes fit.
+    return _integer_product(Matmul(), a, b, zeros_and_bias)
+
+
+def _integer_product(primitive: Conv | Matmul, x: Traced, w: Traced, others: Sequence[Traced]) -> Array:
+    return x.apply(IntegerProduct(primitive), w, *(constant(other.astype(np.int32)) for other in others))
 
 
 def take_along_axis(x: Traced, indices: Traced, axis: int, what: str, wraps: bool = True) -> Array:

@@ -135,7 +135,7 @@ class Pure(NamedTuple):
             return None
         with forks.postponed:
             from ..runtime.plan_store import PlanStore
-        return PlanStore(self.name, self.weights, lambda entry: entry.program.load())
+        return PlanStore(self.name, self.weights, "float32", lambda entry: entry.program.load())
 
 
 class Explanation(str):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import field
 from typing import Any, Protocol
 
+from .dots import Dot
 from .layout import Strides
 from .node import Host, Node, Primitive
 from .plan import Plan
@@ -66,11 +67,20 @@ class Backend(Protocol):
     def identity(self) -> str:
         """Differs between devices on which different algorithms may be the fastest."""
 
-    def target(self) -> object:
-        """All that its plans depend on. A stored plan serves any device with an equal one."""
+    def target(self, is_narrow: bool) -> object:
+        """All that its plans depend on. A stored plan serves any device with an equal one.
+
+        Only a plan that `is_narrow` is expected to have a use for widening dot products.
+        """
 
     def algorithms(self, node: Node) -> list[str]:
         """The names of those that can run a convolution or one of its gradients. The last is "reference"."""
+
+    def gains_by(self, node: Node, dot: Dot) -> bool:
+        """Whether a float32 contraction would run sooner with that widening dot product.
+
+        Every back end can also run `INT16` in a forward convolution or a product, at whatever speed.
+        """
 
     def lower(self, node: Node, keep_order: bool) -> Node:
         """A node that is neither elementwise nor a view nor empty, in terms of algorithms.

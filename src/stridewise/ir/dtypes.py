@@ -12,6 +12,7 @@ from ..errors import DTypeError
 DType = np.dtype[Any]
 
 BOOL, FLOAT32, FLOAT64 = np.dtype(bool), np.dtype(np.float32), np.dtype(np.float64)
+INT32 = np.dtype(np.int32)
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 

@@ -39,7 +39,8 @@ class Formula:
 
 def is_light(operations: Sequence[str]) -> bool:
     """Whether they take a few instructions, so that repeating or unrolling them costs little."""
-    light = ("add", "subtract", "multiply", "maximum", "minimum", "cast", "copy")
+    light: tuple[str, ...] = ("add", "subtract", "multiply", "maximum", "minimum", "cast", "copy")
+    light += ("quantize", "dequantize", "bfloat16_bits")
     return len(operations) <= 5 and all(operation in light for operation in operations)
 
 

@@ -6,11 +6,12 @@ Floats follow IEEE 754 with no reordering: only `fma` may round once where two o
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from ..ir.dots import Dot
 from . import program
 from .program import INDEX, POINTER, Instruction, Literal, Operand, Register, Type
 
@@ -204,14 +205,19 @@ class _Scope:
 class Builder:
     """Collects the statements of one `Function`."""
 
-    def __init__(self, converts_halves: bool = False, index: Type = INDEX) -> None:
+    # What the target has instructions for.
+    converts_halves = False  # To float16 and back.
+    rounds_bfloat16 = False
+    dots: Collection[Dot] = ()
+
+    def __init__(self, index: Type = INDEX) -> None:
         self.index = index
-        self.converts_halves = converts_halves  # Whether the target has instructions for float16.
         self.program = program.Function()
         self._scopes = [_Scope(self.program.body, is_loop=False)]
         self._known: dict[object, Value] = {}
         self._depths: dict[object, int] = {}  # Of the scope that defines each register.
         self._registers = 0
+        self.widened: dict[tuple[object, str], Value] = {}  # The bits that a 16-bit float came from.
 
     @property
     def _block(self) -> list[program.Statement]:

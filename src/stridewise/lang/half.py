@@ -19,6 +19,12 @@ _TOO_LARGE = (127 + 16) << 23
 
 
 def widen(bits: Value, storage: str) -> Value:
+    wide = _widened(bits, storage)
+    bits.k.widened[wide.key, storage] = bits
+    return wide
+
+
+def _widened(bits: Value, storage: str) -> Value:
     if storage == "float16" and bits.k.converts_halves:
         return bits.k.compute(Type("float32", bits.type.lanes), "widen_half", bits)
     bits = bits.cast("uint32")
@@ -33,6 +39,8 @@ def widen(bits: Value, storage: str) -> Value:
 
 def narrow(x: Value, storage: str) -> Value:
     """Rounds to the nearest, ties to even."""
+    if (known := x.k.widened.get((x.key, storage))) is not None:
+        return known
     if storage == "float16" and x.k.converts_halves:
         return x.k.compute(Type("uint16", x.type.lanes), "narrow_half", x)
     bits = x.bitcast("uint32")

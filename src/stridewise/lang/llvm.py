@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable
 
+from ..ir.dots import BFLOAT16, INT8, INT16, MIXED_INT8
 from . import program
 from .program import ANY_LANE, Instruction, Literal, Operand, Register, Type
 
@@ -27,6 +28,13 @@ _BINARY = {
 }
 _INTRINSICS = {"fma": "fmuladd", "sqrt": "sqrt", "absolute": "fabs"}
 _ELEMENTS = {"float32": "float", "float64": "double", "pointer": "ptr"}
+# The intrinsic of each widening dot product, and the elements in which it takes its words.
+_DOTS = {
+    ("x86_64", MIXED_INT8): ("x86.avx512.vpdpbusd.{bits}", "i32"),  # Also for AVX-VNNI.
+    ("x86_64", BFLOAT16): ("x86.avx512bf16.dpbf16ps.{bits}", "bfloat"),
+    ("aarch64", INT8): ("aarch64.neon.sdot.v4i32.v16i8", "i8"),
+    ("aarch64", BFLOAT16): ("aarch64.neon.bfdot.v4f32.v8bf16", "bfloat"),
+}
 
 
 def print_llvm(function: program.Function, name: str, architecture: str) -> str:
@@ -222,6 +230,33 @@ class _Printer:
         halves = _type(instruction.type).replace("i16", "half")
         value = self._let(f"fptrunc {_typed(x)} to {halves}")
         return f"bitcast {halves} {value} to {_type(instruction.type)}"
+
+    def _print_narrow_bfloat16(self, instruction: Instruction, x: Operand) -> str:
+        halves = _type(instruction.type).replace("i16", "bfloat")
+        value = self._let(f"fptrunc {_typed(x)} to {halves}")
+        return f"bitcast {halves} {value} to {_type(instruction.type)}"
+
+    def _print_dot(self, instruction: Instruction, total: Operand, *words: Operand) -> str:
+        type, dot = instruction.type, instruction.detail
+        if dot == INT16:
+            return self._pairwise_products(total, words)
+        name, element = _DOTS[self.architecture, dot]
+        members = f"<{type.lanes * (1 if element == 'i32' else dot.group)} x {element}>"
+        factors = (f"{members} {self._let(f'bitcast {_typed(x)} to {members}')}" for x in words)
+        return self._intrinsic(_type(type), name.format(bits=32 * type.lanes), _typed(total), *factors)
+
+    def _pairwise_products(self, total: Operand, words: Iterable[Operand]) -> str:
+        """LLVM knows this form, and makes it `pmaddwd`, or VNNI's `vpdpwssd`."""
+        type, count = _type(total.type), 2 * total.type.lanes
+        short, wide = f"<{count} x i16>", f"<{count} x i32>"
+        shorts = [self._let(f"bitcast {_typed(x)} to {short}") for x in words]
+        a, b = (self._let(f"sext {short} {x} to {wide}") for x in shorts)
+        products = self._let(f"mul {wide} {a}, {b}")
+        even, odd = (
+            self._let(f"shufflevector {wide} {products}, {wide} poison, {_indices(range(first, count, 2))}")
+            for first in (0, 1)
+        )
+        return f"add {_typed(total)}, {self._let(f'add {type} {even}, {odd}')}"
 
     def _print_join(self, instruction: Instruction, *parts: Operand) -> str:
         type, lanes = _type(instruction.type), range(instruction.type.lanes)

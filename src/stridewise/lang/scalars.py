@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 
 from ..ir.random import threefry
-from . import functions, half, periodic
+from . import functions, half, narrow, periodic
 from .builder import Value, select
 from .memory import compute_element
 from .vectors import at_least, at_most, sqrt
@@ -112,4 +112,6 @@ BODIES: dict[str, Callable[..., Value]] = {
     "bitwise_xor": operator.xor,
     "invert": operator.invert,
     "where": select,
+    "dequantize": narrow.dequantize,
+    "bfloat16_bits": narrow.bfloat16_bits,
 }

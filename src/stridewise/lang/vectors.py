@@ -50,20 +50,13 @@ def front(vector: Value, lanes: int) -> Value:
     """The first lanes, in the same register. The fence stops LLVM from broadcasting a scalar anew."""
     if lanes == vector.type.lanes:
         return vector
-    return vector.k.compute(vector.type, "opaque", vector).shuffle(range(lanes))
+    return opaque(vector).shuffle(range(lanes))
 
 
-def add_dot_product(total: Value, a: Value, b: Value) -> Value:
-    """The widening dot product: each lane of `total` gains the products of one group of narrow neighbours.
-
-    LLVM knows this form, and makes it `pmaddwd`, or VNNI's `vpdpwssd`.
-    """
-    products, group = (
-        a.cast(total.type.element) * b.cast(total.type.element),
-        a.type.lanes // total.type.lanes,
-    )
-    first, *others = (products.shuffle(range(start, a.type.lanes, group)) for start in range(group))
-    return total + sum(others, first)
+def opaque(x: Value) -> Value:
+    """The same value, which the compiler does not look behind."""
+    floats = x.bitcast(f"float{x.type.bits}")
+    return x.k.compute(floats.type, "opaque", floats).bitcast(x.type.element)
 
 
 def first_lanes(count: Value, lanes: int) -> Value:

@@ -43,7 +43,7 @@ class Interpreter:
                 _check_types(node, inputs)
                 results = OPERATORS[node.operator].apply(node, inputs, attributes, self._random_state)
                 named = zip(node.outputs, _counted(node, results))
-                values.update({name: _finished(y) for name, y in named if name and name not in given})
+                values.update({name: _finished(node, y) for name, y in named if name and name not in given})
         return [values[name] for name in outputs]
 
     def _attribute(self, value: Any, values: ChainMap[str, Array]) -> Any:
@@ -83,9 +83,13 @@ def _counted(node: Node, results: list[Any]) -> list[Any]:
     return results
 
 
-def _finished(y: Array) -> Array:
+def _finished(node: Node, y: Array) -> Array:
+    """A small constant is folded, so that long chains of shape arithmetic are walked only once.
+
+    A dequantised one is not, since its reader may want the integers.
+    """
     check_size(y.shape, y.dtype, "its result")
-    return constant(y)  # So that long chains of shape arithmetic are walked only once.
+    return y if node.operator.endswith("DequantizeLinear") else constant(y)
 
 
 def _check_types(node: Node, inputs: Sequence[Any]) -> None:

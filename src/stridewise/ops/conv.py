@@ -112,9 +112,9 @@ def conv(
     return _finish(g.apply(Conv, x, g.flipped(weight)), bias, activation, "conv")
 
 
-def integer_conv(x: Array, weight: Array, **options: Any) -> Array:
-    """`conv` of traced int16 arrays that hold differences of 8-bit integers. The int32 sums are exact."""
-    return _geometry("conv", x.shape, weight.shape, **options).apply(Conv, x, weight)
+def conv_primitive(x: Shape, weight: Shape, **options: Any) -> Conv:
+    """For `conv`'s options, with no padding but zeros."""
+    return Conv(*_geometry("conv", x, weight, **options)[:2])
 
 
 @operation("x", "weight", "bias")

@@ -13,6 +13,7 @@ from ..ir.node import Argument, Node, Scalar, walk_variables
 from ..ir.plan import Buffer, Expression, Formula, MemRef, Step, Term, Workspace
 from ..ir.symbolic import is_static
 from ..primitives.assemble import Place, is_assembly
+from ..primitives.reduction import is_zero
 from ..primitives.sizes import FromSizes
 from ..primitives.views import base_and_offset, base_of
 from .fuse import FusionGroup
@@ -132,6 +133,8 @@ def _expression(
             bound = node.primitive.reference().item()
             if not math.isnan(bound) and repr(bound) != "-0.0":  # As a key, that would equal 0.0.
                 return add(Term("literal", name_of(node.dtype), value=bound))
+        if reader.endswith("quantize") and is_zero(node):  # The usual zero point, which costs nothing.
+            return add(Term("literal", name_of(node.dtype)))
         if node not in positions:
             number = operands.setdefault(memory.operand(node, shape), len(operands))
             positions[node] = add(Term("operand", name_of(node.dtype), value=number))

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..ir.dtypes import is_float
 from ..ir.node import Node, apply, rewrite, walk_variables
 from ..primitives.contraction import Conv, Matmul
 from ..primitives.elementwise import Elementwise, elementwise
@@ -64,7 +63,7 @@ def fold_affine(outputs: Sequence[Node]) -> list[Node]:
                 affine[node] = longer
                 return longer.node()
         rebuilt = reapply(node.primitive, inputs)
-        if isinstance(node.primitive, (Conv, Matmul)) and inputs[1].is_constant and is_float(node.dtype):
+        if isinstance(node.primitive, (Conv, Matmul)) and inputs[1].is_constant:
             affine[node] = _Affine(rebuilt)
         return rebuilt
 

@@ -12,7 +12,7 @@ import numpy as np
 from ..ir.budget import budget, check_budget
 from ..ir.layout import round_up
 from ..ir.memory import CACHE_LINE, aligned_bytes
-from ..ir.node import Argument, Constant, Host, Node, walk
+from ..ir.node import Argument, Constant, Host, Node, scalar, walk
 from ..primitives.sizes import FromSizes
 from ..primitives.views import Reshape, View
 
@@ -39,6 +39,15 @@ def evaluate(outputs: Sequence[Node], arguments: Sequence[Host] = ()) -> list[Ho
                     del values[source]
                     held -= _new_bytes(source)
     return [values[node] for node in outputs]
+
+
+def folded_scalar(node: Node) -> Node:
+    """A constant with no axes as a `Scalar`, which equals any other of its value. Any other node as it is."""
+    return scalar(evaluate([node])[0], node.dtype) if node.is_constant and not node.shape else node
+
+
+def is_all_zero(node: Node) -> bool:
+    return node.is_constant and not evaluate([node])[0].any()
 
 
 def _new_bytes(node: Node) -> int:

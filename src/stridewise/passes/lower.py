@@ -63,8 +63,8 @@ def lower(outputs: Sequence[Node], backend: Backend, choose: Chooser) -> list[No
             return _resample(primitive, backend, *inputs)
         keep_order = node not in feed_windows
         node = apply(primitive, *inputs)
-        if isinstance(primitive, Convolution) and (name := choose(node, keep_order)) != primitive.algorithm:
-            node = apply(replace(primitive, algorithm=name), *inputs)
+        if isinstance(primitive, Convolution) and not primitive.dot:
+            node = apply(replace(primitive, algorithm=choose(node, keep_order)), *inputs)
         return backend.lower(node, keep_order)
 
     return rewrite(outputs, rule)

@@ -16,8 +16,11 @@ from .fuse import fuse, without_repeated_prologues
 from .fuse_loops import fuse_loops
 from .fuse_producers import fuse_producers
 from .lower import Chooser, index_checks, into_results, lower
+from .narrow_products import narrow_products
 from .patterns import rewrite_patterns
+from .quantization import find_integer_arithmetic
 from .rematerialize import by_depth, rematerialize
+from .widen_late import widen_late
 
 # Below this, offsets and sizes are safe in 64 bits.
 _ADDRESSABLE_BYTES = 1 << 60
@@ -34,10 +37,11 @@ def make_plan(
     """The plan that computes `outputs` into arrays with these specs, and the constant nodes that it uses."""
     _check_sizes(outputs, backend.memory_bytes)
     nodes = rewrite_patterns([*outputs, *index_checks(outputs)])
-    nodes = fold_affine(nodes)
+    nodes = fold_affine(find_integer_arithmetic(nodes))
+    nodes = narrow_products(nodes, backend)
     nodes = lower(nodes, backend, choose)
     results = tuple(spec or Spec.dense(x.shape, x.dtype, x.order) for spec, x in zip(specs, nodes))
-    roots = rematerialize([*into_results(nodes, results), *nodes[len(results) :]])
+    roots = widen_late(rematerialize([*into_results(nodes, results), *nodes[len(results) :]]))
     groups = fuse(sorted(roots, key=by_depth))
     groups = [group for group in without_repeated_prologues(fuse_loops(groups)) if group.first.size]
     groups = fuse_producers(groups, roots)

@@ -131,12 +131,12 @@ def rematerialize(outputs: Sequence[Node]) -> list[Node]:
             is_reduction = _is_reduction(node)
             get = read if is_reduction or isinstance(node.primitive, Elementwise) else in_memory
             inputs = tuple(get(x, position) for x in node.inputs)
-            replaced[node] = node if inputs == node.inputs else _rebuilt(node, inputs, position)
+            replaced[node] = node if inputs == node.inputs else rebuilt(node, inputs, position)
             clock += _fills_cache(node)
     return [copy(node, ~i, "prompt") if node in sources else read(node, ~i) for i, node in enumerate(outputs)]
 
 
-def _rebuilt(node: Node, inputs: Sequence[Node], reader: int) -> Node:
+def rebuilt(node: Node, inputs: Sequence[Node], reader: int) -> Node:
     """Keeps the settled layout: a formula follows its deepest input, and a copy is shallower."""
     if (new := apply(node.primitive, *inputs)).spec == node.spec:
         return new

@@ -1,9 +1,6 @@
 """Sums of products: convolution with its two gradients, and the matrix product.
 
-Both inputs are float32, or both float64. A forward convolution and a product also take two int16 arrays that
-hold differences of 8-bit integers, and give their exact sums as int32.
-
-The three convolutions are the three ways to leave one factor out of
+Both inputs are float32, or both float64. The three convolutions are the three ways to leave one factor out of
 
     sum over n, o, c, p, t of
         dy[n, o, p] * w[o, c, t] * x[n, group(o) + c, p * stride + t * dilation - before]
@@ -14,27 +11,37 @@ so they share one geometry, and the gradients of each are the other two.
 from __future__ import annotations
 
 import math
+from dataclasses import field
 from typing import TypeVar
 
 import numpy as np
 
-from ..ir.dtypes import DType
+from ..ir.dots import BFLOAT16, Dot
 from ..ir.layout import broadcast_shapes
 from ..ir.node import Array, Host, Node, Primitive, Spec
 from .geometry import Windows, describe, inside, padded, taps
 
 C = TypeVar("C", bound="Convolution")
 
-LARGEST_FACTOR = 255  # Of an integer contraction.
+PRECISIONS = ("float32", "bfloat16")
 
 
-def _sum_dtype(factors: DType) -> DType:
-    return np.dtype(np.int32) if factors.kind == "i" else factors
+class Contraction(Primitive):
+    """With a `precision` of "bfloat16", a device that gains by it may round float32 factors to that type.
 
+    In a plan it may have a `dot`. Its inputs are then words (`ir/dots.py`), whose members are summed over.
+    """
 
-def _rounded(sums: Host, factors: DType) -> Host:
-    """From float64, in which integers' sums are exact."""
-    return (sums.astype(np.int64) if factors.kind == "i" else sums).astype(_sum_dtype(factors), copy=False)
+    precision: str = field(default="float32", kw_only=True)
+    dot: Dot | None = field(default=None, kw_only=True)
+
+    def _named(self, name: str) -> str:
+        return f"{'bfloat16' if self.dot == BFLOAT16 else 'int8'} {name}" if self.dot else name
+
+    @property
+    def _operations(self) -> int:
+        """For each pair of inputs that it multiplies."""
+        return 2 * (self.dot.group if self.dot else 1)
 
 
 def terms_of(node: Node) -> int:
@@ -43,7 +50,7 @@ def terms_of(node: Node) -> int:
     return x.shape[-1] if isinstance(node.primitive, Matmul) else math.prod(w.shape[1:])
 
 
-class Convolution(Primitive):
+class Convolution(Contraction):
     """`algorithm` is "auto", "fastest", or the name of one. Where that one cannot run, "auto" does."""
 
     windows: Windows
@@ -51,14 +58,15 @@ class Convolution(Primitive):
     algorithm: str = "auto"
 
     def sibling(self, kind: type[C]) -> C:
-        return kind(self.windows, self.groups, self.algorithm)
+        return kind(self.windows, self.groups, self.algorithm, precision=self.precision, dot=self.dot)
 
     @property
     def taps(self) -> int:
         return math.prod(window.size for window in self.windows)
 
     def _label(self, name: str) -> str:
-        return f"{name} {describe(self.windows)}" + (f" groups {self.groups}" if self.groups > 1 else "")
+        groups = f" groups {self.groups}" if self.groups > 1 else ""
+        return self._named(f"{name} {describe(self.windows)}{groups}")
 
     def _by_group(self, array: Host) -> Host:
         """From (batch, channels, *spatial) to (batch, group, channel, pixel)."""
@@ -77,7 +85,7 @@ class Conv(Convolution):
     def infer(self, *inputs: Node) -> Spec:
         x, w = inputs
         shape = x.shape[0], w.shape[0], *(window.outputs for window in self.windows)
-        return Spec.dense(shape, _sum_dtype(x.dtype), x.order)
+        return Spec.dense(shape, x.dtype, x.order)
 
     def reference(self, *arrays: Host) -> Host:
         x, w = arrays
@@ -85,7 +93,7 @@ class Conv(Convolution):
         sums, weights = self._by_group(y), self._by_tap(w.astype(np.float64))
         for tap, seen in taps(padded(x, self.windows), self.windows):
             sums += weights[tap] @ self._by_group(seen)
-        return _rounded(y, x.dtype)
+        return y.astype(x.dtype)
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
         x, w = inputs
@@ -93,7 +101,7 @@ class Conv(Convolution):
         return dy.apply(self.sibling(kind), other)
 
     def flops(self, node: Node) -> int:
-        return 2 * node.size * node.inputs[1].shape[1] * self.taps
+        return self._operations * node.size * node.inputs[1].shape[1] * self.taps
 
     def label(self) -> str:
         return self._label("conv")
@@ -121,7 +129,7 @@ class ConvGradInput(Convolution):
 
     def flops(self, node: Node) -> int:
         dy, w = node.inputs
-        return 2 * dy.size * w.shape[1] * self.taps
+        return self._operations * dy.size * w.shape[1] * self.taps
 
     def label(self) -> str:
         return self._label("conv transpose")
@@ -147,33 +155,37 @@ class ConvGradWeight(Convolution):
         return dy.apply(self.sibling(ConvGradInput), ddw) if position else x.apply(self.sibling(Conv), ddw)
 
     def flops(self, node: Node) -> int:
-        return 2 * node.inputs[0].size * node.shape[1] * self.taps
+        return self._operations * node.inputs[0].size * node.shape[1] * self.taps
 
     def label(self) -> str:
         return self._label("conv weight gradient")
 
 
-class Matmul(Primitive):
+class Matmul(Contraction):
     """The product of two stacks of matrices, whose leading axes broadcast."""
 
     def infer(self, *inputs: Node) -> Spec:
         a, b = inputs
         stack = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        return Spec.dense((*stack, a.shape[-2], b.shape[-1]), _sum_dtype(a.dtype))
+        return Spec.dense((*stack, a.shape[-2], b.shape[-1]), a.dtype)
 
     def reference(self, *arrays: Host) -> Host:
         a, b = arrays
-        is_wide = a.shape[-1] > 256 or a.dtype.kind == "i"  # A BLAS may add the terms in one chain.
-        return _rounded(np.matmul(a, b, dtype=np.float64 if is_wide else a.dtype), a.dtype)
+        is_wide = a.shape[-1] > 256  # A BLAS may add the terms in one chain.
+        return np.asarray(np.matmul(a, b, dtype=np.float64 if is_wide else a.dtype), a.dtype)
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
         a, b = inputs
         if not position:
-            return dy @ b.mT
+            return dy.apply(self, b.mT)
         if b.ndim == 2:  # One deep GEMM, rather than a batch of them and their sum.
             rows = math.prod(a.shape[:-1])
             a, dy = a.reshape(rows, b.shape[0]), dy.reshape(rows, b.shape[1])
-        return (dy.mT @ a).mT if b.node.order[-1] != b.ndim - 1 else a.mT @ dy  # In b's order, with no copy.
+        is_row_major = b.node.order[-1] == b.ndim - 1  # The gradient gets b's order, with no copy.
+        return a.mT.apply(self, dy) if is_row_major else dy.mT.apply(self, a).mT
 
     def flops(self, node: Node) -> int:
-        return 2 * node.size * node.inputs[0].shape[-1]
+        return self._operations * node.size * node.inputs[0].shape[-1]
+
+    def label(self) -> str:
+        return self._named("matmul")

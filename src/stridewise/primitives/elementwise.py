@@ -156,6 +156,21 @@ class Cast(Elementwise):
         return np.where(is_above, self.dtype.type(limits.max), inside)
 
 
+class Bfloat16Bits(Elementwise):
+    """A float32 as a factor of a bfloat16 dot product, in a uint16. A denormal may become zero."""
+
+    operation: str = field(default="bfloat16_bits", init=False)
+
+    def infer(self, *inputs: Node) -> Spec:
+        return Spec.dense(inputs[0].shape, np.dtype(np.uint16), inputs[0].order)
+
+    def reference(self, *arrays: Host) -> Host:
+        bits = arrays[0].view(np.uint32)
+        return np.where(np.isnan(arrays[0]), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(
+            np.uint16
+        )
+
+
 class Copy(Elementwise):
     """The same values at other strides."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -66,6 +67,11 @@ class Window:
 
 
 Windows = tuple[Window, ...]
+
+
+def pads_cheaply(windows: Windows) -> bool:
+    """Whether a copy of the input with its padding would not be much larger."""
+    return math.prod(a.padded for a in windows) <= 4 * math.prod(a.length for a in windows) + 1024
 
 
 def window_over(

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..ir.layout import Range, Shape, broadcast_strides, reshape_strides, same_addresses
+from ..ir.dtypes import DType
+from ..ir.layout import Order, Range, Shape, broadcast_strides, reshape_strides, same_addresses
 from ..ir.node import Array, Host, Node, Primitive, Spec, apply
 from .elementwise import Copy, in_order
 from .pad import pad
@@ -100,6 +101,23 @@ class Broadcast(View):
         return dy
 
 
+class Words(View):
+    """The last axis as one word (`ir/dots.py`). `reapply` sees to it that the array has no gaps."""
+
+    dtype: DType
+
+    def infer(self, *inputs: Node) -> Spec:
+        (x,) = inputs
+        return Spec.dense(x.shape[:-1], self.dtype, _outer_order(x))
+
+    def reference(self, *arrays: Host) -> Host:
+        return np.ascontiguousarray(arrays[0]).view(self.dtype)[..., 0]
+
+
+def _outer_order(x: Node) -> Order:
+    return tuple(axis for axis in x.order if axis != x.ndim - 1)
+
+
 class Marker(View):
     """The same array, as far as values go. Planning drops it."""
 
@@ -163,8 +181,8 @@ def base_and_offset(node: Node) -> tuple[Node, int]:
     """`base_of`, and the elements from its first to this node's first."""
     offset = 0
     while isinstance(node.primitive, View):
-        offset += node.primitive.offset(node.inputs[0])
-        (node,) = node.inputs
+        (x,) = node.inputs
+        offset, node = offset * (node.dtype.itemsize // x.dtype.itemsize) + node.primitive.offset(x), x
     return node, offset
 
 
@@ -174,6 +192,9 @@ def reapply(primitive: Primitive, inputs: Sequence[Node]) -> Node:
         return inputs[0]
     if isinstance(primitive, Reshape):
         return reshape(inputs[0], primitive.shape)
+    if isinstance(primitive, Words):
+        (x,) = inputs
+        return apply(primitive, in_order(x, (*_outer_order(x), x.ndim - 1)))
     if isinstance(primitive, Copy) and same_addresses(inputs[0].shape, inputs[0].strides, primitive.strides):
         return inputs[0]
     return apply(primitive, *inputs)

@@ -46,6 +46,7 @@ class Weights:
         self._nodes = {id(array): apply(Constant(array)) for array in arrays}
         self._arrays, self._fingerprint = arrays, fingerprint
         self.nbytes = sum(array.nbytes for array in arrays)
+        self.is_narrow = any(array.itemsize < 4 and array.dtype != bool for array in arrays)
 
     def node(self, array: Host) -> Node:
         return self._nodes[id(array)]
@@ -68,8 +69,8 @@ class PlanStore:
     `load` readies what was planned, and raises LookupError if one of its kernels has left the cache.
     """
 
-    def __init__(self, name: object, weights: Weights, load: Callable[[Any], object]) -> None:
-        self._name, self._weights, self._load = name, weights, load
+    def __init__(self, name: object, weights: Weights, precision: str, load: Callable[[Any], object]) -> None:
+        self._name, self._weights, self._precision, self._load = name, weights, precision, load
         self._read = PlanCache[dict[int, tuple[bytes, SizeClass]]]()
 
     def classes(self, kind: Hashable) -> Iterator[SizeClass]:
@@ -111,7 +112,7 @@ class PlanStore:
         return [*self._weights.nodes, *(leaf for leaf in leaves(kind) if isinstance(leaf, Device))]
 
     def _key(self, kind: Hashable) -> str:
-        targets = mapped(kind, lambda leaf: leaf.backend.target() if isinstance(leaf, Device) else leaf)
-        return cache.plan_key(
-            "plan", self._name, self._weights.fingerprint, backend_of(None).target(), targets
-        )
+        is_narrow = self._precision != "float32" or self._weights.is_narrow
+        targets = mapped(kind, lambda x: x.backend.target(is_narrow) if isinstance(x, Device) else x)
+        function = self._name, self._weights.fingerprint, self._precision
+        return cache.plan_key("plan", *function, backend_of(None).target(is_narrow), targets)

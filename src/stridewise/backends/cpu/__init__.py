@@ -10,5 +10,6 @@ def describe() -> dict[str, str]:
     return {
         "CPU": f"{isa.host_cpu()} ({isa.ARCHITECTURE})",
         "Instruction set": f"{target.name} ({target.vector_bytes * 8}-bit vectors)",
+        "Extensions": ", ".join(target.extensions) or "none",
         "LLVM": codegen.LLVM_VERSION,
     }

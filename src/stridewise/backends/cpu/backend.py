@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
+from ...ir.dots import Dot
 from ...ir.node import Host, Node
 from ...ir.plan import Plan
 from .. import cache, forks
@@ -27,8 +28,11 @@ class CpuBackend:
     def identity(self) -> str:
         return f"cpu {isa.host_cpu()} {isa.current().name}"
 
-    def target(self) -> object:
-        return isa.TRIPLE, isa.portable(isa.current())
+    def target(self, is_narrow: bool) -> object:
+        return isa.TRIPLE, isa.portable(isa.current()), isa.current().dots if is_narrow else ()
+
+    def gains_by(self, node: Node, dot: Dot) -> bool:
+        return dot in isa.current().dots and _lowering().gains_by(node, dot)
 
     def algorithms(self, node: Node) -> list[str]:
         return _lowering().algorithms(node)  # type: ignore[no-any-return]

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 
-from ...ir.layout import Range, round_up
+from ...ir.dots import BFLOAT16, Dot
+from ...ir.layout import Range, ceil_div, round_up
 from ...ir.memory import CACHE_LINE
 from ...ir.node import Node, apply
 from ...primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution, Matmul
 from ...primitives.elementwise import in_order
 from ...primitives.views import cut, reshape
-from ..shared import integers, long_sums, transposed
+from ..shared import long_sums, transposed
 from . import fft
 from .algorithm import has_few_channels, is_channels_first, lanes_for, with_channels_inside
 from .depthwise import schedule as depthwise
@@ -43,7 +45,7 @@ def names(conv: Convolution) -> list[str]:
 def lower(node: Node, keep_order: bool) -> Node:
     conv = node.primitive
     assert isinstance(conv, Convolution)
-    name = conv.algorithm if conv.algorithm in names(conv) else "auto"
+    name = "direct" if conv.dot else conv.algorithm if conv.algorithm in names(conv) else "auto"
     if name == "reference":
         return lower_reference(node)
     if isinstance(conv, ConvGradWeight):
@@ -51,7 +53,9 @@ def lower(node: Node, keep_order: bool) -> Node:
     if isinstance(conv, ConvGradInput):
         return _grad_input(node, conv, name, keep_order)
     assert isinstance(conv, Conv)
-    match _cheapest(node, conv) if name == "auto" else name:
+    if name == "auto":
+        name, _ = min(_costs(node, conv).items(), key=operator.itemgetter(1))
+    match name:
         case "winograd":
             return winograd.lower(node, conv)
         case "fft":
@@ -63,22 +67,38 @@ def lower(node: Node, keep_order: bool) -> Node:
     return _direct(node, conv, keep_order)
 
 
-def suits_integer_gemm(node: Node, conv: Conv) -> bool:
-    """It takes channels in pairs. Narrow layers have better kernels, in which float32 is mostly exact."""
-    inputs, outputs = node.inputs[1].shape[1], node.shape[1] // conv.groups
-    is_narrow = inputs < gemm.FEW_CHANNELS or outputs < lanes_for(node.dtype)
-    return inputs % 2 == 0 and not (is_narrow and integers.fits_float32(node))
+def gains_by(node: Node, dot: Dot) -> bool:
+    """Whether a float32 convolution or gradient would run sooner on words, which only some kernels take."""
+    conv, lanes = node.primitive, lanes_for(node.dtype)
+    assert isinstance(conv, Convolution)
+    w = node if isinstance(conv, ConvGradWeight) else node.inputs[1]
+    inputs, outputs = w.shape[1], w.shape[0] // conv.groups
+    if isinstance(conv, ConvGradWeight):
+        return min(inputs, outputs) >= lanes and not depthwise.suits(conv.groups, inputs, outputs, lanes)
+    if isinstance(conv, ConvGradInput):
+        inputs, outputs = outputs, inputs
+    # Words that are a third padding, as for the three colours in pairs, do not repay being made.
+    if 3 * ceil_div(inputs, dot.group) >= 2 * inputs or has_few_channels(outputs * conv.groups, node.dtype):
+        return False
+    if dot != BFLOAT16:  # Integers must be summed directly, to be exact.
+        return True
+    if isinstance(conv, ConvGradInput):
+        if any(window.stride > 1 for window in conv.windows):
+            return True
+        node = apply(conv.sibling(Conv), node, w)  # It has the same costs.
+    costs = _costs(node, conv)
+    return costs["direct"] / dot.group <= min(costs.values())
 
 
-def _cheapest(node: Node, conv: Conv) -> str:
-    """The rule behind "auto". Costs are in vector multiply-adds."""
+def _costs(node: Node, conv: Convolution) -> dict[str, float]:
+    """In vector multiply-adds. "auto" takes the cheapest."""
     w, lanes = node.inputs[1], lanes_for(node.dtype)
     costs = {"direct": conv.flops(node) / (2 * lanes)}
     if winograd.can_run(conv.windows) and min(w.shape[1], w.shape[0] // conv.groups) >= lanes:
         costs["winograd"] = winograd.cost(node, conv)
     if fft.can_run(conv.windows):
         costs["fft"] = fft.cost(node, conv)
-    return min(costs, key=costs.__getitem__)
+    return costs
 
 
 def _direct(node: Node, conv: Conv, keep_order: bool) -> Node:
@@ -89,7 +109,7 @@ def _direct(node: Node, conv: Conv, keep_order: bool) -> Node:
     if depthwise.suits(conv.groups, inputs, outputs, lanes):
         axes = list(map(DepthwiseAxis.of, conv.windows))
         return depthwise.lower_conv(node, x, w, axes, conv.groups, keep_order)
-    if keep_order and is_channels_first(x) and (y := _channels_first(node, conv)):
+    if keep_order and not conv.dot and is_channels_first(x) and (y := _channels_first(node, conv)):
         return y
     return gemm.lower_conv(node, conv)
 
@@ -114,7 +134,7 @@ def _channels_first(node: Node, conv: Conv) -> Node | None:
 
 def _needs_nchw(x: Node, conv: Convolution, outputs: int) -> bool:
     """Whether vectors of channels would be mostly empty. With few taps that beats transposing the input."""
-    if not has_few_channels(outputs * conv.groups, x.dtype):
+    if conv.dot or not has_few_channels(outputs * conv.groups, x.dtype):
         return False
     return is_channels_first(x) or x.shape[1] < lanes_for(x.dtype) or conv.taps >= 4
 

@@ -5,12 +5,22 @@ Loading LLVM takes 50 MB, so it is asked about the host only where Linux does no
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import os
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+from ...ir.dots import BFLOAT16, INT8, INT16, MIXED_INT8, Dot
+
+# Linux's names for the features that LLVM spells otherwise.
+_LLVM_NAMES = {"bmi1": "bmi", "abm": "lzcnt", "amx_bf16": "amx-bf16"}
+_LLVM_NAMES |= {name: name.replace("_", "") for name in ("avx512_vnni", "avx512_bf16", "avx_vnni")}
+# The entry of the auxiliary vector, and the bit, by which Linux announces each on Arm.
+_HWCAPS = {"dotprod": (16, 20), "bf16": (26, 14)}
 
 
 class _Host(NamedTuple):
@@ -30,7 +40,7 @@ def _ask_linux() -> _Host | None:
             lines = [line.partition(":") for line in itertools.takewhile(str.strip, file)]
         fields = {name.strip(): value.strip() for name, _, value in lines}
         cpu = f"{fields['model name']}, family {fields['cpu family']}, model {fields['model']}"
-        features = frozenset({"bmi1": "bmi", "abm": "lzcnt"}.get(f, f) for f in fields["flags"].split())
+        features = frozenset(_LLVM_NAMES.get(f, f) for f in fields["flags"].split())
     except (ImportError, OSError, KeyError):  # That table is not a public one.
         return None
     telling = "avx", "avx2", "f16c", "bmi2", "vaes", "gfni", "avx512f", "avx512bw"
@@ -47,7 +57,18 @@ def _ask_llvm() -> _Host:
         features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     except RuntimeError:  # LLVM cannot list them on every system.
         features = frozenset()
-    return _Host(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    triple = llvm.get_process_triple()
+    if triple.startswith(("aarch64", "arm64")):
+        features |= {"neon", *_arm_extensions()}
+    return _Host(triple, llvm.get_host_cpu_name(), features)
+
+
+def _arm_extensions() -> list[str]:
+    """LLVM does not list these. Apple's cores all have the first, and run the second at half speed."""
+    if sys.platform == "linux":
+        getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+        return [name for name, (entry, bit) in _HWCAPS.items() if getauxval(entry) >> bit & 1]
+    return ["dotprod"] if sys.platform == "darwin" else []
 
 
 _HOST = _ask_linux() or _ask_llvm()
@@ -62,17 +83,44 @@ class Isa:
     registers: int  # Vector registers that a tile may fill.
     cpu: str  # LLVM's name for the least CPU that has it.
     host: str = ""  # The host's CPU and features, if the code is tuned for them as by -march=native.
+    extensions: tuple[str, ...] = ()  # Those of `EXTENSIONS` that the code may use.
+    dots: tuple[Dot, ...] = ()  # The widening dot products that beat float32.
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
 
+    def extended(self, features: Collection[str]) -> Isa:
+        """With those of its extensions that are among the features."""
+        found = {name: dot for name, dot in EXTENSIONS.get(self.name, {}).items() if name in features}
+        return replace(self, extensions=tuple(found), dots=(*found.values(), *self.dots))
+
+    @property
+    def native_dots(self) -> list[Dot]:
+        """Those that are left to LLVM. The kernel language spells out any other."""
+        return [
+            INT16,
+            *(dot for own in EXTENSIONS.values() for name, dot in own.items() if name in self.extensions),
+        ]
+
 
 # Best first, with the features that a host must have.
 ISAS = {
-    Isa("avx512", 64, 32, "x86-64-v4"): ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
-    Isa("avx2", 32, 16, "x86-64-v3"): ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe"),
+    Isa("avx512", 64, 32, "x86-64-v4", dots=(INT16,)): (
+        "avx512f",
+        "avx512bw",
+        "avx512cd",
+        "avx512dq",
+        "avx512vl",
+    ),
+    Isa("avx2", 32, 16, "x86-64-v3", dots=(INT16,)): ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe"),
     Isa("neon", 16, 32, "generic"): ("neon",),
     Isa("generic", 16, 15, ""): (),  # With no fused multiply-add, the 16th register holds the product.
+}
+# By LLVM's names, what a CPU may have beyond its instruction set.
+EXTENSIONS = {
+    "avx512": {"avx512vnni": MIXED_INT8, "avx512bf16": BFLOAT16},
+    "avx2": {"avxvnni": MIXED_INT8},
+    "neon": {"dotprod": INT8, "bf16": BFLOAT16},
 }
 _FAMILIES = {"x86_64": ("avx512", "avx2"), "aarch64": ("neon",)}
 
@@ -84,8 +132,7 @@ def host_cpu() -> str:
 
 
 def _usable() -> list[Isa]:
-    features = _HOST.features | ({"neon"} if ARCHITECTURE == "aarch64" else set())
-    return [isa for isa, needs in ISAS.items() if features.issuperset(needs)]
+    return [isa for isa, needs in ISAS.items() if _HOST.features.issuperset(needs)]
 
 
 @functools.cache
@@ -96,7 +143,11 @@ def current() -> Isa:
     usable = _usable()
     wanted = os.environ.get("STRIDEWISE_ISA", "").strip().lower()
     if not wanted:
-        return replace(usable[0], host=" ".join([host_cpu(), *sorted(_HOST.features)]))
+        # Intel's cores with AMX run the vector form of bfloat16 at half the speed of float32.
+        best = usable[0].extended(
+            _HOST.features - ({"avx512bf16"} if "amx-bf16" in _HOST.features else set())
+        )
+        return replace(best, host=" ".join([host_cpu(), *sorted(_HOST.features)]))
     for isa in usable:
         if isa.name == wanted:
             return isa
@@ -121,5 +172,6 @@ def runnable() -> Isa:
 
 
 def portable(target: Isa) -> Isa:
-    """The same schedules, for any CPU that has the instruction set."""
-    return replace(target, host="")
+    """The same schedules, for any CPU that has the instruction set, with no extension."""
+    plain = next(isa for isa in ISAS if isa.name == target.name)
+    return replace(target, host="", extensions=(), dots=plain.dots)

@@ -63,7 +63,9 @@ class Launch(NamedTuple):
 
     def trace(self) -> Function:
         """kernel(argument words, base addresses, *tasks). A location takes two words."""
-        k = Builder(converts_halves=isa.current().name != "generic")
+        k, target = Builder(), isa.current()
+        k.converts_halves, k.dots = target.name != "generic", target.native_dots
+        k.rounds_bfloat16 = "avx512bf16" in target.extensions
         words, bases = Pointer(k.parameter(), "int64"), Pointer(k.parameter(), "pointer")
         first, end = k.parameter(INDEX), k.parameter(INDEX)
         tasks = Tasks(first, end, Pointer(k.parameter(), "uint8"), k.parameter(INDEX) != 0)

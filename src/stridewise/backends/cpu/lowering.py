@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 
+from ...ir.dots import Dot
 from ...ir.node import Node
 from ...ir.plan import Plan, Step
-from ...primitives.contraction import Conv, Convolution, Matmul
+from ...primitives.contraction import Convolution, Matmul
 from ...primitives.gather import Indexed, Sample
 from ...primitives.pad import Pad
 from ...primitives.recurrence import Recurrence
 from ...primitives.reduction import Reduce
 from ...primitives.resample import Argmax, Resample, Unpool
-from ..shared import integers, long_sums
+from ..shared import long_sums
 from . import conv
 from .algorithm import CpuAlgorithm
 from .elementwise.schedule import launch_elementwise
@@ -33,15 +34,15 @@ def algorithms(node: Node) -> list[str]:
     return conv.names(node.primitive)
 
 
+def gains_by(node: Node, dot: Dot) -> bool:
+    return isinstance(node.primitive, Matmul) or conv.gains_by(node, dot)
+
+
 def lower(node: Node, keep_order: bool) -> Node:
     match primitive := node.primitive:
-        case Conv() if node.dtype.kind == "i" and conv.suits_integer_gemm(node, primitive):
-            return gemm.lower_conv(node, primitive)
-        case Conv() if node.dtype.kind == "i":
-            return integers.lower_in_floats(node, functools.partial(lower, keep_order=keep_order))
         case Convolution():
             return conv.lower(node, keep_order)
-        case Matmul() if node.dtype.kind != "i" and long_sums.is_too_long(node):
+        case Matmul() if long_sums.is_too_long(node):
             return long_sums.lower_matmul(node, functools.partial(lower, keep_order=False))
         case Matmul():
             return gemm.lower_matmul(node)

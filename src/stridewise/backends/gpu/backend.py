@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ...errors import DeviceError
+from ...ir.dots import Dot
 from ...ir.dtypes import FLOAT32, FLOAT64
 from ...ir.node import Host, Node, apply
 from ...ir.plan import Expression, Formula, MemRef, Plan, Step
@@ -17,7 +18,7 @@ from ...primitives.recurrence import Recurrence
 from ...primitives.reduction import Reduce
 from ...primitives.resample import Argmax, Resample, Unpool
 from .. import cache
-from ..shared import integers, long_sums
+from ..shared import long_sums
 from ..shared.arguments import LibraryCall
 from ..shared.steps import standing_for, varying_types
 from . import conv
@@ -42,17 +43,18 @@ class GpuBackend:
     def identity(self) -> str:
         return f"{self._driver.dialect.name} {self._device.name}"
 
-    def target(self) -> object:
+    def target(self, is_narrow: bool) -> object:
         return self._driver.dialect.name, self._device
 
     def algorithms(self, node: Node) -> list[str]:
         return ["direct", "matmul", *(x.name for x in self._driver.libraries if x.lower(node)), "reference"]
 
+    def gains_by(self, node: Node, dot: Dot) -> bool:
+        return False
+
     def lower(self, node: Node, keep_order: bool) -> Node:
         device = self._device
         match primitive := node.primitive:
-            case Convolution() | Matmul() if node.dtype.kind == "i":
-                return integers.lower_in_floats(node, functools.partial(self.lower, keep_order=keep_order))
             case Convolution():
                 named = (x.lower(node) for x in self._driver.libraries if x.name == primitive.algorithm)
                 return next(named, None) or conv.lower(device, node, keep_order)

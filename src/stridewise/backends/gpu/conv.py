@@ -15,7 +15,7 @@ from ...primitives.elementwise import in_order
 from ...primitives.reduction import Reduce
 from ...primitives.views import broadcast, reshape
 from ..shared import long_sums, transposed
-from ..shared.steps import standing_for
+from ..shared.steps import dot_of, standing_for
 from .algorithm import WARP, GpuAlgorithm, is_channels_last, lanes_for, power_of_two_above, typical
 from .contraction import loop_nest
 from .contraction.kernel import DirectSchedule
@@ -56,14 +56,17 @@ def lower(device: Properties, node: Node, keep_order: bool) -> Node:
     nest = loop_nest.of_convolution(conv, x, w.shape, y)
     if tiles:
         shape = conv.groups, typical(nest.size("row")), nest.size("column")
-        return apply(Tiled(*identity, device, nest, tile_schedule(device, nest, x, w, y, shape), 1), x, w)
+        tiling = tile_schedule(device, nest, x, w, y, shape)._replace(dot=conv.dot)
+        return apply(Tiled(*identity, device, nest, tiling, 1), x, w)
     pixels = nest.having("row")
     # A register tile runs across the axis of neighbouring work-items, which is the width if channels are
     # first or few. So it runs along the height then, and along the width otherwise.
     is_narrow = device.has_shared_memory and y.shape[1] * y.dtype.itemsize < _SECTOR_BYTES
     row_axis = pixels[-1 if is_channels_last(y) and not is_narrow else -2]
     schedule = _direct_schedule(device, nest, x, y, row_axis, (GROUP, OUTPUT))
-    return apply(Direct(*identity, device, nest, schedule, (1,) * len(nest.axes)), x, w)
+    return apply(
+        Direct(*identity, device, nest, schedule._replace(dot=conv.dot), (1,) * len(nest.axes)), x, w
+    )
 
 
 def lower_matmul(device: Properties, node: Node) -> Node:
@@ -79,9 +82,12 @@ def lower_matmul(device: Properties, node: Node) -> Node:
         count, height, width = nest.gemm_shape
         # In a batch the columns may vary as the rows do: attention has one for each token.
         shape = typical(count), typical(height), power_of_two_above(width) if b.ndim > 2 else width
-        return apply(Tiled(*identity, device, nest, tile_schedule(device, nest, a, b, node, shape), 1), a, b)
+        tiling = tile_schedule(device, nest, a, b, node, shape)._replace(dot=dot_of(node))
+        return apply(Tiled(*identity, device, nest, tiling, 1), a, b)
     schedule = _direct_schedule(device, nest, a, node, nest.having("row")[0], nest.having("column"))
-    return apply(Direct(*identity, device, nest, schedule, (1,) * len(nest.axes)), a, b)
+    return apply(
+        Direct(*identity, device, nest, schedule._replace(dot=dot_of(node)), (1,) * len(nest.axes)), a, b
+    )
 
 
 def _weight_gradient(device: Properties, node: Node, conv: ConvGradWeight) -> Node:

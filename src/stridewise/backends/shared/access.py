@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...ir.plan import Formula, Term
+from ...lang import narrow
 from ...lang.builder import Builder, Int, Value, select
 from ...lang.memory import compute_element, local_array
 from ...lang.program import Type
@@ -77,6 +78,11 @@ def _clamp(index: int, count: Int | None) -> Int:
     return index if count is None or index == 0 else at_most(count - 1, index)
 
 
+def _undoes(source: Term, zero: int) -> bool:
+    """Whether a term quantises with the zero point at that position."""
+    return source.operation == "quantize" and source.arguments[1] == zero
+
+
 class Fused(NamedTuple):
     """A step's prologue or epilogue. Each fused reduction in `sums` has an extra first axis, of splits."""
 
@@ -129,8 +135,8 @@ class Fused(NamedTuple):
         return self._replace(operands=tuple(operands))
 
     def evaluate(self, k: Builder, operands: Sequence[Value], main: Value | None = None) -> list[Value]:
-        values: list[Value] = []
-        for operation, dtype, arguments, number in self.formula.terms:
+        terms, values = self.formula.terms, list[Value]()
+        for operation, dtype, arguments, number in terms:
             if operation == "main" and main is not None:
                 values.append(main)
             elif operation == "operand":
@@ -139,6 +145,12 @@ class Fused(NamedTuple):
                 values.append(k.convert(number, Type(compute_element(dtype))))
             elif operation == "cast":
                 values.append(cast(values[arguments[0]], dtype))
+            elif operation == "quantize":
+                values.append(narrow.quantize(values[arguments[0]], values[arguments[1]], dtype))
+            elif operation == "dequantize" and _undoes(source := terms[arguments[0]], arguments[1]):
+                values.append(
+                    narrow.fake_quantize(values[source.arguments[0]], values[arguments[1]], source.dtype)
+                )
             else:
                 value = BODIES[operation](*(values[position] for position in arguments))
                 # A 16-bit float is held as a float32, and fusing must not spare it its rounding.

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from ...ir.dtypes import is_float
 from ...ir.layout import Range
 from ...ir.node import Node, apply, scalar
-from ...primitives.contraction import Conv, Matmul, terms_of
+from ...primitives.contraction import Conv, terms_of
 from ...primitives.elementwise import elementwise
 from ...primitives.geometry import window_over
 from ...primitives.reduction import Reduce
@@ -18,7 +19,7 @@ _MOST_TERMS = 1 << 17
 
 
 def is_too_long(node: Node) -> bool:
-    return terms_of(node) > _MOST_TERMS
+    return is_float(node.dtype) and terms_of(node) > _MOST_TERMS
 
 
 def lower_matmul(node: Node, lower_one: Callable[[Node], Node]) -> Node:
@@ -29,11 +30,11 @@ def lower_matmul(node: Node, lower_one: Callable[[Node], Node]) -> Node:
     rows = reshape(cut(a, {-1: whole}), (*a.shape[:-1], splits, _MOST_TERMS))
     rows = transpose(rows, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2, a.ndim))
     columns = reshape(cut(b, {-2: whole}), (*b.shape[:-2], splits, _MOST_TERMS, b.shape[-1]))
-    y = lower_one(apply(Matmul(), rows, columns))
+    y = lower_one(apply(node.primitive, rows, columns))
     y = reshape(lower_one(apply(Reduce("sum", (y.ndim - 3,)), y)) if splits > 1 else y, node.shape)
     if not rest:
         return y
-    return elementwise("add", y, lower_one(apply(Matmul(), cut(a, {-1: tail}), cut(b, {-2: tail}))))
+    return elementwise("add", y, lower_one(apply(node.primitive, cut(a, {-1: tail}), cut(b, {-2: tail}))))
 
 
 def lower(node: Node, conv: Conv, lower_conv: Callable[[Node], Node]) -> Node:

@@ -16,8 +16,11 @@ class Reducer(NamedTuple):
     element: str
     lanes: int
 
+    def identity(self, k: Builder, lanes: int) -> Value:
+        return k.convert(identity(self.kind, self.element), Type(self.element, lanes))
+
     def start(self, k: Builder, lanes: int) -> Variable:
-        return k.variable(identity(self.kind, self.element), Type(self.element, lanes))
+        return k.variable(self.identity(k, lanes))
 
     def combine(self, total: Value, value: Value) -> Value:
         return BODIES[COMBINERS[self.kind].__name__](total, value)

@@ -6,10 +6,12 @@ import math
 from collections.abc import Sequence
 
 from ...ir.backend import Algorithm
+from ...ir.dots import Dot
 from ...ir.dtypes import name_of
 from ...ir.layout import Order, Shape, Strides, merge_axes
 from ...ir.node import Node, Spec
 from ...ir.plan import Expression, Formula, MemRef, Term
+from ...primitives.contraction import Contraction
 
 Run = tuple[int, ...]  # Axes that are walked as one.
 
@@ -35,6 +37,12 @@ def standing_for(node: Node, order: Order | None = None) -> tuple[str, int, Spec
     """The first three fields of an algorithm that stands for `node`, and leaves its result in that order."""
     spec = node.spec if order is None else Spec.dense(node.shape, node.dtype, order)
     return node.primitive.label(), node.primitive.flops(node), spec
+
+
+def dot_of(node: Node) -> Dot | None:
+    """How a contraction multiplies, if its inputs are words."""
+    assert isinstance(node.primitive, Contraction)
+    return node.primitive.dot
 
 
 def extent(shape: Shape, run: Run) -> int:

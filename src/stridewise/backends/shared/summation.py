@@ -26,10 +26,11 @@ _BLOCK = 384
 class BlockedSums:
     """Blocked summation: after each block of terms, the accumulators are emptied into totals of their own.
 
-    Unless the sum `is_long`, this adds nothing to the kernel.
+    Unless the sum `is_long`, and of floats, this adds nothing to the kernel.
     """
 
     def __init__(self, k: Builder, accumulators: Sequence[Variable], is_long: bool) -> None:
+        is_long = is_long and accumulators[0].value.type.is_float
         self._k, self._is_long = k, is_long
         self._pairs = [(x, k.variable(0.0, x.value.type)) for x in accumulators] if is_long else []
         self._terms = k.variable(0) if is_long else None

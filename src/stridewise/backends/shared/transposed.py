@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...ir.layout import Range
@@ -56,6 +57,6 @@ def lower(node: Node, conv: ConvGradInput, dy: Node, lower_conv: Callable[[Node]
             continue
         sources = cut(dy, {axis: phase.sources for axis, phase in enumerate(phases, 2)})
         taps = cut(w, {axis: phase.taps for axis, phase in enumerate(phases, 2)})
-        parts.append(lower_conv(apply(Conv(windows, conv.groups, conv.algorithm), sources, taps)))
+        parts.append(lower_conv(apply(replace(conv.sibling(Conv), windows=windows), sources, taps)))
         order = parts[-1].order
     return assemble_in_place(node.shape, regions, parts, order) if len(parts) > 1 else parts[0]

@@ -12,7 +12,7 @@ from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators import activations
 from stridewise.onnx._operators.linear import gemm
 from stridewise.onnx._operators.table import AnyType, Flag, Integers, Refused, contrib
-from stridewise.onnx._operators.windows import conv
+from stridewise.onnx._operators.windows import conv, conv_options
 from stridewise.onnx._values import biased, moved
 
 Activation: TypeAlias = Literal[
@@ -76,7 +76,7 @@ def bias_add(x: Array, bias: Array, skip: Array) -> Array:
     return biased(x, bias) + np.broadcast_to(skip, x.shape)
 
 
-@contrib("FusedConv", passes_to=conv)
+@contrib("FusedConv", passes_to=conv_options)
 def fused_conv(
     x: Array,
     w: Array,
@@ -91,7 +91,7 @@ def fused_conv(
     return _activated(y if skip is None else y + np.broadcast_to(skip, y.shape), activation, parameters)
 
 
-@contrib("NhwcConv", passes_to=conv)
+@contrib("NhwcConv", passes_to=conv_options)
 def channels_last_conv(x: Array, w: Array, bias: Array = None, **window: Any) -> Array:
     """The weight's input channels come last too."""
     return moved(conv(moved(x, -1, 1), moved(w, -1, 1), bias, **window), 1, -1)

@@ -7,14 +7,14 @@ import numpy as np
 from stridewise import ShapeError, frontend
 from stridewise.frontend import Array, compute_dtype, constant, is_float
 from stridewise.onnx._operators.table import operator, single_axis
-from stridewise.onnx._operators.windows import conv
+from stridewise.onnx._operators.windows import conv_options
 from stridewise.onnx._values import along, as_scalar, cut
 
 
 def _spread(values: Array, x: Array, axis: int, block_size: int = 0) -> Array:
     """Scales or zero points, shaped to broadcast over `x`. They are per tensor, per axis or per block."""
     if values is None or values.size == 1:
-        return 0 if values is None else as_scalar(values)
+        return constant(0, np.int32) if values is None else as_scalar(values)
     axis = single_axis(axis, x.ndim)
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     wanted = (*before, -(-length // block_size), *after) if block_size > 0 else (length,)
@@ -25,12 +25,6 @@ def _spread(values: Array, x: Array, axis: int, block_size: int = 0) -> Array:
     blocks, repeats = wanted[axis], min(block_size, length)
     repeated = np.broadcast_to(np.expand_dims(values, axis + 1), (*before, blocks, repeats, *after))
     return cut(repeated.reshape(*before, blocks * repeats, *after), axis, slice(length))
-
-
-def _saturated(steps: Array, zero_point: Array, dtype: Any) -> Array:
-    """The integers that are nearest to so many steps from the zero point."""
-    limits = np.iinfo(dtype)
-    return (np.rint(steps) + zero_point).clip(float(limits.min), float(limits.max)).astype(dtype)
 
 
 @operator("QuantizeLinear", ignores=["saturate"])
@@ -51,7 +45,7 @@ def quantize(
         )
     real = precision or (compute_dtype(scale.dtype) if is_float(scale.dtype) else np.float32)
     steps = x.astype(real) / _spread(scale, x, axis, block_size).astype(real)
-    return _saturated(steps.astype(np.float32), _spread(zero_point, x, axis, block_size), dtype)
+    return frontend.quantize(steps, _spread(zero_point, x, axis, block_size), dtype)
 
 
 @operator("DequantizeLinear")
@@ -64,10 +58,9 @@ def dequantize(
     block_size: int = 0,
     output_dtype: np.dtype | None = None,
 ) -> Array:
-    steps = (x.astype(np.int32) - _spread(zero_point, x, axis, block_size)).astype(np.float32)
-    return (steps * _spread(scale, x, axis, block_size).astype(np.float32)).astype(
-        output_dtype or scale.dtype
-    )
+    zero, step = (_spread(values, x, axis, block_size) for values in (zero_point, scale))
+    steps = frontend.dequantize(x, zero) if x.dtype.itemsize <= 2 else (x - zero).astype(np.float32)
+    return (steps * step.astype(np.float32)).astype(output_dtype or scale.dtype)
 
 
 @operator("DynamicQuantizeLinear")
@@ -75,13 +68,8 @@ def quantize_dynamically(x: Array) -> tuple[Array, Array, Array]:
     values = x if x.size else constant(0, x.dtype)
     low, high = np.minimum(values.min(), 0), np.maximum(values.max(), 0)
     scale = np.where(low == high, 1, (high - low) / 255)
-    zero_point = _saturated(-low / scale, 0, np.uint8)
+    zero_point = frontend.quantize(-low / scale, constant(0), np.uint8)
     return quantize(x, scale, zero_point), scale, zero_point
-
-
-def _centred(q: Array, zero_point: Array) -> Array:
-    """Padding is then zero."""
-    return q.astype(np.int16) - zero_point
 
 
 def _per_line(values: Array, matrices: Array, axis: int) -> Array:
@@ -96,17 +84,27 @@ def _per_line(values: Array, matrices: Array, axis: int) -> Array:
     return values
 
 
+def _as_matrices(a: Array, b: Array) -> tuple[Array, Array, tuple[int, ...]]:
+    """Also gives the axes that their product has gained."""
+    gained = (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1)
+    return a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, gained
+
+
+def matrix_sums(a: Array, b: Array, a_zero: Array, b_zero: Array, bias: Array = None) -> Array:
+    others = _per_line(a_zero, a, -2), _per_line(b_zero, b, -1), _spread(None, b, 0) if bias is None else bias
+    return frontend.integer_matmul(a, b, others)
+
+
 @operator("MatMulInteger")
 def integer_matmul(a: Array, b: Array, a_zero: Array = None, b_zero: Array = None) -> Array:
-    return frontend.integer_matmul(
-        _centred(a, _per_line(a_zero, a, -2)), _centred(b, _per_line(b_zero, b, -1))
-    )
+    a, b, gained = _as_matrices(a, b)
+    return matrix_sums(a, b, a_zero, b_zero).squeeze(gained)
 
 
-def _requantized(sums: Array, x_scale: Array, w_scale: Array, y_scale: Array, y_zero: Array) -> Array:
+def requantized(sums: Array, x_scale: Array, w_scale: Array, y_scale: Array, y_zero: Array) -> Array:
     """The three scales become one factor in float32, as in ONNX Runtime. That decides near ties."""
     factor = x_scale.astype(np.float32) * w_scale.astype(np.float32) / as_scalar(y_scale).astype(np.float32)
-    return _saturated(sums.astype(np.float32) * factor, as_scalar(y_zero), y_zero.dtype)
+    return frontend.quantize(sums.astype(np.float32) * factor, as_scalar(y_zero), y_zero.dtype)
 
 
 @operator("QLinearMatMul")
@@ -120,19 +118,26 @@ def quantized_matmul(
     y_scale: Array,
     y_zero: Array,
 ) -> Array:
-    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    sums = integer_matmul(left, right, a_zero, b_zero)
-    y = _requantized(sums, _per_line(a_scale, left, -2), _per_line(b_scale, right, -1), y_scale, y_zero)
-    return y.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
+    a, b, gained = _as_matrices(a, b)
+    scales = _per_line(a_scale, a, -2), _per_line(b_scale, b, -1)
+    return requantized(matrix_sums(a, b, a_zero, b_zero), *scales, y_scale, y_zero).squeeze(gained)
 
 
-@operator("ConvInteger", passes_to=conv)
+def _conv_sums(
+    x: Array, w: Array, x_zero: Array, w_zero: Array, bias: Array, window: dict[str, Any]
+) -> Array:
+    options = conv_options(x, w, **window)
+    x_zero = _spread(None, x, 0) if x_zero is None else as_scalar(x_zero)
+    others = x_zero, _spread(w_zero, w, 0), _spread(bias, w[..., 0], 0)
+    return frontend.integer_conv(x, w, others, **options)
+
+
+@operator("ConvInteger", passes_to=conv_options)
 def integer_conv(x: Array, w: Array, x_zero: Array = None, w_zero: Array = None, **window: Any) -> Array:
-    centred = _centred(x, 0 if x_zero is None else as_scalar(x_zero))
-    return conv(centred, _centred(w, _spread(w_zero, w, 0)), **window)
+    return _conv_sums(x, w, x_zero, w_zero, None, window)
 
 
-@operator("QLinearConv", passes_to=conv)
+@operator("QLinearConv", passes_to=conv_options)
 def quantized_conv(
     x: Array,
     x_scale: Array,
@@ -145,6 +150,5 @@ def quantized_conv(
     bias: Array = None,
     **window: Any,
 ) -> Array:
-    sums = integer_conv(x, w, x_zero, w_zero, **window)
-    sums = sums + _spread(bias, sums, 1)
-    return _requantized(sums, as_scalar(x_scale), _spread(w_scale, sums, 1), y_scale, y_zero)
+    sums = _conv_sums(x, w, x_zero, w_zero, bias, window)
+    return requantized(sums, as_scalar(x_scale), _spread(w_scale, sums, 1), y_scale, y_zero)

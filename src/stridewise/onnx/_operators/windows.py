@@ -13,7 +13,6 @@ from stridewise.frontend import (
     arange,
     checked_window,
     constant,
-    integer_conv,
     is_float,
     sample,
     specialised,
@@ -62,11 +61,9 @@ def _kernel(w: Array, kernel_shape: Ints) -> Ints:
     return list(w.shape[2:])
 
 
-@operator("Conv")
-def conv(
+def conv_options(
     x: Array,
     w: Array,
-    bias: Array = None,
     *,
     auto_pad: AutoPad = "NOTSET",
     dilations: Ints = (),
@@ -74,11 +71,17 @@ def conv(
     kernel_shape: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
-) -> Array:
-    window = _window(x, _kernel(w, kernel_shape), strides, dilations, pads, auto_pad)
-    if not is_float(x.dtype):  # Only the quantised operators bring integers.
-        return integer_conv(x, w, groups=group, **window.options)
-    return sw.conv(x, w, bias, groups=group, **window.options)
+) -> dict[str, Any]:
+    """The keywords of `sw.conv`."""
+    return {
+        "groups": group,
+        **_window(x, _kernel(w, kernel_shape), strides, dilations, pads, auto_pad).options,
+    }
+
+
+@operator("Conv", passes_to=conv_options)
+def conv(x: Array, w: Array, bias: Array = None, **attributes: Any) -> Array:
+    return sw.conv(x, w, bias, **conv_options(x, w, **attributes))
 
 
 @operator("ConvTranspose")

@@ -21,9 +21,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
+from ....ir.dots import Dot
 from ....ir.layout import round_up
 from ....lang.builder import Builder, Int, Value
 from ....lang.memory import Pointer
+from ....lang.narrow import multiply_add
 from ....lang.program import Type
 from ....lang.vectors import at_least, at_most
 from ...shared.access import Fused, Tensor, is_fixed
@@ -48,6 +50,7 @@ class DepthwiseSchedule(NamedTuple):
     tail: int  # Output channels in a last vector that has fewer.
     is_packed: bool
     is_long: bool = False  # Whether an output's sum needs blocked summation.
+    dot: Dot | None = None  # If x and w hold words, which then count as the input channels.
 
     def inputs(self, channels: int) -> int:
         """The input channels of a vector with that many outputs."""
@@ -127,7 +130,7 @@ def _convolve(tile: _Tile, y: Fused, count: Value, is_first: Value) -> None:
         weights = [(w + tap * s.reducer.lanes).load(s.reducer.lanes) for tap in range(size)]
         for value, uses in columns:
             for output, tap in uses:
-                totals[output].add_product(value, weights[tap])
+                multiply_add(totals[output], value, weights[tap], s.dot)
         sums.count(size)
 
     tile.for_each_chunk(chunk)

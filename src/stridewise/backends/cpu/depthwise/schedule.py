@@ -17,7 +17,7 @@ from ....primitives.views import reshape, transpose
 from ...shared.access import Tensor
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
-from ...shared.steps import has_even_pixels, standing_for, stride_along
+from ...shared.steps import dot_of, has_even_pixels, standing_for, stride_along
 from ...shared.summation import MOST_TERMS
 from .. import isa
 from ..algorithm import MANY_TASKS, CpuAlgorithm, bind, is_channels_first, lanes_for, with_channels_inside
@@ -196,7 +196,12 @@ class Depthwise(DepthwiseAlgorithm):
         if others or not isinstance(gemm, ConvGemm) or gemm.groups > 1 or gemm.addressing == "packed":
             return False
         is_aligned = s.group_inputs == s.group_outputs and s.channels == s.reducer.lanes >= s.group_inputs
-        is_plain = len(self.axes) == 2 and not s.is_packed and x.spec == producer.spec
+        is_plain = (
+            len(self.axes) == 2
+            and x.dtype.itemsize == producer.dtype.itemsize
+            and not s.is_packed
+            and x.spec == producer.spec._replace(dtype=x.dtype)
+        )
         expands = producer.inputs[1].shape[-2] < x.shape[1]
         column_bytes = 4 * (self.axes[0].halo + 1) * gemm.tile.columns * x.dtype.itemsize
         return is_aligned and is_plain and expands and x.shape[-1] * column_bytes <= _MOST_PRODUCER_BYTES
@@ -262,7 +267,7 @@ def lower_conv(
     """`node` is a convolution of x with w along these axes, or a transposed one that amounts to it."""
     outputs, inputs, *window = w.shape
     s = schedule_for(node, axes[-1], (inputs, outputs // groups))
-    s = s._replace(is_long=inputs * math.prod(window) > MOST_TERMS)
+    s = s._replace(is_long=inputs * math.prod(window) > MOST_TERMS, dot=dot_of(node))
     w = padded(w, {0: (0, -outputs % s.channels)})
     w = reshape(w, (w.shape[0] // s.channels, s.channels, inputs, *window))
     w = padded(w, {1: (0, s.reducer.lanes - s.channels)})

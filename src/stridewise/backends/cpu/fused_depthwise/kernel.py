@@ -67,7 +67,8 @@ def band_gemm(
     """The producer. Its `y` has no results: they go to scratch."""
     (bands, a, outputs), lanes = arguments, s.tile.lanes
     image, panels, band = bands.find(tasks.first)
-    scratch = Tensor(tasks.scratch.viewed_as(a.w.data.storage), (bands.pitch, 1))
+    (terms, (outcome,)) = a.y.formula.terms, a.y.formula.results
+    scratch = Tensor(tasks.scratch.viewed_as(terms[outcome].dtype), (bands.pitch, 1))
     top, bottom, origin = bands.top(band), bands.top(band + 1), bands.origin(band)
     (first_pixel, kept), (_, end_pixel) = bands.edges(top), bands.edges(bottom)
     made = select(tasks.resumes & (band > 0), _tiles_before(a.tiles, kept), 0)

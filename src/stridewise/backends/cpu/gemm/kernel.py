@@ -15,11 +15,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
+from ....ir.dots import Dot
 from ....ir.memory import CACHE_LINE
 from ....lang.builder import Builder, Int, Value, Variable, select
 from ....lang.memory import Pointer
+from ....lang.narrow import multiply_add
 from ....lang.program import ANY_LANE, Type
-from ....lang.vectors import add_dot_product, at_most, front
+from ....lang.vectors import at_most, front
 from ....primitives.geometry import Window
 from ...shared.access import Fused, Tensor
 from ...shared.summation import BlockedSums
@@ -50,6 +52,7 @@ class GemmSchedule(NamedTuple):
     tails: tuple[int, ...]  # The widths that a last, narrower panel may have.
     unroll: int  # Steps of depth in one iteration of the inner loop. It divides the depth.
     is_long: bool  # Whether the sums need blocked summation.
+    dot: Dot | None  # If x and w hold words.
 
 
 class WindowAxis(NamedTuple):
@@ -226,8 +229,7 @@ class _Panel(NamedTuple):
         # Half a vector takes half the time on cores that split the widest in two.
         left = range(self.columns, 0, -tile.lanes)
         widths = [tile.lanes // 2 if 2 * n <= tile.lanes >= 16 else tile.lanes for n in left]
-        element = "int32" if self.weights.storage == "int16" else self.weights.storage
-        totals = [[k.variable(0, Type(element, n)) for n in widths] for _ in range(tile.rows)]
+        totals = [[k.variable(0, Type(self.weights.storage, n)) for n in widths] for _ in range(tile.rows)]
         sums = BlockedSums(k, [total for line in totals for total in line], self.schedule.is_long)
 
         def add(starts: Sequence[Pointer], w: Pointer) -> None:
@@ -265,15 +267,14 @@ class _Panel(NamedTuple):
         stride: Int,
         w: Pointer,
     ) -> None:
-        a, (tile, addressing, *_, unroll, _) = self.a, self.schedule
-        group = _group(totals, w)
-        with sums.loop(a.depth, unroll * group) as first:
-            for step in range(0, unroll * group, group):
-                if tile.rows > 1 and step % (2 * group) == 0:
+        a, (tile, addressing, *_, unroll, _, dot) = self.a, self.schedule
+        with sums.loop(a.depth, unroll) as first:
+            for step in range(unroll):
+                if tile.rows > 1 and step % 2 == 0:
                     prefetch_line(self.ahead, a.prefetch_bytes)
                 at = (a.table + first + step).load() if addressing == "offsets" else (first + step) * stride
                 values = [start + at for start in starts]
-                microkernel_step(totals, values, w + first * tile.columns + step * tile.columns)
+                microkernel_step(totals, values, w + first * tile.columns + step * tile.columns, dot)
 
 
 def prefetch_line(position: Variable, step: Int) -> None:
@@ -283,23 +284,16 @@ def prefetch_line(position: Variable, step: Int) -> None:
     position.value = (ahead + step).address
 
 
-def microkernel_step(totals: Sequence[Sequence[Variable]], values: Sequence[Pointer], w: Pointer) -> None:
+def microkernel_step(
+    totals: Sequence[Sequence[Variable]], values: Sequence[Pointer], w: Pointer, dot: Dot | None = None
+) -> None:
     """One step of depth, a rank-1 update: a value of each row times the panel's vectors."""
-    group = _group(totals, w)
-    lanes = totals[0][0].value.type.lanes * group
-    weights = [(w + i * lanes).load(total.value.type.lanes * group) for i, total in enumerate(totals[0])]
+    lanes = totals[0][0].value.type.lanes
+    weights = [(w + i * lanes).load(total.value.type.lanes) for i, total in enumerate(totals[0])]
     for line, place in zip(totals, values):
-        value = place.load(group).shuffle([lane % group for lane in range(lanes)])
+        value = place.load().splat(lanes)
         for total, weight in zip(line, weights):
-            if group > 1:
-                total.value = add_dot_product(total.value, value.shuffle(range(weight.type.lanes)), weight)
-            else:
-                total.add_product(front(value, weight.type.lanes), weight)
-
-
-def _group(totals: Sequence[Sequence[Variable]], w: Pointer) -> int:
-    """Narrow values go several to a lane of the sums, and a step takes that many of the depth."""
-    return totals[0][0].value.type.bits // 8 // w.itemsize
+            multiply_add(total, front(value, weight.type.lanes), weight, dot)
 
 
 def _window_origins(row: Value, rows: Value, height: int, windows: Sequence[WindowAxis]) -> list[list[Value]]:

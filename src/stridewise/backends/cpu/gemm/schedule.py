@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ....ir.dtypes import DType, is_float
+from ....ir.dots import Dot
 from ....ir.layout import Range, Strides, ceil_div, channels_last, merge_axes
 from ....ir.memory import CACHE_LINE
 from ....ir.node import Node, apply
@@ -18,11 +18,11 @@ from ....ir.symbolic import hint, is_static, less, maximum, minimum, select
 from ....primitives.assemble import assemble_in_place
 from ....primitives.contraction import Conv
 from ....primitives.elementwise import in_order
-from ....primitives.geometry import Windows
+from ....primitives.geometry import Windows, pads_cheaply
 from ....primitives.views import broadcast, cut, reshape, transpose
 from ...shared.access import Tensor
 from ...shared.arguments import Fixed, offsets
-from ...shared.steps import Run, extent, has_even_pixels, standing_for, stride_along
+from ...shared.steps import Run, dot_of, extent, has_even_pixels, standing_for, stride_along
 from ...shared.summation import MOST_TERMS
 from ..algorithm import FEWEST_SPLITS, CpuAlgorithm, bind, lanes_for, with_channels_inside
 from ..launch import Launch
@@ -48,6 +48,7 @@ class Gemm(CpuAlgorithm):
     """Inputs: x, and weights packed as (*stack, group, panel, depth, column)."""
 
     tile: RegisterTile
+    dot: Dot | None
     groups: int = 1
     addressing: Addressing = "rows"
     windows: Windows = ()
@@ -129,11 +130,8 @@ class Gemm(CpuAlgorithm):
         full = [array for array in step.epilogue.operands if stride_along(array, row_run)]
         outputs = [prefetcher(array, False) for array in (*step.epilogue.results, *full)]
         has_full_panels, tails, tail = panel_widths(tile, columns)
-        # LLVM would reorder an unrolled sum of integers, and spill. Being exact, they need no blocks either.
-        unroll, is_long = (
-            (unroll_for(tile, depth), w.shape[-2] > MOST_TERMS) if is_float(x.dtype) else (1, False)
-        )
-        schedule = GemmSchedule(tile, addressing, has_full_panels, tails, unroll, is_long)
+        unroll, is_long = unroll_for(tile, depth), w.shape[-2] > MOST_TERMS
+        schedule = GemmSchedule(tile, addressing, has_full_panels, tails, unroll, is_long, self.dot)
         fetching_tiles = select(by_panel, tiles, tiles // tile_blocks)
         arguments = GemmArguments(
             bind(prologue, lambda array: strides(array, is_input=True)),
@@ -176,11 +174,6 @@ class ConvGemm(Gemm):
         return super()._runs(step, arrays, stack)
 
 
-def depth_group(dtype: DType) -> int:
-    """How many values of depth make one lane of a step."""
-    return max(1, 4 // dtype.itemsize)
-
-
 def _divides_weights(node: Node) -> int:
     """Where x fits each thread's cache, the threads take different weights, and not different rows."""
     x, w = node.inputs
@@ -195,18 +188,15 @@ def prefetch_rate(schedule: GemmSchedule, itemsize: int, tiles: int) -> int:
 def pack(w: Node, stack: int, tile: RegisterTile, least: int = 1) -> Node:
     """From (*stack, column, *depth) to (*stack, panel, depth, column of the panel), ending in zeros.
 
-    There is room for at least `least` panels. Where a step takes several values of depth, a column's
-    lie together.
+    There is room for at least `least` panels.
     """
-    columns, depth, group = w.shape[stack], w.shape[stack + 1 :], depth_group(w.dtype)
-    steps, inner = (*depth[:-1], depth[-1] // group), (group,) * (group > 1)
+    columns, depth = w.shape[stack], w.shape[stack + 1 :]
 
     def in_panels(w: Node) -> Node:
         panels = maximum(ceil_div(w.shape[stack], tile.columns), least)
         w = padded(w, {stack: (0, panels * tile.columns - w.shape[stack])})
-        w = reshape(w, (*w.shape[:stack], panels, tile.columns, *steps, *inner))
-        end = w.ndim - len(inner)
-        return transpose(w, (*range(stack + 1), *range(stack + 2, end), stack + 1, *range(end, w.ndim)))
+        w = reshape(w, (*w.shape[:stack], panels, tile.columns, *depth))
+        return transpose(w, (*range(stack + 1), *range(stack + 2, w.ndim), stack + 1))
 
     full, tail = divmod(columns, tile.columns)
     if w.is_constant or not (is_static(columns) and full and tail) or hint(w.nbytes) <= L2_BYTES:
@@ -214,47 +204,38 @@ def pack(w: Node, stack: int, tile: RegisterTile, least: int = 1) -> Node:
     else:  # Only the last panel is copied twice.
         split = full * tile.columns
         parts = [in_panels(cut(w, {stack: span})) for span in (Range(split), Range(split, columns))]
-        shape = (*w.shape[:stack], full + 1, *steps, tile.columns, *inner)
+        shape = (*w.shape[:stack], full + 1, *depth, tile.columns)
         spans = (Range(full), Range(full, full + 1))
         regions = [tuple(span if a == stack else Range(n) for a, n in enumerate(shape)) for span in spans]
         packed = assemble_in_place(shape, regions, parts, tuple(range(len(shape))))
     return reshape(packed, (*packed.shape[: stack + 1], math.prod(depth), tile.columns))
 
 
-def _pads_cheaply(x: Node, windows: Windows) -> bool:
-    return math.prod(window.padded for window in windows) <= 4 * math.prod(x.shape[2:]) + 1024
-
-
 def lower_matmul(node: Node) -> Node:
-    a, b = node.inputs
-    if (group := depth_group(a.dtype)) > 1:
-        extra = 0, -a.shape[-1] % group
-        a, b = padded(a, {a.ndim - 1: extra}), padded(b, {b.ndim - 2: extra})
+    (a, b), dot = node.inputs, dot_of(node)
     *stack, depth, columns = b.shape
-    tile = matmul_tile(columns, lanes_for(node.dtype))
+    tile = matmul_tile(columns, lanes_for(node.dtype), dot)
     w = reshape(transpose(b, (*range(len(stack)), b.ndim - 1, b.ndim - 2)), (*stack, 1, columns, depth))
     w = pack(w, len(stack) + 1, tile, 1 if is_static(columns) else 2)  # An axis of 1 would need a guard.
     # Rows are read value by value, so any strides do. But a cache line for each is too slow to repeat.
-    is_read_in_place = a.strides[-1] == 1 or (group == 1 and w.shape[-3] == 1)
+    is_read_in_place = a.strides[-1] == 1 or w.shape[-3] == 1
     a = broadcast(a if is_read_in_place else in_order(a), (*node.shape[:-1], depth))
-    return apply(Gemm(*standing_for(node), tile), a, broadcast(w, (*node.shape[:-2], *w.shape[-4:])))
+    return apply(Gemm(*standing_for(node), tile, dot), a, broadcast(w, (*node.shape[:-2], *w.shape[-4:])))
 
 
 def lower_conv(node: Node, conv: Conv, im2col: bool = False) -> Node:
     """With `im2col`, each task packs its windows into scratch as the rows of a matrix."""
     x, w = node.inputs
     # The tile decides the splits of fused sums, so a symbol must not get another than a plain int.
-    tile = choose_tile(int(w.shape[0] // conv.groups), lanes_for(node.dtype))
-    algorithm = ConvGemm(*standing_for(node, channels_last(node.ndim)), tile, conv.groups)
+    tile = choose_tile(int(w.shape[0] // conv.groups), lanes_for(node.dtype), conv.dot)
+    algorithm = ConvGemm(*standing_for(node, channels_last(node.ndim)), tile, conv.dot, conv.groups)
     if all(window.size == 1 and window.padded == window.length for window in conv.windows):
         # A stride only picks pixels. Gathered first, they fill the cache's sets evenly and need no taps.
         strided = {axis: Range(0, a.length, a.stride) for axis, a in enumerate(conv.windows, 2)}
         x = with_channels_inside(cut(x, strided))
         if not has_even_pixels(x.shape, [x.strides]):
             x = in_order(x, channels_last(x.ndim))
-    elif (
-        im2col or w.shape[1] >= FEW_CHANNELS or depth_group(x.dtype) > 1 or not _pads_cheaply(x, conv.windows)
-    ):
+    elif im2col or w.shape[1] >= FEW_CHANNELS or not pads_cheaply(conv.windows):
         x = with_channels_inside(x)
         algorithm = replace(algorithm, addressing="packed" if im2col else "indirect", windows=conv.windows)
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ....ir.dots import INT16, Dot
 from ....ir.layout import ceil_div, round_up
 from ....ir.memory import CACHE_LINE
 from ....ir.symbolic import deferred, is_static, less, maximum, minimum, select, specialised
@@ -24,14 +25,15 @@ PREFETCHED_BYTES = 1 << 20
 LEAST_WORK = 12_000
 
 
-def tiles_for(columns: int, lanes: int) -> list[RegisterTile]:
+def tiles_for(columns: int, lanes: int, dot: Dot | None = None) -> list[RegisterTile]:
     """The tallest tile of each width.
 
     Beside the sums, registers hold one step's weights and one broadcast value: on AVX2 that makes 6 rows of
-    2 vectors or 4 of 3, on AVX-512 and NEON 8 rows of 3 or 6 of 4.
+    2 vectors or 4 of 3, on AVX-512 and NEON 8 rows of 3 or 6 of 4. Pairs of int16 take one more, for their
+    product.
     """
-    registers = isa.current().registers
-    widths = range(1, min(ceil_div(columns, lanes), 3 if registers < 32 else 4) + 1)
+    widths = range(1, min(ceil_div(columns, lanes), 3 if isa.current().registers < 32 else 4) + 1)
+    registers = isa.current().registers - (dot == INT16)
     return [RegisterTile(min(_MOST_ROWS, (registers - n - 1) // n), n, lanes) for n in widths]
 
 
@@ -41,29 +43,29 @@ def step_cost(rows: int, vectors: int) -> float:
     return max(rows * vectors, rows + vectors, SUMS_IN_FLIGHT) + loads
 
 
-def choose_tile(columns: int, lanes: int) -> RegisterTile:
+def choose_tile(columns: int, lanes: int, dot: Dot | None = None) -> RegisterTile:
     """The tile that spends the fewest cycles on a row of that many columns.
 
     A symbol gets the same, under a guard: a convolution's tile decides where its partial sums are cut.
     """
-    return specialised(_cheapest_tile(columns, lanes))
+    return specialised(_cheapest_tile(columns, lanes, dot))
 
 
-def matmul_tile(columns: int, lanes: int) -> RegisterTile:
+def matmul_tile(columns: int, lanes: int, dot: Dot | None) -> RegisterTile:
     """Any tile gives the same bits. A symbol takes a narrow one: each width of its last panel is compiled."""
     if is_static(columns):
-        return choose_tile(columns, lanes)
-    return tiles_for((2 if columns <= 32 * lanes else 3) * lanes, lanes)[-1]
+        return choose_tile(columns, lanes, dot)
+    return tiles_for((2 if dot == INT16 or columns <= 32 * lanes else 3) * lanes, lanes, dot)[-1]
 
 
 @deferred
-def _cheapest_tile(columns: int, lanes: int) -> RegisterTile:
+def _cheapest_tile(columns: int, lanes: int, dot: Dot | None) -> RegisterTile:
     def cost(tile: RegisterTile) -> float:
         full, tail = divmod(ceil_div(columns, lanes), tile.vectors)
         tail_cost = step_cost(tile.rows, tail) + 2 if tail else 0  # A tail also doubles the code.
         return (full * step_cost(tile.rows, tile.vectors) + tail_cost) / tile.rows
 
-    return min(tiles_for(columns, lanes), key=cost)
+    return min(tiles_for(columns, lanes, dot), key=cost)
 
 
 def unroll_for(tile: RegisterTile, depth: int) -> int:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 
+from ....ir.dots import Dot
 from ....ir.layout import Range, Shape, Strides, ceil_div, round_up
 from ....ir.node import Node, apply
 from ....ir.plan import Expression, MemRef, Step
@@ -44,6 +45,7 @@ class WeightGradientGemm(CpuAlgorithm):
 
     windows: Windows
     tile: RegisterTile
+    dot: Dot | None
     first: int  # The pixel at which this part of dy starts.
     depth: int  # Pixels in a split.
 
@@ -77,7 +79,7 @@ class WeightGradientGemm(CpuAlgorithm):
         prefetcher = Prefetcher(lead, ceil_div(share * itemsize * ceil_div(rows, tiles), panels))
         has_full_panels, tails, tail = panel_widths(tile, outputs)
         schedule = GemmSchedule(
-            tile, "offsets", has_full_panels, tails, unroll_for(tile, count), is_long=True
+            tile, "offsets", has_full_panels, tails, unroll_for(tile, count), is_long=True, dot=self.dot
         )
         arguments = GemmArguments(
             bind(prologue, x_strides),
@@ -125,9 +127,9 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
             return elementwise(
                 "add", summed(first, count // 2), summed(first + count // 2, count - count // 2)
             )
-        splits, work = ceil_div(count, depth), 2 * count * node.size
+        splits, work = ceil_div(count, depth), conv.flops(node) // packed.shape[2] * count
         result = partial_sums(splits, shape, x.dtype)
-        algorithm = WeightGradientGemm(conv.label(), work, result, windows, tile, first, depth)
+        algorithm = WeightGradientGemm(conv.label(), work, result, windows, tile, conv.dot, first, depth)
         return sum_splits(apply(algorithm, x, cut(packed, {2: Range(first, first + count)})), splits)
 
     return reshape(transpose(summed(0, packed.shape[2]), (0, 2, 1)), node.shape)

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ....ir.dots import Dot
 from ....ir.memory import CACHE_LINE
 from ....lang.builder import Builder, Int, Value, Variable
 from ....lang.memory import Pointer
@@ -70,9 +71,11 @@ class _Block(NamedTuple):
             vector_loop(k, k.convert(0), self.width, lanes, vector)
 
 
-def outer_products(k: Builder, tasks: Tasks, schedule: tuple[RegisterTile, int], a: OuterArguments) -> None:
+def outer_products(
+    k: Builder, tasks: Tasks, schedule: tuple[RegisterTile, Dot | None, int], a: OuterArguments
+) -> None:
     """The schedule is the tile, and how many lines of each pixel in the next chunk a tile prefetches."""
-    (tile, lines), element = schedule, a.y.data.storage
+    (tile, dot, lines), element = schedule, a.y.data.storage
     scratch, vector = tasks.scratch.viewed_as(element), Type(element, tile.lanes)
     line = CACHE_LINE // scratch.itemsize
 
@@ -83,7 +86,9 @@ def outer_products(k: Builder, tasks: Tasks, schedule: tuple[RegisterTile, int],
         with k.loop(depth) as pixel:
             for position, step in fetched:
                 prefetch_line(position, step)
-            microkernel_step(totals, [values.at(pixel).data + i for i in range(tile.rows)], w.at(pixel).data)
+            microkernel_step(
+                totals, [values.at(pixel).data + i for i in range(tile.rows)], w.at(pixel).data, dot
+            )
 
     with k.loop(tasks.first, tasks.end) as task:
         split, row_block, column_block = a.grid.coordinates(task)

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from ....ir.dots import Dot
 from ....ir.layout import Range, Strides, ceil_div, merge_inner_axes, round_up
 from ....ir.memory import CACHE_LINE
 from ....ir.node import Node, apply
@@ -37,6 +38,7 @@ class OuterProducts(CpuAlgorithm):
     """Inputs: the wide array and the narrow one. The result is (split, row, column), in whole tiles."""
 
     tile: RegisterTile
+    dot: Dot | None
     grid: tuple[int, int, int]  # Splits, blocks of rows and blocks of columns.
 
     @property
@@ -77,7 +79,7 @@ class OuterProducts(CpuAlgorithm):
         )
         # With fewer tiles to a panel than it has cache lines, each must prefetch two.
         has_few_tiles = y.shape[1] // tile.rows * CACHE_LINE < tile.columns * itemsize * hint(grid[1])
-        schedule, scratch = (tile, 1 + has_few_tiles), end * itemsize
+        schedule, scratch = (tile, self.dot, 1 + has_few_tiles), end * itemsize
         return Launch(outer_products, schedule, arguments, math.prod(grid), scratch, flushes_denormals=True)
 
 
@@ -101,7 +103,7 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
     padded = round_up(rows, tile.rows), round_up(columns, tile.columns)
     grid = _grid(tile, wide.size // columns, *padded, node.dtype.itemsize)
     result = partial_sums(grid[0], padded, node.dtype)
-    algorithm = OuterProducts(conv.label(), conv.flops(node), result, tile, grid)
+    algorithm = OuterProducts(conv.label(), conv.flops(node), result, tile, conv.dot, grid)
     dw = sum_splits(cut(apply(algorithm, wide, narrow), {1: Range(rows), 2: Range(columns)}), grid[0])
     return reshape(transpose(dw, (1, 0)) if wide is dy else dw, node.shape)
 

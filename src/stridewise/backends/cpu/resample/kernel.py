@@ -8,13 +8,11 @@ A *position* is an element's flat index in its plane, which is what argmax gives
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ....lang.builder import Builder, Int, Value, select
 from ....lang.memory import Pointer
-from ....lang.program import Type
 from ....lang.vectors import at_least, at_most, permute
 from ...shared.access import Fused, Tensor
 from ...shared.arguments import Fixed
@@ -244,8 +242,7 @@ class _Line:
         return best, first.value
 
     def _identity(self, width: int) -> Value:
-        identity = 0 if self.reducer.kind == "sum" else -math.inf
-        return self.k.convert(identity, Type(self.reducer.element, width))
+        return self.reducer.identity(self.k, width)
 
     def _past_end(self) -> Value:
         assert self.indices

@@ -36,6 +36,7 @@ def target_machine(target: isa.Isa, triple: str = isa.TRIPLE) -> Any:
     llvm.initialize_native_asmparser()
     triple += "-elf" if "windows" in triple else ""  # MCJIT loads no COFF objects.
     cpu, features = (llvm.get_host_cpu_name(), _host_features()) if target.host else (target.cpu, "")
+    features = ",".join(filter(None, [features, *(f"+{name}" for name in target.extensions)]))
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small", jit=True
     )

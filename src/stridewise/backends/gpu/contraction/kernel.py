@@ -15,8 +15,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from ....ir.dots import Dot
 from ....lang.builder import Builder, Int, Value, Variable
 from ....lang.groups import barrier, shared_array
+from ....lang.narrow import multiply_add
 from ....lang.program import Type
 from ....lang.vectors import at_most
 from ...shared.access import Fused, Tensor
@@ -54,6 +56,7 @@ class DirectSchedule(NamedTuple):
     lanes: int
     taps: int  # If not 0, this many taps along `row_axis` are unrolled, and share their loads of a.
     is_long: bool = False  # Whether the sums are blocked, to bound their rounding error.
+    dot: Dot | None = None  # If a and b hold words.
 
 
 class DirectArguments(NamedTuple):
@@ -105,7 +108,7 @@ def direct(k: Builder, item: Item, s: DirectSchedule, a: DirectArguments) -> Non
                     value = a.a.at(1).moved(*at).load(k, s.lanes)
                     for row, tap in uses:
                         for total, weight in zip(totals[row], weights[tap]):
-                            total.add_product(value, weight)
+                            multiply_add(total, value, weight, s.dot)
             sums.count(s.taps or 1)
         sums.finish()
 
@@ -158,6 +161,7 @@ class TileSchedule(NamedTuple):
     depth: tuple[int, ...]
     stores_along_rows: bool
     is_long: bool = False
+    dot: Dot | None = None
 
 
 class TileArguments(NamedTuple):
@@ -192,7 +196,7 @@ def tiled(k: Builder, item: Item, s: TileSchedule, a: TileArguments) -> None:
             weights = columns.read(step)
             for line, value in zip(totals, rows.read(step)):
                 for total, weight in zip(line, weights):
-                    total.add_product(value, weight)
+                    multiply_add(total, value, weight, s.dot)
         barrier(k)
         sums.count(DEPTH_STEP)
     sums.finish()
