@@ -54,6 +54,7 @@ from .runtime.program import native_program
 from .runtime.size_classes import PlanCache, SizeClasses, integers_in, with_integers
 from .trace import trees
 from .trace.indexing import axes_of
+from .trace.precision import PRECISIONS, checked_precision, in_precision
 from .trace.tracing import Trace, Traced, current, placeholder
 from .trace.ufuncs import SIMPLE_POWERS, product
 
@@ -62,6 +63,7 @@ __all__ = [  # noqa: RUF022
     "Array", "Traced", "axes_of", "compute_dtype", "host_view", "is_float", "order_of", "place_of",
     # Tracing
     "tracing", "placeholder", "before_reshape", "is_argument_view",
+    "PRECISIONS", "checked_precision", "in_precision",
     # Constants
     "Weights", "weight", "constant", "is_known", "known",
     # Sizes, which may be symbols
@@ -263,14 +265,18 @@ def checked_window(shape: Shape, padding: Sequence[Any], odd_first: bool, **name
 
 
 def compile_pure(
-    fn: Callable[..., Any], weights: Weights, name: object, varying: Sequence[Collection[int]] = ()
+    fn: Callable[..., Any],
+    weights: Weights,
+    name: object,
+    precision: str,
+    varying: Sequence[Collection[int]] = (),
 ) -> Compiled:
     """`stridewise.compile`, for a function that takes symbols as sizes and closes over nothing that changes.
 
     Its plans are stored, so the weights and the repr of `name` must determine it. `varying` has each array's
     axes that are expected to vary.
     """
-    return Compiled(fn, tune=False, reference=False, pure=Pure(varying, weights, name))
+    return Compiled(fn, tune=False, reference=False, precision=precision, pure=Pure(varying, weights, name))
 
 
 def compile_into(fn: Callable[..., Sequence[Any]], arguments: Sequence[Spec], results: Sequence[Spec]) -> Run:

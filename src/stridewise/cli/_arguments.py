@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import stridewise as sw
 from stridewise.cli._terminal import printable
+from stridewise.frontend import PRECISIONS
 
 _MODEL = "an architecture's name in timm, such as efficientnet_b0; 'stridewise info' lists them"
 _WEIGHTS = "a safetensors file, a folder, a Hugging Face repository id, or 'random'"
@@ -34,18 +35,21 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option("--model", dest="name", default="resnet18", help=f"{_MODEL} (default: resnet18)")
     option("--weights", metavar="W", help=f"{_WEIGHTS} (default: timm's ImageNet weights)")
     option("--device", metavar="D", default="cpu", help=_DEVICE)
+    _add_precision(option)
     option("--profile", action="store_true", help="then print the time that each step took")
 
     option = command("profile", "time each step of a model").add_argument
     option("name", metavar="MODEL", help=f"an .onnx file, or {_MODEL}")
     option("--weights", metavar="W", default="random", help=f"{_WEIGHTS} (default: random)")
     option("--device", metavar="D", default="cpu", help=_DEVICE)
+    _add_precision(option)
     _add_shapes(option)
     option("--calls", type=_positive, metavar="N", default=20, help="how many calls to time (default: 20)")
     option("--trace", metavar="FILE", help="also write a Chrome trace to this file")
 
     option = command("bench", "time an ONNX model beside the other runtimes that are installed").add_argument
     option("path", metavar="MODEL", help="an .onnx file")
+    _add_precision(option)
     _add_shapes(option)
     option("--rounds", type=_positive, metavar="N", default=10, help="turns for each library (default: 10)")
 
@@ -57,6 +61,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option = actions.add_parser("warm", help="plan a model and compile it ahead of time").add_argument
     option("name", metavar="MODEL", help=f"an .onnx file, or {_MODEL}")
     option("--weights", metavar="W", default="random", help=f"{_WEIGHTS} (default: random)")
+    _add_precision(option)
     _add_shapes(option, _lengths, "; a length may be a range, FIRST:LAST or FIRST:LAST:STEP")
     option("--isa", dest="target", metavar="NAME", help="avx512, avx2, neon or generic (default: this CPU's)")
 
@@ -84,6 +89,11 @@ def _lengths(text: str) -> range:
     if last < first:
         raise argparse.ArgumentTypeError(f"the range {text!r} ends before it starts")
     return range(first, last + 1, step)
+
+
+def _add_precision(option: Callable[..., object]) -> None:
+    meaning = "bfloat16 lets products round their factors, where that is faster (default: float32)"
+    option("--precision", choices=PRECISIONS, default="float32", help=meaning)
 
 
 def _add_shapes(

@@ -14,8 +14,10 @@ from stridewise.cli._terminal import printable, report
 _CLASSES_SHOWN = 5
 
 
-def run(images: Sequence[str], name: str, weights: str | None, device: str, profile: bool) -> int:
-    model = models.load(name, weights, device=device)
+def run(
+    images: Sequence[str], name: str, weights: str | None, device: str, precision: str, profile: bool
+) -> int:
+    model = models.load(name, weights, device=device, precision=precision)
     status = 0
 
     def fail(problem: str) -> None:

@@ -19,12 +19,12 @@ Call = Callable[[], Sequence[np.ndarray]]
 _WARM_UP_SECONDS = 0.05
 
 
-def _stridewise(path: str, inputs: Inputs, threads: int) -> Call:
+def _stridewise(path: str, inputs: Inputs, threads: int, precision: str) -> Call:
     sw.set_num_threads(threads)
-    return functools.partial(onnx.load(path).run, None, inputs)
+    return functools.partial(onnx.load(path, precision=precision).run, None, inputs)
 
 
-def _onnxruntime(path: str, inputs: Inputs, threads: int) -> Call:
+def _onnxruntime(path: str, inputs: Inputs, threads: int, precision: str) -> Call:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is on by default, and read as the library starts.
     onnxruntime = import_module("onnxruntime")
     options = onnxruntime.SessionOptions()
@@ -33,12 +33,12 @@ def _onnxruntime(path: str, inputs: Inputs, threads: int) -> Call:
     return functools.partial(session.run, None, inputs)
 
 
-def _openvino(path: str, inputs: Inputs, threads: int) -> Call:
+def _openvino(path: str, inputs: Inputs, threads: int, precision: str) -> Call:
     core = import_module("openvino").Core()
     model = core.read_model(path)
     model.reshape({name: list(x.shape) for name, x in inputs.items()})  # It plans best for fixed shapes.
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # Its default is bfloat16 where the processor has that.
+        "INFERENCE_PRECISION_HINT": {"float32": "f32", "bfloat16": "bf16"}[precision],
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
     }
@@ -51,12 +51,12 @@ LOADERS = {"stridewise": _stridewise, "onnxruntime": _onnxruntime, "openvino": _
 _call: Call  # This process's contender.
 
 
-def start(name: str, path: str, inputs: Inputs, threads: int) -> list[np.ndarray]:
+def start(name: str, path: str, inputs: Inputs, threads: int, precision: str) -> list[np.ndarray]:
     """Makes this process that contender, and returns its outputs."""
     global _call
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the command to answer.
     try:
-        _call = LOADERS[name](path, inputs, threads)
+        _call = LOADERS[name](path, inputs, threads, precision)
         return list(map(np.array, _call()))
     except Exception as error:  # A peer's own classes would import it into the command's process.
         raise ValueError(" ".join(str(error).split()) or type(error).__name__) from None

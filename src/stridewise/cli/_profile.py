@@ -13,12 +13,19 @@ from stridewise.frontend import find_device
 
 
 def run(
-    name: str, weights: str, device: str, shapes: Sequence[NamedShape], calls: int, trace: str | None
+    name: str,
+    weights: str,
+    device: str,
+    precision: str,
+    shapes: Sequence[NamedShape],
+    calls: int,
+    trace: str | None,
 ) -> int:
     place = find_device(device) or count(sw.get_num_threads(), "thread")
-    call, inputs = (
-        _session(name, device, shapes) if is_onnx(name) else _classifier(name, weights, device, shapes)
-    )
+    if is_onnx(name):
+        call, inputs = _session(onnx.load(name, device, precision=precision), shapes)
+    else:
+        call, inputs = _classifier(models.load(name, weights, device=device, precision=precision), shapes)
     with sw.profile() as timings:
         for _ in range(calls):
             call()
@@ -34,15 +41,13 @@ def run(
 _Work = tuple[Callable[[], object], dict[str, np.ndarray]]  # A call, and the inputs that it passes.
 
 
-def _classifier(name: str, weights: str, device: str, shapes: Sequence[NamedShape]) -> _Work:
-    model = models.load(name, weights, device=device)
+def _classifier(model: models.Model, shapes: Sequence[NamedShape]) -> _Work:
     shape = shapes[-1][1] if shapes else (1, *model.input_shape)
     images = np.random.default_rng(0).standard_normal(shape, np.float32)
-    placed = sw.to_device(images, device)
+    placed = sw.to_device(images, model.device)
     return lambda: model(placed), {"input": images}
 
 
-def _session(path: str, device: str, shapes: Sequence[NamedShape]) -> _Work:
-    session = onnx.load(path, device)
+def _session(session: onnx.Session, shapes: Sequence[NamedShape]) -> _Work:
     inputs = random_inputs(session, shapes)
     return lambda: session.run(None, inputs), inputs

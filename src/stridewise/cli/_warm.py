@@ -20,10 +20,10 @@ from stridewise.frontend import cache_state, compile_for
 _MOST_SHAPES = 100_000
 
 
-def warm(name: str, weights: str, shapes: Sequence[NamedRanges], target: str | None) -> str:
+def warm(name: str, weights: str, precision: str, shapes: Sequence[NamedRanges], target: str | None) -> str:
     target, calls = compile_for(target), [call for ranges in _turns(shapes) for call in _combinations(ranges)]
-    plans, state = _plans_made(name, weights, calls), cache_state()
-    if plans and (lost := _plans_made(name, weights, calls)):
+    plans, state = _plans_made(name, weights, precision, calls), cache_state()
+    if plans and (lost := _plans_made(name, weights, precision, calls)):
         raise OSError(
             f"the kernels are stored, but the cache had no room for {count(lost, 'plan')}, which each "
             "process will make again: warm fewer or smaller shapes"
@@ -32,15 +32,15 @@ def warm(name: str, weights: str, shapes: Sequence[NamedRanges], target: str | N
     return f"Compiled {made} for {target} into {printable(state.folder)}, and found {state.loaded} kernels"
 
 
-def _plans_made(name: str, weights: str, calls: Sequence[list[NamedShape]]) -> int:
+def _plans_made(name: str, weights: str, precision: str, calls: Sequence[list[NamedShape]]) -> int:
     """By the model, newly loaded. `explain` plans a call and does not run it. Its text is not wanted."""
     with warnings.catch_warnings(), contextlib.redirect_stdout(None), sw.profile() as profile:
         warnings.filterwarnings("error", "Stridewise cannot cache")  # Filling the cache is the whole job.
         try:
             if is_onnx(name):
-                _plan_session(onnx.load(name), calls)
+                _plan_session(onnx.load(name, precision=precision), calls)
             else:
-                _plan_classifier(models.load(name, weights), calls)
+                _plan_classifier(models.load(name, weights, precision=precision), calls)
         except RuntimeWarning as complaint:
             raise OSError(str(complaint)) from None
     return profile.plans

@@ -25,11 +25,12 @@ from ..interop.kind import ArrayKind, wrap_result
 from ..interop.tracked import Tensors, outside_dynamo
 from ..ir.budget import check_budget, is_budget_tight
 from ..ir.devices import Device, device_of
-from ..ir.node import Host, Spec
+from ..ir.node import Argument, Host, Spec, apply
 from ..runtime.program import Program, ReferenceProgram, native_program, result_spec
 from ..runtime.size_classes import PlanCache, SizeClasses, Store
 from ..trace import tracing, trees
 from ..trace.capture import Captures
+from ..trace.precision import checked_precision, in_precision, with_precision
 from ..trace.tracing import Trace, Traced
 from .gradients import Gradient
 from .retracing import History, TracedCall, users_stacklevel
@@ -130,12 +131,12 @@ class Pure(NamedTuple):
     weights: Weights | None = None  # If it has some, its plans are stored,
     name: object = None  # under these weights and this name's repr.
 
-    def store(self) -> Store | None:
+    def store(self, precision: str) -> Store | None:
         if self.weights is None:
             return None
         with forks.postponed:
             from ..runtime.plan_store import PlanStore
-        return PlanStore(self.name, self.weights, "float32", lambda entry: entry.program.load())
+        return PlanStore(self.name, self.weights, precision, lambda entry: entry.program.load())
 
 
 class Explanation(str):
@@ -165,14 +166,25 @@ class _Method(NamedTuple):
 class Compiled(Wrapper):
     """A function that runs as fused native steps. See `compile`."""
 
-    def __init__(self, fn: Callable[..., Any], tune: bool, reference: bool, pure: Pure | None = None) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        tune: bool,
+        reference: bool,
+        precision: str = "float32",
+        pure: Pure | None = None,
+    ) -> None:
         if not callable(fn):
             raise TypeError(f"compile takes a function, not {type(fn).__name__}")
         super().__init__(fn)
         self._tune, self._reference, self._pure = tune, reference, pure
+        self._precision = checked_precision(precision)
         self._history = History(getattr(fn, "__name__", "the function"), pure is not None)
         self._bound: dict[int, Compiled] = {}
-        self._entries, self._classes = PlanCache[_Entry](), SizeClasses[_Entry](pure and pure.store())
+        self._entries, self._classes = (
+            PlanCache[_Entry](),
+            SizeClasses[_Entry](pure and pure.store(precision)),
+        )
         self._seen: defaultdict[str, set[Any]] | None = None if pure else defaultdict(set)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -184,13 +196,13 @@ class Compiled(Wrapper):
             reference, fn = weakref.ref(instance), self._fn
             method = functools.wraps(fn)(lambda *args, **kwargs: fn(reference(), *args, **kwargs))
             method.__signature__ = inspect.signature(types.MethodType(fn, instance))  # type: ignore[attr-defined]
-            bound = self._bound[id(instance)] = Compiled(method, self._tune, self._reference)
+            bound = self._bound[id(instance)] = Compiled(method, self._tune, self._reference, self._precision)
             weakref.finalize(instance, self._bound.pop, id(instance), None)
         return _Method(instance, bound)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         self._history.check()
-        return self._reduced("compiled", self._tune, self._reference)
+        return self._reduced("compiled", self._tune, self._reference, self._precision)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return outside_dynamo(self._call)(args, kwargs)
@@ -204,7 +216,7 @@ class Compiled(Wrapper):
             args, kwargs = _own_arrays((args, kwargs))
             trace = tracing.current.get()
             with trace.keeping_symbols() if trace and self._pure else contextlib.nullcontext():
-                return _own_arrays(self._fn(*args, **kwargs))
+                return _own_arrays(in_precision(self._precision, self._fn, *args, **kwargs))
         program, structure, leaves = self._entry(call)
         self._history.captures.check()
         if isinstance(program, Stages):
@@ -282,6 +294,8 @@ class Compiled(Wrapper):
         fixed = call.structure, *(key for key in call.keys if isinstance(key, _Static))
         trace, outputs, (structure, leaves) = self._history.trace(self._tracer(call, arguments), fixed)
         self._notice_retracing(call, trace.has_shown_shape)
+        sources = [apply(Argument(position, spec)) for position, spec in enumerate(arguments)]
+        outputs = with_precision(outputs, sources, self._precision)
         if wanted := call.tensors.wanted:
             stages = Stages.of(outputs, arguments, wanted, Planner(self._tune, self._reference, trace.device))
             return _Entry(stages, structure, leaves)
@@ -342,10 +356,20 @@ def _own_arrays(tree: Any) -> Any:
 
 
 @overload
-def compile(fn: Callable[..., Any], *, tune: bool = False, reference: bool = False) -> Compiled: ...
+def compile(
+    fn: Callable[..., Any], *, tune: bool = False, reference: bool = False, precision: str = "float32"
+) -> Compiled: ...
 @overload
-def compile(*, tune: bool = False, reference: bool = False) -> Callable[[Callable[..., Any]], Compiled]: ...
-def compile(fn: Callable[..., Any] | None = None, *, tune: bool = False, reference: bool = False) -> Any:
+def compile(
+    *, tune: bool = False, reference: bool = False, precision: str = "float32"
+) -> Callable[[Callable[..., Any]], Compiled]: ...
+def compile(
+    fn: Callable[..., Any] | None = None,
+    *,
+    tune: bool = False,
+    reference: bool = False,
+    precision: str = "float32",
+) -> Any:
     """Traces `fn`, fuses its operations and runs them in one native call. It also works as a decorator.
 
     Arguments and results may be nested dicts, lists and tuples. Arrays and floats are read afresh on every
@@ -356,9 +380,8 @@ def compile(fn: Callable[..., Any] | None = None, *, tune: bool = False, referen
 
     With `tune=True` each convolution that names no algorithm takes the fastest.
     With `reference=True` the same graph runs through the plain NumPy formulas.
+    With `precision="bfloat16"`, convolutions and matrix products round their float32 factors to bfloat16
+    wherever the device multiplies those faster. Their sums, and all other work, stay in float32.
     """
-    return (
-        functools.partial(Compiled, tune=tune, reference=reference)
-        if fn is None
-        else Compiled(fn, tune, reference)
-    )
+    wrap = functools.partial(Compiled, tune=tune, reference=reference, precision=checked_precision(precision))
+    return wrap if fn is None else wrap(fn)

@@ -50,23 +50,20 @@ def bfloat16_bits(x: Value) -> Value:
 
 def quantize(steps: Value, zero: Value, storage: str) -> Value:
     """The integer that is nearest to so many steps from the zero point. NaN gives the lowest."""
-    return _shifted(steps, zero, storage).bitcast("int32").cast(storage)
+    shifted = _shifted(steps, zero, storage)
+    return (shifted if zero.literal == 0 else shifted + zero).bitcast("int32").cast(storage)
 
 
 def dequantize(q: Value, zero: Value) -> Value:
-    return _less_zero(q.cast("int32").cast("float32"), zero)
+    steps = q.cast("int32").cast("float32")
+    return steps if zero.literal == 0 else steps - zero
 
 
 def fake_quantize(steps: Value, zero: Value, storage: str) -> Value:
     """`dequantize` of `quantize`, with no trip through the integers."""
-    return _less_zero(_shifted(steps, zero, storage) - _SHIFTER, zero)
+    return _shifted(steps, zero, storage) - _SHIFTER
 
 
 def _shifted(steps: Value, zero: Value, storage: str) -> Value:
-    rounded, limits = steps + _SHIFTER, np.iinfo(storage)
-    moved, lowest = rounded if zero.literal == 0 else rounded + zero, _SHIFTER + limits.min
-    return at_most(select(moved > lowest, moved, lowest), _SHIFTER + limits.max)
-
-
-def _less_zero(x: Value, zero: Value) -> Value:
-    return x if zero.literal == 0 else x - zero
+    lowest, highest = np.iinfo(storage).min - zero, np.iinfo(storage).max - zero
+    return at_most(select(steps > lowest, steps, lowest), highest) + _SHIFTER

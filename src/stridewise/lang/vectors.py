@@ -50,13 +50,8 @@ def front(vector: Value, lanes: int) -> Value:
     """The first lanes, in the same register. The fence stops LLVM from broadcasting a scalar anew."""
     if lanes == vector.type.lanes:
         return vector
-    return opaque(vector).shuffle(range(lanes))
-
-
-def opaque(x: Value) -> Value:
-    """The same value, which the compiler does not look behind."""
-    floats = x.bitcast(f"float{x.type.bits}")
-    return x.k.compute(floats.type, "opaque", floats).bitcast(x.type.element)
+    floats = vector.bitcast(f"float{vector.type.bits}")  # The fence is only for those.
+    return vector.k.compute(floats.type, "opaque", floats).bitcast(vector.type.element).shuffle(range(lanes))
 
 
 def first_lanes(count: Value, lanes: int) -> Value:

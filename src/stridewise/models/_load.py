@@ -7,7 +7,7 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 
-from stridewise.frontend import find_device
+from stridewise.frontend import checked_precision, find_device
 from stridewise.models import _catalog, _config, _files, _hub, _weights
 from stridewise.models._catalog import Architecture
 from stridewise.models._config import Config
@@ -24,22 +24,28 @@ def load(
     weights: str | os.PathLike[str] | None = None,
     num_classes: int | None = None,
     device: str = "cpu",
+    *,
+    precision: str = "float32",
 ) -> Model:
     """Load the architecture that timm calls `name`.
 
     `weights` is a safetensors file with timm's keys, a folder with a model.safetensors, a Hugging Face
     repository id, "random", or `None` for timm's published ImageNet weights. `num_classes` is read from
     the weights when left out; a different number gives a fresh head. `device` is one of `sw.devices()`: the
-    model runs there, and its `preprocess`, `params` and `state` give arrays that are there.
+    model runs there, and its `preprocess`, `params` and `state` give arrays that are there. `precision`
+    is as for `stridewise.compile`.
     """
     architecture = _catalog.find(name)
+    checked_precision(precision)
     find_device(device)  # Before any download.
     if num_classes is not None and operator.index(num_classes) < 1:
         raise ValueError(f"num_classes must be at least 1, not {num_classes}")
 
     if weights == "random":
         slots = architecture.slots(num_classes or IMAGENET_CLASSES)
-        return Model(architecture, slots, _weights.fresh(slots), architecture.preprocessing, device=device)
+        return Model(
+            architecture, slots, _weights.fresh(slots), architecture.preprocessing, None, device, precision
+        )
 
     source = architecture.repo if weights is None else weights
     path, config = _locate(architecture, source)
@@ -57,7 +63,7 @@ def load(
     if stored_classes is not None:
         _check_classes(source, config, stored_classes)
     architecture = replace(architecture, drop_rates=config.drop_rates)
-    return Model(architecture, slots, arrays | head, config.preprocessing, labels, device)
+    return Model(architecture, slots, arrays | head, config.preprocessing, labels, device, precision)
 
 
 def _check_classes(source: str | os.PathLike[str], config: Config, stored: int) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 import stridewise as sw
 from stridewise import DeviceError, DTypeError, ShapeError, _pickles
-from stridewise.frontend import Array, Weights, compile_pure, place_of, shape_of, weight
+from stridewise.frontend import Array, Weights, compile_pure, in_precision, place_of, shape_of, weight
 from stridewise.models._catalog import Architecture, find
 from stridewise.models._errors import WeightsError
 from stridewise.models._images import ImageSource
@@ -34,6 +34,7 @@ class Model:
         preprocessing: Preprocessing,
         labels: tuple[str, ...] | None = None,
         device: str = "cpu",
+        precision: str = "float32",
     ) -> None:
         num_classes = slots[architecture.head_keys[0]].shape[0]
         weights = Weights([arrays[key] for key in slots])
@@ -44,6 +45,7 @@ class Model:
 
         self.name = architecture.name
         self.device = device
+        self.precision = precision
         self.num_classes = num_classes
         self.input_shape = (3, *preprocessing.size)
         self._architecture = architecture
@@ -51,7 +53,7 @@ class Model:
         self._arrays = arrays
         self._preprocessing = preprocessing
         self._labels = labels
-        self._compiled = compile_pure(forward, weights, architecture.name)
+        self._compiled = compile_pure(forward, weights, architecture.name, precision)
 
     def __repr__(self) -> str:
         place = f", on {self.device}" * (self.device != "cpu")
@@ -67,6 +69,7 @@ class Model:
             settings,
             self._labels,
             self.device,
+            self.precision,
         )
         edited = {name: vars(self)[name] for name in ("params", "state") if name in vars(self)}
         return *_pickles.reduced("model", *data), edited if self.device == "cpu" else sw.to_numpy(edited)
@@ -122,9 +125,14 @@ class Model:
         arrays = {**params, **state}
         if problems := misfits(self._slots, arrays):
             raise WeightsError(f"params and state do not fit {self.name}: {'; '.join(problems)}")
-        net = Layers(lambda key, _: arrays[key], train if callable(train) else lambda _: bool(train))
-        logits = self._architecture.logits(net, images, self.num_classes)
-        return logits, {key: net.updates.get(key, old) for key, old in state.items()}
+
+        def forward(arrays: dict[str, Array], images: Array) -> tuple[Array, dict[str, Array]]:
+            net = Layers(lambda key, _: arrays[key], train if callable(train) else lambda _: bool(train))
+            logits = self._architecture.logits(net, images, self.num_classes)
+            return logits, {key: net.updates.get(key, old) for key, old in state.items()}
+
+        results: tuple[Array, dict[str, Array]] = in_precision(self.precision, forward, arrays, images)
+        return results
 
     @cached_property
     def params(self) -> dict[str, Array]:
@@ -151,10 +159,18 @@ class Model:
         return tuple(f"class {index}" for index in range(self.num_classes))
 
 
-def restored(name: str, drop_rates: Any, arrays: Any, preprocessing: Any, labels: Any, device: str) -> Model:
+def restored(
+    name: str,
+    drop_rates: Any,
+    arrays: Any,
+    preprocessing: Any,
+    labels: Any,
+    device: str,
+    precision: str = "float32",
+) -> Model:
     architecture = replace(find(name), drop_rates=drop_rates)
     slots = architecture.slots(len(arrays[architecture.head_keys[0]]))
-    return Model(architecture, slots, arrays, Preprocessing(**preprocessing), labels, device)
+    return Model(architecture, slots, arrays, Preprocessing(**preprocessing), labels, device, precision)
 
 
 def _check(images: Array) -> None:

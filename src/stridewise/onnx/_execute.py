@@ -34,6 +34,7 @@ class Scope(NamedTuple):
     path: tuple[object, ...]  # It names the graph's plans on disk.
     weights: Weights
     device: str
+    precision: str
 
 
 class Run(NamedTuple):
@@ -116,7 +117,7 @@ class _Compiled:
             ports = {port.name: port for port in scope.graphs[-1].inputs}
             varying = [open_axes(ports.get(name), len(x.shape)) for name, x in zip(part.arrays, arrays)]
             traced, name = functools.partial(_trace, part, scope.graphs, scope.weights), (scope.path, part)
-            self._function = frontend.compile_pure(traced, scope.weights, name, varying)
+            self._function = frontend.compile_pure(traced, scope.weights, name, scope.precision, varying)
         return arrays + [_as_sizes(_tensor(values, name), name) for name in part.sizes]
 
 

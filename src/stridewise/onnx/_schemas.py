@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from inspect import Parameter
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from onnx import defs
 
@@ -31,13 +31,13 @@ def schema_of(operator: str, opset: int) -> defs.OpSchema | None:
     if not (outputs := OPERATORS[operator].contrib_outputs):
         return None
     parameters = OPERATORS[operator].parameters
-    inputs = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-    results = [_port(f"Y{n}", "T", is_optional=n > 0) for n in range(outputs)]
+    inputs = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
+    results = [_port(f"Y{n}", "T", _OPTION.Optional if n else _OPTION.Single) for n in range(outputs)]
     return defs.OpSchema(
         operator,
         "",
         1,
-        inputs=[_port(p.name, _variable(p), p.default is not p.empty) for p in inputs],
+        inputs=[_port(p.name, _variable(p), _option(p)) for p in inputs],
         outputs=results,
         type_constraints=[
             ("T", _FLOATS, ""),
@@ -47,9 +47,16 @@ def schema_of(operator: str, opset: int) -> defs.OpSchema | None:
     )
 
 
-def _port(name: str, variable: str, is_optional: bool) -> defs.OpSchema.FormalParameter:
-    option = _OPTION.Optional if is_optional else _OPTION.Single
-    return defs.OpSchema.FormalParameter(name, variable, param_option=option)
+def _port(name: str, variable: str, option: Any) -> defs.OpSchema.FormalParameter:
+    return defs.OpSchema.FormalParameter(
+        name, variable, param_option=option, is_homogeneous=option != _OPTION.Variadic
+    )
+
+
+def _option(parameter: Parameter) -> Any:
+    if parameter.kind is parameter.VAR_POSITIONAL:
+        return _OPTION.Variadic
+    return _OPTION.Single if parameter.default is parameter.empty else _OPTION.Optional
 
 
 def _variable(parameter: Parameter) -> str:
@@ -58,7 +65,7 @@ def _variable(parameter: Parameter) -> str:
 
 
 def _types(parameter: Parameter) -> list[str]:
-    return _FLOATS + _INTEGERS if parameter.annotation == AnyType else _INTEGERS
+    return [*_FLOATS, *_INTEGERS, "tensor(bool)"] if parameter.annotation == AnyType else _INTEGERS
 
 
 def _attribute(parameter: Parameter) -> defs.OpSchema.Attribute:

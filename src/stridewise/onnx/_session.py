@@ -21,13 +21,17 @@ from stridewise.onnx._open import open_model, weights_of
 
 
 def load(
-    model: str | os.PathLike[str] | bytes, device: str = "cpu", *, size_limit: int | None = None
+    model: str | os.PathLike[str] | bytes,
+    device: str = "cpu",
+    *,
+    size_limit: int | None = None,
+    precision: str = "float32",
 ) -> Session:
     """Reads an ONNX model from a path or from its bytes.
 
     It runs on `device`: "cpu", "opencl", "cuda" or "hip".
     Its weights and all that a call makes may take `size_limit` bytes together. By default that is 4 GiB more
-    than three times its files.
+    than three times its files. `precision` is as for `stridewise.compile`.
     """
     if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview):
         raise TypeError(
@@ -36,24 +40,28 @@ def load(
         )
     if size_limit is not None and (type(size_limit) is not int or size_limit < 1):
         raise ValueError(f"size_limit must be a positive number of bytes, not {size_limit!r}")
+    frontend.checked_precision(precision)
     frontend.find_device(device)  # Raises if it is missing, before the file is read.
     source = Path(model) if isinstance(model, str | os.PathLike) else bytes(model)
     parsed, weights = open_model(source, size_limit)
-    return Session(parsed, device, weights)
+    return Session(parsed, device, weights, precision)
 
 
 class Session:
     """A model that is ready to run. `load` makes one. Threads may share it, and it pickles."""
 
-    def __init__(self, model: Model, device: str, weights: Weights | None = None) -> None:
+    def __init__(
+        self, model: Model, device: str, weights: Weights | None = None, precision: str = "float32"
+    ) -> None:
         self._model, self._device, self._weights = model, device, weights or weights_of(model)
+        self._precision = precision
         self._outputs = {port.name: port for port in model.outputs}
         self._output_names = tuple(port.name for port in model.outputs)
         self._executors = PlanCache[tuple[Executor, list[bool]]]()
         self._kept = [self._weights.nbytes]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _pickles.reduced("session", as_plain_data(self._model), self._device)
+        return _pickles.reduced("session", as_plain_data(self._model), self._device, self._precision)
 
     def __repr__(self) -> str:
         inputs = ", ".join(port.name for port in self.get_inputs())
@@ -112,12 +120,12 @@ class Session:
             with frontend.forks_postponed:
                 from stridewise.onnx._partition import partition
             frontend.remember(stored, program := partition(graph, outputs))
-        executor = Executor(program, Scope((graph,), (), self._weights, self._device))
+        executor = Executor(program, Scope((graph,), (), self._weights, self._device, self._precision))
         return self._executors.keep(key, (executor, _are_new(program)))
 
 
-def restored(model: Any, device: str) -> Session:
-    return Session(from_plain_data(model), device)
+def restored(model: Any, device: str, precision: str = "float32") -> Session:
+    return Session(from_plain_data(model), device, precision=precision)
 
 
 def _copy(port: Port) -> Port:

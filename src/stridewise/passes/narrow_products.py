@@ -107,9 +107,10 @@ def _byte_sums(product: Conv | Matmul, dot: Dot, x: Node, zero: Node, weights: N
     else:
         totals = apply(Reduce("sum", tuple(range(1, w.ndim))), weights)
         totals = reshape(totals, (w.shape[0], *totals.shape[2:]))
-        widths = (0, 0), (0, 0), *((window.before, window.after) for window in product.windows)
-        if pads(widths) and not is_all_zero(zero):
-            x = apply(Pad(widths, "constant"), x, cast(zero, x.dtype))
+        borders = [(window.before, window.after) for window in product.windows]
+        if pads(borders) and not is_all_zero(zero):
+            channels = 0, -x.shape[1] % dot.group * (product.groups == 1)  # This spares `_words` a step.
+            x = apply(Pad(((0, 0), channels, *borders), "constant"), x, cast(zero, x.dtype))
             product = replace(product, windows=tuple(window.without_padding() for window in product.windows))
     return _in_words(product, dot, x, w), elementwise("multiply", totals, zero)
 
@@ -118,10 +119,10 @@ def _byte_sums(product: Conv | Matmul, dot: Dot, x: Node, zero: Node, weights: N
 
 
 def _gains_by_bfloat16(node: Node, product: Contraction, backend: Backend) -> bool:
-    is_allowed = product.precision == "bfloat16" and getattr(product, "algorithm", "auto") == "auto"
-    if not (is_allowed and node.dtype == FLOAT32 and all(x.size for x in node.inputs)):
+    if product.precision != "bfloat16" and not all(map(_before_widening, node.inputs)):
         return False
-    if not backend.gains_by(node, BFLOAT16):
+    is_free = getattr(product, "algorithm", "auto") == "auto" and all(x.size for x in node.inputs)
+    if not (is_free and node.dtype == FLOAT32 and backend.gains_by(node, BFLOAT16)):
         return False
     if isinstance(product, ConvGradWeight) and node.inputs[0].shape[0] % 2:
         return False

@@ -23,8 +23,6 @@ from .geometry import Windows, describe, inside, padded, taps
 
 C = TypeVar("C", bound="Convolution")
 
-PRECISIONS = ("float32", "bfloat16")
-
 
 class Contraction(Primitive):
     """With a `precision` of "bfloat16", a device that gains by it may round float32 factors to that type.

@@ -46,7 +46,7 @@ class Weights:
         self._nodes = {id(array): apply(Constant(array)) for array in arrays}
         self._arrays, self._fingerprint = arrays, fingerprint
         self.nbytes = sum(array.nbytes for array in arrays)
-        self.is_narrow = any(array.itemsize < 4 and array.dtype != bool for array in arrays)
+        self.dtypes = {array.dtype for array in arrays}
 
     def node(self, array: Host) -> Node:
         return self._nodes[id(array)]
@@ -112,7 +112,7 @@ class PlanStore:
         return [*self._weights.nodes, *(leaf for leaf in leaves(kind) if isinstance(leaf, Device))]
 
     def _key(self, kind: Hashable) -> str:
-        is_narrow = self._precision != "float32" or self._weights.is_narrow
+        is_narrow = self._precision != "float32" or any(dtype.itemsize < 4 for dtype in self._weights.dtypes)
         targets = mapped(kind, lambda x: x.backend.target(is_narrow) if isinstance(x, Device) else x)
         function = self._name, self._weights.fingerprint, self._precision
         return cache.plan_key("plan", *function, backend_of(None).target(is_narrow), targets)

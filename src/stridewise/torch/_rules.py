@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from stridewise.frontend import Traced, compute_dtype, is_float
+from stridewise.frontend import Traced, compute_dtype, in_precision, is_float
 from stridewise.torch import _examples as examples
 from stridewise.torch._examples import DeclinedError
 
@@ -135,7 +135,8 @@ def translate(node: Node, value_of: Callable[[Node], Any]) -> tuple[Any, dict[No
     if "inplace" in named and examples.operation_name(node).endswith("_"):  # There `elu_` has a scale.
         raise DeclinedError("Stridewise lacks this form of it (too many positional arguments)")
     args, kwargs = map_aggregate(map_arg((node.args, node.kwargs), value_of), promoted)
-    result = rule.function(*args, **kwargs)
+    precision = "bfloat16" if dtypes[0].name == "bfloat16" else "float32"  # As under `autocast`.
+    result = in_precision(precision, rule.function, *args, **kwargs)
     result, updates = result if isinstance(result, Updating) else (result, {})
     if isinstance(result, Sequence):
         result = tuple(x.astype(dtype) for x, dtype in zip(result, dtypes))

@@ -86,11 +86,11 @@ def gains_by(node: Node, dot: Dot) -> bool:
         if any(window.stride > 1 for window in conv.windows):
             return True
         node = apply(conv.sibling(Conv), node, w)  # It has the same costs.
-    costs = _costs(node, conv)
+    costs = _costs(node, conv.sibling(Conv))
     return costs["direct"] / dot.group <= min(costs.values())
 
 
-def _costs(node: Node, conv: Convolution) -> dict[str, float]:
+def _costs(node: Node, conv: Conv) -> dict[str, float]:
     """In vector multiply-adds. "auto" takes the cheapest."""
     w, lanes = node.inputs[1], lanes_for(node.dtype)
     costs = {"direct": conv.flops(node) / (2 * lanes)}

@@ -7,19 +7,22 @@ in a kernel with tiles the one before it runs over the tile's rows.
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ...ir.layout import ceil_div
 from ...ir.plan import Formula, Term
 from ...lang import narrow
 from ...lang.builder import Builder, Int, Value, select
 from ...lang.memory import compute_element, local_array
 from ...lang.program import Type
 from ...lang.scalars import BODIES, cast
-from ...lang.vectors import at_most, join
+from ...lang.vectors import at_most, join, split
 
 _EXACT = ("copy", "where", "maximum", "minimum", "negative", "absolute")
+_MOST_CHAINS = 8  # More only spill.
 
 
 def is_fixed(number: Int, value: int) -> bool:
@@ -76,6 +79,16 @@ class Tensor(NamedTuple):
 
 def _clamp(index: int, count: Int | None) -> Int:
     return index if count is None or index == 0 else at_most(count - 1, index)
+
+
+def _are_one(values: Sequence[Value]) -> bool:
+    return all(value is values[0] for value in values)
+
+
+def _rows_together(formula: Formula, rows: int, vectors: int) -> int:
+    """A long formula is a chain of more cycles than a core looks ahead, so several must start together."""
+    chains = min(sum(bool(term.arguments) for term in formula.terms) // 2, _MOST_CHAINS)
+    return ceil_div(rows, ceil_div(rows, max(1, chains // vectors)))
 
 
 def _undoes(source: Term, zero: int) -> bool:
@@ -171,6 +184,18 @@ class Fused(NamedTuple):
             tensor.store(value.splat(lanes), count)
         return [value.splat(lanes) for value in values[len(self.results) :]]
 
+    def _store_interleaved(self, k: Builder, places: Sequence[tuple[Fused, Int, Value]]) -> list[list[Value]]:
+        """`store` for each place, count and vector. As one long vector, their latencies overlap."""
+        main = join([vector for *_, vector in places])
+        lanes = main.type.lanes // len(places)
+        loaded = ([tensor.load(lanes, count) for tensor in y.operands] for y, count, _ in places)
+        operands = [xs[0] if _are_one(xs) else join([x.splat(lanes) for x in xs]) for xs in zip(*loaded)]
+        outcomes = [split(x.splat(main.type.lanes), len(places)) for x in self.evaluate(k, operands, main)]
+        for (y, count, _), *values in zip(places, *outcomes):
+            for tensor, value in zip(y.results, values):
+                tensor.store(value, count)
+        return [list(values[len(self.results) :]) for values in zip(*outcomes)]
+
     def store_tile(
         self,
         k: Builder,
@@ -194,10 +219,13 @@ class Fused(NamedTuple):
             for at, count in counts.items()
         }
 
-        def finish(row: Fused, vectors: Sequence[Value]) -> None:
-            for (start, count), vector in zip(counts.items(), vectors):
-                for total, value in zip(totals[start], row.moved(0, start).store(k, lanes, count, vector)):
-                    total.value += value
+        def finish(*lines: tuple[Fused, Sequence[Value], Value | None]) -> None:
+            """Each is a row, its vectors, and whether it counts, if it may be one that is repeated."""
+            places = [(row.moved(0, at), counts[at], x) for row, xs, _ in lines for at, x in zip(counts, xs)]
+            terms = iter(self._store_interleaved(k, places))
+            for (*_, is_new), start in itertools.product(lines, counts):
+                for total, value in zip(totals[start], next(terms)):
+                    total.value += value if is_new is None else select(is_new, value, 0.0)
 
         if len(tile) > 1 and not self.formula.is_light:
             # A loop over a copy of the tile has registers left for its constants, and compiles far sooner.
@@ -206,13 +234,20 @@ class Fused(NamedTuple):
             for number, vectors in enumerate(tile):
                 for start, vector in zip(counts, vectors):
                     copy.moved(number, start).store(vector)
-            with k.loop(rows) as index:
-                finish(self.moved(index), [copy.moved(index, start).load(lanes) for start in counts])
+
+            def line(first: Value, number: int) -> tuple[Fused, list[Value], Value | None]:
+                index = at_most(first + number, rows - 1) if number else first
+                vectors = [copy.moved(index, start).load(lanes) for start in counts]
+                return self.moved(index), vectors, first + number < rows if number else None
+
+            together = _rows_together(self.formula, len(tile), len(counts))
+            with k.loop(0, rows, together) as first:
+                finish(*(line(first, number) for number in range(together)))
         else:
             row = self
             for number, vectors in enumerate(tile):
                 with k.when(number < rows if number else True):
-                    finish(row, vectors)
+                    finish((row, vectors, None))
                 row = row.moved(1)
         for start, count in counts.items():
             for tensor, total in zip(self.sums, totals[start]):

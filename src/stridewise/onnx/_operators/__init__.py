@@ -12,6 +12,7 @@ from stridewise.onnx._operators import (  # noqa: F401
     ngrams,
     normalization,
     quantized,
+    quantized_contrib,
     random,
     recurrent,
     reductions,

@@ -72,7 +72,7 @@ def quantize_dynamically(x: Array) -> tuple[Array, Array, Array]:
     return quantize(x, scale, zero_point), scale, zero_point
 
 
-def _per_line(values: Array, matrices: Array, axis: int) -> Array:
+def per_line(values: Array, matrices: Array, axis: int) -> Array:
     """Scales or zero points for each row (axis -2) or column (axis -1), which may differ between matrices."""
     if values is None or values.ndim < 2 or values.size == 1:
         return _spread(values, matrices, axis)
@@ -91,7 +91,7 @@ def _as_matrices(a: Array, b: Array) -> tuple[Array, Array, tuple[int, ...]]:
 
 
 def matrix_sums(a: Array, b: Array, a_zero: Array, b_zero: Array, bias: Array = None) -> Array:
-    others = _per_line(a_zero, a, -2), _per_line(b_zero, b, -1), _spread(None, b, 0) if bias is None else bias
+    others = per_line(a_zero, a, -2), per_line(b_zero, b, -1), _spread(None, b, 0) if bias is None else bias
     return frontend.integer_matmul(a, b, others)
 
 
@@ -119,7 +119,7 @@ def quantized_matmul(
     y_zero: Array,
 ) -> Array:
     a, b, gained = _as_matrices(a, b)
-    scales = _per_line(a_scale, a, -2), _per_line(b_scale, b, -1)
+    scales = per_line(a_scale, a, -2), per_line(b_scale, b, -1)
     return requantized(matrix_sums(a, b, a_zero, b_zero), *scales, y_scale, y_zero).squeeze(gained)
 
 

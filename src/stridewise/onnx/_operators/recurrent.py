@@ -37,7 +37,7 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
     return found
 
 
-def _layer(
+def layer(
     cell: Cell,
     inputs: tuple[Array, Array, Array, Array, Array, Array],
     initial: Sequence[Array],
@@ -112,7 +112,7 @@ def _run(
     return np.concatenate(ys, 2), [np.concatenate(parts, 1) for parts in zip(*lasts)]
 
 
-@operator("RNN", ignores=["hidden_size"], widens=True, passes_to=_layer)
+@operator("RNN", ignores=["hidden_size"], widens=True, passes_to=layer)
 def rnn(
     x: Array,
     w: Array,
@@ -122,10 +122,10 @@ def rnn(
     initial_h: Array = None,
     **options: Any,
 ) -> Array:
-    return _layer(Rnn(), (x, w, r, bias, lengths, None), [initial_h], **options)
+    return layer(Rnn(), (x, w, r, bias, lengths, None), [initial_h], **options)
 
 
-@operator("LSTM", ignores=["hidden_size"], widens=True, passes_to=_layer)
+@operator("LSTM", ignores=["hidden_size"], widens=True, passes_to=layer)
 def lstm(
     x: Array,
     w: Array,
@@ -140,10 +140,10 @@ def lstm(
     **options: Any,
 ) -> Array:
     cell = Lstm(is_coupled=bool(input_forget))
-    return _layer(cell, (x, w, r, bias, lengths, peepholes), [initial_h, initial_c], **options)
+    return layer(cell, (x, w, r, bias, lengths, peepholes), [initial_h, initial_c], **options)
 
 
-@operator("GRU", ignores=["hidden_size"], widens=True, passes_to=_layer)
+@operator("GRU", ignores=["hidden_size"], widens=True, passes_to=layer)
 def gru(
     x: Array,
     w: Array,
@@ -156,4 +156,4 @@ def gru(
     **options: Any,
 ) -> Array:
     cell = Gru(resets_product=bool(linear_before_reset))
-    return _layer(cell, (x, w, r, bias, lengths, None), [initial_h], **options)
+    return layer(cell, (x, w, r, bias, lengths, None), [initial_h], **options)

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ....ir.dots import Dot
+from ....ir.dots import INT16, Dot
 from ....ir.layout import Range, Strides, ceil_div, channels_last, merge_axes
 from ....ir.memory import CACHE_LINE
 from ....ir.node import Node, apply
@@ -130,7 +130,8 @@ class Gemm(CpuAlgorithm):
         full = [array for array in step.epilogue.operands if stride_along(array, row_run)]
         outputs = [prefetcher(array, False) for array in (*step.epilogue.results, *full)]
         has_full_panels, tails, tail = panel_widths(tile, columns)
-        unroll, is_long = unroll_for(tile, depth), w.shape[-2] > MOST_TERMS
+        # Unrolled, LLVM would make all the products of pairs before it adds one, and spill them.
+        unroll, is_long = 1 if self.dot == INT16 else unroll_for(tile, depth), w.shape[-2] > MOST_TERMS
         schedule = GemmSchedule(tile, addressing, has_full_panels, tails, unroll, is_long, self.dot)
         fetching_tiles = select(by_panel, tiles, tiles // tile_blocks)
         arguments = GemmArguments(
