@@ -14,14 +14,11 @@ from typing import Any, NamedTuple
 
 from ...ir.layout import ceil_div
 from ...ir.plan import Formula, Term
-from ...lang import narrow
 from ...lang.builder import Builder, Int, Value, select
-from ...lang.memory import compute_element, local_array
-from ...lang.program import Type
-from ...lang.scalars import BODIES, cast
-from ...lang.vectors import at_most, join, split
+from ...lang.memory import local_array
+from ...lang.vectors import at_most, join
+from .formulas import evaluate
 
-_EXACT = ("copy", "where", "maximum", "minimum", "negative", "absolute")
 _MOST_CHAINS = 8  # More only spill.
 
 
@@ -81,19 +78,10 @@ def _clamp(index: int, count: Int | None) -> Int:
     return index if count is None or index == 0 else at_most(count - 1, index)
 
 
-def _are_one(values: Sequence[Value]) -> bool:
-    return all(value is values[0] for value in values)
-
-
 def _rows_together(formula: Formula, rows: int, vectors: int) -> int:
     """A long formula is a chain of more cycles than a core looks ahead, so several must start together."""
     chains = min(sum(bool(term.arguments) for term in formula.terms) // 2, _MOST_CHAINS)
     return ceil_div(rows, ceil_div(rows, max(1, chains // vectors)))
-
-
-def _undoes(source: Term, zero: int) -> bool:
-    """Whether a term quantises with the zero point at that position."""
-    return source.operation == "quantize" and source.arguments[1] == zero
 
 
 class Fused(NamedTuple):
@@ -148,27 +136,7 @@ class Fused(NamedTuple):
         return self._replace(operands=tuple(operands))
 
     def evaluate(self, k: Builder, operands: Sequence[Value], main: Value | None = None) -> list[Value]:
-        terms, values = self.formula.terms, list[Value]()
-        for operation, dtype, arguments, number in terms:
-            if operation == "main" and main is not None:
-                values.append(main)
-            elif operation == "operand":
-                values.append(operands[int(number)])
-            elif operation == "literal":
-                values.append(k.convert(number, Type(compute_element(dtype))))
-            elif operation == "cast":
-                values.append(cast(values[arguments[0]], dtype))
-            elif operation == "quantize":
-                values.append(narrow.quantize(values[arguments[0]], values[arguments[1]], dtype))
-            elif operation == "dequantize" and _undoes(source := terms[arguments[0]], arguments[1]):
-                values.append(
-                    narrow.fake_quantize(values[source.arguments[0]], values[arguments[1]], source.dtype)
-                )
-            else:
-                value = BODIES[operation](*(values[position] for position in arguments))
-                # A 16-bit float is held as a float32, and fusing must not spare it its rounding.
-                values.append(value if operation in _EXACT else cast(value, dtype))
-        return [values[position] for position in self.formula.results]
+        return evaluate(k, self.formula, [(operands, main)])[0]
 
     def load(self, k: Builder, lanes: int = 1, count: Int | None = None) -> Value:
         """The value of a prologue."""
@@ -179,22 +147,18 @@ class Fused(NamedTuple):
         self, k: Builder, lanes: int, count: Int | None = None, main: Value | None = None
     ) -> list[Value]:
         """Runs an epilogue on one vector. Returns the values that are left for fused reductions."""
-        values = self.evaluate(k, [tensor.load(lanes, count) for tensor in self.operands], main)
-        for tensor, value in zip(self.results, values):
-            tensor.store(value.splat(lanes), count)
-        return [value.splat(lanes) for value in values[len(self.results) :]]
+        return self._store_together(k, lanes, [(self, count, main)])[0]
 
-    def _store_interleaved(self, k: Builder, places: Sequence[tuple[Fused, Int, Value]]) -> list[list[Value]]:
-        """`store` for each place, count and vector. As one long vector, their latencies overlap."""
-        main = join([vector for *_, vector in places])
-        lanes = main.type.lanes // len(places)
-        loaded = ([tensor.load(lanes, count) for tensor in y.operands] for y, count, _ in places)
-        operands = [xs[0] if _are_one(xs) else join([x.splat(lanes) for x in xs]) for xs in zip(*loaded)]
-        outcomes = [split(x.splat(main.type.lanes), len(places)) for x in self.evaluate(k, operands, main)]
-        for (y, count, _), *values in zip(places, *outcomes):
+    def _store_together(
+        self, k: Builder, lanes: int, places: Sequence[tuple[Fused, Int | None, Value | None]]
+    ) -> list[list[Value]]:
+        """`store` at each place, with its count and its main value."""
+        inputs = [([tensor.load(lanes, count) for tensor in y.operands], main) for y, count, main in places]
+        outcomes = evaluate(k, self.formula, inputs)
+        for (y, count, _), values in zip(places, outcomes):
             for tensor, value in zip(y.results, values):
-                tensor.store(value, count)
-        return [list(values[len(self.results) :]) for values in zip(*outcomes)]
+                tensor.store(value.splat(lanes), count)
+        return [[value.splat(lanes) for value in values[len(self.results) :]] for values in outcomes]
 
     def store_tile(
         self,
@@ -222,7 +186,7 @@ class Fused(NamedTuple):
         def finish(*lines: tuple[Fused, Sequence[Value], Value | None]) -> None:
             """Each is a row, its vectors, and whether it counts, if it may be one that is repeated."""
             places = [(row.moved(0, at), counts[at], x) for row, xs, _ in lines for at, x in zip(counts, xs)]
-            terms = iter(self._store_interleaved(k, places))
+            terms = iter(self._store_together(k, lanes, places))
             for (*_, is_new), start in itertools.product(lines, counts):
                 for total, value in zip(totals[start], next(terms)):
                     total.value += value if is_new is None else select(is_new, value, 0.0)
