@@ -17,6 +17,7 @@ import pytest
 from stridewise.backends import cache
 from stridewise.backends.cpu import isa
 from stridewise.backends.cpu.runtime import arenas
+from stridewise.ir.dots import BFLOAT16, INT8, INT16, MIXED_INT8
 from stridewise.runtime import recycling, size_classes
 from stridewise.runtime.program import Program
 
@@ -55,7 +56,11 @@ def pytest_configure(config):
         devices.install(config.getoption("--device"), like_h100=config.getoption("--schedules") == "h100")
     elif name := config.getoption("--schedules"):
         wanted = next(target for target in isa.ISAS if target.name == name)
-        target = replace(isa.current(), vector_bytes=wanted.vector_bytes, registers=wanted.registers)
+        # The dot products of that set's best CPUs too, as the kernel language spells them out.
+        shape = {"vector_bytes": wanted.vector_bytes, "registers": wanted.registers}
+        target = replace(
+            isa.current(), **shape, extensions=(), dots=wanted.extended(isa.EXTENSIONS.get(name, ())).dots
+        )
         isa.current = lambda: target
 
 
@@ -105,6 +110,17 @@ def forget_plans(monkeypatch):
 
     forget()
     return forget
+
+
+DOTS = {"vnni": (MIXED_INT8, INT16, BFLOAT16), "arm": (INT8, BFLOAT16), "avx2": (INT16,), "none": ()}
+
+
+@pytest.fixture(params=DOTS)
+def dots(monkeypatch, request):
+    """Plans take the widening dot products of such a CPU: the host's own instructions, where it has them."""
+    target = replace(isa.current(), dots=DOTS[request.param])
+    monkeypatch.setattr(isa, "current", lambda: target)
+    return request.param
 
 
 @pytest.fixture

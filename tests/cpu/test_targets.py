@@ -8,15 +8,15 @@ import pytest
 from common import laid_out, normal, run_python
 
 import stridewise as sw
+from stridewise import frontend
 from stridewise.backends.cpu import isa
 from stridewise.backends.cpu.runtime import codegen, jit
 from stridewise.lang.builder import Builder
 from stridewise.lang.llvm import print_llvm
-from stridewise.lang.memory import Pointer
-from stridewise.lang.vectors import add_dot_product
 
 pytestmark = pytest.mark.cpu
 
+CALL = r"\n\t(?:callq?|bl|jmpq?|b)\t[A-Za-z_]\w*"
 TARGETS = {
     "avx512": ("x86_64-unknown-linux-gnu", r"vfmadd\w+ps.*zmm"),
     "avx2": ("x86_64-unknown-linux-gnu", r"vfmadd\w+ps.*ymm"),
@@ -36,14 +36,32 @@ def loss(x, w, depthwise, labels):
     return sw.cross_entropy(sw.max_pool(sw.conv(h, w[:3]), 2).mean((2, 3)), labels)
 
 
-@pytest.mark.parametrize("target", isa.ISAS, ids=lambda target: target.name)
-def test_kernels_use_the_targets_vectors_and_call_no_helper(rng, monkeypatch, target):
+def traced_for(monkeypatch, target):
+    """The programs of the kernels that plans will ask for. None of them is compiled."""
     programs = {}
     monkeypatch.setattr(isa, "current", lambda: target)
     monkeypatch.setattr(
         jit, "names", lambda requests: [programs.setdefault(r[:2], r.trace()) and r.name for r in requests]
     )
     monkeypatch.setattr("stridewise.backends.cpu.runtime.executable._entry", lambda holds_gil: None)
+    return programs
+
+
+def assembly_of(programs, target):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    triple, _ = TARGETS[target.name]
+    machine, assembly = codegen.target_machine(target, triple), ""
+    for program in programs.values():
+        with codegen.optimized(print_llvm(program, "kernel", triple.split("-")[0]), machine) as module:
+            module.verify()
+            assembly += machine.emit_assembly(module)
+    return assembly
+
+
+@pytest.mark.parametrize("target", isa.ISAS, ids=lambda target: target.name)
+def test_kernels_use_the_targets_vectors_and_call_no_helper(rng, monkeypatch, target):
+    programs = traced_for(monkeypatch, target)
     shapes = (2, 3, 20, 20), (24, 3, 3, 3), (24, 4, 3, 3)
     sw.compile(one_of_each_kernel).explain(*(normal(rng, shape) for shape in shapes), np.ones(9, np.float16))
 
@@ -52,33 +70,42 @@ def test_kernels_use_the_targets_vectors_and_call_no_helper(rng, monkeypatch, ta
         sw.compile(sw.grad(loss, (0, 1, 2))).explain(layout, w, depthwise, np.zeros(2, int))
     sw.compile(sw.conv).explain(x, depthwise, groups=32)
 
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    triple, vector_product = TARGETS[target.name]
-    machine, assembly = codegen.target_machine(target, triple), ""
-    for program in programs.values():
-        with codegen.optimized(print_llvm(program, "kernel", triple.split("-")[0]), machine) as module:
-            module.verify()
-            assembly += machine.emit_assembly(module)
+    assembly = assembly_of(programs, target)
     assert len(programs) > 12
-    assert re.search(vector_product, assembly)
-    assert not re.findall(r"\n\t(?:callq?|bl|jmpq?|b)\t[A-Za-z_]\w*", assembly)
+    assert re.search(TARGETS[target.name][1], assembly)
+    assert not re.findall(CALL, assembly)
+
+
+def narrow_layers(x, y):
+    """A dense layer and one of narrow groups in int8, and the same two in bfloat16."""
+    zero, rng = frontend.constant(0), np.random.default_rng(0)
+    for shape, groups in (((72, 64, 1, 1), 1), ((72, 4, 3, 3), 18)):
+        w = frontend.constant(rng.integers(-128, 128, shape, np.int8))
+        sums = frontend.integer_conv(x, w, [zero] * 3, groups=groups)
+        x = frontend.quantize(sums.astype(np.float32) * 0.01, zero, np.uint8)
+        y = sw.conv(y, w.astype(np.float32), groups=groups)
+    return x, y
 
 
 @pytest.mark.parametrize(
-    ("cpu", "lanes", "instruction"),
-    [("x86-64", 4, r"\bpmaddwd"), ("x86-64-v3", 8, "vpmaddwd.*ymm"), ("cascadelake", 16, "vpdpwssd.*zmm")],
+    ("name", "extensions", "instructions"),
+    [
+        ("avx512", ["avx512vnni", "avx512bf16"], ["vpdpbusd.*zmm", "vdpbf16ps.*zmm", "vcvtneps2bf16"]),
+        ("avx512", [], ["vpmaddwd.*zmm"]),
+        ("avx2", ["avxvnni"], [r"\{vex\}\s+vpdpbusd.*ymm"]),
+        ("avx2", [], ["vpmaddwd.*ymm"]),
+        ("neon", ["dotprod", "bf16"], [r"sdot\s+v\d+\.4s", r"bfdot\s+v\d+\.4s"]),
+    ],
 )
-def test_the_widening_dot_product_is_one_instruction(cpu, lanes, instruction):
-    k = Builder()
-    x, w, sums = (Pointer(k.parameter(), storage) for storage in ("int16", "int16", "int32"))
-    pair = x.load(2).shuffle([0, 1] * lanes)
-    sums.store(add_dot_product(sums.load(lanes), pair, w.load(2 * lanes)))
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    machine = codegen.target_machine(isa.Isa("", 4 * lanes, 16, cpu), "x86_64-unknown-linux-gnu")
-    with codegen.optimized(print_llvm(k.program, "kernel", "x86_64"), machine) as module:
-        assert len(re.findall(instruction, machine.emit_assembly(module))) == 1
+def test_each_widening_dot_product_is_its_instruction(monkeypatch, name, extensions, instructions):
+    target = next(target for target in isa.ISAS if target.name == name).extended(extensions)
+    programs = traced_for(monkeypatch, target)
+    x = np.zeros((1, 14, 14, 64)).transpose(0, 3, 1, 2)
+    sw.compile(narrow_layers, precision="bfloat16").explain(x.astype(np.uint8), x.astype(np.float32))
+    assembly = assembly_of(programs, target)
+    assert all(re.search(instruction, assembly) for instruction in instructions)
+    assert "pmaddubsw" not in assembly  # It saturates.
+    assert not re.findall(CALL, assembly)
 
 
 def test_an_instruction_set_that_cannot_run_is_refused():

@@ -1,5 +1,7 @@
 """ONNX Runtime's fused operators, against ONNX Runtime."""
 
+import functools
+
 import numpy as np
 import onnx
 import pytest
@@ -18,6 +20,7 @@ def node_of(rng, operator, inputs, outputs=("y",), opset=17, is_open=False, **at
     given = {f"x{n}": floats(rng, *x) if isinstance(x, tuple) else x for n, x in enumerate(inputs)}
     feed = {name: np.asarray(x) for name, x in given.items() if x is not None}
     domain = "" if operator in ("SimplifiedLayerNormalization", "LayerNormalization") else "com.microsoft"
+    attributes = {name.rstrip("_"): value for name, value in attributes.items()}
     names = [name if name in feed else "" for name in given]
     ports = [
         helper.make_tensor_value_info(
@@ -274,3 +277,56 @@ def test_a_node_is_held_against_its_rules_signature(rng, inputs, attributes, mes
     proto, feed = node_of(rng, "Attention", inputs, **attributes)
     with pytest.raises((ModelError, sw.ShapeError), match=message):
         load(proto).run(None, feed)
+
+
+def quantized(rng, shape, scale=0.02, dtype=np.uint8, zero=None):
+    """Integers that are too small for any kernel to saturate, with their scale and their zero point."""
+    zero = rng.integers(20, 40) if zero is None else zero
+    return [rng.integers(0, 64, shape).astype(dtype), np.float32(scale), dtype(zero)]
+
+
+RESULT = [np.float32(0.0173), np.uint8(100)]
+
+
+@pytest.mark.parametrize(
+    ("operator", "inputs", "attributes"),
+    [
+        ("QLinearAdd", lambda q: [*q(X), *q(ROW, 0.031), *RESULT], {}),
+        ("QLinearMul", lambda q: [*q(X, dtype=np.int8), *q(X, dtype=np.int8), RESULT[0], np.int8(-9)], {}),
+        ("QLinearSigmoid", lambda q: [*q(X, 0.1), *RESULT], {}),
+        ("QLinearLeakyRelu", lambda q: [*q(X), *RESULT], {"alpha": 0.3}),
+        ("QLinearSoftmax", lambda q: [*q(X), np.float32(1 / 256), np.uint8(0)], {"axis": 1, "opset_": 13}),
+        ("QLinearSoftmax", lambda q: [*q(X), np.float32(1 / 256), np.uint8(0)], {"axis": 1, "opset_": 11}),
+        ("QLinearGlobalAveragePool", lambda q: [*q(IMAGE), *RESULT], {"channels_last": 1}),
+        ("QLinearAveragePool", lambda q: [*q(IMAGE), *RESULT], {"kernel_shape": [3, 3], "pads": [1] * 4}),
+        ("QLinearConcat", lambda q: [*RESULT, *q(X), *q(X, 0.031)], {"axis": 1}),
+        ("QLinearWhere", lambda q: [q(X)[0] > 30, *q(X), *q(X, 0.031), *RESULT], {}),
+        ("QGemm", lambda q: [*q((3, 8)), *q((5, 8)), i32(range(5)), *RESULT], {"transB": 1, "alpha": 0.5}),
+        ("QuantizeLinear", lambda q: [X, np.float32(1e-4), np.int16(3)], {}),
+    ],
+)
+def test_quantised_operators_differ_only_at_near_ties(rng, operator, inputs, attributes):
+    proto, feed = node_of(rng, operator, inputs(functools.partial(quantized, rng)), **attributes)
+    (ours,), (theirs,) = load(proto).run(None, feed), oracle(proto).run(None, feed)
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    assert abs(ours.astype(int) - theirs).max() <= 1
+    assert (ours != theirs).mean() < 0.1
+
+
+def test_quantised_operators_that_give_floats(rng):
+    (x, x_scale, x_zero), (w, w_scale, w_zero) = quantized(rng, X), quantized(rng, (8, 24))
+    check(rng, "DequantizeLinear", [x.astype(np.uint16), x_scale])
+    check(rng, "QGemm", [x[0], x_scale, x_zero, w, w_scale, w_zero])
+    check(rng, "MatMulIntegerToFloat", [x, w, x_scale, w_scale, x_zero, w_zero, (24,)])
+    check(rng, "DynamicQuantizeMatMul", [X, w, w_scale, w_zero, (24,)])
+    check(rng, "QAttention", [x, w, (24,), x_scale, w_scale, i32([3, 2]), x_zero, w_zero], num_heads=2)
+    tables = [quantized(rng, shape) for shape in ((5, 8), (3, 8), (2, 8), ROW, ROW)]
+    values, scales, zeros = zip(*tables)
+    check(rng, "QEmbedLayerNormalization", [IDS, IDS % 2, *values, IDS % 2, *scales, *zeros], ("y", "ends"))
+
+
+def test_a_dynamically_quantised_lstm_is_within_the_rounding_that_it_leaves_out(rng):
+    (w, scale, zero), (r, *_) = quantized(rng, (1, 8, 16)), quantized(rng, (1, 4, 16))
+    inputs = [X, w, r, (1, 32), *[None] * 4, *[scale[None], zero[None]] * 2]
+    proto, feed = node_of(rng, "DynamicQuantizeLSTM", inputs, hidden_size=4)
+    np.testing.assert_allclose(load(proto).run(None, feed), oracle(proto).run(None, feed), 0, 0.02)

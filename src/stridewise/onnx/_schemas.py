@@ -19,6 +19,7 @@ _ATTRIBUTE_TYPES = {
     str: _TYPE.STRING,
     Ints: _TYPE.INTS,
     Sequence[float]: _TYPE.FLOATS,
+    Sequence[str]: _TYPE.STRINGS,
 }
 _FLOATS = [f"tensor({name})" for name in ("float16", "bfloat16", "float", "double")]
 _INTEGERS = [f"tensor({kind}{bits})" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]

@@ -115,8 +115,9 @@ def _lacking_ports(node: NodeProto, operator: Operator) -> Iterator[str]:
     """Of a contrib operator, which gains inputs and outputs with no new version."""
     taken = [p for p in operator.parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     yield from (f"input {p.name}" for p, name in zip(taken, node.input) if name and p.annotation == Refused)
+    is_variadic = any(p.kind is p.VAR_POSITIONAL for p in operator.parameters)
     for kind, names, most in (
-        ("input", node.input, len(taken)),
+        ("input", node.input, len(node.input if is_variadic else taken)),
         ("output", node.output, operator.contrib_outputs),
     ):
         yield from (f"{kind} number {n}" for n, name in enumerate(names, 1) if name and n > most)

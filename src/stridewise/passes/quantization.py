@@ -1,7 +1,8 @@
 """Finds the integer arithmetic in a graph that dequantises its arrays, works on floats, and quantises again.
 
 That is how ONNX's QDQ form spells it. A convolution or a product of two dequantised arrays becomes an integer
-product and a scale. Views, padding and max pooling move to the integers. All else stays in float32.
+product and a scale. Views, padding, concatenation and max pooling move to the integers. All else stays in
+float32.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import numpy as np
 from ..ir.dtypes import FLOAT32, INT32
 from ..ir.layout import Range
 from ..ir.node import Node, apply, rewrite, scalar, walk_variables
+from ..primitives.assemble import Assemble
 from ..primitives.contraction import Conv, Matmul, terms_of
 from ..primitives.elementwise import Cast, cast, elementwise, operation_of
 from ..primitives.pad import Pad
@@ -157,6 +159,9 @@ class _Rewriter:
             return None
         if (x := self._form(y)) and x.q.dtype == node.dtype and x.per_tensor == (zero, scale):
             return x.q
+        if isinstance(y.primitive, Assemble) and not zero.shape:
+            parts = (apply(node.primitive, elementwise("divide", part, scale), zero) for part in y.inputs)
+            return apply(y.primitive, *(self._replacement(part) or part for part in parts))
         return apply(node.primitive, _divided(y, scale, 3), zero) if y in self._inexact else None
 
 

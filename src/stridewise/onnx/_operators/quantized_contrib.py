@@ -236,19 +236,39 @@ def attention(
 
 @_rule("QEmbedLayerNormalization", outputs=2)
 def embed_layer_norm(
-    ids: Integers, segment_ids: Integers = None, *inputs: AnyType, epsilon: float = 1e-12
+    ids: Integers,
+    segment_ids: Integers = None,
+    words: Integers = None,
+    positions: Integers = None,
+    segments: Integers = None,
+    gamma: Integers = None,
+    beta: Integers = None,
+    mask: Integers = None,
+    word_scale: Array = None,
+    position_scale: Array = None,
+    segment_scale: Array = None,
+    gamma_scale: Array = None,
+    beta_scale: Array = None,
+    word_zero: Integers = None,
+    position_zero: Integers = None,
+    segment_zero: Integers = None,
+    gamma_zero: Integers = None,
+    beta_zero: Integers = None,
+    *,
+    epsilon: float = 1e-12,
 ) -> Array:
-    """The inputs are five tables, the mask, the tables' scales and their zero points."""
-    if len(inputs) != 16:
-        raise ValueError(f"it needs 18 inputs, and has {len(inputs) + 2}")
-    tables = (
-        x if x is None else dequantize(x, *others) for x, *others in zip(inputs[:5], inputs[6:], inputs[11:])
-    )
-    arrays = ids, segment_ids, *tables, inputs[5]
+    def table(values: Array, scale: Array, zero: Array) -> Array:
+        if values is not None:
+            _require(scale=scale)
+        return None if values is None else dequantize(values, scale, zero)
+
+    scales = word_scale, position_scale, segment_scale, gamma_scale, beta_scale
+    zeros = word_zero, position_zero, segment_zero, gamma_zero, beta_zero
+    arrays = ids, segment_ids, *map(table, (words, positions, segments, gamma, beta), scales, zeros), mask
     return fused_norms.embed_layer_norm(*arrays, epsilon=epsilon)[:2]
 
 
-@_rule("DynamicQuantizeLSTM", outputs=3, ignores=["hidden_size"], passes_to=recurrent.layer)
+@_rule("DynamicQuantizeLSTM", outputs=3, passes_to=recurrent.layer)
 def lstm(
     x: Array,
     w: Integers,
@@ -263,6 +283,7 @@ def lstm(
     r_scale: Array = None,
     r_zero: Integers = None,
     *,
+    hidden_size: int = 0,
     input_forget: Flag = 0,
     **options: Any,
 ) -> Array:
