@@ -37,6 +37,8 @@ RUNS = {
     "networks": Run(f"onnx {' '.join(TEN_OTHERS + OTHER_TASKS)}", 7),
     "streams": Run("streams", 5),
     "packages": Run("packages", 5),
+    "precision": Run("precision", 7),
+    "autocast": Run("training mobilenetv2_100 efficientnet_b0 mlp --autocast --no-memory", 3),
     "batch-16": Run(f"onnx {HEADLINE} --batch 16", 3),
     "one-thread": Run(f"onnx {HEADLINE} --threads 1", 7),
     "avx2": Run(f"onnx {HEADLINE} --contenders stridewise,openvino", 7, AVX2),

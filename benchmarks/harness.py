@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from statistics import median
 
@@ -20,6 +20,8 @@ TOLERANCE = 1e-4  # Of the largest value.
 
 # A case makes the files that it needs and returns its contenders by name. It is called only if chosen.
 Case = Callable[[], dict[str, Contender]]
+# Takes each contender's results, and gives its error or raises.
+Check = Callable[[Mapping[str, tuple[np.ndarray, ...]]], dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -83,14 +85,19 @@ def check_agreement(
 
 
 def compare(
-    name: str, case: Case, options: Namespace, worker_for: Callable[[str], Worker], progress: tqdm
+    name: str,
+    case: Case,
+    options: Namespace,
+    check: Check,
+    worker_for: Callable[[str], Worker],
+    progress: tqdm,
 ) -> Comparison:
     contenders = {key: contender for key, contender in case().items() if key in options.contenders}
     if not contenders:
         raise BenchmarkError("none of the chosen contenders runs this case: leave it out with --filter")
     workers = list(map(worker_for, contenders))
     results = {worker.name: worker.load(contenders[worker.name]) for worker in workers}
-    errors = check_agreement(results, getattr(options, "peer_tolerance", TOLERANCE))
+    errors = check(results)
     times = {key: [] for key in contenders}
     for _ in range(options.rounds):
         for worker in workers:
@@ -100,8 +107,11 @@ def compare(
     return Comparison(name, times, errors)
 
 
-def compare_all(cases: Mapping[str, Case], options: Namespace) -> list[Comparison]:
-    """Runs the cases that pass the filter."""
+def compare_all(
+    cases: Mapping[str, Case], options: Namespace, check: Check | None = None
+) -> list[Comparison]:
+    """Runs the cases that pass the filter. By default their results must agree."""
+    check = check or partial(check_agreement, peer_tolerance=getattr(options, "peer_tolerance", TOLERANCE))
     names = chosen(cases, options.filter)
     comparisons = []
     with (
@@ -112,7 +122,7 @@ def compare_all(cases: Mapping[str, Case], options: Namespace) -> list[Compariso
         for name in names:
             progress.set_description(name)
             try:
-                comparisons.append(compare(name, cases[name], options, worker_for, progress))
+                comparisons.append(compare(name, cases[name], options, check, worker_for, progress))
             except BenchmarkError as error:
                 raise BenchmarkError(f"{name}: {error}") from None
     return comparisons

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +11,8 @@ from benchmarks import BenchmarkError
 from benchmarks.machine import installed_version
 from benchmarks.worker import Result
 
+Inputs = dict[str, np.ndarray]
+Session = Callable[[Inputs], Sequence[np.ndarray]]
 Function = Callable[[np.ndarray], Result]
 Runtime = Callable[[bytes, int], Function]  # Takes a serialised graph and a thread count.
 
@@ -17,14 +21,23 @@ def result_of(outputs: Sequence[np.ndarray]) -> Result:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def load_onnxruntime(graph: bytes, threads: int) -> Function:
+def onnxruntime_session(graph: bytes, threads: int) -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is on by default, and read as the library starts.
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+
+def open_onnxruntime(graph: bytes, threads: int) -> Session:
+    return partial(onnxruntime_session(graph, threads).run, None)
+
+
+def load_onnxruntime(graph: bytes, threads: int) -> Function:
+    session = onnxruntime_session(graph, threads)
     name = session.get_inputs()[0].name
     return lambda x: result_of(session.run(None, {name: x}))
 
@@ -38,18 +51,24 @@ def check_openvino() -> None:
         )
 
 
-def load_openvino(graph: bytes, threads: int) -> Function:
+def open_openvino(graph: bytes, threads: int, precision: str = "float32") -> Session:
+    """It also takes a lone array, for a graph of one input."""
     check_openvino()
     import openvino
 
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # Its default is bfloat16 where the processor has that.
+        "INFERENCE_PRECISION_HINT": {"float32": "f32", "bfloat16": "bf16"}[precision],
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
     }
     core = openvino.Core()
     request = core.compile_model(core.read_model(graph), "CPU", settings).create_infer_request()
-    return lambda x: result_of(request.infer(x, share_inputs=True, share_outputs=True).to_tuple())
+    return lambda inputs: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
+
+
+def load_openvino(graph: bytes, threads: int) -> Function:
+    run = open_openvino(graph, threads)
+    return lambda x: result_of(run(x))
 
 
 RUNTIMES: dict[str, Runtime] = {"onnxruntime": load_onnxruntime, "openvino": load_openvino}

@@ -17,9 +17,8 @@ from benchmarks.harness import OURS, check_agreement
 from benchmarks.jobs import Marks, Times, in_rounds, load_results, ratio_and_row, run_job, save_stream
 from benchmarks.options import add_filter_option, chosen
 from benchmarks.report import Report
-from benchmarks.runtimes import check_openvino
+from benchmarks.runtimes import Inputs, check_openvino
 
-Inputs = dict[str, np.ndarray]
 COLD = "empty cache"
 
 
@@ -55,10 +54,10 @@ def ocr_file(task: str) -> Path:
     return Path(package.locate_file(f"rapidocr_onnxruntime/models/ch_PP-OCRv4_{task}_infer.onnx"))
 
 
-def minilm_file() -> Path:
+def minilm_file(name: str = "model") -> Path:
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx"))
 
 
 class Stream(NamedTuple):

@@ -1,17 +1,23 @@
 """A training step through torch.compile, beside eager PyTorch and Inductor, with peak memory on Linux."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from benchmarks import networks
+from benchmarks import BenchmarkError, networks
 from benchmarks.footprint import STATUS, memory_row, peak_bytes
-from benchmarks.harness import OURS, compare_all
+from benchmarks.harness import OURS, compare_all, relative_error
 from benchmarks.options import add_comparison_options, count
 from benchmarks.report import Report, report_comparisons
 from benchmarks.worker import Call, Contender
+
+if TYPE_CHECKING:
+    import torch
 
 DEFAULT_MODELS = ["mobilenetv2_100", "efficientnet_b0", "resnext50_32x4d"]
 EAGER = "pytorch-last"
@@ -22,9 +28,17 @@ BACKENDS = {OURS: "stridewise", "pytorch": None, EAGER: None, "inductor": "induc
 PEER_TOLERANCE = 1e-2
 # The weights must barely move, or rounding errors would set the contenders on different paths.
 RATE = 1e-9
+MLP, MLP_BATCH, MLP_WIDTHS = "mlp", 256, (784, 1024, 1024, 10)
 
 
-def training_step(name: str, weights: Path, key: str, batch: int, side: int, threads: int) -> Call:
+def mlp() -> "torch.nn.Sequential":
+    from torch import nn
+
+    layers = [layer for widths in pairwise(MLP_WIDTHS) for layer in (nn.Linear(*widths), nn.ReLU())]
+    return nn.Sequential(nn.Flatten(), *layers[:-1])
+
+
+def training_step(name: str, weights: Path | None, key: str, options: Namespace, threads: int) -> Call:
     """Forward, backward and SGD. The loss and the head's gradient are compared.
 
     Deeper gradients differ by more than the harness allows, whenever rounding flips a rectifier.
@@ -32,28 +46,33 @@ def training_step(name: str, weights: Path, key: str, batch: int, side: int, thr
     import torch
 
     torch.set_num_threads(threads)
-    backend = BACKENDS[key]
+    backend, batch, side = BACKENDS[key], options.batch, options.side
     layout = torch.contiguous_format if key in (OURS, "pytorch") else torch.channels_last
-    network = networks.load(name, weights).train().to(memory_format=layout)
+    torch.manual_seed(0)
+    network = (mlp() if name == MLP else networks.load(name, weights)).train().to(memory_format=layout)
+    head = network[-1] if name == MLP else network.get_classifier()
     run = torch.compile(network, backend=backend) if backend else network
     optimizer = torch.optim.SGD(network.parameters(), RATE)
     rng = np.random.default_rng(0)
-    images = torch.from_numpy(rng.standard_normal((batch, 3, side, side), np.float32))
-    labels = torch.from_numpy(rng.integers(network.num_classes, size=batch))
+    shape = (MLP_BATCH, 1, 28, 28) if name == MLP else (batch, 3, side, side)
+    images = torch.from_numpy(rng.standard_normal(shape, np.float32))
+    labels = torch.from_numpy(rng.integers(head.out_features, size=len(images)))
 
     def step() -> tuple[np.ndarray, ...]:
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(run(images.contiguous(memory_format=layout)), labels)
+        with torch.autocast("cpu", torch.bfloat16, enabled=options.autocast):
+            loss = torch.nn.functional.cross_entropy(run(images.contiguous(memory_format=layout)), labels)
         loss.backward()
         optimizer.step()
-        return loss.detach().numpy(), network.get_classifier().weight.grad.numpy()
+        return loss.detach().numpy(), head.weight.grad.numpy()
 
     return step
 
 
 def contenders(name: str, options: Namespace) -> dict[str, Contender]:
-    weights = networks.weights_file(name, options.work)
-    return {key: partial(training_step, name, weights, key, options.batch, options.side) for key in BACKENDS}
+    weights = None if name == MLP else networks.weights_file(name, options.work)
+    sizes = Namespace(batch=options.batch, side=options.side, autocast=options.autocast)
+    return {key: partial(training_step, name, weights, key, sizes) for key in BACKENDS}
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -63,18 +82,28 @@ def add_options(parser: ArgumentParser) -> None:
         nargs="*",
         default=DEFAULT_MODELS,
         metavar="MODEL",
-        help=f"timm's ({', '.join(DEFAULT_MODELS)})",
+        help=f"timm's, or {MLP} ({', '.join(DEFAULT_MODELS)})",
     )
     add("--batch", type=count, default=16, help="images in each step (%(default)s)")
     add("--side", type=count, default=224, help="height and width of each image (%(default)s)")
+    add("--autocast", action="store_true", help="run the forward pass under torch.autocast, in bfloat16")
     add("--no-memory", dest="memory", action="store_false", help="take only the times")
     add_comparison_options(parser, list(BACKENDS), seconds=0.5)
     parser.set_defaults(rounds=5, peer_tolerance=PEER_TOLERANCE)
 
 
+def check_loss(results: Mapping[str, tuple[np.ndarray, ...]]) -> dict[str, float]:
+    """Each contender rounds at other places, so only the losses are compared, to 3 ulps of bfloat16."""
+    losses = {name: arrays[0] for name, arrays in results.items()}
+    errors = {name: relative_error(loss, [*losses.values()][-1]) for name, loss in losses.items()}
+    if not max(errors.values()) <= 3 * 2**-8:
+        raise BenchmarkError(f"the losses differ: {losses}")
+    return errors
+
+
 def run(options: Namespace) -> Report:
     cases = {name: partial(contenders, name, options) for name in options.models}
-    comparisons = compare_all(cases, options)
+    comparisons = compare_all(cases, options, check_loss if options.autocast else None)
     peaks = {
         case.name: {
             key: peak_bytes(cases[case.name]()[key], options.threads, False)
