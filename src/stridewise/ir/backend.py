@@ -87,8 +87,11 @@ class Backend(Protocol):
         Raises LookupError if it was linked by another process, and a kernel has left the cache since.
         """
 
-    def trial(self, plan: Plan, arrays: tuple[Host, ...]) -> Callable[[], None]:
-        """A run of the plan on arrays like these, for timing. It returns when the work is done."""
+    def trial(self, plan: Plan, arrays: tuple[Host, ...]) -> Callable[[], float | None]:
+        """A run of the plan on arrays like these, for timing. It returns when the work is done.
+
+        A device with a clock of its own gives the seconds that it took.
+        """
 
     def kernel_counts(self) -> tuple[int, int]:
         """How many kernels this process has compiled, and how many it has loaded from the disk cache."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -48,6 +48,15 @@ def span_of(offset: int, shape: Shape, strides: tuple[int, ...], itemsize: int) 
     return range(offset, offset) if 0 in shape else range(low, high + itemsize)
 
 
+class Shortcut(NamedTuple):
+    """Runs a plan straight on a library's own arrays, if they are like those of an earlier call."""
+
+    types: tuple[type, ...]  # Of the arrays, exactly.
+    describe: Callable[[Sequence[Any]], Hashable]  # Equal for arrays that differ only in their addresses.
+    # From the arrays and the host's numbers to new results. None declines, as for a misaligned array.
+    run: Callable[[list[Any], Sequence[Any]], list[Any] | None]
+
+
 class Device:
     """One library's way to one device: an OpenCL queue, or CuPy or torch on one GPU."""
 
@@ -85,6 +94,14 @@ class Device:
     def overlap(self, a: DeviceArray, b: DeviceArray) -> bool:
         """Whether they may share memory."""
         raise NotImplementedError
+
+    def shortcut(self, executable: Any, arguments: Sequence[Any], specs: Sequence[Spec]) -> Shortcut | None:
+        """For later calls with arguments like these, and results with those specs."""
+        return None
+
+    def allocator(self, specs: Sequence[Spec]) -> Callable[[], list[DeviceArray]]:
+        """It makes new arrays, for specs with no gaps."""
+        return lambda: list(map(self.empty, specs))
 
     def empty(self, spec: Spec) -> DeviceArray:
         """For a spec with no gaps."""
