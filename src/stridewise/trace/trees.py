@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 Structure: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[Structure, ...]] | None"
 
 _CONTAINERS = (dict, list, tuple)
+_MANY = 8  # From this many children on, it pays to see whether all are leaves, as a model's weights are.
 
 
 def flatten(tree: Any, leaves: list[Any]) -> Structure:
@@ -16,16 +17,18 @@ def flatten(tree: Any, leaves: list[Any]) -> Structure:
     if not isinstance(tree, _CONTAINERS):
         leaves.append(tree)
         return None
-    if isinstance(tree, dict):
-        return type(tree), tuple(tree), tuple([flatten(child, leaves) for child in tree.values()])
-    return type(tree), None, tuple([flatten(child, leaves) for child in tree])
+    keys, children = (tuple(tree), tree.values()) if isinstance(tree, dict) else (None, tree)
+    if len(tree) >= _MANY and not any(issubclass(kind, _CONTAINERS) for kind in set(map(type, children))):
+        leaves += children
+        return type(tree), keys, (None,) * len(tree)
+    return type(tree), keys, tuple([flatten(child, leaves) for child in children])
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
     container, keys, branches = structure
-    children = [unflatten(branch, leaves) for branch in branches]
+    children = [next(leaves) if branch is None else unflatten(branch, leaves) for branch in branches]
     if keys is None:
         return container(*children) if hasattr(container, "_fields") else container(children)
     mapping = container()
