@@ -29,6 +29,7 @@ from ..runtime.program import Program, copy_into, native_program, result_spec
 from ..runtime.size_classes import PlanCache, SizeClasses, integers_in, with_integers
 from ..trace.tracing import Trace, Traced
 from .out import check_distinct, check_fit, overlaps, writable
+from .shortcuts import Shortcuts
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -88,8 +89,11 @@ class _Operation:
 
     def __post_init__(self) -> None:
         self.positional = self.formula.__code__.co_varnames[: self.formula.__code__.co_argcount]
+        self.shortcuts = Shortcuts[None](_hashable)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Array:
+        if self.shortcuts.forms and (found := self.shortcuts.run((*kwargs,), (*args, *kwargs.values()))):
+            return found[0][0] if len(found[0]) == 1 else tuple(found[0])
         values = dict(zip(self.positional, args), **kwargs)
         if len(values) != len(args) + len(kwargs):
             self.formula(*args, **kwargs)  # Raises Python's own error for the surplus argument.
@@ -128,6 +132,10 @@ class _Operation:
         program.run(arguments.values(), results)
         if kind:
             results = list(map(kind.wrap, results))
+            if program.device:
+                names, leaves = [*self.positional[: len(args)], *kwargs], (*args, *kwargs.values())
+                positions = list(map(names.index, arguments))
+                self.shortcuts.note((*kwargs,), leaves, positions, [*arguments.values()], program, None)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _run_tracked(

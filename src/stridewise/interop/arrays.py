@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any, NamedTuple
 
@@ -12,11 +13,13 @@ from ..ir.devices import Device, DeviceArray
 from ..ir.dtypes import FLOAT64, DType, check_dtype
 from ..ir.memory import address_of
 from ..ir.node import Host, Spec
-from .gpu import GPU_KINDS
+from .gpu import GPU_KINDS, torch_owner
 from .kind import ArrayKind, is_instance
 from .torch import TORCH
 
 _COMMON = frozenset(map(np.dtype, ("float32", "float64", "int64")))
+_MOST_VIEWS = 4096  # A network has a few hundred layouts at one size.
+_checked_views: dict[object, DeviceArray] = {}
 
 
 def kind_of(value: Any) -> ArrayKind | None:
@@ -48,9 +51,24 @@ def host_view(value: Any, what: str) -> Host:
     return array
 
 
+def gpu_tensor_view(tensor: Any, what: str) -> Host:
+    """A quicker `as_argument(tensor.detach(), what)`, for the hundreds that a network brings to each call.
+
+    The tensor must be dense with no negation pending, and the view must not outlive the call.
+    """
+    key, owner = (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()), torch_owner()
+    if (like := _checked_views.get(key)) is None or (view := owner.view_like(like, tensor)) is None:
+        view = _checked(owner.view(tensor, what), what)
+        if len(_checked_views) >= _MOST_VIEWS:
+            _checked_views.clear()
+        _checked_views[key] = view._replace(memory=None)
+    array: Host = view
+    return array
+
+
 def _checked(array: DeviceArray, what: str) -> Any:
     check_dtype(array.dtype, what)
-    if not array.dtype.isnative or any(number % array.itemsize for number in (array.offset, *array.strides)):
+    if not array.dtype.isnative or math.gcd(array.offset, *array.strides) % array.dtype.itemsize:
         raise DTypeError(f"{what} is unaligned or byte-swapped, which only an array on the CPU may be")
     check_device_holds(array.device, array.dtype, what)
     return array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from ..ir.devices import DeviceArray
@@ -29,11 +30,17 @@ def _cupy_view(value: Any, what: str) -> DeviceArray:
     return owners.cupy().view(value)
 
 
-def _tensor_view(value: Any, what: str) -> DeviceArray:
+@functools.cache
+def torch_owner() -> Any:
     from ..backends.gpu.drivers import owners
 
+    return owners.torch()
+
+
+def _tensor_view(value: Any, what: str) -> DeviceArray:
     check_untracked(value, what)
-    return owners.torch().view(value, what)
+    view: DeviceArray = torch_owner().view(value, what)
+    return view
 
 
 GPU_KINDS = [

@@ -15,7 +15,7 @@ from ..ir.devices import DeviceArray
 from ..ir.dtypes import DType, name_of
 from ..ir.memory import CACHE_LINE, address_of
 from ..ir.node import Host, Spec
-from .kind import ArrayKind, is_instance, wrap_result
+from .kind import ArrayKind, is_instance
 
 _NOWHERE = CACHE_LINE  # An address for a tensor with no elements. NumPy gives a null one another meaning.
 _HUGE_PAGES_SIZE = 1 << 22  # From this size NumPy asks Linux for huge pages, which spares page faults.
@@ -113,9 +113,9 @@ def _empty_tensor(spec: Spec) -> Host:
 
 
 def _wrap_tensor(array: Host | DeviceArray) -> Any:
-    torch = sys.modules["torch"]
     if isinstance(array, DeviceArray):
-        return wrap_result(array)
+        return array.device.wrap(array)
+    torch = sys.modules["torch"]
     owner: Any = array.base.base if isinstance(array.base, np.ndarray) else array.base
     if isinstance(owner, _TensorMemory):  # `_empty_tensor` made it.
         return owner.tensor

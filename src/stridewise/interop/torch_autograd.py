@@ -3,7 +3,8 @@
 The backward pass reads saved inputs again. PyTorch raises if one has been edited in place, but an edit
 through `.data` or NumPy escapes it. For an operand of a convolution or a matrix product, PyTorch's own
 operations then use the new values, and so do ours. From any other input we recompute results that PyTorch
-would have stored, so its checksum must be what it was.
+would have stored, so its checksum must be what it was. On a GPU, where a comparison would have to be waited
+for, the backward pass reads a copy instead.
 """
 
 from __future__ import annotations
@@ -14,8 +15,9 @@ from typing import Any, Protocol
 
 import torch
 
+from ..ir.devices import DeviceArray
 from ..ir.node import Host
-from .arrays import as_argument
+from .arrays import as_argument, gpu_tensor_view
 from .torch import TORCH
 
 
@@ -66,18 +68,21 @@ class _Stridewise(torch.autograd.Function):
             residuals, memory = [x.copy(order="K") if x.nbytes < 1 << 20 else x for x in residuals], None
         outputs, given = tuple(map(TORCH.wrap, results)), dict(zip(positions, tensors))
         # Under autocast PyTorch saves converted copies of all operands.
-        checked = plans.saved if torch.is_autocast_enabled("cpu") else plans.recomputed_from
-        saved, context.checksums = [], {}
+        checked = plans.saved if _is_autocast(tensors) else plans.recomputed_from
+        saved, context.checksums, context.copied = [], {}, []
         for number, position in enumerate(plans.saved):
             if (tensor := given.get(position)) is None:  # Nobody would notice an edit to another array.
-                tensor = TORCH.wrap(arrays[position].copy(order="K"))
+                tensor = _own_copy(arrays[position])
             elif tensor.is_inference():  # It has no version, so PyTorch refuses to save it.
                 tensor = tensor.clone()
+            elif position in checked and position not in private and tensor.is_cuda:
+                context.copied.append(number)
             elif position in checked and position not in private:
                 storage = weakref.ref(tensor.untyped_storage())
                 context.checksums[number] = plans.watch(arrays[position]), storage
             saved.append(tensor)
-        context.save_for_backward(*saved, *map(TORCH.wrap, residuals))
+        copies = _copies([saved[number] for number in context.copied])
+        context.save_for_backward(*saved, *map(TORCH.wrap, residuals), *copies)
         context.mark_non_differentiable(*(y for y, has in zip(outputs, plans.has_gradient) if not has))
         context.set_materialize_grads(False)
         context.plans, context.positions, context.is_spent = plans, positions, False
@@ -92,10 +97,14 @@ class _Stridewise(torch.autograd.Function):
     def backward(context: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         plans: Plans = context.plans
         cotangents = [dy if has else None for dy, has in zip(given, plans.has_gradient)]
-        saved = context.saved_tensors
-        kept = list(map(_read, saved))
+        saved = list(context.saved_tensors)
+        copies = {number: saved.pop() for number in reversed(context.copied)}
+        kept = [_read(copies.get(number, tensor)) for number, tensor in enumerate(saved)]
         _check_unchanged(context, saved, kept)
-        if torch.is_grad_enabled():  # As under create_graph=True.
+        if torch.is_grad_enabled():  # As under create_graph=True, which needs the inputs themselves.
+            for number in copies:
+                if not plans.watch(kept[number])(_read(saved[number])):
+                    raise _modified(kept[number])
             gradients = _recorded(plans, saved[: len(plans.saved)], cotangents)
         else:
             arrays = plans.backward(kept, _read_some(cotangents), TORCH, _spend(context))
@@ -107,10 +116,34 @@ def _check_unchanged(context: Any, saved: Sequence[torch.Tensor], arrays: Sequen
     for number, (is_unchanged, storage) in context.checksums.items():
         is_hooks_copy = context.has_hooks and saved[number].untyped_storage() is not storage()
         if not is_hooks_copy and not is_unchanged(arrays[number]):
-            raise RuntimeError(
-                f"a tensor of shape {arrays[number].shape} that the gradient needs has been modified by an "
-                "inplace operation, through .data or NumPy: pass a clone, or edit it after the backward pass"
-            )
+            raise _modified(arrays[number])
+
+
+def _modified(array: Host) -> RuntimeError:
+    return RuntimeError(
+        f"a tensor of shape {array.shape} that the gradient needs has been modified by an inplace operation, "
+        "through .data or NumPy: pass a clone, or edit it after the backward pass"
+    )
+
+
+def _is_autocast(tensors: Sequence[torch.Tensor]) -> bool:
+    return torch.is_autocast_enabled("cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu")
+
+
+def _copies(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """On a GPU, in a few launches for all."""
+    copies = list(map(torch.empty_like, tensors))
+    if copies:
+        torch._foreach_copy_(copies, tensors)
+    return copies
+
+
+def _own_copy(array: Any) -> torch.Tensor:
+    """On a GPU it shows a tensor, since the arrays of one call have one owner."""
+    if isinstance(array, DeviceArray):
+        return _copies([array.memory.holder.detach()])[0]
+    copy: torch.Tensor = TORCH.wrap(array.copy(order="K"))
+    return copy
 
 
 def _has_hooks() -> bool:
@@ -148,6 +181,8 @@ def _read(tensor: torch.Tensor) -> Host:
     """PyTorch's own gradients may be sparse, have their negation pending, or be zeros with no memory."""
     if getattr(tensor, "_is_zerotensor", bool)():
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if tensor.is_cuda and tensor.layout is torch.strided and not tensor.is_neg():
+        return gpu_tensor_view(tensor, "a tensor of the backward pass")
     return as_argument(tensor.detach().to_dense().resolve_neg(), "a tensor of the backward pass")
 
 

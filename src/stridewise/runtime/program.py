@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from ..backends import forks
 from ..interop.kind import ArrayKind
-from ..ir.devices import Device, DeviceArray, on_host
+from ..ir.devices import Device, DeviceArray, Shortcut, on_host
 from ..ir.memory import aligned_bytes
 from ..ir.node import Argument, Host, Node, Spec, apply, walk_variables
 from ..ir.symbolic import less
@@ -59,14 +59,16 @@ class Program:
         size = sum(math.prod(shape) for shape, _, _ in specs)
         self.nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype, _ in specs)  # For one call.
         self._is_small = not device and less(size, _ALIGNED_SIZE * len(specs))
+        self._allocators: dict[int | None, Callable[[], list[Any]]] = {}  # On a device, by count.
 
     def allocate(self, count: int | None = None) -> list[Host]:
         """New arrays for the results, or for the first few."""
         if self._is_small:
             return [np.ndarray(*blank) for blank in self._blanks[:count]]
         if self.device:
-            arrays: list[Any] = list(map(self.device.empty, self.specs[:count]))
-            return arrays
+            if count not in self._allocators:
+                self._allocators[count] = self.device.allocator(self.specs[:count])
+            return self._allocators[count]()
         return [
             np.ndarray(shape, dtype, aligned_bytes(math.prod(shape) * dtype.itemsize, 4096), 0, strides)
             for shape, dtype, _, _, strides in self._blanks[:count]
@@ -95,6 +97,10 @@ class Program:
 
     def run(self, arguments: Iterable[Host], results: Sequence[Host]) -> None:
         raise NotImplementedError
+
+    def shortcut(self, arguments: Sequence[Any]) -> Shortcut | None:
+        """After a run on these arguments, if their device has one."""
+        return None
 
     def explain(self) -> str:
         raise NotImplementedError
@@ -136,6 +142,9 @@ class NativeProgram(Program):
             executable.run_timed((*arguments, *results), profiling.recorder(self.steps))
         else:
             executable.run((*arguments, *results))
+
+    def shortcut(self, arguments: Sequence[Any]) -> Shortcut | None:
+        return self.device.shortcut(self._executable, arguments, self.specs) if self.device else None
 
     def explain(self) -> str:
         steps = enumerate(self.steps, 1)

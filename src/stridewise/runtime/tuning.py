@@ -29,6 +29,8 @@ _HOPELESS_RATIO, _HOPELESS_SECONDS = 3, 2e-3
 
 _OPERATIONS = {Conv: "conv", ConvGradInput: "conv_grad_input", ConvGradWeight: "conv_grad_weight"}
 
+Trial = Callable[[], float | None]
+
 _winners: dict[str, str] = {}
 
 
@@ -78,9 +80,7 @@ def _describe(node: Node, backend: Backend, keep_order: bool) -> records.Key:
     }
 
 
-def _trials(
-    node: Node, backend: Backend, keep_order: bool, candidates: list[str]
-) -> dict[str, Callable[[], None]]:
+def _trials(node: Node, backend: Backend, keep_order: bool, candidates: list[str]) -> dict[str, Trial]:
     """For each candidate, a run of that node alone. It calls the back end itself, so no profile sees it."""
     conv, rng = node.primitive, np.random.default_rng(0)
     assert isinstance(conv, Convolution)
@@ -92,7 +92,7 @@ def _trials(
 
     wanted = Spec.dense(node.shape, node.dtype, node.order) if keep_order else None
     result_for = functools.cache(functools.partial(_filled, values=0))
-    trials: dict[str, Callable[[], None]] = {}
+    trials: dict[str, Trial] = {}
     untuned = functools.partial(choose, backend, False)
     for name in candidates:
         output = apply(replace(conv, algorithm=name), *inputs)
@@ -111,14 +111,14 @@ def _filled(spec: Spec, values: Host | float) -> Host:
     return array
 
 
-def _race(trials: Mapping[str, Callable[[], None]]) -> str:
+def _race(trials: Mapping[str, Trial]) -> str:
     """Runs them in turn, so that a busy moment of the machine slows all alike. A tie goes to the first."""
     best, deadline = dict.fromkeys(trials, math.inf), perf_counter() + _BUDGET
     for done in range(1, _MOST_ROUNDS + 1):
         for name in best:
             start = perf_counter()
-            trials[name]()
-            best[name] = min(best[name], perf_counter() - start)
+            by_device = trials[name]()
+            best[name] = min(best[name], perf_counter() - start if by_device is None else by_device)
         limit = _HOPELESS_RATIO * min(best.values()) + _HOPELESS_SECONDS
         best = {name: seconds for name, seconds in best.items() if seconds <= limit}
         if len(best) == 1 or (done >= _FEWEST_ROUNDS and perf_counter() > deadline):

@@ -43,7 +43,8 @@ class GpuBackend:
         return f"{self._driver.dialect.name} {self._device.name}"
 
     def target(self) -> object:
-        return self._driver.dialect.name, self._device
+        libraries = (library.name for library in self._driver.libraries if library.is_installed)
+        return self._driver.dialect.name, self._device, *libraries
 
     def algorithms(self, node: Node) -> list[str]:
         return ["direct", "matmul", *(x.name for x in self._driver.libraries if x.lower(node)), "reference"]
@@ -54,8 +55,7 @@ class GpuBackend:
             case Convolution() | Matmul() if node.dtype.kind == "i":
                 return integers.lower_in_floats(node, functools.partial(self.lower, keep_order=keep_order))
             case Convolution():
-                named = (x.lower(node) for x in self._driver.libraries if x.name == primitive.algorithm)
-                return next(named, None) or conv.lower(device, node, keep_order)
+                return self._in_library(node, primitive.algorithm) or conv.lower(device, node, keep_order)
             case Matmul() if long_sums.is_too_long(node):
                 return long_sums.lower_matmul(node, functools.partial(self.lower, keep_order=False))
             case Matmul():
@@ -76,6 +76,12 @@ class GpuBackend:
                 return gather.lower(device, node, primitive)
         raise NotImplementedError(f"a GPU has no algorithm for {primitive.label()}")
 
+    def _in_library(self, node: Node, algorithm: str) -> Node | None:
+        for library in self._driver.libraries:
+            if algorithm == library.name or (algorithm == "auto" and library.is_faster(node)):
+                return library.lower(node)
+        return None
+
     def launches(self, plan: Plan) -> list[Launch | LibraryCall]:
         steps = plan.steps if self.has_float64 else map(self._without_float64, plan.steps)
         return [self._launch(number, step) for number, step in enumerate(steps)]
@@ -84,14 +90,12 @@ class GpuBackend:
         return link(plan, self.launches(plan), self._driver)
 
     def load(self, linked: Linked, constants: Sequence[Host]) -> GpuExecutable:
-        return GpuExecutable(linked, constants, self._driver)
+        executable: GpuExecutable = self._driver.executable(linked, constants)
+        return executable
 
-    def trial(self, plan: Plan, arrays: tuple[Host, ...]) -> Callable[[], None]:
-        executable, copies = (
-            self.load(self.link(plan), plan.constants),
-            tuple(map(self._driver.upload, arrays)),
-        )
-        return lambda: executable.run_timed(copies, lambda *_: None)
+    def trial(self, plan: Plan, arrays: tuple[Host, ...]) -> Callable[[], float]:
+        executable = self.load(self.link(plan), plan.constants)
+        return functools.partial(executable.seconds, tuple(map(self._driver.upload, arrays)))
 
     def kernel_counts(self) -> tuple[int, int]:
         return cache.counts()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from ...ir.devices import Device, DeviceArray
@@ -40,11 +39,6 @@ class Source(NamedTuple):
 class Queue(Protocol):
     """The work of one call, in order."""
 
-    def launch(
-        self, kernel: Any, groups: int, group_size: int, memories: Sequence[Any], numbers: bytes
-    ) -> None:
-        """Passes a pointer to the start of each memory, and then `numbers` as one structure."""
-
     def write(self, memory: Any, offset: int, data: Host) -> None:
         """Copies bytes from the host."""
 
@@ -63,8 +57,26 @@ class Library(Protocol):
 
     name: str
 
+    @property
+    def is_installed(self) -> bool:
+        """It is not loaded to find out."""
+
     def lower(self, node: Node) -> Node | None:
         """The node as a call of the library, or None if the library declines it."""
+
+    def is_faster(self, node: Node) -> bool:
+        """Whether it surely beats our kernels on that convolution, though nothing fuses with it."""
+
+
+class LibraryProblem:
+    """Stands in a plan for the function of a library's call, as plain data that may hold symbols."""
+
+    def load(self, driver: Driver) -> Callable[..., None]:
+        """Raises LookupError if the library does not start in this process."""
+        raise NotImplementedError
+
+    def __call__(self, *arguments: Any) -> None:
+        raise TypeError("a library's problem must be loaded before it runs")
 
 
 class Driver(Device):
@@ -79,8 +91,8 @@ class Driver(Device):
         """Compiled and loaded, once for the process."""
         raise NotImplementedError
 
-    def queue(self, arrays: Sequence[DeviceArray], is_timed: bool) -> AbstractContextManager[Queue]:
-        """For a call on these arrays, after whatever the library has queued for them."""
+    def executable(self, linked: Any, constants: Sequence[Host]) -> Any:
+        """Its kind of `GpuExecutable`."""
         raise NotImplementedError
 
     @property

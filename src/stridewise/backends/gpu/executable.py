@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,14 +11,14 @@ import numpy as np
 
 from ...ir.devices import DeviceArray
 from ...ir.dtypes import FLOAT64
-from ...ir.node import Host, Spec
-from ...ir.plan import Buffer, MemRef, Plan
+from ...ir.node import Host
+from ...ir.plan import MemRef, Plan
 from ...ir.templates import Words
 from ..shared.arguments import LibraryCall
-from .driver import Driver, Queue, Source
-from .launch import FAULT_BUFFER, FAULT_BYTES, Launch
+from .driver import Driver, LibraryProblem, Source
+from .launch import Launch
 
-_BYTE = np.dtype(np.uint8)
+Record = Callable[[int, float, float], None]
 
 
 class _Launch(NamedTuple):
@@ -63,18 +63,24 @@ def link(plan: Plan, launches: Sequence[Launch | LibraryCall], driver: Driver) -
     return Linked(steps, tuple(tables), first, plan.arena_bytes)
 
 
-class _Loaded:
-    def __init__(self, launch: _Launch, kernel: Any) -> None:
-        self._kernel, self._grid = kernel, (launch.groups, launch.group_size)
-        self._pointers = launch.pointers.reshape(-1, 3).tolist()
-        data = launch.numbers.astype(launch.index_type).tobytes()
-        self._words = data + bytes(-len(data) % 8)  # The end of the kernel's structure, padded as C pads it.
+class Loaded(NamedTuple):
+    kernel: Any
+    groups: int
+    group_size: int
+    pointers: list[list[int]]
+    words: bytes
 
-    def enqueue(self, queue: Queue, slots: Sequence[DeviceArray]) -> None:
-        offsets = [(slots[slot].offset + offset) // size for slot, offset, size in self._pointers]
-        numbers = struct.pack(f"{len(offsets)}q", *offsets) + self._words
-        memories = [slots[slot].memory for slot, _, _ in self._pointers]
-        queue.launch(self._kernel, *self._grid, memories, numbers)
+    @staticmethod
+    def of(launch: _Launch, kernel: Any) -> Loaded:
+        data = launch.numbers.astype(launch.index_type).tobytes()
+        words = data + bytes(-len(data) % 8)  # The end of the kernel's structure, padded as C pads it.
+        pointers = launch.pointers.reshape(-1, 3).tolist()
+        return Loaded(kernel, launch.groups, launch.group_size, pointers, words)
+
+    def numbers(self, starts: Sequence[int]) -> bytes:
+        """The kernel's last parameter, if each slot's array starts so many bytes after its pointer."""
+        offsets = [(starts[slot] + offset) // size for slot, offset, size in self.pointers]
+        return struct.pack(f"{len(offsets)}q", *offsets) + self.words
 
 
 def _not_cached() -> str:
@@ -82,18 +88,28 @@ def _not_cached() -> str:
 
 
 class GpuExecutable:
+    """What is the same for every driver. Each has its own way to pass a call's arrays to the steps."""
+
     def __init__(self, linked: Linked, constants: Sequence[Host], driver: Driver) -> None:
-        self._linked, self._driver = linked, driver
+        self.linked, self._driver = linked, driver
         native = [step for step in linked.steps if isinstance(step, _Launch)]
         kernels = iter(driver.kernels([Source(launch.kernel, _not_cached) for launch in native]))
-        self._steps = [_Loaded(x, next(kernels)) if isinstance(x, _Launch) else x for x in linked.steps]
+        self.steps = [
+            Loaded.of(step, next(kernels)) if isinstance(step, _Launch) else self._loaded(step)
+            for step in linked.steps
+        ]
         # Their copies on the device last as long as they do.
         self._tables = [*map(self._narrowed, constants), *linked.tables]
-        self._constants = list(map(driver.constant, self._tables))
-        self._can_fault = any(launch.error for launch in native)
+        self.constants = list(map(driver.constant, self._tables))
+        self.can_fault = any(launch.error for launch in native)
 
-    def _slot(self, buffer: Buffer) -> int:
-        return self._linked.first_slots[buffer.kind] + buffer.number
+    def _loaded(self, call: LibraryCall) -> LibraryCall:
+        problem = call.function
+        return (
+            call._replace(function=problem.load(self._driver))
+            if isinstance(problem, LibraryProblem)
+            else call
+        )
 
     def _narrowed(self, array: Host) -> Host:
         """A device with no float64 takes numbers in float32."""
@@ -102,39 +118,35 @@ class GpuExecutable:
         with np.errstate(over="ignore"):
             return array.astype(np.float32)
 
-    def run(self, arrays: tuple[Any, ...], record: Callable[[int, float, float], None] | None = None) -> None:
-        driver = self._driver
-        given = [x if isinstance(x, DeviceArray) else driver.upload(self._narrowed(x)) for x in arrays]
-        arena = driver.empty(Spec.dense((self._linked.arena_bytes,), _BYTE))
-        report = driver.upload(np.zeros(FAULT_BYTES, _BYTE)) if self._can_fault else arena
-        slots, started = [arena, report, *given, *self._constants], time.perf_counter()
-        with driver.queue(given, is_timed=record is not None) as queue:
-            for step in self._steps:
-                queue.mark()
-                if isinstance(step, LibraryCall):
-                    step.function(queue, *(self._view(slots, operand) for operand in step.operands))
-                else:
-                    step.enqueue(queue, slots)
-            queue.mark()
-            if record:
-                marks = queue.marks()
-                for number in range(len(self._steps)):
-                    record(number, started + marks[number], started + marks[number + 1])
-        if self._can_fault:
-            self._check(driver.download(slots[self._slot(FAULT_BUFFER)]))
+    def run(self, arrays: tuple[Any, ...], record: Record | None = None) -> None:
+        raise NotImplementedError
 
-    run_timed = run
+    def run_timed(self, arrays: tuple[Any, ...], record: Record) -> None:
+        self.run(arrays, record)
 
-    def _view(self, slots: Sequence[DeviceArray], operand: MemRef) -> DeviceArray:
-        whole, dtype = slots[self._slot(operand.buffer)], operand.dtype
-        strides = tuple(stride * dtype.itemsize for stride in operand.strides)
-        offset = whole.offset + operand.offset
-        return DeviceArray(self._driver, whole.memory, offset, operand.shape, dtype, strides)
+    def seconds(self, arrays: tuple[Any, ...]) -> float:
+        """Of one call, by the device's clock."""
+        times: list[float] = []
+        self.run(arrays, lambda _, start, end: times.append(end - start))
+        return sum(times)
 
-    def _check(self, report: Host) -> None:
+    def view(self, operand: MemRef, place: Callable[[int], tuple[Any, int]]) -> DeviceArray:
+        """`place` gives a slot's memory, and the offset in that."""
+        memory, start = place(self.linked.first_slots[operand.buffer.kind] + operand.buffer.number)
+        strides = tuple(stride * operand.dtype.itemsize for stride in operand.strides)
+        return DeviceArray(
+            self._driver, memory, start + operand.offset, operand.shape, operand.dtype, strides
+        )
+
+    def check(self, report: Host) -> None:
         step, index = struct.unpack("i4xq", report.tobytes())
         if step:
-            launch = self._linked.steps[step - 1]
+            launch = self.linked.steps[step - 1]
             assert isinstance(launch, _Launch)
             assert launch.error
             raise launch.error(index)
+
+
+def record_steps(record: Record, started: float, marks: Sequence[float]) -> None:
+    for number, (start, end) in enumerate(itertools.pairwise(marks)):
+        record(number, started + start, started + end)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 from ....errors import DeviceError
 from ....lang.dialects import CUDA
@@ -49,11 +48,17 @@ class Cuda:
         self._api, self._gpu, self._target = started(), gpu, nvrtc.target_for(architecture)
         self.compiler: object = self._target, nvrtc.version()
         self._context = self._call("cuDevicePrimaryCtxRetain", self._call("cuDeviceGet", gpu))
+        self._context_handle = int(self._context)
+        # The bindings take several times longer to make their own object of a number than to use one.
+        self._stream = functools.lru_cache(self._api.CUstream)
 
     def _call(self, name: str, *arguments: Any) -> Any:
-        status, *results = getattr(self._api, name)(*arguments)
-        if not status:
-            return results[0] if results else None
+        results = getattr(self._api, name)(*arguments)
+        if results[0]:
+            self._fail(name, results[0])
+        return results[-1]
+
+    def _fail(self, name: str, status: Any) -> NoReturn:
         if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
             raise MemoryError(f"cuda:{self._gpu} has no memory left for {name}: free some arrays")
         raise DeviceError(f"{name} failed on cuda:{self._gpu} with {status.name}")
@@ -64,19 +69,25 @@ class Cuda:
     def compile(self, text: str) -> bytes:
         return nvrtc.compile(text, self._target).code
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        self._call("cuCtxPushCurrent", self._context)
-        try:
-            yield
-        finally:
+    def enter(self) -> bool:
+        """The owner has usually made it current."""
+        if is_other := int(self._api.cuCtxGetCurrent()[1] or 0) != self._context_handle:
+            self._call("cuCtxPushCurrent", self._context)
+        return is_other
+
+    def leave(self, before: bool) -> None:
+        if before:
             self._call("cuCtxPopCurrent")
 
     def load(self, code: bytes, name: str) -> Any:
         return self._call("cuModuleGetFunction", self._call("cuModuleLoadData", code), name.encode())
 
     def launch(self, kernel: Any, groups: int, group_size: int, parameters: int, stream: int) -> None:
-        self._call("cuLaunchKernel", kernel, groups, 1, 1, group_size, 1, 1, 0, stream, parameters, 0)
+        on = self._stream(stream)
+        if status := self._api.cuLaunchKernel(kernel, groups, 1, 1, group_size, 1, 1, 0, on, parameters, 0)[
+            0
+        ]:
+            self._fail("cuLaunchKernel", status)
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         self._call("cuMemcpyAsync", target, source, nbytes, stream)
@@ -97,3 +108,27 @@ class Cuda:
 
     def destroy(self, event: Any) -> None:
         self._call("cuEventDestroy", event)
+
+    def is_capturing(self, stream: int) -> bool:
+        return bool(self._call("cuStreamIsCapturing", self._stream(stream)))
+
+    def new_stream(self) -> int:
+        return int(self._call("cuStreamCreate", int(self._api.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    def begin_capture(self, stream: int) -> None:
+        self._call(
+            "cuStreamBeginCapture", stream, self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        )
+
+    def end_capture(self, stream: int) -> Any:
+        graph = self._call("cuStreamEndCapture", stream)
+        try:
+            return self._call("cuGraphInstantiate", graph, 0)
+        finally:
+            self._call("cuGraphDestroy", graph)
+
+    def launch_graph(self, graph: Any, stream: int) -> None:
+        self._call("cuGraphLaunch", graph, self._stream(stream))
+
+    def destroy_graph(self, graph: Any) -> None:
+        self._call("cuGraphExecDestroy", graph)

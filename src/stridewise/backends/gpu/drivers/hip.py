@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_void_p
+from collections.abc import Sequence
+from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +29,7 @@ OPTIONS = (
 
 _DRIVER_FILES = ("/dev/kfd", "/dev/dxg")  # Linux's, and that of Linux inside Windows.
 _OUT_OF_MEMORY, _ANY_DIRECTION = 2, 4  # hipErrorOutOfMemory and hipMemcpyDefault.
+_NON_BLOCKING, _RELAXED = 1, 2  # hipStreamNonBlocking and hipStreamCaptureModeRelaxed.
 _MOST_ITEMS = 2**32 - 1  # In one launch.
 
 _NEW = POINTER(c_void_p)
@@ -49,6 +49,14 @@ _PARAMETERS: dict[str, list[Any]] = {
     "hipEventRecord": [c_void_p, c_void_p],
     "hipEventElapsedTime": [POINTER(c_float), c_void_p, c_void_p],
     "hipEventDestroy": [c_void_p],
+    "hipStreamIsCapturing": [c_void_p, POINTER(c_int)],
+    "hipStreamCreateWithFlags": [_NEW, c_uint],
+    "hipStreamBeginCapture": [c_void_p, c_int],
+    "hipStreamEndCapture": [c_void_p, _NEW],
+    "hipGraphInstantiateWithFlags": [_NEW, c_void_p, c_ulonglong],
+    "hipGraphLaunch": [c_void_p, c_void_p],
+    "hipGraphDestroy": [c_void_p],
+    "hipGraphExecDestroy": [c_void_p],
     "hiprtcCreateProgram": [_NEW, c_char_p, c_char_p, c_int, c_void_p, c_void_p],
     "hiprtcCompileProgram": [c_void_p, c_int, POINTER(c_char_p)],
     "hiprtcGetProgramLogSize": [c_void_p, POINTER(c_size_t)],
@@ -131,13 +139,13 @@ class Hip:
         self._call(f"hiprtcGet{what}", program, data)
         return data.raw[: size.value]
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        before = self._get(c_int, "hipGetDevice")
-        self._call("hipSetDevice", self._gpu)
-        try:
-            yield
-        finally:
+    def enter(self) -> int:
+        if (before := int(self._get(c_int, "hipGetDevice"))) != self._gpu:
+            self._call("hipSetDevice", self._gpu)
+        return before
+
+    def leave(self, before: int) -> None:
+        if before != self._gpu:
             self._call("hipSetDevice", before)
 
     def load(self, code: bytes, name: str) -> Any:
@@ -173,3 +181,26 @@ class Hip:
 
     def destroy(self, event: Any) -> None:
         self._call("hipEventDestroy", event)
+
+    def is_capturing(self, stream: int) -> bool:
+        self._call("hipStreamIsCapturing", stream, byref(status := c_int()))
+        return bool(status.value)
+
+    def new_stream(self) -> int:
+        return int(self._get(c_void_p, "hipStreamCreateWithFlags", _NON_BLOCKING))
+
+    def begin_capture(self, stream: int) -> None:
+        self._call("hipStreamBeginCapture", stream, _RELAXED)
+
+    def end_capture(self, stream: int) -> Any:
+        self._call("hipStreamEndCapture", stream, byref(graph := c_void_p()))
+        try:
+            return self._get(c_void_p, "hipGraphInstantiateWithFlags", graph, 0)
+        finally:
+            self._call("hipGraphDestroy", graph)
+
+    def launch_graph(self, graph: Any, stream: int) -> None:
+        self._call("hipGraphLaunch", graph, stream)
+
+    def destroy_graph(self, graph: Any) -> None:
+        self._call("hipGraphExecDestroy", graph)

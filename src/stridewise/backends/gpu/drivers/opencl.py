@@ -26,6 +26,7 @@ from ....lang.dialects import OPENCL
 from ... import cache, forks
 from ..backend import GpuDevice
 from ..driver import Properties, Source, gpu_properties
+from .opencl_executable import OpenClExecutable
 
 # A driver keeps its queue, kernels and pooled memory alive, so only those of this many queues are remembered.
 _MOST_QUEUES = 32
@@ -168,6 +169,7 @@ class OpenClDriver(GpuDevice):
         self._is_ordered = not queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
         self._largest = queue.device.max_mem_alloc_size
         self._borrowed: list[tuple[Any, list[Any]]] = []  # Other pools' memory, and the event that frees it.
+        self._arenas: dict[int, tuple[object, Any]] = {}  # By handle: a token, and a hold on that handle.
         _drivers.add(self)
 
     @property
@@ -177,11 +179,29 @@ class OpenClDriver(GpuDevice):
     def allocate(self, nbytes: int) -> Any:
         if 2 * nbytes > self._largest:  # The pool rounds sizes up, which could pass the limit for one buffer.
             return self._buffer(nbytes)
-        with self._guarded(nbytes):
+        with suppress(MemoryError), self._guarded(nbytes):
             idle_bytes = self._pool.managed_bytes - self._pool.active_bytes
             if idle_bytes > _IDLE_SHARE * self.properties.memory_bytes:
-                self._pool.free_held()
+                self._free_idle()
             return self._pool.allocate(nbytes)
+        with self._guarded(nbytes):
+            return self._pool.allocate(nbytes)
+
+    def arena(self, nbytes: int) -> tuple[Any, object]:
+        """Memory, and a token that comes again only with the same buffer.
+
+        OpenCL may give a released buffer's handle to a new one, so each is held until the pool is emptied.
+        """
+        memory = self.allocate(max(nbytes, 1))
+        if isinstance(memory, cl.Buffer):
+            return memory, object()
+        if (known := self._arenas.get(memory.int_ptr)) is None:
+            known = self._arenas[memory.int_ptr] = object(), cl.Buffer.from_int_ptr(memory.int_ptr)
+        return memory, known[0]
+
+    def _free_idle(self) -> None:
+        self._arenas.clear()
+        self._pool.free_held()
 
     def write(self, data: Host) -> Any:
         return self._buffer(data.nbytes, data)
@@ -204,7 +224,7 @@ class OpenClDriver(GpuDevice):
             cannot_allocate = nbytes and error.code == cl.status_code.OUT_OF_RESOURCES
             if error.code not in _EXHAUSTED and not cannot_allocate:
                 raise
-            self._pool.free_held()
+            self._free_idle()
             wanted = f"{nbytes / 1e6:,.1f} MB" if nbytes else "this call"
             raise MemoryError(
                 f"{self.name} has no memory left for {wanted}, and takes at most {self._largest / 1e6:,.0f} "
@@ -243,6 +263,9 @@ class OpenClDriver(GpuDevice):
 
     def kernels(self, sources: Sequence[Source]) -> list[Any]:
         return self._kernels.get(sources)
+
+    def executable(self, linked: Any, constants: Sequence[Host]) -> OpenClExecutable:
+        return OpenClExecutable(linked, constants, self)
 
     @functools.cached_property
     def _profiled(self) -> Any:
@@ -300,8 +323,13 @@ class _Queue:
         with self._lock:
             for position, argument in enumerate((*memories, numbers)):
                 kernel.set_arg(position, argument)
-            event = cl.enqueue_nd_range_kernel(self._commands, kernel, (groups * group_size,), (group_size,))
-        self._record(event)
+            self.enqueue(kernel, groups, group_size)
+
+    def enqueue(self, kernel: Any, groups: int, group_size: int) -> None:
+        """With the arguments that the kernel holds."""
+        self._record(
+            cl.enqueue_nd_range_kernel(self._commands, kernel, (groups * group_size,), (group_size,))
+        )
 
     def write(self, memory: Any, offset: int, data: Host) -> None:
         self._record(cl.enqueue_copy(self._commands, memory, data, dst_offset=offset))

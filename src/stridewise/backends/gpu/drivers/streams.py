@@ -1,99 +1,44 @@
-"""The driver of CUDA and of HIP, which differ only in how their calls are spelled.
-
-A *runtime* is a vendor's calls for one GPU. An *owner* is the library whose arrays a call brings, CuPy or
-torch: work goes on its current stream, and memory comes from its allocator. That allocator hands freed memory
-only to later work on the same stream, so a call lets go of its buffers without waiting.
-"""
+"""The driver of CUDA and of HIP, which differ only in how their calls are spelled."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import struct
+import functools
+import math
+import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple, Protocol
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 
 from ....errors import DeviceError
 from ....ir.devices import DeviceArray
+from ....ir.dtypes import DType
+from ....ir.layout import Shape
 from ....ir.memory import address_of
-from ....ir.node import Host
-from ....lang.dialects import Dialect
+from ....ir.node import Host, Spec
 from ... import cache, forks
 from ..backend import GpuDevice
 from ..driver import Library, Source, gpu_properties
+from .protocols import Card, Memory, Owner, Runtime, current
 
-# A write of up to this many bytes, such as a call's floats, does not wait for the stream.
+# A write of up to this many bytes is copied on the host, which spares waiting for the stream afterwards.
 _SMALL_WRITE = 1 << 16
+# Both vendors give the default stream the handles 0 and 1. Handle 2 is another stream in each thread.
+_PER_THREAD = 2
+WARM_UP = "make the same call once before the capture"
+_BYTE = np.dtype(np.uint8)
 
 
-class Card(NamedTuple):
-    name: str
-    architecture: str  # Such as "sm_90" or "gfx942:sramecc+:xnack-".
-    units: int
-    memory_bytes: int
+def layout_of(spec: Spec) -> tuple[Shape, DType, tuple[int, ...]]:
+    """As a DeviceArray has it, with strides in bytes."""
+    return spec.shape, spec.dtype, tuple([stride * spec.dtype.itemsize for stride in spec.strides])
 
 
-class Memory(NamedTuple):
-    address: int
-    holder: Any  # The owner's object, which keeps the memory alive.
-
-
-class Owner(Protocol):
-    name: str
-    family: str  # "cuda" or "hip".
-    extension: str  # A shared object of its own, which is linked to the runtime that it uses.
-
-    def current_gpu(self) -> int:
-        """Raises DeviceError if it sees none."""
-
-    def card(self, gpu: int) -> Card: ...
-
-    def stream(self, gpu: int) -> int:
-        """This thread's current one."""
-
-    def allocate(self, gpu: int, nbytes: int) -> Memory:
-        """Raises MemoryError."""
-
-    def wrap(self, array: DeviceArray) -> Any:
-        """For memory from `allocate`."""
-
-
-class Runtime(Protocol):
-    """Only `compile` may be called outside `current`. A failure is a DeviceError or a MemoryError."""
-
-    dialect: Dialect
-    compiler: object  # All that decides what `compile` makes of a text.
-
-    def libraries(self, driver: StreamDriver) -> Sequence[Library]: ...
-
-    def compile(self, text: str) -> bytes: ...
-
-    def current(self) -> AbstractContextManager[None]:
-        """Makes the GPU this thread's, and then puts back the one that was."""
-
-    def load(self, code: bytes, name: str) -> Any: ...
-
-    def launch(self, kernel: Any, groups: int, group_size: int, parameters: int, stream: int) -> None:
-        """`parameters` is the address of an array that holds the address of each."""
-
-    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
-        """In any direction. Pageable memory of the host has been read when it returns."""
-
-    def wait(self, stream: int) -> None: ...
-
-    def wait_for_all(self) -> None: ...
-
-    def record(self, stream: int) -> Any:
-        """A new event."""
-
-    def seconds_between(self, first: Any, last: Any) -> float: ...
-
-    def destroy(self, event: Any) -> None: ...
+def bytes_spec(nbytes: int) -> Spec:
+    return Spec((nbytes,), _BYTE, (1,))
 
 
 class StreamDriver(GpuDevice):
@@ -105,42 +50,80 @@ class StreamDriver(GpuDevice):
         self.name = f"{self.family}:{gpu} ({card.name}, through {owner.name})"
         self._kernels: dict[str, Any] = {}
         self._libraries = runtime.libraries(self)
-        self._streams: set[int] = set()  # All that have been used.
+        self._streams: set[Hashable] = set()  # All that have been used.
+        self._retired: list[DeviceArray] = []  # Constants that some stream may still be reading.
+        self.captured: dict[int, object] = {}  # What users' graphs read. Nothing tells when those are gone.
+        self.dropped_graphs: list[Any] = []  # Ours, which are yet to be destroyed.
+        self.stagings: weakref.WeakSet[Any] = weakref.WeakSet()  # Our graphs' own memory.
+        self.recording = threading.RLock()  # Held while we capture, which waiting for the GPU would spoil.
 
     @property
     def libraries(self) -> Sequence[Library]:
         return self._libraries
 
-    def allocate(self, nbytes: int) -> Memory:
-        with self._exhaustion(nbytes):
-            return self.owner.allocate(self.gpu, nbytes)
+    def stream(self) -> tuple[int, Hashable]:
+        """The owner's current stream, and a key that differs for each stream."""
+        stream = self.owner.stream(self.gpu)
+        key = (stream, threading.get_ident()) if stream == _PER_THREAD else stream
+        self._streams.add(key)
+        return stream, key
 
-    @contextmanager
-    def _exhaustion(self, nbytes: int) -> Iterator[None]:
-        try:
-            yield
-        except MemoryError:
-            raise MemoryError(
-                f"{self.name} has no memory left for {nbytes / 1e6:,.1f} MB: free some arrays, or use a "
-                "smaller batch"
-            ) from None
+    def is_capturing(self, stream: int) -> bool:
+        """The default stream cannot be."""
+        return stream >= _PER_THREAD and self.runtime.is_capturing(stream)
+
+    def refuse_capture(self, why: str) -> None:
+        """Comes before anything that would spoil the capture, or be replayed wrongly."""
+        with current(self.runtime):
+            if self.is_capturing(self.stream()[0]):
+                raise DeviceError(f"this call cannot be captured in a graph, since it {why}")
+
+    def retry(self, allocator: Callable[[], list[Any]], specs: Sequence[Spec]) -> list[Any]:
+        """For when an allocator of the owner's has raised MemoryError."""
+        with suppress(MemoryError):
+            if self._free_retired():
+                return allocator()
+        megabytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype, _ in specs) / 1e6
+        raise MemoryError(
+            f"{self.name} has no memory left for {megabytes:,.1f} MB: free some arrays, or use a "
+            "smaller batch"
+        ) from None
+
+    def allocator(self, specs: Sequence[Spec]) -> Callable[[], list[DeviceArray]]:
+        """Each is an array of the owner's from the start."""
+        new, layouts = self.owner.allocator(self.gpu, specs), list(map(layout_of, specs))
+
+        def allocate() -> list[DeviceArray]:
+            try:
+                made = new()
+            except MemoryError:
+                made = self.retry(new, specs)
+            places = zip(self.owner.addresses(made), made, layouts)
+            return [DeviceArray(self, Memory(address, x), 0, *layout, x) for address, x, layout in places]
+
+        return allocate
+
+    def allocate(self, nbytes: int) -> Memory:
+        memory: Memory = self.allocator([bytes_spec(nbytes)])()[0].memory
+        return memory
 
     def write(self, data: Host) -> Memory:
-        with self._exhaustion(data.nbytes):
-            memory = self.owner.allocate(self.gpu, data.nbytes)
+        self.refuse_capture(f"copies from the host: {WARM_UP}, and move arrays outside it")
+        memory = self.allocate(data.nbytes)
         with self.queue() as queue:
             queue.write(memory, 0, data)
         return memory
 
     def read(self, array: DeviceArray, span: range) -> Host:
-        data = np.empty(len(span), np.uint8)
+        self.refuse_capture("reads an array on the host")
+        data = np.zeros(len(span), np.uint8)
         with self.queue() as queue:
             queue.copy(address_of(data), array.memory.address + span.start, len(span))
             queue.wait()
         return data
 
     def wrap(self, array: DeviceArray) -> Any:
-        return self.owner.wrap(array)
+        return self.owner.wrap(array) if array.source is None else array.source
 
     def overlap(self, a: DeviceArray, b: DeviceArray) -> bool:
         apart: int = b.memory.address - a.memory.address
@@ -153,24 +136,40 @@ class StreamDriver(GpuDevice):
                 weakref.finalize(array, self._retire, super().constant(array)).atexit = False
                 with self.queue() as queue:
                     queue.wait()
+                self._free_retired()
             return self._constants[id(array)]
 
-    def _retire(self, _: DeviceArray) -> None:
+    def _retire(self, constant: DeviceArray) -> None:
+        """A finalizer may run at any time, as during a capture, so it must not wait."""
         if len(self._streams) > 1:
-            with contextlib.suppress(DeviceError), self.runtime.current():  # A forked child has no GPU.
-                self.runtime.wait_for_all()
+            self._retired.append(constant)
+
+    def _free_retired(self) -> bool:
+        """Whether there were any."""
+        with self.recording, current(self.runtime):
+            if not (count := len(self._retired)) or any(
+                map(self.is_capturing, (self.stream()[0], self.recording_stream))
+            ):
+                return False
+            self.runtime.wait_for_all()
+            del self._retired[:count]
+            return True
 
     def kernels(self, sources: Sequence[Source]) -> list[Any]:
         with forks.postponed:
             if missing := {source.name: source for source in sources if source.name not in self._kernels}:
+                self.refuse_capture(f"loads a kernel: {WARM_UP}")
                 binaries = self._binaries(list(missing.values()))
-                with self.runtime.current():
+                with current(self.runtime):
                     for name, code in zip(missing, binaries):
                         self._kernels[name] = self.runtime.load(code, name)
         return [self._kernels[source.name] for source in sources]
 
     def _binaries(self, sources: Sequence[Source]) -> list[bytes]:
-        """Compilers release the GIL, so they run in parallel, and while the next kernel is traced."""
+        """Compilers release the GIL, so they run while the next kernel is traced.
+
+        NVRTC also runs in parallel. hiprtc holds one lock in all its calls.
+        """
         keys = [cache.key(source.name, self.runtime.compiler) for source in sources]
         found = {key: code for key in keys if (code := cache.read(key)) is not None}
         pool = ThreadPoolExecutor(thread_name_prefix="stridewise-compile")
@@ -187,11 +186,15 @@ class StreamDriver(GpuDevice):
             pool.shutdown(cancel_futures=True)
         return [found[key] for key in keys]
 
+    @functools.cached_property
+    def recording_stream(self) -> int:
+        """Ours alone. The owner's may be the default one, or get another thread's work meanwhile."""
+        return self.runtime.new_stream()
+
     @contextmanager
-    def queue(self, arrays: Sequence[DeviceArray] = (), is_timed: bool = False) -> Iterator[StreamQueue]:
-        queue = StreamQueue(self.runtime, self.owner.stream(self.gpu), is_timed)
-        self._streams.add(queue.stream)
-        with self.runtime.current():
+    def queue(self, is_timed: bool = False) -> Iterator[StreamQueue]:
+        queue = StreamQueue(self, self.stream()[0], is_timed)
+        with current(self.runtime):
             try:
                 yield queue
             finally:
@@ -200,19 +203,15 @@ class StreamDriver(GpuDevice):
 
 
 class StreamQueue:
-    def __init__(self, runtime: Runtime, stream: int, is_timed: bool) -> None:
-        self._runtime, self.stream, self._is_timed = runtime, stream, is_timed
+    def __init__(self, driver: StreamDriver, stream: int, is_timed: bool = False) -> None:
+        self._driver, self._runtime, self.stream, self._is_timed = driver, driver.runtime, stream, is_timed
         self.events: list[Any] = []
+        self.held: list[Memory] = []  # A graph of this work must keep them.
+        self.workspace = 0  # The address of as many bytes as the plan's library calls have asked for.
 
-    def launch(
-        self, kernel: Any, groups: int, group_size: int, memories: Sequence[Memory], numbers: bytes
-    ) -> None:
-        """The runtime copies the parameters before it returns."""
-        count = len(memories)
-        values = struct.pack(f"{count}Q", *(memory.address for memory in memories)) + numbers
-        block = ctypes.create_string_buffer(values)
-        places = (ctypes.c_void_p * (count + 1))(*(ctypes.addressof(block) + 8 * i for i in range(count + 1)))
-        self._runtime.launch(kernel, groups, group_size, ctypes.addressof(places), self.stream)
+    def allocate(self, nbytes: int) -> int:
+        self.held.append(memory := self._driver.allocate(nbytes))
+        return memory.address
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         self._runtime.copy(target, source, nbytes, self.stream)
