@@ -33,6 +33,7 @@ from ..trace.capture import Captures
 from ..trace.tracing import Trace, Traced
 from .gradients import Gradient
 from .retracing import History, TracedCall, users_stacklevel
+from .shortcuts import Shortcuts
 from .wrapper import Wrapper
 
 if TYPE_CHECKING:
@@ -71,6 +72,10 @@ class _Entry(NamedTuple):
     program: Program | Stages
     structure: trees.Structure
     leaves: list[int | _Static]  # For an array, its position among the program's results.
+
+    def tree_of(self, results: Sequence[Any]) -> Any:
+        leaves = [results[i] if isinstance(i, int) else i.value for i in self.leaves]
+        return trees.unflatten(self.structure, iter(leaves))
 
 
 @dataclass(frozen=True)
@@ -173,6 +178,7 @@ class Compiled(Wrapper):
         self._history = History(getattr(fn, "__name__", "the function"), pure is not None)
         self._bound: dict[int, Compiled] = {}
         self._entries, self._classes = PlanCache[_Entry](), SizeClasses[_Entry](pure and pure.store())
+        self._shortcuts = Shortcuts[_Entry](counts_memory=True)
         self._seen: defaultdict[str, set[Any]] | None = None if pure else defaultdict(set)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -196,8 +202,13 @@ class Compiled(Wrapper):
         return outside_dynamo(self._call)(args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = self._read(args, kwargs)
         is_nested = tracing.current.get() is not None
+        if self._shortcuts.forms and not is_nested:
+            given: list[Any] = []
+            self._history.captures.check()
+            if found := self._shortcuts.run(trees.flatten((args, kwargs), given), given):
+                return found[1].tree_of(found[0])
+        call = self._read(args, kwargs)
         if call is None or (is_nested and self._history.closes_over_traced(self._tracer(call, call.specs))):
             # It is then just more of the enclosing graph. As ever, its arguments and results are its own.
             self._history.check()
@@ -205,7 +216,7 @@ class Compiled(Wrapper):
             trace = tracing.current.get()
             with trace.keeping_symbols() if trace and self._pure else contextlib.nullcontext():
                 return _own_arrays(self._fn(*args, **kwargs))
-        program, structure, leaves = self._entry(call)
+        program = (entry := self._entry(call)).program
         self._history.captures.check()
         if isinstance(program, Stages):
             results = program.run(call.tensors, call.arrays)
@@ -214,7 +225,11 @@ class Compiled(Wrapper):
             results = program.allocate_for(call.kind)
             program.run(call.arrays, results)
             results = list(map(call.kind.wrap if call.kind else wrap_result, results))
-        return trees.unflatten(structure, (results[i] if isinstance(i, int) else i.value for i in leaves))
+            if program.device and not is_nested:
+                trees.flatten((args, kwargs), given := [])
+                positions = [i for i, key in enumerate(call.keys) if key is float or type(key) is tuple]
+                self._shortcuts.note(call.structure, given, positions, call.arrays, program, entry)
+        return entry.tree_of(results)
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """Prints the steps that a call with these arguments runs, and returns that text."""
@@ -263,6 +278,7 @@ class Compiled(Wrapper):
             return entry
         if is_budget_tight():  # Each entry holds the tables for its sizes.
             self._entries.clear()
+            self._shortcuts.forms.clear()
         return self._entries.keep(key, self._new_entry(call))
 
     def _new_entry(self, call: _Call) -> _Entry:
