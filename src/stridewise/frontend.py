@@ -22,9 +22,10 @@ from .errors import DeviceError
 from .graph import devices
 from .graph.compiled import Compiled, Explanation, Pure, Size
 from .graph.devices import place_of
-from .interop.arrays import as_argument, host_view, is_plain
+from .interop.arrays import as_argument, gpu_tensor_view, host_view, is_plain
 from .interop.torch import TORCH, is_tracked, view_tensor
 from .ir.budget import Budget, BudgetError, budget
+from .ir.devices import device_of
 from .ir.dtypes import FLOAT64, check_dtype, compute_dtype, is_float
 from .ir.layout import Shape, broadcast_shapes, order_of
 from .ir.node import Argument, Array, Host, Spec, apply
@@ -267,13 +268,23 @@ class TorchPlan(NamedTuple):
 
     @staticmethod
     def of(
-        tree: Any, specs: Sequence[Spec], wanted: Sequence[int], tune: bool, wrap: Callable[[Run], Run]
+        tree: Any,
+        specs: Sequence[Spec],
+        arrays: Sequence[Host],
+        wanted: Sequence[int],
+        tune: bool,
+        wrap: Callable[[Run], Run],
     ) -> TorchPlan:
-        """The trace's arguments at the positions `wanted` get gradients. Each plan runs as `wrap(run)`."""
+        """It runs where `arrays` are. Those at the positions `wanted` get gradients.
+
+        On the CPU each plan runs as `wrap(run)`.
+        """
         outputs: list[Traced] = []
         structure = trees.flatten(tree, outputs)
         nodes = [y.node for y in outputs]
-        return TorchPlan(structure, ForwardBackward.of(nodes, specs, wanted, Planner(tune), None, wrap))
+        device = device_of({f"input {number}": array for number, array in enumerate(arrays)})
+        planner, wrap = Planner(tune, device=device), (lambda run: run) if device else wrap
+        return TorchPlan(structure, ForwardBackward.of(nodes, specs, wanted, planner, None, wrap))
 
     @staticmethod
     def is_tracked(tensor: Any) -> bool:
@@ -282,6 +293,8 @@ class TorchPlan(NamedTuple):
     @staticmethod
     def array_of(tensor: Any) -> Host:
         """A tensor as one of `arrays`. A network brings hundreds to each call, so most take a fast path."""
+        if tensor.is_cuda:
+            return gpu_tensor_view(tensor.resolve_neg() if tensor.is_neg() else tensor, "a tensor")
         if tensor.is_neg() or not is_plain(array := view_tensor(tensor)):
             return as_argument(tensor.detach().resolve_neg(), "a tensor")
         return array

@@ -19,7 +19,7 @@ def is_count(node: Node) -> bool:
     if node.target != "add_" or node.args[1:] != (1,) or node.kwargs or node.users:
         return False
     x = example(node)
-    is_integer = examples.is_ordinary(x) and x.is_cpu and x.dtype is torch.int64
+    is_integer = examples.is_ordinary(x) and x.device.type in ("cpu", "cuda") and x.dtype is torch.int64
     return is_integer and x.ndim == 0 and len(node.all_input_nodes[0].users) == 1
 
 

@@ -42,9 +42,10 @@ def explain(module: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
         raise TypeError(f"explain takes a module or a function, not {type(module).__name__}")
     module = getattr(module, "_orig_mod", module)
     graphs: list[CompiledGraph] = []
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
     token = watched.set(graphs)
     try:
-        with _restoring(module), torch.random.fork_rng(devices=[]):
+        with _restoring(module), torch.random.fork_rng(devices=gpus):
             torch.compile(module, backend=backend)(*args, **kwargs)
     finally:
         watched.reset(token)

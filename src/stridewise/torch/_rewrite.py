@@ -69,13 +69,22 @@ def _formula(expression: Any, symbols: list[Any], axes: tuple[int | None, ...]) 
     return size
 
 
-def blank(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty_permuted(shape, tuple(order), dtype=dtype, device="cpu")
+def blank(
+    shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    return torch.empty_permuted(shape, tuple(order), dtype=dtype, device=device)
 
 
-def dropout_mask(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, p: float) -> torch.Tensor:
+def dropout_mask(
+    shape: Sequence[int],
+    order: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    p: float,
+    inplace: bool,
+) -> torch.Tensor:
     """PyTorch draws it, so a seed gives the very mask that it gives in eager mode."""
-    return F.dropout(blank(shape, order, dtype).fill_(1), p, inplace=True)
+    return F.dropout(blank(shape, order, dtype, device).fill_(1), p, inplace=inplace)
 
 
 def alias_idle_dropouts(graph: Graph, module: GraphModule) -> None:
@@ -126,7 +135,9 @@ def loosen(graph: Graph) -> None:
                 if node.target in _MEASURES:
                     _measure(node, sizes)
                 elif node.target in _FACTORIES:
-                    node.update_arg(0, _like(node, x, blank, sizes(x.shape), examples.order(x), x.dtype))
+                    node.update_arg(
+                        0, _like(node, x, blank, sizes(x.shape), examples.order(x), x.dtype, x.device)
+                    )
                 elif node.target in _DROPOUTS:
                     _mask(node, x, sizes)
             except DeclinedError:
@@ -144,7 +155,7 @@ def _like(node: Node, x: Any, function: Callable[..., Any], *args: Any) -> Node:
     made = node.graph.call_function(function, args)
     shape = [example(n) if isinstance(n, Node) else n for n in args[0]]
     with x.fake_mode:
-        made.meta = node.meta | {"example_value": blank(tuple(shape), args[1], x.dtype)}
+        made.meta = node.meta | {"example_value": blank(tuple(shape), args[1], x.dtype, x.device)}
     return made
 
 
@@ -157,7 +168,9 @@ def _mask(node: Node, x: torch.Tensor, sizes: _Sizes) -> None:
         return
     if node.target is not F.dropout:
         shape, order = shape[:2] + (1,) * (x.ndim - 2), tuple(range(x.ndim))
-    mask = _like(node, x, dropout_mask, sizes(shape), order, x.dtype, p)
+    # On a GPU, plain dropout that is not in place has a kernel of its own, which draws other numbers.
+    is_fused = x.device.type == "cuda" and node.target is F.dropout and not inplace
+    mask = _like(node, x, dropout_mask, sizes(shape), order, x.dtype, x.device, p, not is_fused)
     node.meta["operation"] = examples.operation_name(node)
     node.target, node.args, node.kwargs = operator.imul if inplace else operator.mul, (source, mask), {}
 
