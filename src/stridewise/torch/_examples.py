@@ -27,6 +27,7 @@ with contextlib.suppress(ImportError):
 
     DTYPES[torch.bfloat16] = np.dtype(ml_dtypes.bfloat16)
 
+_DEVICES = ("cpu", "cuda")  # A ROCm build of PyTorch calls its GPUs "cuda" too.
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -56,6 +57,11 @@ def storages(*nodes: Node) -> set[int]:
     """Identifies the memory that their tensors look at."""
     shown = ((node, id(t.untyped_storage())) for node in nodes for t in tensors(node) if is_ordinary(t))
     return {node.meta.get("true_storages", {}).get(storage, storage) for node, storage in shown}
+
+
+def devices(node: Node) -> set[torch.device]:
+    """Of the tensors that it takes and gives."""
+    return {tensor.device for x in (node, *node.all_input_nodes) for tensor in tensors(x)}
 
 
 def requires_grad(node: Node) -> bool:
@@ -99,7 +105,7 @@ def dtype(tensor: torch.Tensor) -> np.dtype:
     """Its type in NumPy's terms, if Stridewise can read such a tensor."""
     if not is_ordinary(tensor):
         raise DeclinedError("a tensor is sparse, nested, wrapped or of a subclass")
-    if tensor.device.type != "cpu":
+    if tensor.device.type not in _DEVICES:
         raise DeclinedError(f"a tensor is on {tensor.device}")
     if tensor.dtype not in DTYPES:
         raise DeclinedError(f"a tensor holds {tensor.dtype}")

@@ -3,8 +3,8 @@
 PyTorch's nodes keep their order, so its generator draws what it draws in eager mode. One that touches none
 of the open region's memory runs ahead of that region, and any other closes it.
 
-A region returns new tensors only. A view that is needed outside is taken again there, by PyTorch, so whatever
-shares memory in eager mode shares it here too.
+A region runs on one device, and returns new tensors only. A view that is needed outside is taken again there,
+by PyTorch, so whatever shares memory in eager mode shares it here too.
 
 A region is one node of the autograd graph. So it ends before it would use a result whose gradient may be
 asked for: in `h = x * x; return h, h * 3`, the gradient of the second result has to pass through `h`.
@@ -38,6 +38,7 @@ class _Builder:
         self._copies: dict[Node, Node] = {}
         self._members: dict[Node, None] = {}  # Of the open region, in order.
         self._touched: set[int] = set()
+        self._devices: set[torch.device] = set()
         self._visible, self._observed = aliases.visible(graph), aliases.observed(graph)
         self._later_writes = {node: targets for node in graph.nodes if (targets := aliases.written(node))}
         # The next call writes these again, perhaps before this one's backward pass.
@@ -46,6 +47,9 @@ class _Builder:
 
     def add(self, node: Node) -> None:
         memory = examples.storages(node, *node.all_input_nodes)
+        if node in self._support.updates and (devices := examples.devices(node)) - self._devices:
+            self._close()
+            self._devices = devices
         if node in self._support.updates and not (is_unpacking(node) and node.args[0] not in self._members):
             self._join(node)
             self._touched |= memory

@@ -68,8 +68,11 @@ class Region:
             return self.module(*inputs)
 
         def update(results: Sequence[torch.Tensor]) -> None:
-            for position, new in zip(self._updated, results[len(results) - len(self._updated) :]):
-                inputs[position].data.copy_(new)  # PyTorch's batch norm counts no edit either.
+            new = results[len(results) - len(self._updated) :]
+            for dtype in {x.dtype for x in new}:  # On a GPU, tensors of one type are copied in few launches.
+                # Through `.data`, since PyTorch's batch norm counts no edit either.
+                pairs = [(inputs[i].data, x) for i, x in zip(self._updated, new) if x.dtype is dtype]
+                torch._foreach_copy_([old for old, _ in pairs], [x for _, x in pairs])
 
         tracked = call.tensors.items() if call.wanted else ()
         # An updated input goes as a plain array, which is copied if the backward pass needs it.
@@ -88,7 +91,10 @@ class Region:
 
         fixed = (x for x, is_fixed in zip(inputs, self._fixed) if is_fixed or not isinstance(x, float))
         kind = with_integers([x for x in fixed if not isinstance(x, torch.Tensor)], itertools.repeat(0))
-        return self._classes.for_arrays((kind, call.wanted), specs, plan, varying, integers_in(inputs))
+        devices = (array.device for array in call.arrays)
+        return self._classes.for_arrays(
+            (kind, call.wanted, *devices), specs, plan, varying, integers_in(inputs)
+        )
 
     def _plan(self, inputs: Sequence[Any], specs: Sequence[Spec], call: _Call) -> TorchPlan | None:
         """None leaves these sizes to PyTorch, which also raises its own error if they make no sense."""
@@ -97,7 +103,7 @@ class Region:
         except DECLINED as error:
             warnings.warn(f"Stridewise leaves these sizes to PyTorch: {error}", RuntimeWarning, stacklevel=2)
             return None
-        return TorchPlan.of(results, specs, call.wanted, self._tune, taking_turns)
+        return TorchPlan.of(results, specs, call.arrays, call.wanted, self._tune, taking_turns)
 
     def _trace(
         self, inputs: Sequence[Any], specs: Sequence[Spec], call: _Call
@@ -144,7 +150,7 @@ def _read(inputs: Sequence[Any], fixed: Sequence[bool]) -> _Call:
         if isinstance(x, torch.Tensor):
             tensors[number] = len(arrays)
             arrays.append(array := TorchPlan.array_of(x))
-            key.append((array.shape, array.strides, array.dtype))
+            key.append((array.shape, array.strides, array.dtype, array.device))
         elif isinstance(x, float) and not is_fixed:
             arrays.append(np.array(x))
         else:

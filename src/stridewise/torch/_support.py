@@ -51,6 +51,8 @@ class Support:
         fixes_floats = needs_fixed_floats(node)
         with tracing() as argument:
             result, updates = translate(node, lambda x: _stand_in(example(x), argument, fixes_floats))
+        if len(examples.devices(node)) > 1:
+            raise DeclinedError("its tensors are on different devices")
         if is_in_place(node):
             raise DeclinedError("it changes in place a tensor that is visible elsewhere")
         if self._reshaped & examples.storages(node, *node.all_input_nodes):
