@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from common import ROOT, run_python
 from recurrent_layers import CELLS, layer
 
 import stridewise as sw
-from stridewise.backends.gpu.drivers import nvrtc
+from stridewise.backends.gpu.drivers import nvrtc, transfers
 from stridewise.errors import DeviceError
 from stridewise.lang.dialects import CUDA, HIP
 
@@ -83,7 +84,7 @@ def texts(launches, dialect):
 @pytest.mark.parametrize("target", [*gpu_compilers.NVIDIA, gpu_compilers.AMD])
 def test_each_kind_of_kernel_compiles_without_spills(target):
     dialect = HIP if target == gpu_compilers.AMD else CUDA
-    assert gpu_compilers.spills(texts(sample(), dialect), target) == {}
+    assert gpu_compilers.spills([*texts(sample(), dialect), transfers.source(dialect).text()], target) == {}
 
 
 def test_clang_reports_a_spill():
@@ -145,10 +146,14 @@ def test_what_is_missing_is_named():
         assert re.search(pattern, line)
 
 
-@pytest.mark.parametrize(("family", "chosen"), [("cuda", ""), ("hip", "not torch_gets_gradients")])
+@pytest.mark.parametrize(
+    ("family", "chosen"), [("cuda", ""), ("hip", "not torch_gets_gradients and not test_torch_gpu")]
+)
 def test_the_drivers_pass_their_tests_over_the_shim(family, chosen):
-    tests = Path(__file__).with_name("test_streams.py")
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests, "-k", chosen]
+    tests = [
+        Path(__file__).with_name(f"test_{name}.py") for name in ("streams", "replay", "cudnn", "torch_gpu")
+    ]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, "-k", chosen]
     done = subprocess.run(
         [*command, "--device", family, "--shim"], capture_output=True, text=True, timeout=600
     )
@@ -178,12 +183,42 @@ def test_the_shim_has_real_barriers(tmp_path):
     assert divergent.endswith("CUDA_ERROR_LAUNCH_FAILED")
 
 
+def test_the_gpu_checks_fail_with_no_gpu_and_say_why(tmp_path):
+    hidden = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"], "")
+    variables = os.environ | hidden | {"PYTHON": sys.executable}
+    done = subprocess.run([ROOT / ".ci/gpu", tmp_path], env=variables, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert re.search(r"no GPU.*\n.*cuda: .*NVIDIA's driver.*\n.*hip: .*ROCm", done.stderr)
+
+
+@pytest.mark.slow
+def test_the_hosts_benchmark_finds_one_graph_in_a_warm_step(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks",
+        "gpu_host",
+        "--filter",
+        "relu|training",
+        "--seconds",
+        "0.1",
+    ]
+    subprocess.run([*command, "--json", tmp_path / "report.json"], cwd=ROOT, check=True, capture_output=True)
+    relu, step = json.loads((tmp_path / "report.json").read_text())["figures"].values()
+    assert (relu["launches, warm call"], relu["graphs, warm call"]) == (1, 0)
+    assert step["graphs, warm call"] > 0.9
+
+
 @pytest.mark.slow
 def test_the_gpu_benchmark_runs_with_the_cpu_in_its_place(tmp_path):
-    cases, report = "3x3 to 3, last|average pool 3, first|training|first result", tmp_path / "report.json"
+    cases, report = (
+        "3x3 to 3, last|average pool 3, first|training: mob|first result",
+        tmp_path / "report.json",
+    )
     command = [sys.executable, "-m", "benchmarks", "gpu", "--device", "cpu", "--filter", cases]
     command += ["--batch", "2", "--rounds", "1", "--seconds", "0.001", "--json", report]
+    command += ["--megabytes", "0", "--contenders", "stridewise,pytorch,pytorch-tf32"]
     subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
     data = json.loads(report.read_text())
-    assert [case["ratio"] > 0 for case in data["cases"]] == [True] * 5
+    assert [case["ratio"] >= case["ratio_with_tf32"] > 0 for case in data["cases"]] == [True] * 5
     assert [{"stridewise", "pytorch"} <= set(figure) for figure in data["figures"].values()] == [True] * 3

@@ -3,95 +3,22 @@
 import gc
 import importlib
 import math
-import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import pytest
-from common import assert_close, assert_is_result, normal
+from common import assert_is_result, normal
+from gpu_arrays import assert_all_close, assert_same_as, layer, reference
 
 import stridewise as sw
 from stridewise.backends import cache
-from stridewise.backends.gpu.drivers import cudnn, owners
-from stridewise.backends.gpu.drivers.streams import StreamDriver
+from stridewise.backends.gpu.drivers import owners
 from stridewise.errors import DeviceError, DTypeError
 from stridewise.interop.arrays import host_view
 
 pytestmark = pytest.mark.gpu
-
-
-class Library:
-    """CuPy or torch, in the same words."""
-
-    def __init__(self, name):
-        self.is_torch, self.module = name == "torch", importlib.import_module(name)
-        self.owner = getattr(owners, name)()
-        self.type = self.module.Tensor if self.is_torch else self.module.ndarray
-        cuda = self.module.cuda
-        self.gpus = cuda.device_count() if self.is_torch else cuda.runtime.getDeviceCount()
-
-    def put(self, array, gpu=0):
-        driver = owners.driver_of(self.owner, gpu)
-        return driver.wrap(driver.upload(array))
-
-    def stream(self):
-        """One that does not wait for the default stream, as a context."""
-        cuda = self.module.cuda
-        return cuda.stream(cuda.Stream()) if self.is_torch else cuda.Stream(non_blocking=True)
-
-
-@pytest.fixture
-def shim(request):
-    """None on a real GPU."""
-    return importlib.import_module("shim") if request.config.getoption("--shim") else None
-
-
-@pytest.fixture
-def family(request):
-    return request.config.getoption("--device")
-
-
-@pytest.fixture
-def torch_gpu(shim, family, monkeypatch):
-    if shim:
-        shim.install_torch(family, monkeypatch)
-    if not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("this build of torch sees no GPU")
-    return Library("torch")
-
-
-@pytest.fixture
-def cupy_gpu():
-    pytest.importorskip("cupy")
-    return Library("cupy")
-
-
-@pytest.fixture(params=["cupy_gpu", "torch_gpu"])
-def gpu(request):
-    return request.getfixturevalue(request.param)
-
-
-def reference(fn, *args):
-    return sw.compile(fn, reference=True)(*args)
-
-
-def assert_all_close(got, want):
-    sw.tree_map(assert_close, sw.to_numpy(got), want)
-
-
-def assert_same_as(got, fn, *args):
-    """It is what the reference makes of that call on the host."""
-    assert_is_result(sw.to_numpy(got), fn, *args)
-
-
-def layer(x, w):
-    return sw.conv(x, w, padding=1, activation="silu")
-
-
-@pytest.fixture
-def x_and_w(rng):
-    return normal(rng, (2, 3, 6, 7)), normal(rng, (4, 3, 3, 3))
 
 
 def test_a_result_is_the_same_kind_of_array_in_the_same_order(gpu, rng):
@@ -180,11 +107,37 @@ def test_work_goes_on_the_current_stream(gpu, x_and_w):
         assert_same_as(late, layer, x, w)
 
 
+def test_a_constant_outlives_the_work_of_each_threads_default_stream(cupy_gpu, x_and_w):
+    """All of those streams have one handle. This driver is new, and has met no other."""
+    (x, w), known = x_and_w, owners.driver_of(cupy_gpu.owner, 0)
+    fresh, compiled = type(known)(cupy_gpu.owner, 0, cupy_gpu.owner.card(0), known.runtime), []
+    with (
+        mock.patch.dict(owners._drivers, {(cupy_gpu.owner.name, 0): fresh}),
+        ThreadPoolExecutor(1) as other_thread,
+        cupy_gpu.module.cuda.Stream(ptds=True),
+    ):
+
+        def there(work):
+            with cupy_gpu.module.cuda.Stream(ptds=True):
+                return work()
+
+        compiled.append(sw.compile(lambda x: layer(x, w)))
+        compiled[0](cupy_gpu.put(x))
+        late = other_thread.submit(there, lambda: compiled[0](cupy_gpu.put(x))).result()
+        compiled.clear()
+        gc.collect()
+        sw.to_numpy(cupy_gpu.put(np.zeros_like(w)))  # It may take the constant's memory, if that is free.
+        assert_is_result(other_thread.submit(there, lambda: sw.to_numpy(late)).result(), layer, x, w)
+        sw.compile(lambda x: layer(x, 2 * w))(cupy_gpu.put(x))
+        assert not fresh._retired
+
+
 def test_a_warm_call_does_not_wait(gpu, x_and_w, monkeypatch):
     compiled, arrays = sw.compile(lambda x, w, scale: layer(x, w) * scale), list(map(gpu.put, x_and_w))
     compiled(*arrays, 2.0)
     with monkeypatch.context() as patch:
         patch.setattr(host_view(arrays[0], "x").device.runtime, "wait", None)
+        patch.setattr(host_view(arrays[0], "x").device.runtime, "copy", None)  # From the host, that may wait.
         y = compiled(*arrays, 3.0)
     assert_same_as(y, lambda x, w: 3 * layer(x, w), *x_and_w)
 
@@ -237,10 +190,10 @@ def test_binaries_are_cached_for_each_compiler_and_architecture(gpu, rng, monkey
     known = owners.driver_of(gpu.owner, 0)
 
     def compiled_and_loaded():
-        fresh = StreamDriver(gpu.owner, 0, gpu.owner.card(0), known.runtime)
+        fresh = type(known)(gpu.owner, 0, gpu.owner.card(0), known.runtime)
         monkeypatch.setitem(owners._drivers, (gpu.owner.name, 0), fresh)
         before = cache.counts()
-        assert_all_close(sw.relu(gpu.put(np.float32([-1, 2]))), np.float32([0, 2]))
+        assert_all_close(sw.compile(sw.relu)(gpu.put(np.float32([-1, 2]))), np.float32([0, 2]))
         return tuple(np.subtract(cache.counts(), before))
 
     assert [compiled_and_loaded(), compiled_and_loaded()] == [(1, 0), (0, 1)]
@@ -265,112 +218,3 @@ def test_a_tracked_tensor_is_never_detached(torch_gpu, x_and_w):
     w.requires_grad_()
     with pytest.raises(DTypeError, match="requires a gradient"):
         sw.compile(lambda x: layer(x, w))(x)
-
-
-# cuDNN
-
-
-@pytest.fixture
-def with_cudnn(cupy_gpu, x_and_w, family, shim):
-    is_offered = "cudnn" in sw.conv_algorithms(*map(cupy_gpu.put, x_and_w))
-    assert is_offered or not shim
-    if not is_offered:
-        pytest.skip("cuDNN is not installed")
-    return cupy_gpu
-
-
-def with_gradients(algorithm, **options):
-    def both(x, w):
-        y, pullback = sw.vjp(lambda x, w: sw.conv(x, w, algorithm=algorithm, **options), x, w)
-        return y, *pullback(np.tanh(y))
-
-    return both
-
-
-def algorithms_run(fn, *args):
-    with sw.profile() as profile:
-        result = sw.compile(fn)(*args)
-    return result, [step.algorithm for step in profile.steps if "conv" in step.name]
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("layout", ["first", "last"])
-@pytest.mark.parametrize(
-    ("x_shape", "w_shape", "options"),
-    [
-        ((2, 3, 9, 8), (5, 3, 3, 2), {"stride": (2, 1), "padding": (1, 0)}),
-        ((2, 8, 7, 7), (12, 2, 3, 3), {"groups": 4, "dilation": 2, "padding": 2}),
-        ((2, 6, 11), (6, 1, 3), {"groups": 6, "stride": 3}),
-        ((1, 2, 4, 5, 6), (3, 2, 2, 3, 3), {"padding": ((0, 1), (2, 1), (1, 1))}),
-    ],
-    ids=["dense", "grouped", "depthwise", "uneven"],
-)
-def test_cudnn_takes_all_groups_in_one_call(with_cudnn, shim, rng, x_shape, w_shape, options, layout):
-    x, w = normal(rng, x_shape, layout=layout), normal(rng, w_shape) / 4
-    arrays = with_cudnn.put(x), with_cudnn.put(w)
-    if not shim and "cudnn" not in sw.conv_algorithms(*arrays, **options):
-        pytest.skip("cuDNN declines it")
-    got, algorithms = algorithms_run(with_gradients("cudnn", **options), *arrays)
-    assert algorithms == ["cudnn"] * 3 if shim else algorithms[0] == "cudnn"
-    assert_same_as(got, with_gradients("auto", **options), x, w)
-
-
-@pytest.mark.cuda
-def test_cudnn_gets_a_graph_for_each_size(with_cudnn, rng):
-    conv, w = sw.compile(lambda x, w: sw.conv(x, w, algorithm="cudnn")), normal(rng, (2, 2, 3, 3))
-    for shape in [(2, 2, 5, 5), (3, 2, 6, 7), (4, 2, 9, 8)]:
-        x = normal(rng, shape)
-        assert_same_as(conv(with_cudnn.put(x), with_cudnn.put(w)), sw.conv, x, w)
-
-
-@pytest.mark.cuda
-def test_cudnn_is_given_aligned_memory_on_the_current_stream(with_cudnn, x_and_w):
-    def unaligned(array):
-        longer = with_cudnn.put(np.append(np.float32(0), array))
-        return with_cudnn.type(array.shape, array.dtype, longer.data + 4, array.strides)
-
-    want = reference(sw.conv, *x_and_w)
-    with with_cudnn.stream():
-        out = unaligned(np.zeros_like(want))
-        assert_same_as(sw.conv(*map(unaligned, x_and_w), algorithm="cudnn", out=out), sw.conv, *x_and_w)
-
-
-@pytest.mark.cuda
-@pytest.mark.shim
-def test_cudnn_is_held_to_float32_one_order_and_a_workspace(with_cudnn, shim):
-    calls = shim.cudnn.graphs[-1].calls
-    refused = {note.name for note in calls["deselect_numeric_notes"][0]}
-    assert {"TENSOR_CORE", "DOWN_CONVERT_INPUTS", "NONDETERMINISTIC"} <= refused
-    assert calls["deselect_workspace_greater_than"] == (256 << 20,)
-
-
-@pytest.mark.cuda
-@pytest.mark.shim
-def test_ours_run_where_cudnn_declines(with_cudnn, shim, rng, monkeypatch):
-    monkeypatch.setattr(shim.cudnn, "declined", {"CONV_WGRAD"})
-    x, w = normal(rng, (1, 2, 5, 5)), normal(rng, (2, 2, 3, 3))
-    got, algorithms = algorithms_run(with_gradients("cudnn"), with_cudnn.put(x), with_cudnn.put(w))
-    assert sorted(algorithms) == ["cudnn", "cudnn", "direct"]
-    assert_same_as(got, with_gradients("auto"), x, w)
-    assert "cudnn" not in sw.conv_algorithms(with_cudnn.put(x.astype(np.float64)), with_cudnn.put(w))
-
-
-@pytest.mark.cuda
-def test_ours_run_where_cudnn_is_missing(cupy_gpu, x_and_w, monkeypatch):
-    driver = owners.driver_of(cupy_gpu.owner, 0)
-    monkeypatch.setattr(driver, "_libraries", [cudnn.Cudnn(driver)])
-    monkeypatch.setitem(sys.modules, "cudnn", None)
-    arrays = list(map(cupy_gpu.put, x_and_w))
-    assert sw.conv_algorithms(*arrays) == ["direct", "matmul", "reference"]
-    assert_same_as(sw.conv(*arrays, algorithm="fastest"), sw.conv, *x_and_w)
-
-
-@pytest.mark.cuda
-def test_fastest_times_cudnn_too(with_cudnn, rng, monkeypatch, tmp_path):
-    monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path))  # It remembers no winner.
-    runs, run = [], cudnn._Graph.run
-    monkeypatch.setattr(cudnn._Graph, "run", lambda *arguments: runs.append(run(*arguments)))
-    x, w = normal(rng, (1, 2, 4, 9)), normal(rng, (3, 2, 2, 2))
-    y = sw.conv(with_cudnn.put(x), with_cudnn.put(w), algorithm="fastest")
-    assert runs
-    assert_same_as(y, sw.conv, x, w)

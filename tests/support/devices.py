@@ -6,6 +6,8 @@ arrays.
 """
 
 import os
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 import pytest
@@ -16,6 +18,19 @@ from stridewise.backends.gpu.drivers import vendors
 from stridewise.runtime import program
 
 H100 = gpu_properties("H100", units=132, memory_bytes=80 << 30)
+
+
+# A copy from the host would spoil the tests of CUDA's and HIP's own arrays, which count and capture.
+_poisons = ContextVar("poisons", default=False)
+
+
+@contextmanager
+def _poisoning(is_on):
+    token = _poisons.set(is_on)
+    try:
+        yield
+    finally:
+        _poisons.reset(token)
 
 
 class Copying(GpuBackend):
@@ -41,7 +56,8 @@ class _Executable:
         given, results = arrays[: self.arguments], arrays[self.arguments :]
         copies = [array if not array.shape else self.driver.upload(array) for array in given]
         copies += map(self.driver.upload, results)
-        self.executable.run(tuple(copies), record)
+        with _poisoning(True):
+            self.executable.run(tuple(copies), record)
         for result, copy in zip(results, copies[self.arguments :]):
             result[...] = self.driver.download(copy)
 
@@ -54,9 +70,14 @@ def install(name, like_h100):
     if like_h100:
         driver.properties = H100._replace(memory_bytes=driver.properties.memory_bytes)
     allocate = driver.allocate
-    driver.allocate = lambda nbytes: (
-        driver.write(np.full(nbytes, 0xFF, np.uint8)) if nbytes < 1 << 28 else allocate(nbytes)
-    )
+
+    def poisoned(nbytes):
+        if nbytes >= 1 << 28 or not (name == "opencl" or _poisons.get()):
+            return allocate(nbytes)
+        with _poisoning(False):
+            return driver.write(np.full(nbytes, 0xFF, np.uint8))
+
+    driver.allocate = poisoned
     backend = Copying(driver)
     program.cpu_backend = lambda: backend
 

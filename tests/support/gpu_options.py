@@ -22,6 +22,7 @@ def add(parser):
 def configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+    config.pluginmanager.import_plugin("gpu_arrays")
     if config.getoption("--shim"):
         if left_out(config)["gpu"]:
             raise pytest.UsageError("--shim needs --device cuda or --device hip")

@@ -8,6 +8,7 @@ from stridewise.backends.gpu.drivers import nvrtc
 from .machine import GPUS, MEMORY_BYTES, Kernel, Refusal, callback
 
 CODES = {"invalid value": 1, "no context": 201, "not found": 500, "not ready": 600, "launch failed": 719}
+CODES |= {"capture unsupported": 900, "capture invalidated": 901}
 NEW = POINTER(c_void_p)
 call = functools.partial(callback, CODES)
 
@@ -54,6 +55,20 @@ def install(machine):
             lambda time, first, last: put(time, machine.milliseconds(first, last))
         ),
         "cuEventDestroy": call(c_void_p)(machine.handles.pop),
+        "cuStreamCreate": call(NEW, c_uint)(lambda stream, flags: put(stream, machine.new_stream(flags))),
+        "cuStreamIsCapturing": call(c_void_p, POINTER(c_int))(
+            lambda stream, status: put(status, machine.capture_status(gpu(), stream))
+        ),
+        "cuStreamBeginCapture": call(c_void_p, c_int)(lambda *given: machine.begin_capture(gpu(), *given)),
+        "cuStreamEndCapture": call(c_void_p, NEW)(
+            lambda stream, graph: put(graph, machine.end_capture(gpu(), stream))
+        ),
+        "cuGraphInstantiateWithFlags": call(NEW, c_void_p, c_uint64)(
+            lambda made, *given: put(made, machine.instantiate(*given))
+        ),
+        "cuGraphLaunch": call(c_void_p, c_void_p)(lambda graph, on: machine.launch_graph(gpu(), on, graph)),
+        "cuGraphDestroy": call(c_void_p)(machine.destroy_graph),
+        "cuGraphExecDestroy": call(c_void_p)(machine.destroy_executable),
     }
     addresses = {name.encode(): machine.address_of(function) for name, function in functions.items()}
     find = call(c_char_p, NEW, c_int, c_uint64, c_void_p)(lambda name, to, *_: put(to, addresses.get(name)))

@@ -8,6 +8,7 @@ import ctypes
 import inspect
 from ctypes import POINTER, c_size_t, c_void_p
 
+import ml_dtypes
 import numpy as np
 
 from stridewise.primitives.contraction import Conv, ConvGradInput, ConvGradWeight
@@ -17,7 +18,9 @@ from .machine import callback
 
 WORKSPACE_BYTES = 1000
 STEPS = ["build_operation_graph", "create_execution_plans", "deselect_numeric_notes"]
-STEPS += ["deselect_workspace_greater_than", "check_support", "build_plans", "get_workspace_size"]
+STEPS += ["deselect_behavior_notes", "deselect_workspace_greater_than", "check_support", "build_plans"]
+STEPS += ["get_workspace_size"]
+TYPES = {"FLOAT": np.float32, "HALF": np.float16, "BFLOAT16": ml_dtypes.bfloat16}
 # For each operation: ours, its inputs in our order, and the ports of x and w.
 OPERATIONS = {
     "CONV_FPROP": (Conv, ("image", "weight"), "image", "weight"),
@@ -26,7 +29,7 @@ OPERATIONS = {
 }
 
 graphs = []  # Those that were built.
-declined = set()  # Names among the operations.
+declined = set()  # Names among the operations and the types.
 
 
 def install(machine):
@@ -63,8 +66,11 @@ def install(machine):
 
             def step(*arguments, **options):
                 self.calls[name] = inspect.signature(method).bind(*arguments, **options).args
-                assert list(self.calls) == STEPS[: len(self.calls)]
-                if name == "check_support" and self.real.nodes[0].node_type.name in declined:
+                earlier = STEPS[: STEPS.index(name) + 1]
+                assert list(self.calls) == [x for x in earlier if x in self.calls or "behavior" not in x]
+                (node,) = self.real.nodes
+                names = {node.node_type.name, *(x.data_type.name for x in node.inputs.values())}
+                if name == "check_support" and names & declined:
                     raise cudnn.cudnnGraphNotSupportedError("no engine")
                 if name == "get_workspace_size":
                     graphs.append(self)
@@ -86,10 +92,14 @@ def install(machine):
 
 def _compute(node, addresses, workspace):
     def array(tensor):
-        assert (len(tensor.dim), tensor.data_type.name) in ((4, "FLOAT"), (5, "FLOAT"))
+        dtype = np.dtype(TYPES[tensor.data_type.name])
+        assert len(tensor.dim) in (4, 5)
         assert not tensor.is_virtual
-        memory = (ctypes.c_float * int(np.prod(tensor.dim))).from_address(addresses[tensor.uid])
-        return np.ndarray(tensor.dim, np.float32, memory, 0, [4 * stride for stride in tensor.stride])
+        assert dtype == np.float32 or tensor.stride[1] == 1, "tensor cores take channels last"
+        memory = (ctypes.c_char * int(np.prod(tensor.dim) * dtype.itemsize)).from_address(
+            addresses[tensor.uid]
+        )
+        return np.ndarray(tensor.dim, dtype, memory, 0, [dtype.itemsize * stride for stride in tensor.stride])
 
     arrays = {port: array(tensor) for port, tensor in (node.inputs | node.outputs).items()}
     (result,), (kind, inputs, *ports) = node.outputs, OPERATIONS[node.node_type.name]
@@ -98,4 +108,4 @@ def _compute(node, addresses, workspace):
     conv = kind(tuple(map(Window, x[2:], w[2:], *settings)), groups=x[1] // w[1])
     ctypes.memset(workspace, 0, WORKSPACE_BYTES)
     with np.errstate(all="ignore"):
-        arrays[result][...] = conv.reference(*(arrays[port] for port in inputs))
+        arrays[result][...] = conv.reference(*(arrays[port].astype(np.float32) for port in inputs))

@@ -2,13 +2,14 @@
 
 import ctypes
 import functools
-from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_void_p
+from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 from stridewise.backends.gpu.drivers import hip
 
 from .machine import Kernel, callback
 
 CODES = {"invalid value": 1, "not found": 500, "not ready": 600, "launch failed": 719}
+CODES |= {"capture unsupported": 900, "capture invalidated": 901}
 NAMES = {code: ctypes.create_string_buffer(f"hipError{code}".encode()) for code in (*CODES.values(), 999)}
 NEW = POINTER(c_void_p)
 call = functools.partial(callback, CODES)
@@ -56,6 +57,26 @@ def install(machine):
             lambda time, first, last: put(time, machine.milliseconds(first, last))
         ),
         "hipEventDestroy": call(c_void_p)(handles.pop),
+        "hipStreamCreateWithFlags": call(NEW, c_uint)(
+            lambda made, flags: put(made, machine.new_stream(flags))
+        ),
+        "hipStreamIsCapturing": call(c_void_p, POINTER(c_int))(
+            lambda stream, status: put(status, machine.capture_status(thread.gpu, stream))
+        ),
+        "hipStreamBeginCapture": call(c_void_p, c_int)(
+            lambda *given: machine.begin_capture(thread.gpu, *given)
+        ),
+        "hipStreamEndCapture": call(c_void_p, NEW)(
+            lambda stream, graph: put(graph, machine.end_capture(thread.gpu, stream))
+        ),
+        "hipGraphInstantiateWithFlags": call(NEW, c_void_p, c_uint64)(
+            lambda made, *given: put(made, machine.instantiate(*given))
+        ),
+        "hipGraphLaunch": call(c_void_p, c_void_p)(
+            lambda graph, on: machine.launch_graph(thread.gpu, on, graph)
+        ),
+        "hipGraphDestroy": call(c_void_p)(machine.destroy_graph),
+        "hipGraphExecDestroy": call(c_void_p)(machine.destroy_executable),
     }
     compiler = {
         "hiprtcCreateProgram": call(NEW, c_char_p, c_char_p, c_int, c_void_p, c_void_p)(

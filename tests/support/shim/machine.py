@@ -14,7 +14,7 @@ import threading
 import time
 import traceback
 import weakref
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +24,9 @@ from stridewise.ir.memory import address_of, aligned_bytes
 
 HERE = Path(__file__).parent
 GPUS, UNITS, MEMORY_BYTES = 2, 132, 4 << 30
+MOST_PARAMETER_BYTES = 4096
+PER_THREAD = 2  # The handle of a stream that differs in each thread.
+RELAXED = 2  # A mode of capture.
 # A launch of this many items repays an optimised build.
 MANY_ITEMS = 1 << 15
 
@@ -48,9 +51,12 @@ class Kernel(NamedTuple):
         head = re.search(rf"\((\d+)[^\n]* void {name}\((.*)\) \{{", text)
         if not head:
             raise Refusal("not found")
-        pointers, bits, words = re.search(r"offsets\[(\d+)\]; (int|long long) words\[(\d+)\]", text).groups()
-        numbers = 8 * int(pointers) + (4 if bits == "int" else 8) * int(words)
-        return Kernel(name, text, gpu, int(head[1]), (*[8] * head[2].count("*"), numbers + -numbers % 8))
+        structure = re.search(rf"typedef struct \{{([^}}]*)\}} {name}_numbers", text)[1]
+        fields = re.findall(r"(int|long long) \w+(?:\[(\d+)\])?;", structure)
+        numbers = sum((4 if type == "int" else 8) * int(count or 1) for type, count in fields)
+        sizes = *[8] * head[2].count("*"), numbers + -numbers % 8
+        assert sum(sizes) <= MOST_PARAMETER_BYTES
+        return Kernel(name, text, gpu, int(head[1]), sizes)
 
     @property
     def for_the_cpu(self):
@@ -72,6 +78,14 @@ class Launch(NamedTuple):
         return self.kernel.name, self.groups * self.group_size >= MANY_ITEMS
 
 
+class Capture:
+    """Work that a stream has recorded, and not done."""
+
+    def __init__(self, gpu):
+        self.gpu, self.work, self.is_spoiled = gpu, [], False
+        self.pool = []  # Memory that torch's allocator keeps for the graph.
+
+
 class Machine:
     def __init__(self, folder):
         assert clang(), "the shim needs clang: on Debian, install clang-19"
@@ -80,6 +94,10 @@ class Machine:
         self.handles = {}  # Modules, kernels, events and programs.
         self._numbers, self._lock = itertools.count(0x1000), threading.RLock()
         self._queues = defaultdict(deque)  # By GPU and stream.
+        self.captures = {}  # By GPU and stream.
+        self.counts = Counter()  # Of launches, waits and so on.
+        self.is_prompt = False  # Whether work is done as soon as it is queued.
+        self.reuses_memory, self._idle = False, defaultdict(list)  # By GPU, stream and size.
         self._blocks, self._entries, self._callbacks = {}, {}, []
         self._run = self.build((HERE / "groups.cpp").read_text(), "-O2").run
         self._run.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 2 + [ctypes.c_bool]
@@ -116,14 +134,20 @@ class Machine:
         """An array of bytes, which belongs to the current stream."""
         if nbytes > self.free_bytes:
             raise MemoryError
-        block, queue = aligned_bytes(nbytes, 256), self._queues[gpu, self.thread.streams[gpu]]
+        place = self._place(gpu, self.thread.streams[gpu])
+        queue, idle, is_reused = self._queues[place], self._idle[place, nbytes], self.reuses_memory
+        if is_reused and idle:  # As a caching allocator does, while earlier work on it may still be queued.
+            block = idle.pop()
+        else:
+            (block := aligned_bytes(nbytes, 256))[: 1 << 26].fill(0xFF)
         spoiled, address = block[: 1 << 26], address_of(block)
-        spoiled.fill(0xFF)
         self.free_bytes, self._blocks[address] = self.free_bytes - nbytes, (gpu, nbytes)
 
         def free():
             self.free_bytes += nbytes
-            queue.append(lambda: (spoiled.fill(0xFF), self._blocks.pop(address)))
+            queue.append(lambda: (spoiled.fill(0xFF), is_reused or self._blocks.pop(address)))
+            if is_reused:
+                idle.append(block)
 
         handed = np.frombuffer(memoryview(block), np.uint8)
         weakref.finalize(handed, free).atexit = False
@@ -138,11 +162,27 @@ class Machine:
 
     # Streams
 
-    def enqueue(self, gpu, stream, work):
-        self._queues[gpu, stream or 0].append(work)
+    def _place(self, gpu, stream):
+        return gpu, (stream, threading.get_ident()) if stream == PER_THREAD else stream or 0
+
+    def capture_of(self, gpu, stream):
+        return self.captures.get(self._place(gpu, stream))
+
+    def enqueue(self, gpu, stream, *work):
+        if capture := self.capture_of(gpu, stream):
+            if capture.is_spoiled:
+                raise Refusal("capture invalidated")
+            capture.work += work
+        else:
+            self._queues[self._place(gpu, stream)].extend(work)
+            if self.is_prompt:
+                self._drain(self._place(gpu, stream))
 
     def copy(self, gpu, stream, target, source, nbytes):
+        """A graph would read the host's memory at each launch, when that is long gone."""
         if self.gpu_of(source) is None:
+            assert not self.capture_of(gpu, stream), "a copy from the host was captured"
+            self.counts["copies from the host"] += 1
             staged = ctypes.string_at(source, nbytes)
             self.enqueue(gpu, stream, lambda: ctypes.memmove(target, staged, nbytes))
         else:
@@ -156,6 +196,7 @@ class Machine:
         fits = grid[0] and grid[1:] == block[1:] == (1, 1) and block[0] == kernel.most_items
         if not fits or {kernel.gpu, *homes} - {None} != {gpu}:
             raise Refusal("invalid value")
+        self.counts["launches"] += 1
         self.enqueue(gpu, stream, Launch(kernel, grid[0], block[0], values))
 
     def record(self, gpu, stream, event):
@@ -167,8 +208,20 @@ class Machine:
         return 1e3 * (self.handles[last][0] - self.handles[first][0])
 
     def wait(self, gpu, stream):
+        self._spoil([self.capture_of(gpu, stream)])
+        self.counts["waits"] += 1
+        self._drain(self._place(gpu, stream))
+
+    def _spoil(self, captures):
+        """Waiting for a stream that is being captured is an error, and so then is the capture."""
+        for capture in (captures := list(filter(None, captures))):
+            capture.is_spoiled = True
+        if captures:
+            raise Refusal("capture unsupported")
+
+    def _drain(self, place):
         with self._lock:
-            queue, was_collecting = self._queues[gpu, stream or 0], gc.isenabled()
+            queue, was_collecting = self._queues[place], gc.isenabled()
             gc.disable()  # A finalizer that waited now would run later work first.
             try:
                 work = [queue.popleft() for _ in range(len(queue))]
@@ -180,8 +233,56 @@ class Machine:
                     gc.enable()
 
     def wait_for_all(self, gpu):
-        for stream in [stream for other, stream in list(self._queues) if other == gpu]:
-            self.wait(gpu, stream)
+        self._spoil(capture for capture in list(self.captures.values()) if capture.gpu == gpu)
+        self.counts["waits"] += 1
+        for place in [place for place in list(self._queues) if place[0] == gpu]:
+            self._drain(place)
+
+    # Graphs
+
+    def new_stream(self, flags):
+        """One that waited for the default stream would make that unusable while it is captured."""
+        assert flags == 1
+        return next(self._numbers)
+
+    def capture_status(self, gpu, stream):
+        return 1 + capture.is_spoiled if (capture := self.capture_of(gpu, stream)) else 0
+
+    def begin_capture(self, gpu, stream, mode):
+        """The other modes forbid allocating memory, which a finalizer or another thread may do."""
+        assert mode == RELAXED
+        if (stream or 0) < PER_THREAD or self.capture_of(gpu, stream):
+            raise Refusal("capture unsupported")
+        self.captures[self._place(gpu, stream)] = Capture(gpu)
+
+    def end_capture(self, gpu, stream):
+        if (capture := self.captures.pop(self._place(gpu, stream))).is_spoiled:
+            raise Refusal("capture invalidated")
+        return self.new(capture)
+
+    def instantiate(self, graph, flags):
+        assert not flags
+        self.counts["graphs"] += 1
+        return self.new(("executable", self.handles[graph]))
+
+    def launch_graph(self, gpu, stream, handle):
+        kind, capture = self.handles[handle]
+        if (kind, capture.gpu) != ("executable", gpu):
+            raise Refusal("invalid value")
+        if self.capture_of(gpu, stream):
+            self._spoil([self.capture_of(gpu, stream)])
+        self.counts["graph launches"] += 1
+        self.enqueue(gpu, stream, *capture.work)
+
+    def destroy_graph(self, handle):
+        assert isinstance(self.handles.pop(handle), Capture)
+
+    def destroy_executable(self, handle):
+        self._spoil(list(self.captures.values()))
+        assert self.handles.pop(handle)[0] == "executable"
+        self.counts["graphs destroyed"] += 1
+
+    # Running kernels
 
     def _compile(self, launches):
         missing = {launch.key: launch.kernel for launch in launches if launch.key not in self._entries}

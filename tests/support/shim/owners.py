@@ -1,6 +1,7 @@
 """As much of CuPy, and of torch's GPU side, as the product and its tests use."""
 
 import contextlib
+import functools
 import itertools
 import math
 import sys
@@ -10,10 +11,10 @@ import numpy as np
 
 from stridewise.ir.memory import address_of
 
-from .machine import GPUS, MEMORY_BYTES, UNITS
+from .machine import GPUS, MEMORY_BYTES, PER_THREAD, RELAXED, UNITS
 
 NAME, AMD = "H100 shim", "gfx942:sramecc+:xnack-"
-_streams = itertools.count(0x100)
+_streams = itertools.count(1 << 40)
 
 
 @contextlib.contextmanager
@@ -27,11 +28,23 @@ def _selected(machine, gpu):
 
 def _stream_type(machine):
     class Stream:
-        def __init__(self, non_blocking=False):
-            self.gpu, self.number = machine.thread.gpu, next(_streams)
+        def __init__(self, non_blocking=False, ptds=False, ptr=None):
+            self.gpu, self.ptr = (
+                machine.thread.gpu,
+                PER_THREAD if ptds else next(_streams) if ptr is None else ptr,
+            )
+
+        def begin_capture(self):
+            machine.begin_capture(self.gpu, self.ptr, RELAXED)
+
+        def end_capture(self):
+            graph = machine.instantiate(machine.end_capture(self.gpu, self.ptr), 0)
+            return SimpleNamespace(
+                launch=lambda: machine.launch_graph(self.gpu, machine.thread.streams[self.gpu], graph)
+            )
 
         def __enter__(self):
-            self.before, machine.thread.streams[self.gpu] = machine.thread.streams[self.gpu], self.number
+            self.before, machine.thread.streams[self.gpu] = machine.thread.streams[self.gpu], self.ptr
             return self
 
         def __exit__(self, *_):
@@ -52,6 +65,7 @@ def install_cupy(machine, family, extension):
         def __init__(self, shape, dtype, memptr, strides):
             self.shape, self.dtype, self.data, self.strides = shape, np.dtype(dtype), memptr, strides
             self.ndim, self.size = len(shape), math.prod(shape)
+            self.nbytes = self.size * self.dtype.itemsize
 
         def __array__(self, *_, **__):
             raise TypeError("Implicit conversion to a NumPy array is not allowed.")
@@ -79,7 +93,9 @@ def install_cupy(machine, family, extension):
         Device=lambda device: _selected(machine, device),
         Stream=_stream_type(machine),
         alloc=lambda size: MemoryPointer(machine.allocate(machine.thread.gpu, size), machine.thread.gpu),
-        get_current_stream=lambda device_id: SimpleNamespace(ptr=machine.thread.streams[device_id]),
+        get_current_stream=lambda device_id=None: cuda.Stream(
+            ptr=machine.thread.streams[machine.thread.gpu if device_id is None else device_id]
+        ),
     )
     _module("cupy", cuda=cuda, ndarray=ndarray)
 
@@ -91,22 +107,50 @@ def _module(name, **contents):
 
 
 def install_torch(machine, family, monkeypatch):
-    """The real torch, with its autograd. A tensor is on a GPU if its memory is the machine's."""
+    """The real torch, with its autograd. A tensor is on a GPU if its memory is the machine's.
+
+    If the machine is prompt, every tensor is on the first GPU, and torch's own operations work beside ours.
+    """
     import torch
 
-    empty = torch.empty
+    empty, empty_like, quick_empty = torch.empty, torch.empty_like, torch._C._dynamo.guards._empty_strided_cpu
 
     def gpu_of(tensor):
-        return machine.gpu_of(tensor.untyped_storage().data_ptr())
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+            return None
+        return 0 if machine.is_prompt else machine.gpu_of(tensor.untyped_storage().data_ptr())
 
-    def empty_anywhere(*shape, device=None, **options):
-        if device is None or torch.device(device).type != "cuda":
-            return empty(*shape, device=device, **options)
-        assert options == {"dtype": torch.uint8}
+    def empty_there(shape, strides, dtype):
+        """Its twin for the CPU checks the types of the arguments."""
+        quick_empty(type(shape)(0 * n for n in shape), strides, dtype)
+        gpu = machine.thread.gpu
         try:
-            return torch.from_numpy(machine.allocate(device.index, *shape))
+            block = machine.allocate(gpu, max(math.prod(shape), 1) * dtype.itemsize)
         except MemoryError:
             raise torch.OutOfMemoryError("CUDA out of memory") from None
+        if capture := machine.capture_of(gpu, machine.thread.streams[gpu]):
+            capture.pool.append(block)
+        return empty(0, dtype=dtype).set_(torch.from_numpy(block).untyped_storage(), 0, shape, strides)
+
+    def empty_beside(tensor, **options):
+        like = empty_like(tensor, **options)
+        return like if gpu_of(tensor) is None else empty_there(tuple(like.shape), like.stride(), like.dtype)
+
+    def copy_each(targets, sources):
+        for target, source in zip(targets, sources, strict=True):
+            work = functools.partial(target.detach().copy_, source.detach())
+            machine.enqueue(gpu := gpu_of(target), machine.thread.streams[gpu], work)
+
+    class CUDAGraph:
+        def capture_begin(self):
+            self._stream = machine.thread.gpu, machine.thread.streams[machine.thread.gpu]
+            machine.begin_capture(*self._stream, RELAXED)
+
+        def capture_end(self):
+            self._graph = machine.instantiate(machine.end_capture(*self._stream), 0)
+
+        def replay(self):
+            machine.launch_graph(gpu := machine.thread.gpu, machine.thread.streams[gpu], self._graph)
 
     properties = {"name": NAME, "multi_processor_count": UNITS, "total_memory": MEMORY_BYTES}
     cuda = {
@@ -114,13 +158,20 @@ def install_torch(machine, family, monkeypatch):
         "device_count": lambda: GPUS,
         "current_device": lambda: machine.thread.gpu,
         "get_device_properties": lambda _: SimpleNamespace(**properties, major=9, minor=0, gcnArchName=AMD),
-        "current_stream": lambda device: SimpleNamespace(cuda_stream=machine.thread.streams[device]),
+        "device": lambda device: _selected(machine, device),
+        "CUDAGraph": CUDAGraph,
         "Stream": _stream_type(machine),
         "stream": lambda stream: stream,
     }
     for name, function in cuda.items():
         monkeypatch.setattr(torch.cuda, name, function)
-    monkeypatch.setattr(torch, "empty", empty_anywhere)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", cuda["current_device"], raising=False)
+    monkeypatch.setattr(
+        torch._C, "_cuda_getCurrentRawStream", lambda n: machine.thread.streams[n], raising=False
+    )
+    monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", empty_there)
+    monkeypatch.setattr(torch, "empty_like", empty_beside)
+    monkeypatch.setattr(torch, "_foreach_copy_", copy_each)
     monkeypatch.setattr(torch.version, "hip", "7.0" if family == "hip" else None)
     monkeypatch.setattr(torch._C, "__file__", sys.modules["cupy"].cuda.runtime.__file__)
     monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: gpu_of(tensor) is not None))
