@@ -65,6 +65,10 @@ class Worker:
         """Repeats the call for about `seconds`, and returns the time that each one took."""
         return self._ask(seconds)
 
+    def apply(self, function: Callable[[Call], Any]) -> Any:
+        """Runs `function(call)` in the process."""
+        return self._ask(function)
+
     def _ask(self, request: object) -> Any:
         self.process.send_signal(signal.SIGCONT)
         try:
@@ -89,6 +93,8 @@ def time_calls(call: Call, seconds: float) -> list[float]:
 
 
 def take_turn(call: Call, seconds: float) -> list[float]:
+    if hasattr(call, "take_turn"):  # It has a clock of its own.
+        return call.take_turn(seconds)
     time_calls(call, seconds * WARM_UP_SHARE)
     return time_calls(call, seconds)
 
@@ -108,6 +114,8 @@ def serve(connection: Connection) -> None:
                 call()  # The first call may compile. The result to check is that of the path that gets timed.
                 result = call()
                 connection.send(result if isinstance(result, tuple) else (result,))
+            case function if callable(function):
+                connection.send(function(call))
             case seconds:
                 connection.send(take_turn(call, seconds))
 
