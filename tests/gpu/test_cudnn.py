@@ -141,6 +141,13 @@ def test_16_bit_arrays_go_to_tensor_cores_as_they_are(with_cudnn, torch_gpu, shi
         assert "TENSOR_CORE" not in refused
 
 
+def test_a_precision_of_bfloat16_rounds_float32_for_tensor_cores(with_cudnn, rng):
+    x, w = normal(rng, (2, 16, 6, 7)), normal(rng, (8, 16, 3, 3))
+    conv = sw.compile(partial(sw.conv, algorithm="cudnn"), precision="bfloat16")
+    rounded = (a.astype(ml_dtypes.bfloat16).astype(np.float32) for a in (x, w))
+    assert_same_as(conv(with_cudnn.put(x), with_cudnn.put(w)), sw.conv, *rounded)
+
+
 @pytest.mark.shim
 @pytest.mark.parametrize("other", [np.float32, np.float16], ids=["float32 weights", "16 bits declined"])
 def test_float32_is_never_rounded_for_tensor_cores(with_cudnn, shim, rng, monkeypatch, other):

@@ -17,6 +17,7 @@ from common import ROOT
         "docs/migrating.md",
         "docs/torch.md",
         "docs/jax.md",
+        "docs/precision.md",
         "docs/extending.md",
     ],
 )

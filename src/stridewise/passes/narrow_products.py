@@ -25,12 +25,12 @@ from ..primitives.contraction import (
     Matmul,
     terms_of,
 )
-from ..primitives.elementwise import Bfloat16Bits, Cast, Copy, cast, elementwise
+from ..primitives.elementwise import Cast, Copy, cast, elementwise
 from ..primitives.geometry import pads_cheaply
 from ..primitives.pad import Pad, pad, pads
 from ..primitives.quantization import LARGEST_FACTOR, Dequantize, IntegerProduct
 from ..primitives.reduction import Reduce
-from ..primitives.views import View, Words, reapply, reshape, transpose
+from ..primitives.views import Words, as_bfloat16, before_widening, reapply, reshape, transpose
 from .fold_constants import evaluate, folded_scalar, is_all_zero
 
 # float32 holds every sum of this many products of 8-bit integers exactly.
@@ -53,7 +53,7 @@ def narrow_products(outputs: Sequence[Node], backend: Backend) -> list[Node]:
             return in_floats[node.inputs[0]]
         rebuilt = node if tuple(inputs) == node.inputs else reapply(primitive, inputs)
         if isinstance(primitive, Contraction) and _gains_by_bfloat16(rebuilt, primitive, backend):
-            return _in_words(primitive, BFLOAT16, *map(_narrowed, inputs))
+            return _in_words(primitive, BFLOAT16, *map(as_bfloat16, inputs))
         return rebuilt
 
     return rewrite(outputs, rule)
@@ -119,27 +119,16 @@ def _byte_sums(product: Conv | Matmul, dot: Dot, x: Node, zero: Node, weights: N
 
 
 def _gains_by_bfloat16(node: Node, product: Contraction, backend: Backend) -> bool:
-    if product.precision != "bfloat16" and not all(map(_before_widening, node.inputs)):
+    wide = [x for x in node.inputs if not before_widening(x, "bfloat16")]
+    if wide and product.precision != "bfloat16":
         return False
     is_free = getattr(product, "algorithm", "auto") == "auto" and all(x.size for x in node.inputs)
     if not (is_free and node.dtype == FLOAT32 and backend.gains_by(node, BFLOAT16)):
         return False
     if isinstance(product, ConvGradWeight) and node.inputs[0].shape[0] % 2:
         return False
-    narrowed = sum(x.size for x in node.inputs if not (x.is_constant or _before_widening(x)))
+    narrowed = sum(x.size for x in wide if not x.is_constant)
     return product.flops(node) >= 2 * _LEAST_REUSE * narrowed
-
-
-def _before_widening(x: Node) -> Node | None:
-    """The bfloat16 array that x is a float32 copy of."""
-    if isinstance(x.primitive, View):
-        source = _before_widening(x.inputs[0])
-        return source and reapply(x.primitive, [source])
-    return x.inputs[0] if isinstance(x.primitive, Cast) and name_of(x.inputs[0].dtype) == "bfloat16" else None
-
-
-def _narrowed(x: Node) -> Node:
-    return _before_widening(x) or apply(Bfloat16Bits(), x)
 
 
 # Words

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..ir.dtypes import DType
+from ..ir.dtypes import DType, name_of
 from ..ir.layout import Order, Range, Shape, broadcast_strides, reshape_strides, same_addresses
 from ..ir.node import Array, Host, Node, Primitive, Spec, apply
-from .elementwise import Copy, in_order
+from .elementwise import Bfloat16Bits, Cast, Copy, in_order
 from .pad import pad
 
 
@@ -175,6 +175,18 @@ def base_of(node: Node) -> Node:
     while isinstance(node.primitive, View):
         (node,) = node.inputs
     return node
+
+
+def before_widening(x: Node, dtype: str) -> Node | None:
+    """The array of that 16-bit type, if there is one, that x is a float32 copy of."""
+    if isinstance(x.primitive, View):
+        return (narrow := before_widening(x.inputs[0], dtype)) and reapply(x.primitive, [narrow])
+    return x.inputs[0] if isinstance(x.primitive, Cast) and name_of(x.inputs[0].dtype) == dtype else None
+
+
+def as_bfloat16(x: Node) -> Node:
+    """A float32 factor of a product, rounded. The result's type may be uint16."""
+    return before_widening(x, "bfloat16") or apply(Bfloat16Bits(), x)
 
 
 def base_and_offset(node: Node) -> tuple[Node, int]:

@@ -19,16 +19,16 @@ from typing import Any
 
 from ....errors import DeviceError
 from ....ir.devices import DeviceArray
-from ....ir.dtypes import FLOAT32, name_of
+from ....ir.dtypes import FLOAT32
 from ....ir.layout import Order, Shape, Strides, channels_last, dense_strides
 from ....ir.nested import mapped
 from ....ir.node import Node, apply
 from ....ir.plan import Expression, Step
 from ....ir.symbolic import hint
 from ....primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution
-from ....primitives.elementwise import Cast, in_order
+from ....primitives.elementwise import in_order
 from ....primitives.geometry import Window, Windows
-from ....primitives.views import View, reapply
+from ....primitives.views import as_bfloat16, before_widening
 from ... import forks
 from ...shared.arguments import LibraryCall
 from ...shared.steps import standing_for
@@ -116,7 +116,7 @@ class Cudnn:
         # For each pixel of the output.
         flops = 2 * outputs * channels * conv.taps
         elements = outputs + channels * math.prod(window.stride for window in conv.windows)
-        fewest = _FEWEST_FLOPS_AN_ELEMENT[name_of(_choices(node)[0][0].dtype)]
+        fewest = _FEWEST_FLOPS_AN_ELEMENT[_choices(node)[0][0]]
         if min(outputs, channels) < _FEWEST_CHANNELS or flops < fewest * elements:
             return False
         pixels = node.inputs[0].shape[0] * math.prod(window.outputs for window in conv.windows)
@@ -127,11 +127,11 @@ class Cudnn:
         assert isinstance(conv, Convolution)
         if node.dtype != FLOAT32 or not all(0 < array.size <= _MOST_ELEMENTS for array in arrays):
             return None
-        for inputs in _choices(node):
-            is_last = inputs[0].dtype != FLOAT32 or is_channels_last(inputs[0])  # Tensor cores need that.
+        for element, inputs in _choices(node):
+            is_last = element != "float32" or is_channels_last(inputs[0])  # Tensor cores need that.
             order = channels_last(node.ndim) if is_last else (*range(node.ndim),)
             shapes = tuple(x.shape for x in arrays)
-            problem = _Problem(type(conv), conv.windows, shapes, order, name_of(inputs[0].dtype))
+            problem = _Problem(type(conv), conv.windows, shapes, order, element)
             if self.graph(mapped(problem, hint)):
                 algorithm = _Call(*standing_for(node, order), self.driver.properties, problem)
                 return apply(algorithm, *(in_order(x, order) for x in inputs))
@@ -185,18 +185,17 @@ def _warn(cause: str) -> None:
     warnings.warn(f"{cause}, so Stridewise's own kernels run", RuntimeWarning, stacklevel=2)
 
 
-def _choices(node: Node) -> list[Sequence[Node]]:
-    """Its inputs, and before them the 16-bit arrays that they were widened from, if both were."""
-    first, second = map(_before_widening, node.inputs)
-    return (
-        [(first, second), node.inputs] if first and second and first.dtype == second.dtype else [node.inputs]
-    )
-
-
-def _before_widening(x: Node) -> Node | None:
-    if isinstance(x.primitive, View):
-        return (narrow := _before_widening(x.inputs[0])) and reapply(x.primitive, [narrow])
-    return x.inputs[0] if isinstance(x.primitive, Cast) and name_of(x.inputs[0].dtype) in _TYPES else None
+def _choices(node: Node) -> list[tuple[str, Sequence[Node]]]:
+    """Types of the inputs, best first, each with the inputs in that type."""
+    assert isinstance(node.primitive, Convolution)
+    plain = "float32", node.inputs
+    for element in ("float16", "bfloat16"):
+        first, second = (before_widening(x, element) for x in node.inputs)
+        if first and second:
+            return [(element, (first, second)), plain]
+    if node.primitive.precision == "bfloat16":
+        return [("bfloat16", [as_bfloat16(x) for x in node.inputs]), plain]
+    return [plain]
 
 
 class _Graph:
