@@ -33,6 +33,8 @@ def erf(x: Any) -> Any:
 
 
 FUNCTIONS = [np.exp, np.expm1, np.log, np.log1p, np.tanh, erf, np.sqrt, np.power, np.sin, np.cos]
+FUNCTIONS += np.tan, np.arcsin, np.arccos, np.arctan, np.arctan2, np.hypot, np.cbrt
+FUNCTIONS += np.sinh, np.cosh, np.arcsinh, np.arccosh, np.arctanh, np.exp2, np.log2, np.log10
 
 
 def every_magnitude(rng: np.random.Generator, dtype: type, samples: int) -> np.ndarray:
@@ -48,6 +50,8 @@ def every_magnitude(rng: np.random.Generator, dtype: type, samples: int) -> np.n
 def arguments(function: Callable[..., Any], rng: np.random.Generator, dtype: type, samples: int) -> list:
     """Exponents are chosen to spread the powers over the whole type, as the error grows towards its ends."""
     x = every_magnitude(rng, dtype, samples)
+    if function in (np.arctan2, np.hypot):
+        return [x, np.where(rng.integers(2, size=x.size), rng.permutation(x), np.roll(x, 1))]
     if function is not np.power:
         return [x]
     with np.errstate(all="ignore"):
@@ -71,13 +75,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Prints the largest error of each vector function, in ulp.")
     parser.add_argument("--samples", type=int, default=2_000_000, help="for each cell (%(default)s)")
     samples, rng = parser.parse_args().samples, np.random.default_rng(0)
-    print("| Type |", " | ".join(f"`{function.__name__}`" for function in FUNCTIONS), "|")
-    print("|---|" + "--:|" * len(FUNCTIONS))
-    for dtype in DTYPES:
-        print(f"| {dtype.__name__} |", end="")
-        for function in FUNCTIONS:
-            errors = ulp_errors(function, *arguments(function, rng, dtype, samples))
-            print(f" {errors.max():.1f} |", end="", flush=True)
+    for functions in (FUNCTIONS[:10], FUNCTIONS[10:17], FUNCTIONS[17:]):  # Tables that fit a page.
+        print("| Type |", " | ".join(f"`{function.__name__}`" for function in functions), "|")
+        print("|---|" + "--:|" * len(functions))
+        for dtype in DTYPES:
+            errors = (ulp_errors(f, *arguments(f, rng, dtype, samples)).max() for f in functions)
+            print(f"| {dtype.__name__} |", " | ".join(f"{error:.1f}" for error in errors), "|", flush=True)
         print()
 
 

@@ -191,8 +191,6 @@ def test_every_elementwise_operation_on_floats_has_a_rule():
     assert on_floats - GRADIENTS.keys() == {
         "equal",
         "not_equal",
-        "floor_divide",
-        "remainder",
         "left_shift",
         "right_shift",
     }

@@ -212,3 +212,49 @@ def power(x: Value, y: Value) -> Value:
     odd = _is_whole(y) & ~_is_whole(y * 0.5)
     undefined = (x < 0) & (x > -math.inf) & ~_is_whole(y)
     return select(undefined, math.nan, select(odd, copysign(size, x), size))
+
+
+def half_of_exp(x: Value) -> Value:
+    """It is finite for a little longer than `exp`."""
+    r, a, b = _reduce(x)
+    return (fma(r * r, _polynomial(r, polynomials.EXPM1), r) + 1) * (a * 0.5) * b
+
+
+def exp2(x: Value) -> Value:
+    """Exact for whole numbers."""
+    limit = FORMATS[x.type.element].exp_limit / _LN2
+    x = at_most(at_least(x, -limit), limit)
+    _, a, b = _reduce(rint(x) * _LN2)
+    r = (x - rint(x)) * _LN2
+    return (fma(r * r, _polynomial(r, polynomials.EXPM1), r) + 1) * a * b
+
+
+def log2(x: Value) -> Value:
+    """Exact for powers of 2."""
+    n, f = _factor(x)
+    s = f / (f + 2)
+    fraction = fma(s, fma(s * s, _polynomial(s * s, polynomials.LOG), -f), f)
+    return _with_limits_of_log(x, fma(fraction, 1 / _LN2, n))
+
+
+def log10(x: Value) -> Value:
+    """Exact for powers of 10. The factor 1 / ln(10) is in two parts, of which the first is short."""
+    (high, low), short, rest = _precise_log(x), 889 / 2048, 0.00021245065325182765
+    return _with_limits_of_log(x, fma(high, short, fma(high, rest, low * (short + rest))))
+
+
+def cbrt(x: Value) -> Value:
+    """A step of Newton's method removes what the logarithm's rounding leaves."""
+    rough = exp2(log2(abs(x)) * (1 / 3))
+    root = fma(abs(x) / (rough * rough) - rough, 1 / 3, rough)
+    return select((x != 0) & (abs(x) < math.inf), copysign(root, x), x)
+
+
+def logaddexp(a: Value, b: Value) -> Value:
+    """Equal infinities have no difference."""
+    return at_least(a, b) + select(a == b, _LN2, log1p(exp(-abs(a - b))))
+
+
+def floor(x: Value) -> Value:
+    nearest = rint(x)
+    return select(nearest > x, nearest - 1, nearest)

@@ -9,7 +9,7 @@ import functools
 import math
 
 from .builder import Value, fma, select
-from .functions import FORMATS, copysign, power_of_two, rint
+from .functions import FORMATS, copysign, floor, power_of_two, rint
 from .vectors import at_least, at_most, split
 
 
@@ -52,6 +52,16 @@ def fmod(a: Value, b: Value) -> Value:
     return select(divides, copysign(size, a), select(is_defined, a, math.nan))
 
 
+def floored_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    """As NumPy's: the remainder is exact and has the sign of `b`, and the quotient goes with it."""
+    rest = fmod(a, b)
+    is_short = (rest != 0) & ((rest < 0) ^ (b < 0))
+    near = (a - rest) / b - is_short.cast(a.type.element)  # A whole number, but for rounding.
+    whole, zero = select(near - floor(near) > 0.5, floor(near) + 1, floor(near)), a.k.convert(0.0, a.type)
+    quotient = select(b == 0, a / b, select(near == 0, copysign(zero, a / b), whole))
+    return quotient, select(rest == 0, copysign(zero, b), select(is_short, rest + b, rest))
+
+
 # A float64 can be 2^1024, and as near as 2^-62 to a multiple of pi / 2. With 53 bits of result, 2 / pi is
 # needed to 1139 bits. They are cut in digits of 24 bits, whose product with half a mantissa is exact.
 _DIGIT_BITS, _DIGITS = 24, 48
@@ -70,7 +80,7 @@ def _pi(bits: int) -> int:
     return (16 * arccotangent(5) - 4 * arccotangent(239)) >> 32
 
 
-def _two_sum(a: Value, b: Value) -> tuple[Value, Value]:
+def two_sum(a: Value, b: Value) -> tuple[Value, Value]:
     """The rounded sum, and its rounding error (Knuth's 2Sum)."""
     total = a + b
     return total, (a - (total - (total - a))) + (b - (total - a))
@@ -100,9 +110,9 @@ def _reduce_large(x: Value) -> tuple[Value, Value]:
         for half in halves:
             half.value = half.value * 2.0**-_DIGIT_BITS
             term = half.value * digit
-            total, lost = _two_sum(high.value, term - rint(term * 0.25) * 4)
+            total, lost = two_sum(high.value, term - rint(term * 0.25) * 4)
             n.value = n.value + rint(total)
-            high.value, low.value = _two_sum(total - rint(total), low.value + lost)
+            high.value, low.value = two_sum(total - rint(total), low.value + lost)
     return n.value, high.value * (math.pi / 2)
 
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 
 from ..ir.random import threefry
-from . import functions, half, periodic
+from . import functions, half, periodic, trigonometry
 from .builder import Value, select
 from .memory import compute_element
 from .vectors import at_least, at_most, sqrt
@@ -40,13 +40,10 @@ def _sign(x: Value) -> Value:
     return select(x > 0, 1, select(x < 0, -1, abs(x)))
 
 
-def _floor(x: Value) -> Value:
-    nearest = functions.rint(x)
-    return select(nearest > x, nearest - 1, nearest)
-
-
 def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
-    """Of integers, as NumPy's: the quotient rounds down, and dividing by 0 gives zeros."""
+    """As NumPy's: the quotient rounds down, and dividing integers by 0 gives zeros."""
+    if a.type.is_float:
+        return periodic.floored_divmod(a, b)
     unsigned = f"uint{a.type.bits}"
     size = (abs(a).bitcast(unsigned) // abs(select(b == 0, 1, b)).bitcast(unsigned)).bitcast(a.type.element)
     quotient = select((a < 0) ^ (b < 0), -size - (size * abs(b) != abs(a)).cast(a.type.element), size)
@@ -82,7 +79,7 @@ BODIES: dict[str, Callable[..., Value]] = {
     "negative": operator.neg,
     "absolute": abs,
     "sign": _sign,
-    "floor": _floor,
+    "floor": functions.floor,
     "rint": functions.rint,
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
@@ -99,6 +96,10 @@ BODIES: dict[str, Callable[..., Value]] = {
     "fmod": periodic.fmod,
     "sin": periodic.sin,
     "cos": periodic.cos,
+    "copysign": lambda a, b: functions.copysign(abs(a), b),
+    **{name: getattr(functions, name) for name in ("exp2", "log2", "log10", "cbrt", "logaddexp")},
+    **{name: getattr(trigonometry, name) for name in ("arcsin", "arccos", "arctan", "arctan2", "hypot")},
+    **{name: getattr(trigonometry, name) for name in ("sinh", "cosh", "arcsinh", "arccosh", "arctanh")},
     "sigmoid": lambda x: 1 / functions.one_plus_exp_of_minus(x),
     "silu": lambda x: x / functions.one_plus_exp_of_minus(x),
     "less": operator.lt,

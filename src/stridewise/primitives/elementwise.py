@@ -25,11 +25,17 @@ from ..ir.random import threefry
 
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 
+# Each of these takes dozens of instructions.
+COSTLY = (
+    *("exp2", "log2", "log10", "cbrt", "logaddexp", "arcsin", "arccos", "arctan", "arctan2", "hypot"),
+    *("sinh", "cosh", "arcsinh", "arccosh", "arctanh"),
+)
 # Those that are NumPy ufuncs go by NumPy's names.
 UFUNCS = (
     *("add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "negative", "absolute", "sign"),
     *("sqrt", "exp", "expm1", "log", "log1p", "tanh", "bitwise_and", "bitwise_or", "bitwise_xor", "invert"),
     *("floor", "rint", "floor_divide", "remainder", "left_shift", "right_shift", "sin", "cos"),
+    *("copysign", *COSTLY),
     *COMPARISONS,
 )
 REFERENCES: dict[str, Callable[..., Any]] = {
@@ -62,6 +68,22 @@ def _silu_gradient(_: int, dy: Array, y: Array, x: Array) -> Array:
     return dy * s * (1 + x * (1 - s))
 
 
+def _logaddexp_gradients(position: int, dy: Array, y: Array, a: Array, b: Array) -> Array:
+    """Equal infinities share it, as other equal values do."""
+    lead: Array = np.where(np.isinf(a) & (a == b), 0, b - a if position else a - b)
+    return dy * lead.apply(Elementwise("sigmoid"))
+
+
+def _over_length(x: Array, length: Array) -> Array:
+    """It is 0 at the origin."""
+    return x / np.where(length == 0, 1, length)
+
+
+def _arctan2_gradients(position: int, dy: Array, y: Array, a: Array, b: Array) -> Array:
+    length = np.hypot(a, b)
+    return dy * _over_length(_over_length(-a if position else b, length), length)
+
+
 # Each takes (the input's position, dy, y, *inputs).
 GRADIENTS: dict[str, Callable[..., Array]] = {
     "copy": lambda i, dy, y, x: dy,
@@ -86,6 +108,24 @@ GRADIENTS: dict[str, Callable[..., Array]] = {
     "fmod": lambda i, dy, y, a, b: -dy * np.rint((a - y) / b) if i else dy,
     "sin": lambda i, dy, y, x: dy * x.apply(Elementwise("cos")),
     "cos": lambda i, dy, y, x: -dy * x.apply(Elementwise("sin")),
+    "remainder": lambda i, dy, y, a, b: -dy * (a // b) if i else dy,
+    "floor_divide": lambda *_: None,
+    "copysign": lambda i, dy, y, a, b: None if i else dy * np.sign(a) * np.sign(y),
+    "exp2": lambda i, dy, y, x: dy * y * math.log(2),
+    "log2": lambda i, dy, y, x: dy / (x * math.log(2)),
+    "log10": lambda i, dy, y, x: dy / (x * math.log(10)),
+    "cbrt": lambda i, dy, y, x: dy / (3 * y * y),
+    "logaddexp": _logaddexp_gradients,
+    "arcsin": lambda i, dy, y, x: dy / np.sqrt((1 - x) * (1 + x)),
+    "arccos": lambda i, dy, y, x: -dy / np.sqrt((1 - x) * (1 + x)),
+    "arctan": lambda i, dy, y, x: dy / (1 + x * x),
+    "arctan2": _arctan2_gradients,
+    "hypot": lambda i, dy, y, a, b: dy * _over_length(b if i else a, y),
+    "sinh": lambda i, dy, y, x: dy * np.cosh(x),
+    "cosh": lambda i, dy, y, x: dy * np.sinh(x),
+    "arcsinh": lambda i, dy, y, x: dy / np.hypot(x, 1),
+    "arccosh": lambda i, dy, y, x: dy / (np.sqrt(x - 1) * np.sqrt(x + 1)),
+    "arctanh": lambda i, dy, y, x: dy / ((1 - x) * (1 + x)),
     "sigmoid": lambda i, dy, y, x: dy * y * (1 - y),
     "silu": _silu_gradient,
     "where": lambda i, dy, y, condition, a, b: np.where(condition, *((dy, 0) if i == 1 else (0, dy))),
