@@ -12,8 +12,10 @@ from ...primitives.pad import Pad
 from ...primitives.recurrence import Recurrence
 from ...primitives.reduction import Reduce
 from ...primitives.resample import Argmax, Resample, Unpool
+from ...primitives.scan import Scan
+from ...primitives.sort import Argsort, Sort
 from ..shared import integers, long_sums
-from . import conv
+from . import conv, sort
 from .algorithm import CpuAlgorithm
 from .elementwise.schedule import launch_elementwise
 from .gather import schedule as gather
@@ -26,6 +28,7 @@ from .resample import schedule as resample
 from .runtime import linking
 from .runtime.executable import Linked
 from .sample import schedule as sample
+from .scan import schedule as scan
 
 
 def algorithms(node: Node) -> list[str]:
@@ -53,6 +56,10 @@ def lower(node: Node, keep_order: bool) -> Node:
             return recurrence.lower(node, primitive)
         case Reduce():
             return reduce.lower(node, primitive)
+        case Scan():
+            return scan.lower(node, primitive)
+        case Sort() | Argsort():
+            return sort.lower(node, primitive)
         case Pad():
             return pad.lower(node, primitive)
         case Unpool() if y := resample.lower_unpool(node, primitive):

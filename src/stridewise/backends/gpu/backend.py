@@ -16,6 +16,8 @@ from ...primitives.pad import Pad
 from ...primitives.recurrence import Recurrence
 from ...primitives.reduction import Reduce
 from ...primitives.resample import Argmax, Resample, Unpool
+from ...primitives.scan import Scan
+from ...primitives.sort import Argsort, Sort
 from .. import cache
 from ..shared import integers, long_sums
 from ..shared.arguments import LibraryCall
@@ -32,6 +34,8 @@ from .recurrence import schedule as recurrence
 from .reduce import schedule as reduce
 from .resample import schedule as resample
 from .sample.schedule import Sampling
+from .scan import schedule as scan
+from .sort import schedule as sort
 
 
 class GpuBackend:
@@ -66,6 +70,10 @@ class GpuBackend:
                 return recurrence.lower(device, node, primitive)
             case Reduce():
                 return reduce.lower(device, node, primitive)
+            case Scan():
+                return scan.lower(device, node, primitive)
+            case Sort() | Argsort():
+                return sort.lower(device, node, primitive)
             case Pad():
                 return apply(Padding(*standing_for(node), device, primitive), *node.inputs)
             case Sample():
