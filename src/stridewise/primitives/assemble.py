@@ -1,15 +1,17 @@
-"""One array made of several: concatenation, and the interleaved phases of a transposed convolution."""
+"""One array made of several: concatenation, assignment, and the phases of a transposed convolution."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
+from ..ir.dtypes import BOOL
 from ..ir.layout import Order, Range, Shape
-from ..ir.node import Array, Host, Node, Primitive, Spec, apply
-from .elementwise import Copy
-from .views import Slice
+from ..ir.node import Array, Host, Node, Primitive, Spec, apply, scalar
+from .elementwise import Copy, elementwise
+from .sizes import FromSizes
+from .views import Slice, broadcast, cut, reshape
 
 Region = tuple[Range, ...]  # The indices along each axis.
 
@@ -32,6 +34,82 @@ class Assemble(Primitive):
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
         return dy.apply(Slice(self.parts[position]))
+
+
+class Update(Primitive):
+    """The first input with the second in a region, which has no gaps. Planning makes it an `Assemble`."""
+
+    region: Region
+
+    def infer(self, *inputs: Node) -> Spec:
+        x, _ = inputs
+        return Spec.dense(x.shape, x.dtype, x.order)
+
+    def reference(self, *arrays: Host) -> Host:
+        y = np.array(arrays[0])
+        Slice(self.region).reference(y)[...] = arrays[1]
+        return y
+
+    def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
+        if position:
+            return dy.with_node(part_of(dy.node, self.region))
+        return dy.with_node(apply(self, dy.node, broadcast(scalar(0, dy.dtype), inputs[1].shape)))
+
+
+def _hull(region: Region) -> Region:
+    """The smallest region without gaps that holds it."""
+    return tuple(Range(r.start, r.last + 1) if r.step > 0 else Range(r.last, r.start + 1) for r in region)
+
+
+def inside(x: Node, place: Region, wanted: Region) -> Node:
+    """The `wanted` region of a larger array, in which `x` lies at `place`."""
+    shifted = (Range(r.start - p.start, r.stop - p.start, r.step) for r, p in zip(wanted, place))
+    return cut(x, dict(enumerate(shifted)))
+
+
+def part_of(x: Node, region: Region, stored: Container[Node] = ()) -> Node:
+    """A slice. It is taken from what was last written there, if it can be, so `x` need not be put together.
+
+    It does not look behind the nodes that are `stored`.
+    """
+    source = x
+    hull = _hull(region) if isinstance(x.primitive, Update) and all(r.length for r in region) else ()
+    while hull and isinstance(source.primitive, Update) and source not in stored:
+        written = source.primitive.region
+        if any(h.stop <= w.start or w.stop <= h.start for h, w in zip(hull, written)):
+            source = source.inputs[0]
+        elif all(w.start <= h.start and h.stop <= w.stop for h, w in zip(hull, written)):
+            return inside(source.inputs[1], written, region)
+        else:
+            source = x
+            break
+    return cut(source, dict(enumerate(region)))
+
+
+def updated(x: Node, region: Region, value: Node) -> Node:
+    """`x` after `x[region] = value`. A region with gaps is written whole, with the old values in those."""
+    if not value.size:
+        return x
+    value = cut(value, {axis: Range(r.length).reversed() for axis, r in enumerate(region) if r.step < 0})
+    hull, is_written = _hull(region), None
+    for axis, r in enumerate(region):
+        if (step := abs(r.step)) > 1:
+            before, after, length = value.shape[:axis], value.shape[axis + 1 :], hull[axis].length
+            copies = broadcast(
+                reshape(value, (*before, r.length, 1, *after)), (*before, r.length, step, *after)
+            )
+            value = cut(reshape(copies, (*before, r.length * step, *after)), {axis: Range(length)})
+            mask = apply(FromSizes(_multiples, (length, step), (length, *(1,) * len(after)), BOOL))
+            is_written = elementwise("bitwise_and", is_written, mask) if is_written else mask
+    if is_written:
+        value = elementwise("where", is_written, value, part_of(x, hull))
+    return value if value.shape == x.shape else apply(Update(hull), x, value)
+
+
+def _multiples(length: int, step: int) -> Host:
+    mask = np.zeros(length, bool)
+    mask[::step] = True
+    return mask
 
 
 class Place(Copy):

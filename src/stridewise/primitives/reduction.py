@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -58,7 +58,10 @@ class Reduce(Primitive):
         (x,) = arrays
         wide = np.float64 if x.dtype == np.float32 else x.dtype
         terms = _innermost(x, self.axes) if x.dtype == np.float64 else x
-        return np.asarray(COMBINERS[self.kind].reduce(terms, self.axes, wide, keepdims=True), x.dtype)
+        empty: dict[str, Any] = {} if x.size else {"initial": identity(self.kind, x.dtype.name)}
+        return np.asarray(
+            COMBINERS[self.kind].reduce(terms, self.axes, wide, keepdims=True, **empty), x.dtype
+        )
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
         (x,) = inputs

@@ -69,8 +69,10 @@ class Slice(View):
         return arrays[0][(*slices, ...)]
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array | None:
-        if not dy.size:
-            return None
+        return self.among_zeros(dy, inputs[0].shape) if dy.size else None
+
+    def among_zeros(self, dy: Array, shape: Shape) -> Array:
+        """An array of that shape, of which `dy` is this slice."""
         dx = np.flip(dy, tuple(axis for axis, r in enumerate(self.ranges) if r.step < 0))
         rising = [r if r.step > 0 else r.reversed() for r in self.ranges]
         for axis, r in enumerate(rising):
@@ -79,7 +81,7 @@ class Slice(View):
                 dilated = _with_zeros(np.expand_dims(dx, axis + 1), gaps)
                 dilated = dilated.reshape(*dx.shape[:axis], -1, *dx.shape[axis + 1 :])
                 dx = dilated[(slice(None),) * axis + (slice(r.last - r.start + 1),)]
-        return _with_zeros(dx, [(r.start, n - 1 - r.last) for r, n in zip(rising, inputs[0].shape)])
+        return _with_zeros(dx, [(r.start, n - 1 - r.last) for r, n in zip(rising, shape)])
 
 
 def _with_zeros(x: Array, widths: Sequence[tuple[int, int]]) -> Array:
