@@ -16,6 +16,7 @@ from .fuse import fuse, without_repeated_prologues
 from .fuse_loops import fuse_loops
 from .fuse_producers import fuse_producers
 from .lower import Chooser, index_checks, into_results, lower
+from .merge_updates import merge_updates
 from .patterns import rewrite_patterns
 from .rematerialize import by_depth, rematerialize
 
@@ -33,7 +34,7 @@ def make_plan(
 ) -> tuple[Plan, list[Node]]:
     """The plan that computes `outputs` into arrays with these specs, and the constant nodes that it uses."""
     _check_sizes(outputs, backend.memory_bytes)
-    nodes = rewrite_patterns([*outputs, *index_checks(outputs)])
+    nodes = rewrite_patterns(merge_updates([*outputs, *index_checks(outputs)]))
     nodes = fold_affine(nodes)
     nodes = lower(nodes, backend, choose)
     results = tuple(spec or Spec.dense(x.shape, x.dtype, x.order) for spec, x in zip(specs, nodes))

@@ -16,7 +16,7 @@ from ..ir.backend import Algorithm
 from ..ir.dtypes import DType
 from ..ir.layout import is_short_vector
 from ..ir.node import Host, Node, Spec, apply, walk, walk_variables
-from ..primitives.elementwise import Elementwise, operation_of
+from ..primitives.elementwise import COSTLY, Elementwise, operation_of
 from ..primitives.views import View
 
 # A shorter vector is read from L1 sooner than it is computed.
@@ -25,6 +25,7 @@ _LEAST_SIZE = 1024
 _MOST_COST = 24
 _COSTS = {"divide": 4, "sqrt": 6, "exp": 12, "sigmoid": 12, "silu": 12}
 _COSTS |= dict.fromkeys(("expm1", "log", "log1p", "tanh", "erf", "power", "uniform"), 2 * _MOST_COST)
+_COSTS |= dict.fromkeys((*COSTLY, "sin", "cos", "fmod", "remainder", "floor_divide"), 2 * _MOST_COST)
 # Within this many algorithms of each other, readers find what was stored still in cache.
 _NEAR = 2
 
