@@ -315,13 +315,13 @@ def test_in_place_operators_mean_what_they_do_in_numpy(fn):
 
 @pytest.mark.parametrize("view", [lambda h: h[1], lambda h: h.T, lambda h: h.reshape(-1), np.flip])
 @pytest.mark.parametrize("order", [1, -1])
-def test_an_array_that_was_changed_through_a_view_is_refused(view, order):
+def test_an_array_and_its_view_see_each_others_changes(view, order):
     def fn(x):
         h = x + 1
         written, read = (h, view(h))[::order]
         written += 1
-        return read.ravel().sum() * 2
+        return read
 
-    for mode in (sw.compile, sw.grad):
-        with pytest.raises(sw.TracingError, match="shares memory with a view"):
-            mode(fn)(np.ones((3, 2)))
+    x = np.arange(6.0).reshape(3, 2)
+    np.testing.assert_array_equal(sw.compile(fn)(x), fn(x))
+    np.testing.assert_array_equal(sw.vjp(fn, x)[0], fn(x))

@@ -180,11 +180,38 @@ def test_in_place_operators_bind_a_new_array_of_the_same_type():
     [
         (lambda x: x if x.sum() > 0 else -x, sw.TracingError, "cannot decide a branch.*np.where"),
         (np.asarray, sw.TracingError, "no values yet"),
-        (np.arctan, sw.TracingError, "numpy.arctan is not available"),
-        (np.sort, sw.TracingError, "numpy.sort is not available"),
-        (lambda x: x.cumsum(), AttributeError, "cumsum"),
-        (lambda x: x[[0, 1]], sw.TracingError, "not list"),
-        (lambda x: x.__setitem__(0, 1), sw.TracingError, "in place"),
+        (np.spacing, sw.TracingError, "numpy.spacing is not available.*outside the function"),
+        (np.unique, sw.TracingError, "numpy.unique is not available.*depends on values"),
+        (np.linalg.inv, sw.TracingError, "numpy.linalg.inv is not available.*no factorisations"),
+        (np.logaddexp.accumulate, sw.TracingError, "logaddexp.accumulate is not available.*np.cumsum"),
+        (lambda x: x.flat, AttributeError, "`flat` is not available.*assign to an index"),
+        (lambda x: x.trace(), sw.TracingError, r"use np.trace\(x\)"),
+        (lambda x: np.sort(x, order="a"), sw.TracingError, r"numpy.sort .* takes \(a, axis.*'order'"),
+        (lambda x: np.pad(x, 1, "mean"), sw.TracingError, "no mode 'mean'.*reflect"),
+        (lambda x: np.linalg.norm(x, 2), sw.TracingError, "norm of order 2.*'fro'"),
+        (lambda x: np.exp(x, where=x > 0), sw.TracingError, "pass `out`"),
+        (lambda x: x[x > 0], sw.TracingError, "depends on values.*np.where"),
+        (lambda x: len(x[x > 0]), sw.TracingError, r"count with mask.sum\(\)"),
+        (lambda x: (x[x > 0] + x[x > 1]).sum(), sw.TracingError, "two masks"),
+        (lambda x: x[:, x[0] > 0], sw.TracingError, "depends on values"),
+        (lambda x: np.where(x > 0), sw.TracingError, "one argument.*depends on values"),
+        (lambda x: x[x > 5].max(), IndexError, "selects nothing"),
+        (lambda x: np.eye(3)[x.argmax(1)], sw.TracingError, "sw.take"),
+        (lambda x: np.zeros((2, 3)).__setitem__(..., x), sw.TracingError, "np.zeros_like"),
+        (lambda x: np.add.at(np.zeros(3), [0], x[0, 0]), sw.TracingError, "np.zeros_like"),
+        (lambda x: x[[0, 2]], IndexError, "index 2 is out of range for an axis of length 2"),
+        (lambda x: x[0, x[0].astype(int) * 3], IndexError, "holds 3.*-3 to 2"),
+        (lambda x: x[[0], x[0].astype(int) * 3], IndexError, "holds 3.*-3 to 2"),
+        (lambda x: x.__setitem__(x[0].astype(int) * -3, 1) or x, IndexError, "holds -3.*-2 to 1"),
+        (lambda x: x[:0, x[0].astype(int) * 3], IndexError, "holds 3"),
+        (lambda x: x[:0][x[0].astype(int)], IndexError, "empty"),
+        (lambda x: x[[0, 1], [0, 1, 2]], IndexError, "do not fit together"),
+        (lambda x: x[np.ones(3, bool)], IndexError, r"mask of shape \(3,\)"),
+        (lambda x: x[x], IndexError, "not float64"),
+        (lambda x: x.__setitem__(0, np.ones(2)), sw.ShapeError, r"shape \(2,\) to elements of shape \(3,\)"),
+        (lambda x: np.broadcast_to(x, (2, 2, 3)).__setitem__(0, 1), ValueError, "read-only"),
+        (lambda x: np.einsum("ij,ij,jk", x, x, x), sw.ShapeError, "'j' have lengths 3 and 2"),
+        (lambda x: np.tensordot(x, x, 1), sw.ShapeError, "cannot sum axes"),
         (lambda x: np.add(x, 1, out=np.ones((2, 3))), sw.TracingError, "no `out`"),
         (lambda x: x[2], IndexError, "index 2 is out of range for axis 0, of length 2"),
         (lambda x: x[0, 0, 0], IndexError, "too many"),
@@ -202,9 +229,13 @@ def test_what_is_missing_or_wrong_is_named(fn, error, message):
         sw.compile(fn)(np.ones((2, 3)))
 
 
-def test_a_ufunc_cannot_write_into_a_traced_array():
-    with pytest.raises(sw.TracingError, match="takes no `out`"):
-        sw.compile(lambda y: np.add(y, 1, out=y))(np.ones(3))
+def test_no_assignment_reaches_the_callers_array():
+    def fn(y):
+        y[0] = 5
+        return np.add(y, 1, out=y)
+
+    x = np.ones(3)
+    assert (sw.compile(fn)(x).tolist(), x.tolist()) == ([6, 2, 2], [1, 1, 1])
 
 
 @pytest.mark.parametrize(

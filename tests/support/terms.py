@@ -17,7 +17,7 @@ import stridewise as sw
 from stridewise.graph.compiled import _Tracer
 from stridewise.ir.dtypes import is_float
 from stridewise.ir.node import Argument, Spec, walk
-from stridewise.primitives.assemble import Assemble
+from stridewise.primitives.assemble import Assemble, Update
 from stridewise.primitives.contraction import ConvGradWeight, Convolution, Matmul
 from stridewise.primitives.elementwise import Cast, Copy, Elementwise
 from stridewise.primitives.gather import Gather, Sample, Scatter
@@ -25,6 +25,8 @@ from stridewise.primitives.pad import Pad
 from stridewise.primitives.recurrence import Recurrence
 from stridewise.primitives.reduction import Moment, Reduce
 from stridewise.primitives.resample import Resample
+from stridewise.primitives.scan import Scan
+from stridewise.primitives.sort import Sort
 from stridewise.primitives.views import View
 from stridewise.trace import trees
 from stridewise.trace.capture import Captures
@@ -80,7 +82,7 @@ def _evaluate(node, inputs, arguments):
     if not is_float(node.dtype):
         return _Sized(stored, stored, np.zeros(node.shape), True)
     y = np.asarray(stored, np.float64)
-    is_moved = isinstance(primitive, (View, Copy, Pad, Assemble, Gather))
+    is_moved = isinstance(primitive, (View, Copy, Pad, Assemble, Update, Gather))
     is_widened = isinstance(primitive, Cast) and node.dtype.itemsize > node.inputs[0].dtype.itemsize
     is_given = not inputs or ((is_moved or is_widened) and all(x.is_given for x in inputs))
     if is_given:
@@ -118,7 +120,10 @@ def _computed(node, y, *inputs):
             return np.full(y.shape, x.size.max() + abs(r.value).sum(-1).max())
         case Moment():
             return _moment(primitive, node.dtype, y, *inputs)
-        case Reduce() | Scatter() | Resample():
+        case Sort():
+            (x,) = inputs
+            return np.take_along_axis(x.size, x.value.argsort(primitive.axis, kind="stable"), primitive.axis)
+        case Reduce() | Scan() | Scatter() | Resample():
             return _reduced(primitive, node.dtype, y, *inputs)
     raise NotImplementedError(f"no rule gives the size of {primitive.label()}'s terms")
 
@@ -144,6 +149,21 @@ _SLOPES = {
     "erf": lambda y, x: (np.exp(-x * x) * 2 / math.sqrt(math.pi),),
     "sin": lambda y, x: (np.cos(x),),
     "cos": lambda y, x: (np.sin(x),),
+    "copysign": lambda y, a, b: (1, 0),
+    "exp2": lambda y, x: (y * math.log(2),),
+    "log2": lambda y, x: (1 / (x * math.log(2)),),
+    "log10": lambda y, x: (1 / (x * math.log(10)),),
+    "cbrt": lambda y, x: (1 / (3 * y * y),),
+    "logaddexp": lambda y, a, b: (np.exp(a - y), np.exp(b - y)),
+    **dict.fromkeys(("arcsin", "arccos"), lambda y, x: ((1 - x * x) ** -0.5,)),
+    "arctan": lambda y, x: (1 / (1 + x * x),),
+    "arctan2": lambda y, a, b: (b / (a * a + b * b), a / (a * a + b * b)),
+    "hypot": lambda y, a, b: (a / y, b / y),
+    "sinh": lambda y, x: (np.cosh(x),),
+    "cosh": lambda y, x: (np.sinh(x),),
+    "arcsinh": lambda y, x: (1 / np.cosh(y),),
+    "arccosh": lambda y, x: (1 / np.sinh(y),),
+    "arctanh": lambda y, x: (1 / (1 - x * x),),
     "sigmoid": lambda y, x: (y * (1 - y),),
     "silu": lambda y, x: ((1 + x - y) / (1 + np.exp(-x)),),
 }

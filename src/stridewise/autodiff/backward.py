@@ -15,8 +15,13 @@ from ..ir.node import Argument, Node, Spec, apply, scalar, walk
 from ..primitives.elementwise import Elementwise, in_order, operation_of
 from ..primitives.views import Broadcast, View, broadcast
 from ..trace.tracing import Trace, Traced
+from .parts import Part, gradients_of_whole, is_part
 
 Nodes = tuple[Node, ...]
+
+# The gradient of a smaller array is made whole after each piece, so that a loop's turns share their plans. It
+# takes less time to write than a piece takes to find.
+_LARGE_BYTES = 1 << 20
 
 
 def backward(
@@ -38,6 +43,7 @@ def backward(
 
     traced = functools.partial(Traced, Trace())
     totals: dict[Node, Traced] = {}
+    parts: dict[Node, list[Part]] = {}  # Not yet among the totals.
 
     def add(node: Node, gradient: Traced) -> None:
         gradient = _unbroadcast(gradient, node)
@@ -46,19 +52,33 @@ def backward(
             gradient = _spread(a + b, node.shape)
         totals[node] = gradient
 
+    def add_parts(node: Node) -> None:
+        for gradient in gradients_of_whole(node, parts.pop(node)):
+            add(node, gradient)
+
     for output, cotangent in zip(outputs, cotangents):
         if output in active:
             add(output, traced(cotangent))
     for _, piece in itertools.groupby(reversed(nodes), piece_of):
-        for node in filter(totals.__contains__, piece):
+        for node in piece:
+            if node in parts:
+                add_parts(node)
+            if node not in totals:
+                continue
             if totals[node].dtype != node.dtype:
                 totals[node] = _spread(_compact(totals[node]).astype(node.dtype), node.shape)
             if node not in ends:
                 dy = totals.pop(node)
+                if is_part(node):
+                    parts.setdefault(node.inputs[0], []).append((node, dy))
+                    continue
                 for position, source in enumerate(node.inputs):
                     if source in active and (gradient := _passed_back(dy, node, position)) is not None:
                         add(source, gradient)
-        after_piece(tuple(total.node for total in totals.values()))
+        for node in [node for node in parts if node.nbytes < _LARGE_BYTES]:
+            add_parts(node)
+        waiting = (dy for of_one in parts.values() for _, dy in of_one)
+        after_piece(tuple(gradient.node for gradient in (*totals.values(), *waiting)))
     gradients = (totals[v].node if v in totals else broadcast(scalar(0, v.dtype), v.shape) for v in variables)
     return tuple(in_order(gradient, variable.order) for gradient, variable in zip(gradients, variables))
 

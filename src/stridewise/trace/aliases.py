@@ -1,49 +1,92 @@
 """Which traced arrays NumPy would keep in the same memory, as it does `x` and `x[0]`.
 
-`row += 1` gives `row` a new node. In NumPy it would also change `x`, whose node stays as it was. So `x`, and
-any other view that overlaps `row`, can no longer be read, while `x[1]` can.
+Nodes never change. So `x[0] += 1` gives the memory a new node, and each array that shows it takes its view of
+that node anew.
 """
 
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
+from ..ir.layout import reshape_strides
+from ..ir.node import Array, Node, Spec
+from ..primitives import views
+from ..primitives.assemble import part_of, updated
+from ..primitives.views import Broadcast, Reshape, Slice, Transpose, View
 
-from ..ir.devices import span_of
-from ..ir.node import Host, Node
-from ..ir.symbolic import specialised
-from ..primitives.views import base_and_offset, base_of
+
+class _Memory:
+    def __init__(self, owner: Array) -> None:
+        self.node: Node = owner.node
+        self.arrays = [weakref.ref(owner)]
 
 
-class Aliases:
-    """An array and its views, in the trace that they belong to."""
+class Alias(NamedTuple):
+    """An array's place in its memory."""
 
-    def __init__(self, trace: Any, first: Any) -> None:
-        self.trace, self._base, self._readable = trace, base_of(first.node), [weakref.ref(first)]
-        self._written: Host | None = None  # A flag for each element of the base's memory.
+    memory: _Memory
+    path: tuple[View, ...]  # From the whole memory to the array.
+    layout: Any  # The spec that NumPy would give it, which decides whether a reshape copies.
 
-    def holds(self, node: Node) -> bool:
-        return base_of(node) is self._base
+    @staticmethod
+    def owning(x: Array) -> Alias:
+        """The node of a copy, or of `zeros_like`, may be a view, where NumPy has made a dense array."""
+        spec = Spec.dense(x.node.shape, x.dtype) if isinstance(x.node.primitive, View) else x.node.spec
+        return Alias(_Memory(x), (), spec)
 
-    def add(self, view: Any) -> bool:
-        """Returns whether the new view can be read."""
-        is_readable = self._written is None or not self._flags(view.node).any()
-        self._readable += [weakref.ref(view)] * is_readable
-        return is_readable
+    def shared_with(self, view: Array, steps: Sequence[View]) -> Alias | None:
+        """That of a view which these steps lead to, or None if NumPy would have to copy."""
+        layout = self.layout
+        for step in steps:
+            if (
+                isinstance(step, Reshape)
+                and reshape_strides(layout.shape, layout.strides, step.shape) is None
+            ):
+                return None
+            layout = step.infer(layout)
+        self.memory.arrays.append(weakref.ref(view))
+        return Alias(self.memory, (*self.path, *steps), layout)
 
-    def write(self, target: Any) -> list[Any]:
-        """Takes `target` out, and returns the others that writing it would change."""
-        others = [view for member in self._readable if (view := member()) is not None and view is not target]
-        self._readable = []
-        if others:  # Flags need real sizes. With no array left, no view can follow that would ask for them.
-            self._flags(target.node)[...] = True
-        return [view for view in others if not self.add(view)]
+    def write(self, value: Node, stored: Container[Node]) -> Iterator[Array]:
+        """Changes the memory, and gives the arrays that still show it."""
+        if any(isinstance(step, Broadcast) for step in self.path):
+            raise ValueError("a broadcast array is read-only: change a copy() of it")
+        self.memory.node = _written(self.memory.node, self.path, value, stored)
+        arrays = [x for reference in self.memory.arrays if (x := reference()) is not None]
+        self.memory.arrays = list(map(weakref.ref, arrays))
+        return iter(arrays)
 
-    def _flags(self, view: Node) -> Host:
-        span = span_of(0, *specialised((self._base.shape, self._base.strides)), 1)
-        if self._written is None:
-            self._written = np.zeros(len(span), bool)
-        first = base_and_offset(view)[1] - span.start if view.size else 0
-        return np.ndarray(view.shape, bool, self._written, first, view.strides)
+    def read(self, stored: Container[Node]) -> Node:
+        return followed(self.memory.node, self.path, stored)
+
+
+def followed(x: Node, steps: Sequence[View], stored: Container[Node]) -> Node:
+    for step in steps:
+        match step:
+            case Slice():
+                x = part_of(x, step.ranges, stored)
+            case Transpose():
+                x = views.transpose(x, step.axes)
+            case Reshape():
+                x = views.reshape(x, step.shape)
+            case Broadcast():
+                x = views.broadcast(x, step.shape)
+    return x
+
+
+def _written(x: Node, path: Sequence[View], value: Node, stored: Container[Node]) -> Node:
+    """`x`, once the view that `path` leads to holds that value."""
+    sources = [x]
+    for step in path[:-1]:
+        sources.append(followed(sources[-1], [step], stored))
+    for step, source in zip(reversed(path), reversed(sources)):
+        match step:
+            case Slice():
+                value = updated(source, step.ranges, value)
+            case Transpose():
+                value = views.transpose(value, [step.axes.index(axis) for axis in range(value.ndim)])
+            case Reshape():
+                value = views.reshape(value, source.shape)
+    return value

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..errors import ShapeError, TracingError
+from ..errors import ShapeError
 from ..ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, compute_dtype, is_float
 from ..ir.node import Node, Scalar, apply, scalar
 from ..primitives.contraction import Matmul
 from ..primitives.elementwise import UFUNCS, cast, elementwise
-from ..primitives.views import reshape
+from ..primitives.reduction import Reduce
+from ..primitives.views import broadcast, reshape
 
 # A Python number's type stands for the number, which then adapts to the arrays that it meets.
 Promotable = DType | type[int] | type[float]
@@ -31,10 +32,10 @@ def common_dtype(types: Sequence[Promotable]) -> DType:
 
 def operand_dtypes(ufunc: np.ufunc, types: Sequence[Promotable]) -> tuple[DType, ...]:
     """The types that NumPy converts the operands to."""
-    common = common_dtype(types)
+    common, results = common_dtype(types), (None,) * ufunc.nout
     if not is_float(common):
-        return ufunc.resolve_dtypes((*types, None))[:-1]
-    ufunc.resolve_dtypes((FLOAT32,) * len(types) + (None,))  # Raises if the ufunc is not for floats.
+        return ufunc.resolve_dtypes((*types, *results))[: ufunc.nin]
+    ufunc.resolve_dtypes((FLOAT32,) * len(types) + results)  # Raises if the ufunc is not for floats.
     return (common,) * len(types)
 
 
@@ -43,12 +44,17 @@ def _power(x: Node, y: Node) -> Node:
         if exponent == 0.5:
             return elementwise("sqrt", x)
         return functools.reduce(functools.partial(elementwise, "multiply"), [x] * int(exponent))
-    if not is_float(x.dtype):
-        raise TypeError(
-            f"a traced {x.dtype} array can only be raised to a fixed power from 1 to "
-            f"{_LARGEST_UNROLLED_POWER}: convert it to a float type first"
-        )
-    return elementwise("power", x, y)
+    if is_float(x.dtype):
+        return elementwise("power", x, y)
+    if not isinstance(y.primitive, Scalar):
+        raise TypeError(f"a traced {x.dtype} array can only be raised to a fixed power: convert it to floats")
+    if (exponent := y.primitive.reference().item()) < 0:
+        raise ValueError(f"integers cannot be raised to the power {exponent}: convert them to floats")
+    power = broadcast(scalar(1, x.dtype), x.shape)
+    for bit in f"{exponent:b}":  # By repeated squaring.
+        power = elementwise("multiply", power, power)
+        power = elementwise("multiply", power, x) if bit == "1" else power
+    return power
 
 
 def _logical(operation: str) -> Callable[..., Node]:
@@ -67,25 +73,28 @@ def _ceil(x: Node) -> Node:
     return elementwise("negative", elementwise("floor", elementwise("negative", x)))
 
 
-def _for_integers(operation: str) -> Callable[[Node, Node], Node]:
-    def rule(a: Node, b: Node) -> Node:
-        if is_float(a.dtype):
-            raise TracingError(f"numpy.{operation} takes only integers when traced: use np.floor(a / b)")
-        return elementwise(operation, a, b)
-
-    return rule
-
-
 def matmul(a: Node, b: Node) -> Node:
     """`numpy.matmul`, for operands of one type."""
     if not is_float(a.dtype):
-        raise TypeError(f"matmul takes floats, not {a.dtype}: convert with astype({FLOAT32}) or {FLOAT64}")
+        return product(a, b, _sums_of_terms)
     wide = compute_dtype(a.dtype)
     return cast(product(cast(a, wide), cast(b, wide)), a.dtype)
 
 
-def product(a: Node, b: Node) -> Node:
-    """The primitive, with NumPy's rules for shapes."""
+def _by_gemm(a: Node, b: Node) -> Node:
+    return apply(Matmul(), a, b)
+
+
+def _sums_of_terms(a: Node, b: Node) -> Node:
+    """For integers of any size, which a GEMM kernel would round. The terms are summed as they are made."""
+    left, right = reshape(a, (*a.shape, 1)), reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
+    y = elementwise("bitwise_and" if a.dtype == BOOL else "multiply", left, right)
+    y = y if a.shape[-1] == 1 else apply(Reduce("max" if a.dtype == BOOL else "sum", (y.ndim - 2,)), y)
+    return reshape(y, (*y.shape[:-2], y.shape[-1]))
+
+
+def product(a: Node, b: Node, multiply: Callable[..., Node] = _by_gemm) -> Node:
+    """A product of matrices, by default the primitive, with NumPy's rules for shapes."""
     if not a.ndim or not b.ndim:
         raise ShapeError(f"matmul needs at least one axis on each side, not shapes {a.shape} and {b.shape}")
     left = reshape(a, (1, *a.shape)) if a.ndim == 1 else a
@@ -97,7 +106,7 @@ def product(a: Node, b: Node) -> Node:
         )
     if any(1 != m != n != 1 for m, n in zip(left.shape[-3::-1], right.shape[-3::-1])):
         raise ShapeError(f"matmul cannot broadcast the leading axes of {a.shape} and {b.shape}")
-    y = apply(Matmul(), left, right)
+    y = multiply(left, right)
     rows, columns = y.shape[-2:-1] if a.ndim > 1 else (), y.shape[-1:] if b.ndim > 1 else ()
     return reshape(y, y.shape[:-2] + rows + columns)
 
@@ -113,7 +122,6 @@ RULES: dict[str, Callable[..., Node]] = {
     **{name: _rounding(functools.partial(elementwise, name)) for name in ("floor", "rint")},
     "ceil": _rounding(_ceil),
     "trunc": _rounding(lambda x: elementwise("where", _is("less", x, 0), _ceil(x), elementwise("floor", x))),
-    **{name: _for_integers(name) for name in ("floor_divide", "remainder")},
     "isinf": lambda x: _is("equal", elementwise("absolute", *_as_floats(x)), np.inf),
     "isfinite": lambda x: _is("less", elementwise("absolute", *_as_floats(x)), np.inf),
     "isnan": lambda x: elementwise("not_equal", x, x),
