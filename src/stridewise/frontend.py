@@ -37,7 +37,7 @@ from .ops.windows import padding_pair, sizes, spatial_shape
 from .passes.fold_sizes import SMALL, elements_of, specialised_value
 from .primitives.cells import ACTIVATIONS, Activation, Cell, Gru, Lstm, Rnn
 from .primitives.elementwise import Elementwise
-from .primitives.gather import Gather, Sample, Scatter
+from .primitives.gather import Sample, Scatter
 from .primitives.interpolation import cubic_filter
 from .primitives.reduction import Kind
 from .primitives.resample import Resample
@@ -51,6 +51,8 @@ from .runtime.profiling import table
 from .runtime.program import native_program
 from .runtime.size_classes import PlanCache, SizeClasses, integers_in, with_integers
 from .trace import trees
+from .trace.gathering import checked_indices, flat_indices, scattered
+from .trace.gathering import gathered as take_along_axis
 from .trace.indexing import axes_of
 from .trace.tracing import Trace, Traced, current, placeholder
 from .trace.ufuncs import SIMPLE_POWERS, product
@@ -68,7 +70,7 @@ __all__ = [  # noqa: RUF022
     # Operations that have no public form
     "elementwise", "take_along_axis", "resample", "cubic_filter", "checked_window", "SIMPLE_POWERS",
     "uniform", "recurrence", "Cell", "Gru", "Lstm", "Rnn", "Activation", "ACTIVATIONS",
-    "scatter_along_axis", "sample", "repeated",
+    "scatter_along_axis", "scattered", "checked_indices", "flat_indices", "sample", "repeated",
     "integer_conv", "integer_matmul",
     # Running
     "compile_pure", "compile_into", "TorchPlan", "PlanCache", "SizeClasses", "Spec", "forks_postponed",
@@ -188,9 +190,9 @@ def shape_of(x: Any) -> Any:
 # Operations that have no public form
 
 
-def elementwise(name: Literal["erf", "fmod"], x: Traced, *others: Traced) -> Array:
-    """C's function of that name, on floats of one type."""
-    return x.apply(Elementwise(name), *others)
+def elementwise(name: Literal["erf"], x: Traced) -> Array:
+    """C's function of that name, on floats."""
+    return x.apply(Elementwise(name))
 
 
 def integer_matmul(a: Traced, b: Traced) -> Array:
@@ -198,16 +200,8 @@ def integer_matmul(a: Traced, b: Traced) -> Array:
     return a.with_node(product(a.node, b.node))
 
 
-def take_along_axis(x: Traced, indices: Traced, axis: int, what: str, wraps: bool = True) -> Array:
-    """`numpy.take_along_axis`. The error for an index out of range calls the indices `what`.
-
-    Unless it `wraps`, a negative index is such an error.
-    """
-    return x.apply(Gather(axis, x.shape[axis], what, wraps), indices.astype(np.int64))
-
-
 def scatter_along_axis(x: Traced, indices: Traced, axis: int, length: int, kind: Kind, what: str) -> Array:
-    """Its adjoint: reduces `x` into `length` places. Those that no index names hold the identity."""
+    """Reduces `x` into `length` places. Those that no index names hold the identity."""
     return x.apply(Scatter(axis, length, what, kind=kind), indices.astype(np.int64))
 
 

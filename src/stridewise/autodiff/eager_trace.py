@@ -46,6 +46,8 @@ _programs, _classes = PlanCache[NativeProgram](), SizeClasses[NativeProgram]()
 class ConcreteTrace(Trace):
     """Arrays and floats that the function meets become arguments: so a new one plans nothing anew."""
 
+    has_values = True
+
     def __init__(self, copies: bool = True) -> None:
         """It needs no `copies` if none of the user's code will run before the results are computed."""
         super().__init__()

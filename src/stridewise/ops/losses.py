@@ -12,9 +12,9 @@ from ..ir.dtypes import is_float
 from ..ir.node import Array
 from ..ir.symbolic import is_number
 from ..primitives.gather import Gather
+from ..trace.gathering import as_indices
 from .channels import per_channel
 from .checks import checked
-from .indexing import as_indices
 from .normalization import log_softmax
 
 _LABELS = "cross_entropy's `labels`"
