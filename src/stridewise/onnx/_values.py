@@ -21,13 +21,6 @@ def cut(x: Array, axis: int, index: slice | int) -> Array:
     return x[(slice(None),) * axis + (index,)]
 
 
-def moved(x: Array, source: int, destination: int) -> Array:
-    """`numpy.moveaxis`, for one axis."""
-    axes = list(range(x.ndim))
-    axes.insert(destination % x.ndim, axes.pop(source))
-    return x.transpose(axes)
-
-
 def biased(x: Array, bias: Array | None) -> Array:
     """`x` plus a vector along its last axis, if there is one."""
     if bias is not None and bias.shape != x.shape[-1:]:

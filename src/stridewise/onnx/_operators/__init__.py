@@ -24,7 +24,6 @@ from stridewise.onnx._operators import (  # noqa: F401
     sources,
     spectra,
     suppression,
-    trigonometry,
     windows,
 )
 from stridewise.onnx._operators.table import OPERATORS

@@ -26,7 +26,9 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     **{"Abs": np.absolute, "Neg": np.negative, "Sign": np.sign, "Reciprocal": np.reciprocal},
     **{"Sqrt": np.sqrt, "Exp": np.exp, "Expm1": np.expm1, "Log": np.log, "Log1p": np.log1p},
     **{"Floor": np.floor, "Ceil": np.ceil, "Round": np.rint, "IsNaN": np.isnan},
-    **{"Sin": np.sin, "Cos": np.cos},
+    **{"Sin": np.sin, "Cos": np.cos, "Tan": np.tan, "Sinh": np.sinh, "Cosh": np.cosh},
+    **{"Asin": np.arcsin, "Acos": np.arccos, "Atan": np.arctan},
+    **{"Asinh": np.arcsinh, "Acosh": np.arccosh, "Atanh": np.arctanh},
     **{"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Equal": np.equal},
     **{"Less": np.less, "LessOrEqual": np.less_equal},
     **{"Greater": np.greater, "GreaterOrEqual": np.greater_equal},
@@ -85,15 +87,10 @@ def divide(a: Array, b: Array) -> Array:
     return a // b if are_sizes else a // b + _rounds_away(a, b).astype(a.dtype)
 
 
-@operator("Mod", widens=True)
+@operator("Mod")
 def modulo(a: Array, b: Array, *, fmod: Flag = 0) -> Array:
     """The remainder has the sign of `a` with `fmod`, and that of `b` without."""
-    if not is_float(a.dtype):
-        return np.where(_rounds_away(a, b), a % b - b, a % b) if fmod else a % b
-    rest = elementwise("fmod", a, b)
-    if fmod:
-        return rest
-    return np.where(rest == 0, np.sign(b) * 0.0, np.where((rest < 0) != (b < 0), rest + b, rest))
+    return np.fmod(a, b) if fmod else a % b
 
 
 def _integer_power(x: Array, exponent: Array) -> Array:

@@ -13,7 +13,7 @@ from stridewise.onnx._operators import activations
 from stridewise.onnx._operators.linear import gemm
 from stridewise.onnx._operators.table import AnyType, Flag, Integers, Refused, contrib
 from stridewise.onnx._operators.windows import conv
-from stridewise.onnx._values import biased, moved
+from stridewise.onnx._values import biased
 
 Activation: TypeAlias = Literal[
     "", "Clip", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "ParametricSoftplus", "Relu", "ScaledTanh",
@@ -94,7 +94,7 @@ def fused_conv(
 @contrib("NhwcConv", passes_to=conv)
 def channels_last_conv(x: Array, w: Array, bias: Array = None, **window: Any) -> Array:
     """The weight's input channels come last too."""
-    return moved(conv(moved(x, -1, 1), moved(w, -1, 1), bias, **window), 1, -1)
+    return np.moveaxis(conv(np.moveaxis(x, -1, 1), np.moveaxis(w, -1, 1), bias, **window), 1, -1)
 
 
 @contrib("FusedGemm", passes_to=gemm)
@@ -125,7 +125,7 @@ def fused_matmul(
     transBatchB: Flag = 0,
 ) -> Array:
     def arranged(x: Array, is_transposed: int, has_rows_first: int) -> Array:
-        x = moved(x, 0, -2) if has_rows_first else x
+        x = np.moveaxis(x, 0, -2) if has_rows_first else x
         return x.mT if is_transposed and x.ndim > 1 else x
 
     y = arranged(a, transA, transBatchA) @ arranged(b, transB, transBatchB)

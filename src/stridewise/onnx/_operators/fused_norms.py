@@ -9,7 +9,7 @@ from stridewise import ShapeError
 from stridewise.frontend import Array, arange, constant
 from stridewise.onnx._operators.normalization import layer_norm, rms_norm
 from stridewise.onnx._operators.table import AnyType, Flag, Integers, contrib, operator, single_axis
-from stridewise.onnx._values import biased, moved
+from stridewise.onnx._values import biased
 
 
 @operator("SimplifiedLayerNormalization", contrib_outputs=2)
@@ -81,5 +81,5 @@ def group_norm(
     epsilon: float = 1e-5,
 ) -> Array:
     channels = -1 if channels_last else 1
-    y = sw.group_norm(moved(x, channels, 1), groups, gamma, beta, eps=epsilon)
-    return moved(sw.silu(y) if activation else y, 1, channels)
+    y = sw.group_norm(np.moveaxis(x, channels, 1), groups, gamma, beta, eps=epsilon)
+    return np.moveaxis(sw.silu(y) if activation else y, 1, channels)

@@ -2,13 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 import stridewise as sw
 from stridewise import ShapeError
-from stridewise.frontend import Array, arange, axes_of, constant, is_listed, sizes_in, take_along_axis
+from stridewise.frontend import (
+    Array,
+    arange,
+    axes_of,
+    checked_indices,
+    constant,
+    flat_indices,
+    is_listed,
+    sizes_in,
+    take_along_axis,
+)
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators.table import Flag, Ints, Sizes, operator, single_axis
 from stridewise.onnx._values import along, as_scalar, cut
@@ -53,27 +62,8 @@ def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
     lengths = [length for a, length in enumerate(zip(x.shape, indices.shape)) if a != axis]
     if indices.ndim != x.ndim or any(have < wanted for have, wanted in lengths):
         raise ShapeError(f"its indices must have the data's axes, none of them longer but axis {axis}")
-    if indices.size and not x.size:
-        raise IndexError("it has indices into empty data")
     x = x[tuple(slice(None if a == axis else length) for a, length in enumerate(indices.shape))]
     return take_along_axis(x, indices, axis, "GatherElements' `indices`")
-
-
-def checked_indices(indices: Array, length: int, what: str, wraps: bool = True) -> Array:
-    """They count from the front. Looking them up makes the call raise IndexError if one is out of range."""
-    found = take_along_axis(arange(length), indices.reshape(indices.size), 0, what, wraps)
-    # A wrong index finds an arbitrary number, which must not cause a second error in place of the first.
-    return np.maximum(np.minimum(found, length - 1), 0).reshape(indices.shape)
-
-
-def flat_indices(indices: Array, lengths: Sequence[int], what: str) -> Array:
-    """The row-major positions of the points whose coordinates lie along the last axis."""
-    if len(lengths) == 1:
-        return indices[..., 0]
-    flat: Array = 0
-    for axis, length in enumerate(lengths):
-        flat = flat * length + checked_indices(indices[..., axis], length, what)
-    return flat
 
 
 @operator("GatherND")
@@ -88,7 +78,7 @@ def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
         return np.broadcast_to(constant(0, x.dtype), indices.shape[:-1] + row)
     if 0 in indexed:
         raise IndexError("it has indices into empty data")
-    places = flat_indices(indices, indexed, what).reshape(math.prod(batch), -1, 1)
+    places = flat_indices(list(np.moveaxis(indices, -1, 0)), indexed, what).reshape(math.prod(batch), -1, 1)
     y = take_along_axis(x.reshape([math.prod(axes) for axes in (batch, indexed, row)]), places, 1, what)
     return y.reshape(indices.shape[:-1] + row)
 
@@ -123,22 +113,15 @@ def one_hot(indices: Array, depth: Sizes, values: Array, *, axis: int = -1) -> A
     return np.where(is_hot, values[1], values[0])
 
 
-def _diagonals(x: Array) -> Array:
-    """The number of each element's diagonal, which is positive above the main one."""
-    rows, columns = map(arange, x.shape[-2:])
-    return columns - rows[:, None]
-
-
 @operator("EyeLike")
 def eye_like(x: Array, *, dtype: np.dtype | None = None, k: int = 0) -> Array:
     if x.ndim != 2:
         raise ShapeError("it takes two axes")
-    return (_diagonals(x) == k).astype(dtype or x.dtype)
+    return np.triu(np.tril(np.ones_like(x, dtype), k), k)
 
 
 @operator("Trilu")
 def triangle(x: Array, k: Array = None, *, upper: Flag = 1) -> Array:
     if x.ndim < 2:
         raise ShapeError("it takes at least two axes")
-    diagonals, edge = _diagonals(x), 0 if k is None else as_scalar(k)
-    return np.where(diagonals >= edge if upper else diagonals <= edge, x, constant(0, x.dtype))
+    return (np.triu if upper else np.tril)(x, 0 if k is None else as_scalar(k))

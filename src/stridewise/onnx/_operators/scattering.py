@@ -5,46 +5,30 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from stridewise import ShapeError
+from stridewise import ShapeError, frontend
 from stridewise.frontend import (
     Array,
     arange,
+    checked_indices,
     compute_dtype,
     constant,
+    flat_indices,
     is_float,
     scatter_along_axis,
-    take_along_axis,
 )
-from stridewise.onnx._operators.indexing import checked_indices, flat_indices
 from stridewise.onnx._operators.table import operator, single_axis
 from stridewise.onnx._values import along
 
 Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 
-_REDUCTIONS: dict[str, tuple[Any, np.ufunc]] = {
-    "add": ("sum", np.add),
-    "mul": ("prod", np.multiply),
-    "max": ("max", np.maximum),
-    "min": ("min", np.minimum),
-}
+_KINDS: dict[str, Any] = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
 def scattered(x: Array, indices: Array, updates: Array, axis: int, reduction: Reduction, what: str) -> Array:
     """`numpy.put_along_axis`, with indices that broadcast along the other axes."""
-    if not updates.size:
-        return x
-    if not (length := x.shape[axis]):
-        raise IndexError("it has indices into empty data")
-    if reduction == "none":  # Each element looks up the last update that names it, so no two writes race.
-        numbers: Array = np.broadcast_to(along(arange(indices.shape[axis]), axis, x.ndim), indices.shape)
-        last = scatter_along_axis(numbers, indices, axis, length, "max", what)
-        return np.where(last < 0, x, take_along_axis(updates, np.maximum(last, 0), axis, what))
-    if reduction == "mean":
+    if reduction == "mean" and updates.size:
         return _mean(x, indices, updates, axis, what)
-    kind, combine = _REDUCTIONS[reduction]
-    wide = np.int64 if x.dtype == bool else compute_dtype(x.dtype)
-    reduced = scatter_along_axis(updates.astype(wide), indices, axis, length, kind, what)
-    return combine(x.astype(wide), reduced).astype(x.dtype)
+    return frontend.scattered(x, indices, updates, axis, _KINDS.get(reduction), what)
 
 
 def _mean(x: Array, indices: Array, updates: Array, axis: int, what: str) -> Array:
@@ -69,7 +53,8 @@ def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: Reduction
         return x
     if not x.size:
         raise IndexError("it has indices into empty data")
-    places, row = flat_indices(indices, x.shape[:depth], what).reshape(-1, 1), math.prod(x.shape[depth:])
+    places = flat_indices(list(np.moveaxis(indices, -1, 0)), x.shape[:depth], what).reshape(-1, 1)
+    row = math.prod(x.shape[depth:])
     return scattered(x.reshape(-1, row), places, updates.reshape(-1, row), 0, reduction, what).reshape(
         x.shape
     )

@@ -78,10 +78,8 @@ def expand(x: Array, shape: Ints) -> Array:
 def tile(x: Array, repeats: Ints) -> Array:
     if len(repeats) != x.ndim or any(n < 0 for n in repeats):
         raise ShapeError(f"its repeats {repeats} must be a count for each of {x.ndim} axes")
-    shape = [count * length for count, length in zip(repeats, x.shape)]
-    check_size(shape, x.dtype, "its result")
-    pairs = tuple(itertools.chain.from_iterable(zip(repeats, x.shape)))
-    return np.broadcast_to(np.expand_dims(x, tuple(range(0, 2 * x.ndim, 2))), pairs).reshape(shape)
+    check_size([count * length for count, length in zip(repeats, x.shape)], x.dtype, "its result")
+    return np.tile(x, repeats)
 
 
 @operator("Pad")
