@@ -20,6 +20,10 @@ RENAMED = {
     "concat": "cat",
     "clip": "clamp",
     "log_sigmoid": "logsigmoid",
+    "mod": "remainder",
+    "floordiv": "floor_divide",
+    "moveaxis": "movedim",
+    "linalg_vector_norm": "linalg.vector_norm",
 }
 UNSAMPLED = {"detach", "fold", "dropout1d", "type_as", "lp_pool1d", "lp_pool2d", "lp_pool3d"}
 NAMES = sorted(

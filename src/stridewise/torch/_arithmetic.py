@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 import stridewise as sw
 from stridewise.frontend import Array, Traced, axes_of, elementwise, is_float
@@ -24,11 +25,30 @@ for _name in (
     *("hardsigmoid", "hardswish", "softsign", "logsigmoid"),
 ):
     _unary(_name, getattr(sw, _name))
-for _name in ("abs", "sqrt", "square", "reciprocal", "exp", "expm1", "log", "log1p"):
+for _name in (
+    *("abs", "sqrt", "square", "reciprocal", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "sinc"),
+    *("floor", "ceil", "trunc", "deg2rad", "rad2deg"),
+):
     _unary(_name, getattr(np, _name))
+_unary("round", np.rint)
+_unary("sign", lambda x: np.sign(np.where(np.isnan(x), 0, x)))
 _unary("neg", operator.neg)
 _unary("rsqrt", lambda x: 1 / np.sqrt(x))
 _unary("erf", lambda x: elementwise("erf", x))
+
+
+def _test(name: str) -> None:
+    translates(name, promotes="none")(lambda input: getattr(np, name)(input))
+
+
+for _name in ("isnan", "isinf", "isfinite"):
+    _test(_name)
+
+
+@translates("nan_to_num", promotes="none")
+def _nan_to_num(input: Array, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Array:
+    return np.nan_to_num(input, nan=0.0 if nan is None else nan, posinf=posinf, neginf=neginf)
 
 
 @translates("leaky_relu")
@@ -107,6 +127,10 @@ _binary(operator.mul, "mul")
 _binary(operator.truediv, "div", "truediv")
 _binary(np.maximum, "maximum")
 _binary(np.minimum, "minimum")
+_binary(np.remainder, "remainder", "mod")
+_binary(np.floor_divide, "floor_divide", "floordiv")
+for _name in ("fmod", "atan2", "hypot", "logaddexp", "copysign"):
+    _binary(getattr(np, _name), _name)
 
 
 @translates("pow", promotes="all")
@@ -165,6 +189,30 @@ def _matmul(input: Array, other: Array) -> Array:
     return sw.matmul(input, other)
 
 
+@translates("dot", "mv")
+def _dot(input: Array, other: Array) -> Array:
+    return np.dot(input, other)
+
+
+@translates("outer", promotes="all")
+def _outer(input: Array, vec2: Array) -> Array:
+    return np.outer(input, vec2)
+
+
+@translates("tensordot")
+def _tensordot(a: Array, b: Array, dims: Any = 2) -> Array:
+    if isinstance(dims, Traced):
+        raise DeclinedError("its axes are in a tensor")
+    return np.tensordot(a, b, dims)
+
+
+@translates("einsum")
+def _einsum(equation: str, *operands: Any) -> Array:
+    if not isinstance(equation, str):
+        raise DeclinedError("its axes are numbered in lists")
+    return np.einsum(equation, *(operands[0] if isinstance(operands[0], (list, tuple)) else operands))
+
+
 # Reductions
 
 
@@ -192,7 +240,61 @@ def _dispersion(name: str) -> None:
         return getattr(input, name)(_axes(dim), ddof=ddof, keepdims=keepdim)
 
 
-for _name, _method in {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min"}.items():
+for _name, _method in {"sum": "sum", "prod": "prod", "mean": "mean", "amax": "max", "amin": "min"}.items():
     _reduction(_name, _method)
 _dispersion("var")
 _dispersion("std")
+
+
+def _exact_reduction(name: str) -> None:
+    @translates(name, promotes="none")
+    def reduce(input: Array, dim: Any = None, keepdim: bool = False) -> Array:
+        return getattr(input, name)(dim, keepdims=keepdim)
+
+
+def _scan(name: str) -> None:
+    @translates(name, promotes="none")
+    def scan(input: Array, dim: int, *, dtype: Any = None) -> Array:
+        return getattr(input, name)(operator.index(dim), None if dtype is None else DTYPES.get(dtype, object))
+
+
+for _name in ("any", "all", "argmax", "argmin"):
+    _exact_reduction(_name)
+_scan("cumsum")
+_scan("cumprod")
+
+
+@translates("logsumexp", promotes="all")
+def _logsumexp(input: Array, dim: Any, keepdim: bool = False) -> Array:
+    y: Array = np.logaddexp.reduce(input, _axes(dim), keepdims=True)
+    return y if keepdim else y.squeeze(axes_of(_axes(dim), input.ndim))
+
+
+@translates("linalg_vector_norm", also=torch.linalg.vector_norm)
+def _vector_norm(
+    x: Array, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Array:
+    """For the orders whose gradients at 0 are PyTorch's."""
+    if isinstance(ord, (Traced, str)) or not ord >= 1:
+        raise DeclinedError("its order is under 1, or may change")
+    return np.linalg.vector_norm(x, axis=_axes(dim), keepdims=keepdim, ord=ord)
+
+
+@translates("norm")
+def _norm(
+    input: Array, p: Any = "fro", dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Array:
+    return _vector_norm(input, 2 if p is None or (isinstance(p, str) and p == "fro") else p, dim, keepdim)
+
+
+@translates("normalize", only="functional")
+def _normalize(input: Array, p: Any = 2, dim: Any = 1, eps: float = 1e-12) -> Array:
+    return input / _vector_norm(input, p, dim, keepdim=True).clip(eps)
+
+
+@translates("argsort", promotes="none")
+def _argsort(input: Array, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Array:
+    """Equal values keep their order either way."""
+    if not descending:
+        return np.argsort(input, dim)
+    return input.shape[dim] - 1 - np.flip(np.argsort(np.flip(input, dim), dim), dim)
