@@ -379,7 +379,7 @@ def transposed_in_place(x):
         lambda x: checkpoint(torch.sin, x.tanh(), use_reentrant=False).tanh(),
         lambda x: x.tanh() + torch.rand_like(x.tanh()) * F.dropout(x, 0.5),
         lambda x: torch.vmap(torch.tanh)(x + x),
-        lambda x: (x.t() + 1).contiguous().view(-1).cumsum(0),
+        lambda x: (x.t() + 1).contiguous().view(-1).logcumsumexp(0),
         lambda x: (x.detach() * 2, x * x.detach()),
     ],
 )

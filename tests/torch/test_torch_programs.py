@@ -12,8 +12,16 @@ pytestmark = pytest.mark.cpu
 
 # Every tensor is 4 by 4, so any statement may follow any other.
 FORMULAS = [
-    *("{a} * {b}", "{a} + {b}", "{a}.tanh()", "{a} - 1", "{a} @ {b} / 4", "{a}.cumsum(0)", "{a}.clone()"),
-    *("{a}.flip(0)", "{a} + {b}[1]", "F.dropout({a}, 0.5)", "{a}.sin()", "{a}.mean(0) * {b}"),
+    *(
+        "{a} * {b}",
+        "{a} + {b}",
+        "{a}.tanh()",
+        "{a} - 1",
+        "{a} @ {b} / 4",
+        "{a}.logcumsumexp(0)",
+        "{a}.clone()",
+    ),
+    *("{a}.flip(0)", "{a} + {b}[1]", "F.dropout({a}, 0.5)", "{a}.erfc()", "{a}.mean(0) * {b}"),
 ]
 FORMULAS += "checkpoint(F.dropout, {a}, use_reentrant=False)", "Tripled.apply({a})"
 VIEWS = [
