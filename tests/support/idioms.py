@@ -81,6 +81,10 @@ row = x[1]; x += 1; row
 row = x[1]; row *= 2; x
 column = x[:, 1]; x[0] = v; column, x
 z = x.T.copy(); z.reshape(-1)[1] = 0; z, x
+z = np.zeros_like(x); z.ravel()[labels] = 1; z
+z = (x.T * 2).copy(); z.ravel()[1] = 0; z.flatten()[2] = 0; z
+z = x.copy("F"); z.ravel()[1] = 0; z.T.ravel()[2] = 0; z
+first = total = x.sum(); views = total[None], np.broadcast_to(total, 2); total += 1; first, views
 for row in w: row /= abs(row).sum(); w
 z = np.zeros_like(x); z[np.arange(len(x)), labels] = 1; z
 x[np.arange(len(x)), labels] -= 1; x

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..ir.layout import reshape_strides
+from ..ir.layout import dense_strides, reshape_strides, same_addresses
 from ..ir.node import Array, Node, Spec
 from ..primitives import views
 from ..primitives.assemble import part_of, updated
@@ -28,18 +28,25 @@ class Alias(NamedTuple):
 
     memory: _Memory
     path: tuple[View, ...]  # From the whole memory to the array.
-    layout: Any  # The spec that NumPy would give it, which decides whether a reshape copies.
+    layout: Any  # The shape and strides that NumPy would give it, which decide whether a reshape copies.
 
     @staticmethod
-    def owning(x: Array) -> Alias:
+    def owning(x: Array, order: str) -> Alias:
         """The node of a copy, or of `zeros_like`, may be a view, where NumPy has made a dense array."""
-        spec = Spec.dense(x.node.shape, x.dtype) if isinstance(x.node.primitive, View) else x.node.spec
-        return Alias(_Memory(x), (), spec)
+        if order in ("C", "F") or isinstance(x.node.primitive, View):
+            axes = tuple(reversed(range(x.ndim))) if order == "F" else None
+            return Alias(_Memory(x), (), Spec.dense(x.node.shape, x.dtype, axes))
+        return Alias(_Memory(x), (), x.node)
 
-    def shared_with(self, view: Array, steps: Sequence[View]) -> Alias | None:
-        """That of a view which these steps lead to, or None if NumPy would have to copy."""
-        layout = self.layout
-        for step in steps:
+    @property
+    def is_contiguous(self) -> bool:
+        return same_addresses(self.layout.shape, self.layout.strides, dense_strides(self.layout.shape))
+
+    def shared_with(self, view: Array, steps: Sequence[View], source: Node) -> Alias | None:
+        """That of a view which these steps make of this array's node, or None if NumPy would have to copy."""
+        is_plain = self.layout is source and views.base_of(view.node) is views.base_of(source)
+        layout = view.node if is_plain else self.layout  # Usually the nodes lie as NumPy's arrays do.
+        for step in () if is_plain else steps:
             if (
                 isinstance(step, Reshape)
                 and reshape_strides(layout.shape, layout.strides, step.shape) is None

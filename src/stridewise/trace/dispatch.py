@@ -33,24 +33,24 @@ def call_function(x: Array, function: Any, args: Sequence[Any], options: dict[st
         if function in _ATTRIBUTES:
             return _ATTRIBUTES[function](*args, **options)
         raise missing(f"{function.__module__}.{function.__name__}")
-    trace, options = x.trace, dict(options)
-
-    def as_array(value: Any) -> Any:
-        return value if value is x or value is None else trace.array(value)
-
-    args = *map(as_array, args[: rule.arrays]), *args[rule.arrays :]
-    if function in creation.MAKERS:
-        args = x, *args
-    for name in rule.function.__code__.co_varnames[len(args) : rule.arrays] if options else ():
-        options |= {name: as_array(options[name])} if name in options else {}
+    args, options = [x, *args] if function in creation.MAKERS else list(args), dict(options)
+    for position in range(rule.arrays):
+        if position < len(args):
+            args[position] = _as_array(x, args[position])
+        elif (name := rule.function.__code__.co_varnames[position]) in options:
+            options[name] = _as_array(x, options[name])
     out = options.pop("out", None)
-    with trace.keeping_symbols():
+    with x.trace.keeping_symbols():
         try:
             result = rule.function(*args, **options)
         except TypeError:
             _check_arguments(function, rule.function, args, options)
             raise
         return result if out is None else _stored(function.__name__, result, out)
+
+
+def _as_array(x: Array, value: Any) -> Any:
+    return value if value is x or value is None else x.trace.array(value)
 
 
 def _check_arguments(function: Any, rule: Any, args: Sequence[Any], options: dict[str, Any]) -> None:

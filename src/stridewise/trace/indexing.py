@@ -20,7 +20,10 @@ def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
     """One axis, several, or all of them for None, counted from the front."""
     if axis is None:
         return tuple(range(ndim))
-    given = specialised(tuple(axis) if isinstance(axis, (tuple, list)) else (axis,))
+    if type(axis) is int and -ndim <= axis < ndim:
+        return (axis % ndim,)
+    given = tuple(axis) if isinstance(axis, (tuple, list)) else (axis,)
+    given = specialised(given) if SymInt in map(type, given) else given
     if not all(isinstance(a, (int, np.integer)) for a in given):
         raise TypeError(f"axis must be an integer or a tuple of integers, not {axis!r}")
     for a in given:

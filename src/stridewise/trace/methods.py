@@ -13,7 +13,7 @@ from ..errors import ShapeError
 from ..ir.dtypes import check_dtype
 from ..ir.layout import broadcast_shapes
 from ..ir.node import Array
-from ..primitives.elementwise import cast, in_order
+from ..primitives.elementwise import cast
 from ..primitives.views import Broadcast
 from . import dispatch, indexing, reductions, subscripts
 from .table import sizes_of
@@ -78,7 +78,7 @@ class NumpyMethods(NDArrayOperatorsMixin):
     def ravel(self: Array, order: str = "C") -> Array:
         x = self.T if _is_column_major(order) else self
         flat = x.reshape(-1)
-        return flat if in_order(x.node) is x.node else flat.copy()
+        return flat if x.is_number or x.alias.is_contiguous else flat.copy()
 
     def flatten(self: Array, order: str = "C") -> Array:
         return self.ravel(order).copy()
@@ -110,23 +110,18 @@ class NumpyMethods(NDArrayOperatorsMixin):
         target = sizes_of(shape)
         if broadcast_shapes(self.node.shape, target) != target:
             raise ShapeError(f"cannot broadcast {self.node.shape} to {target}")
-        return self.as_array().viewed(Broadcast(target))
+        return (self.copy() if self.is_number else self).as_array().viewed(Broadcast(target))
 
     def astype(self: Array, dtype: Any, copy: bool = True) -> Array:
         if self.dtype == dtype and dtype is not None and not self.weak:
-            return self.copy() if copy else self
+            return self.copy("K") if copy else self
         dtype = check_dtype(np.dtype(dtype).newbyteorder("="), "astype's result")
         return self.with_node(cast(self.node, dtype))
 
-    def copy(self: Array, order: str = "K") -> Array:
-        """Plans choose their own layouts."""
-        return self.with_node(self.node, self.weak)
+    def __copy__(self: Array, memo: Any = None) -> Array:
+        return self.copy("K")
 
-    def __copy__(self: Array) -> Array:
-        return self.copy()
-
-    def __deepcopy__(self: Array, memo: Any) -> Array:
-        return self.copy()
+    __deepcopy__ = __copy__
 
     # Those that are also NumPy's functions
 
@@ -137,7 +132,7 @@ class NumpyMethods(NDArrayOperatorsMixin):
     )
     take, repeat, diagonal = map(_method, (np.take, np.repeat, np.diagonal))
     clip, round, dot, nonzero = map(_method, (np.clip, np.round, np.dot, np.nonzero))
-    searchsorted, conj, conjugate = _method(np.searchsorted), copy, copy
+    searchsorted, conj, conjugate = _method(np.searchsorted), __copy__, __copy__
     moments = reductions.moments
 
     # Changes in place

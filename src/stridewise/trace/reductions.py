@@ -13,9 +13,10 @@ from ..errors import ShapeError
 from ..ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, compute_dtype, is_float, name_of
 from ..ir.node import Array
 from ..primitives.contraction import Convolution
-from ..primitives.elementwise import Bound, operation_of
+from ..primitives.elementwise import Bound, cast, operation_of
 from ..primitives.reduction import COMBINERS, Kind, Moment, Reduce, identity
 from ..primitives.scan import Scan
+from ..primitives.views import reshape
 from .indexing import along, axes_of, one_axis
 from .table import implements, positions
 
@@ -29,7 +30,7 @@ def _count(x: Array, axis: Any) -> int:
 
 def _reduced(x: Array, kind: Kind, axis: Any, where: Any = True) -> Array:
     """In the type that it is computed in. The axes stay, with length 1."""
-    wide = x.astype(compute_dtype(x.dtype))
+    wide = x.with_node(cast(x.node, compute_dtype(x.dtype)))
     if where is not True:
         neutral = wide.dtype.type(identity(kind, name_of(wide.dtype)))
         wide = np.where(_mask(x, where), wide, neutral)
@@ -51,8 +52,10 @@ def _counted(x: Array, axis: Any, where: Any) -> Array:
 
 
 def finished(y: Array, dtype: Any, axis: Any, keepdims: bool) -> Array:
-    y = y.astype(dtype)
-    return y if keepdims else y.squeeze(axes_of(axis, y.ndim)).copy()
+    """A reduction's result in its own type, and by default without the axes."""
+    dropped = () if keepdims else axes_of(axis, y.ndim)
+    node = y.node if y.dtype == dtype else y.astype(dtype).node
+    return y.with_node(reshape(node, [n for a, n in enumerate(node.shape) if a not in dropped]))
 
 
 def _total_dtype(x: Array, dtype: Any) -> Any:

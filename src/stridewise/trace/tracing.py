@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
@@ -27,6 +27,7 @@ from .methods import NumpyMethods
 
 # What each stands for in type promotion.
 _NUMBERS: dict[type, Any] = {int: int, float: float, SymInt: int, SymFloat: float}
+_AS_IT_IS = nullcontext()
 
 
 class Trace:
@@ -68,14 +69,17 @@ class Trace:
             current.reset(token)
             self.is_open = False
 
-    @contextmanager
-    def keeping_symbols(self) -> Iterator[None]:
+    def keeping_symbols(self) -> AbstractContextManager[None]:
         """For our own code, inside a function of the user's."""
-        before, self.specialises = self.specialises, False
+        return self._unspecialised() if self.specialises else _AS_IT_IS
+
+    @contextmanager
+    def _unspecialised(self) -> Iterator[None]:
+        self.specialises = False
         try:
             yield
         finally:
-            self.specialises = before
+            self.specialises = True
 
     def shown(self, shape: Shape) -> Shape:
         """As the code that is running should see it."""
@@ -122,8 +126,9 @@ class Trace:
     def value(self, node: Node) -> Host:
         raise TracingError(
             "a traced array has no values yet, so it cannot decide a branch or become a number or a NumPy "
-            "array: use np.where to choose, sw.take(table, x, 0) to index a NumPy array, and np.zeros_like "
-            "for an array to fill, or pass an int, bool or string, which compile takes as fixed"
+            "array: use np.where to choose, np.stack to join, sw.take(table, x, 0) to index a NumPy array "
+            "and np.zeros_like for an array to fill, or pass an int, bool or string, which compile takes "
+            "as fixed"
         )
 
     def array(self, value: Any, what: str = "an operand") -> Traced:
@@ -162,13 +167,14 @@ current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 class Traced(NumpyMethods):
     """A `weak` one stands for a Python float, which takes the type of the array that it meets."""
 
-    __slots__ = ("__weakref__", "_alias", "node", "serial", "trace", "weak")
+    __slots__ = ("__weakref__", "_alias", "_order", "node", "serial", "trace", "weak")
 
     def __init__(self, trace: Trace, node: Node, weak: bool = False) -> None:
         self.trace, self.node, self.weak, self.serial = trace, node, weak, trace.register(self)
         if self.serial in trace.marked:
             self.node = apply(GradientSource(next(trace.variables)), node)
         self._alias: Alias | None = None
+        self._order = "K"  # That of a copy, in NumPy's terms.
 
     def with_node(self, node: Node, weak: bool = False) -> Traced:
         return Traced(self.trace, node, weak)
@@ -192,7 +198,7 @@ class Traced(NumpyMethods):
 
     @property
     def shape(self) -> Shape:
-        return self.trace.shown(self.node.shape)
+        return self.trace.shown(self.node.shape) if self.trace.specialises else self.node.shape
 
     @property
     def dtype(self) -> DType:
@@ -224,26 +230,35 @@ class Traced(NumpyMethods):
         """Whether it stands for a NumPy scalar, such as a sum, which nothing changes or shares."""
         return not (self.node.shape or self._alias)
 
+    @property
+    def alias(self) -> Alias:
+        self._alias = self._alias or Alias.owning(self, self._order)
+        return self._alias
+
     def as_array(self) -> Traced:
         """Itself, as an array even if it has no axes."""
-        self._alias = self._alias or Alias.owning(self)
+        self._alias = self.alias
         return self
+
+    def copy(self, order: str = "C") -> Traced:
+        """Plans choose their own layouts, so the order only decides which reshapes are views."""
+        copy = Traced(self.trace, self.node, self.weak)
+        copy._order = order
+        return copy
 
     def viewed(self, *steps: View) -> Traced:
         view = self.with_node(followed(self.node, steps, self.trace.known))
         if not self.is_number:
-            self._alias = self._alias or Alias.owning(self)
-            view._alias = self._alias.shared_with(view, steps)
+            view._alias = self.alias.shared_with(view, steps, self.node)
         return view
 
     def overwrite(self, value: Traced) -> None:
         """`self[...] = value`, for one of this shape and type. Every name and every view then sees it."""
-        arrays: Iterable[Any] = self._alias.write(value.node, self.trace.known) if self._alias else [self]
-        for array in arrays:
-            new = value if array is self else self.with_node(array._alias.read(self.trace.known))
+        for array in self.alias.write(value.node, self.trace.known):
+            new = value if array is self else self.with_node(array.alias.read(self.trace.known))
             array.node, array.serial = new.node, new.serial
-            if array._alias and not array._alias.path:
-                array._alias.memory.node = new.node  # It may have been marked.
+            if not array.alias.path:
+                array.alias.memory.node = new.node  # It may have been marked.
             self.trace.register(array)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Host:
