@@ -305,6 +305,25 @@ def test_explain_counts_graph_breaks():
     assert (report.regions, len(report.graph_breaks)) == (2, 1)
 
 
+def test_numpys_kin_stay_in_one_region():
+    def fn(x, labels):
+        h = torch.einsum("bij,bkj->bik", F.normalize(x.sin(), dim=-1), x.roll(1, 1)).tril().cumsum(1)
+        picked = h.gather(2, h.argsort(dim=2, descending=True, stable=True)[..., :1]).repeat(1, 1, 2)
+        # NumPy would put the axis of `labels` first.
+        return h[0, :, labels].logsumexp(1) % 2 + torch.linalg.vector_norm(picked, dim=(0, 2))
+
+    report = assert_follows_eager(fn, randn(2, 4, 3), torch.tensor([3, 0, -1]))
+    assert (report.regions, left(report)) == (1, [])
+
+
+def test_an_index_that_is_a_mask_stays_in_pytorch():
+    def fn(x, mask):
+        return x.tanh()[mask] * 2
+
+    report = assert_follows_eager(fn, randn(3), torch.tensor([True, False, True]))
+    assert [operation.name for operation in report.stridewise] == ["tanh", "mul"]
+
+
 def test_forms_and_types_that_stridewise_lacks_say_why():
     def fn(x, n, z):
         return F.avg_pool2d(x, 2, divisor_override=3), torch.div(x, 2, rounding_mode="floor"), n + 1, z.abs()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -119,6 +120,34 @@ def _holds_positions(item: Any) -> bool:
     if isinstance(item, Traced):
         return bool(item.ndim) and item.dtype.kind == "i"
     return all(type(number) is int for number in item)
+
+
+@translates("cat", "concat", promotes="all")
+def _cat(tensors: Sequence[Array], dim: int = 0) -> Array:
+    return np.concatenate(list(tensors), dim)
+
+
+@translates("stack", promotes="all")
+def _stack(tensors: Sequence[Array], dim: int = 0) -> Array:
+    return np.stack(list(tensors), dim)
+
+
+@translates("split", promotes="none")
+def _split(input: Array, split_size: Any, dim: int = 0) -> list[Array]:
+    if isinstance(split_size, Sequence):
+        return list(np.split(input, list(itertools.accumulate(split_size[:-1])), dim))
+    parts = -(-input.shape[dim] // split_size)
+    return list(np.split(input, [split_size * part for part in range(1, parts)], dim))
+
+
+@translates("chunk", promotes="none")
+def _chunk(input: Array, chunks: int, dim: int = 0) -> list[Array]:
+    return _split(input, math.ceil(input.shape[dim] / chunks), dim)
+
+
+@translates("unbind", promotes="none")
+def _unbind(input: Array, dim: int = 0) -> list[Array]:
+    return [part.squeeze(dim) for part in _split(input, 1, dim)]
 
 
 @translates("index_select", promotes="none")
