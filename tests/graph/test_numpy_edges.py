@@ -296,3 +296,37 @@ def test_new_sizes_plan_nothing(rng, on_cpu, fn):
         plans += profile.plans
         sw.tree_map(np.testing.assert_allclose, got, sw.compile(fn, reference=True)(*given))
     assert plans == 1 or not on_cpu  # A GPU's vectors must divide a length, which makes more classes.
+
+
+def test_the_turns_of_a_loop_that_reads_values_and_fills_rows_share_their_plans(rng):
+    def loss(x):
+        h = np.zeros_like(x)
+        for i in range(len(x)):
+            h[i] = x[i] * (2 if h[i - 1].sum() > 0 else 3)
+        return (h * h).sum()
+
+    def plans(count):
+        x = np.abs(normal(rng, (count, 8), "f8"))
+        with sw.profile() as profile:
+            value, gradient = sw.value_and_grad(loss)(x)
+        assert value == pytest.approx(loss(x))
+        np.testing.assert_allclose(gradient[1:], 8 * x[1:])
+        return profile.plans
+
+    plans(10), plans(12)
+    assert plans(40) == 0
+
+
+@pytest.mark.parametrize("x", [[2.0, 3, 5, 7], [2.0, 0, 5, 7]])
+def test_the_second_derivative_of_a_running_product(x):
+    def hessian_sums(product):
+        first = sw.grad(lambda x: product(x).sum())
+        return sw.compile(sw.grad(lambda x: (first(x) ** 2).sum()), reference=True)(np.array(x))
+
+    def spelled_out(x):
+        x = x.copy()
+        for i in range(1, len(x)):
+            x[i] *= x[i - 1]
+        return x
+
+    np.testing.assert_allclose(hessian_sums(np.cumprod), hessian_sums(spelled_out))

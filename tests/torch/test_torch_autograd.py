@@ -173,3 +173,15 @@ def test_a_backward_pass_that_was_cut_short_is_not_resumed_on_spoiled_arrays(rng
             loss.backward()
     with pytest.raises(RuntimeError, match="run the forward pass again"):
         loss.backward()
+
+
+def test_a_result_that_was_changed_through_a_view_gets_the_views_gradient():
+    @sw.compile
+    def fn(x):
+        h = x * 2
+        row = h[1]
+        row *= 3
+        return h, row.sum()
+
+    h, total = fn(x := torch.ones(2, 2, requires_grad=True))
+    assert [g.tolist() for g in torch.autograd.grad(total, [x, h])] == [[[0, 0], [6, 6]], [[0, 0], [1, 1]]]

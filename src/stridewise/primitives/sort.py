@@ -20,7 +20,7 @@ class Argsort(Primitive):
 
 
 class Sort(Primitive):
-    """The values alone, which a CPU finds several times sooner than their places."""
+    """The values alone, which a CPU finds sooner than their places."""
 
     axis: int
 

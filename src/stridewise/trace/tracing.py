@@ -255,7 +255,8 @@ class Traced(NumpyMethods):
     def overwrite(self, value: Traced) -> None:
         """`self[...] = value`, for one of this shape and type. Every name and every view then sees it."""
         for array in self.alias.write(value.node, self.trace.known):
-            new = value if array is self else self.with_node(array.alias.read(self.trace.known))
+            is_given = array is self and not self.trace.marked  # Or else its owner's marker comes between.
+            new = self.with_node(value.node if is_given else array.alias.read(self.trace.known))
             array.node, array.serial = new.node, new.serial
             if not array.alias.path:
                 array.alias.memory.node = new.node  # It may have been marked.
