@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import re
-import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -138,7 +137,7 @@ def _contracted(a: _Labelled, b: _Labelled, kept: str) -> _Labelled:
 
 def _spelled(operands: Sequence[Any]) -> tuple[str, Sequence[Any]]:
     """From the form in which a list of numbers follows each array."""
-    letters = string.ascii_uppercase + string.ascii_lowercase
+    letters = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
     arrays = operands[:-1:2]
     lists = [*operands[1::2], *operands[2 * len(arrays) :]]
     terms = ["".join("..." if n is ... else letters[n] for n in numbers) for numbers in lists]
