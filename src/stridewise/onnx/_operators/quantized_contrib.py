@@ -17,7 +17,6 @@ from stridewise.onnx._operators import activations, fused_attention, fused_norms
 from stridewise.onnx._operators import quantized as q
 from stridewise.onnx._operators.quantized import dequantize
 from stridewise.onnx._operators.table import AnyType, Flag, Integers, Ints, contrib, single_axis
-from stridewise.onnx._values import moved
 
 _rule = functools.partial(contrib, widens=False)
 
@@ -115,7 +114,7 @@ def _average_pool(
 
 
 def _channels_first(function: Callable[[Array], Array], x: Array, is_last: int) -> Array:
-    return moved(function(moved(x, -1, 1)), 1, -1) if is_last else function(x)
+    return np.moveaxis(function(np.moveaxis(x, -1, 1)), 1, -1) if is_last else function(x)
 
 
 _enter_binary("QLinearAdd", np.add)
