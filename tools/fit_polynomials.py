@@ -11,6 +11,7 @@ import mpmath as mp
 mp.mp.dps = 120
 HALF_LN2 = mp.log(2) / 2 * mp.mpf("1.001")
 LARGEST_RATIO = (mp.sqrt(2) - 1) / (mp.sqrt(2) + 1)
+NORMAL_LIMIT = mp.mpf(30)  # Beyond its root, the normal distribution function rounds to 1 in float32.
 
 
 def fit(function, weight, low, high, terms):
@@ -27,6 +28,28 @@ def fit(function, weight, low, high, terms):
         errors = [abs(e) for e in mp.matrix(rows) * coefficients - mp.matrix(targets)]
         emphasis = [e * error / max(errors) + mp.mpf("1e-12") for e, error in zip(emphasis, errors)]
     return tuple(float(c) for c in coefficients)
+
+
+def fit_ratio(function, weight, high, terms):
+    """P and Q, with Q(0) = 1. Each round fits P - function Q, over the last round's Q."""
+    count = 12 * terms
+    points = [high * (1 - mp.cos(mp.pi * (i + 0.5) / count)) / 2 for i in range(count)]
+    values, emphasis, q = list(map(function, points)), [mp.mpf(1)] * count, [1]
+    powers = ([x**power for power in range(terms)] for x in points)
+    rows = mp.matrix([[*row, *(-y * power for power in row[1:])] for row, y in zip(powers, values)])
+    for _ in range(30):
+        scale = mp.diag([mp.sqrt(e) * weight(x) / mp.polyval(q[::-1], x) for e, x in zip(emphasis, points)])
+        matrix, target = scale * rows, scale * mp.matrix(values)
+        solution = list(mp.lu_solve(matrix.T * matrix, matrix.T * target))
+        p, q = solution[:terms], [1, *solution[terms:]]
+        ratios = (mp.polyval(p[::-1], x) / mp.polyval(q[::-1], x) for x in points)
+        errors = [abs(ratio - y) * weight(x) for ratio, x, y in zip(ratios, points, values)]
+        emphasis = [e * error / max(errors) + mp.mpf("1e-12") for e, error in zip(emphasis, errors)]
+    return tuple(map(float, p)), tuple(map(float, q))
+
+
+def normal_rest(square):
+    return (mp.ncdf(mp.sqrt(square)) - 0.5) / mp.sqrt(square)
 
 
 def exp_rest(r):
@@ -65,3 +88,7 @@ if __name__ == "__main__":
             "float64": fit(function, weight, low, *double),
         }
         print(f"\n# {comment}.\n{name} = {tables}")
+    print("\n# The normal distribution function is 1 / 2 + x P(x^2) / Q(x^2), for x^2 up to the limit.")
+    print(f"NORMAL_LIMIT = {float(NORMAL_LIMIT)}")
+    for name, coefficients in zip("PQ", fit_ratio(normal_rest, mp.sqrt, NORMAL_LIMIT, 6)):
+        print(f"NORMAL_{name} = {{'float32': {coefficients}}}")

@@ -156,6 +156,9 @@ def _elementwise(operation, dtype, y, *inputs):
         either = np.maximum(a.size, b.size)
         is_tied = abs(a.value - b.value) < unit(dtype) * either  # Rounding may have chosen the other.
         return np.where(is_tied, either, np.where(is_first, a.size, b.size))
+    if operation == "normal_cdf":  # Its terms are those of (1 + erf) / 2.
+        (x,) = inputs
+        return _joined(y, y - 0.5, np.exp(-(x.value**2) / 2) / math.sqrt(2 * math.pi) * x.size)
     if operation not in _SLOPES:
         return 0
     slopes = _SLOPES[operation](y, *(x.value for x in inputs))

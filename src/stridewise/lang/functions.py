@@ -154,6 +154,18 @@ def erf(x: Value) -> Value:
     return copysign(fma(near, -scale, 1 - scale), x)
 
 
+def normal_cdf(x: Value) -> Value:
+    """For GELU. Like (1 + erf) / 2 it errs by a few roundings of 1, however small its value.
+
+    In float32 it is a ratio of polynomials, whose two short chains take half the time of `erf`'s long one.
+    """
+    if x.type.element != "float32":
+        return fma(erf(x * math.sqrt(0.5)), 0.5, 0.5)
+    square = at_most(x * x, polynomials.NORMAL_LIMIT)
+    ratio = _polynomial(square, polynomials.NORMAL_P) / _polynomial(square, polynomials.NORMAL_Q)
+    return at_most(at_least(fma(x, ratio, 0.5), 0.0), 1.0)
+
+
 def _is_whole(x: Value) -> Value:
     shifter = 2.0 ** FORMATS[x.type.element].mantissa
     return (abs(x) >= shifter) | (abs(x) + shifter - shifter == abs(x))

@@ -96,6 +96,7 @@ BODIES: dict[str, Callable[..., Value]] = {
     "log1p": functions.log1p,
     "tanh": functions.tanh,
     "erf": functions.erf,
+    "normal_cdf": functions.normal_cdf,
     "fmod": periodic.fmod,
     "sin": periodic.sin,
     "cos": periodic.cos,

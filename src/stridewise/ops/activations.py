@@ -95,7 +95,7 @@ def gelu(x: Array, approximate: str = "none", *, out: Array | None = None) -> Ar
         return x * sigmoid(near * (near * near * 0.044715 + 1) * (2 * math.sqrt(2 / math.pi)))
     if approximate != "none":
         raise ValueError(f"gelu's approximate={approximate!r} is unknown: use 'none' or 'tanh'")
-    return x * 0.5 * ((x * math.sqrt(0.5)).apply(Elementwise("erf")) + 1)
+    return x * x.apply(Elementwise("normal_cdf"))
 
 
 @operation("x")

@@ -23,7 +23,7 @@ from ..primitives.views import View
 _LEAST_SIZE = 1024
 # In vector instructions, where a vector takes 20 cycles or more to come from memory.
 _MOST_COST = 24
-_COSTS = {"divide": 4, "sqrt": 6, "exp": 12, "sigmoid": 12, "silu": 12}
+_COSTS = {"divide": 4, "sqrt": 6, "exp": 12, "normal_cdf": 2 * _MOST_COST, "sigmoid": 12, "silu": 12}
 _COSTS |= dict.fromkeys(("expm1", "log", "log1p", "tanh", "erf", "power", "uniform"), 2 * _MOST_COST)
 # Within this many algorithms of each other, readers find what was stored still in cache.
 _NEAR = 2

@@ -35,6 +35,7 @@ UFUNCS = (
 REFERENCES: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in UFUNCS},
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "normal_cdf": lambda x: (1 + REFERENCES["erf"](x * np.float64(math.sqrt(0.5)))) / 2,
     "fmod": np.fmod,  # For floats only.
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "silu": lambda x: x / (1 + np.exp(-x)),
@@ -83,6 +84,7 @@ GRADIENTS: dict[str, Callable[..., Array]] = {
     "log1p": lambda i, dy, y, x: dy / (x + 1),
     "tanh": lambda i, dy, y, x: dy * (1 - y * y),
     "erf": lambda i, dy, y, x: dy * np.exp(-(x * x)) * (2 / math.sqrt(math.pi)),
+    "normal_cdf": lambda i, dy, y, x: dy * np.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)),
     "fmod": lambda i, dy, y, a, b: -dy * np.rint((a - y) / b) if i else dy,
     "sin": lambda i, dy, y, x: dy * x.apply(Elementwise("cos")),
     "cos": lambda i, dy, y, x: -dy * x.apply(Elementwise("sin")),
