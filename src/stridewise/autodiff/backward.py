@@ -13,10 +13,15 @@ from ..ir.dtypes import compute_dtype, is_float
 from ..ir.layout import Shape, broadcast_shapes
 from ..ir.node import Argument, Node, Spec, apply, scalar, walk
 from ..primitives.elementwise import Elementwise, in_order, operation_of
+from ..primitives.pad import Pad
+from ..primitives.reduction import is_zero
 from ..primitives.views import Broadcast, View, broadcast
 from ..trace.tracing import Trace, Traced
 
 Nodes = tuple[Node, ...]
+
+# The search for a split array's parts stops here, since a sum whose terms share nodes may have very many.
+_MOST_PARTS = 16
 
 
 def backward(
@@ -51,6 +56,7 @@ def backward(
             add(output, traced(cotangent))
     for _, piece in itertools.groupby(reversed(nodes), piece_of):
         for node in filter(totals.__contains__, piece):
+            totals[node] = _assembled(totals[node])
             if totals[node].dtype != node.dtype:
                 totals[node] = _spread(_compact(totals[node]).astype(node.dtype), node.shape)
             if node not in ends:
@@ -77,6 +83,36 @@ def _passed_back(dy: Traced, node: Node, position: int) -> Traced | None:
     is_elementwise, arrays = isinstance(node.primitive, Elementwise), map(dy.with_node, (node, *node.inputs))
     gradient = node.primitive.gradient(position, _compact(dy) if is_elementwise else dy, *arrays)
     return _spread(gradient, node.shape) if is_elementwise and gradient is not None else gradient
+
+
+def _assembled(gradient: Traced) -> Any:
+    """The parts of a split array each give their gradient padded with zeros. That sum is a concatenation."""
+    pads: list[tuple[Any, Traced]] = []
+    terms = [gradient.node]
+    while terms:
+        term = terms.pop()
+        if operation_of(term) == "add" and len(pads) + len(terms) < _MOST_PARTS:
+            terms += term.inputs
+        elif isinstance(pad := term.primitive, Pad) and pad.mode == "constant" and is_zero(term.inputs[1]):
+            pads.append((pad.widths, gradient.with_node(term.inputs[0])))
+        else:
+            return gradient
+    padded = {axis for widths, _ in pads for axis, width in enumerate(widths) if width != (0, 0)}
+    if len(pads) < 2 or len(padded) != 1 or any(part.ndim != gradient.ndim for _, part in pads):
+        return gradient
+    (axis,), end = padded, 0
+    pads.sort(key=lambda pad: pad[0][axis][0])
+    for widths, part in pads:
+        length = part.shape[axis]
+        if widths[axis][0] != end or part.shape != (
+            *gradient.shape[:axis],
+            length,
+            *gradient.shape[axis + 1 :],
+        ):
+            return gradient
+        end += length
+    parts: Any = [part for _, part in pads]
+    return np.concatenate(parts, axis) if end == gradient.shape[axis] else gradient
 
 
 def _compact(gradient: Traced) -> Traced:
