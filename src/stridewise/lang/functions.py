@@ -71,6 +71,15 @@ def exp(x: Value) -> Value:
     return (fma(r * r, _polynomial(r, polynomials.EXP), r) + 1) * a * b
 
 
+def exp_of_nonpositive(x: Value) -> Value:
+    """For a softmax's terms. It takes the shortcuts of `one_plus_exp_of_minus`, so it has no denormals."""
+    element = x.type.element
+    x = at_least(x, -FORMATS[element].bias * _LN2)  # There the power of two is 0.
+    n, bits = _nearest_exponent(x)
+    series = {element: (1.0, 1.0, *polynomials.EXP[element])}
+    return _polynomial(fma(n, -_LN2, x), series) * power_of_two(bits, element)
+
+
 def expm1(x: Value) -> Value:
     r, a, b = _reduce(at_least(x, -40.0))  # Below that, the result rounds to -1 in either type.
     near = fma(r * r, _polynomial(r, polynomials.EXPM1), r)
