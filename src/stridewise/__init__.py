@@ -14,6 +14,7 @@ from .graph.gradients import grad, value_and_grad, vjp
 from .ops import activations as _activations
 from .ops import patterns as _patterns  # noqa: F401
 from .ops.activations import *  # noqa: F403
+from .ops.attention import scaled_dot_product_attention
 from .ops.blocks import fold, pixel_shuffle, pixel_unshuffle, unfold
 from .ops.conv import conv, conv_algorithms, conv_grad_input, conv_grad_weight, conv_transpose
 from .ops.dropout import dropout
@@ -73,6 +74,7 @@ __all__ = [
     "pixel_shuffle",
     "pixel_unshuffle",
     "profile",
+    "scaled_dot_product_attention",
     "scatter",
     "set_num_threads",
     "softmax",

@@ -51,6 +51,7 @@ CALLS = {
     "instance_norm": sw.instance_norm,
     "layer_norm": lambda x, **out: sw.layer_norm(x, x.shape[-1], **out),
     "softmax": partial(sw.softmax, axis=1),
+    "scaled_dot_product_attention": lambda x, **out: sw.scaled_dot_product_attention(x, x, x, **out),
     "dropout": partial(sw.dropout, p=0.25, seed=3),
 }
 # Those that are checked for their storage alone, as they share their machinery with one above.

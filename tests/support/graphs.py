@@ -297,6 +297,16 @@ def _matmul(g, x):
     return sw.matmul, g.weights(x.shape[-1], g.pick(1, 5, 24, x.shape[-1]), terms=x.shape[-1])
 
 
+def _attention(g, x):
+    def spelled_out(q, k, v):
+        return sw.softmax(q @ k.mT * 0.3, -1) @ v
+
+    if x.ndim < 2:
+        raise sw.ShapeError
+    fused = partial(sw.scaled_dot_product_attention, is_causal=g.flag())
+    return g.pick(fused, fused, spelled_out), g.beside(x, same=True), g.beside(x, same=True)
+
+
 CONVOLUTIONS = {
     "conv": _conv,
     **{name: partial(_conv, algorithm=name) for name in ("direct", "winograd", "fft")},
@@ -384,6 +394,7 @@ MOVES = {
     "take": _take,
     "scatter": _scatter,
     "matmul": _matmul,
+    "scaled_dot_product_attention": _attention,
     "linear": lambda g, x: [
         sw.linear,
         g.weights(n := g.pick(3, 20), k := x.shape[-1], terms=k),

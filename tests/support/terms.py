@@ -18,6 +18,7 @@ from stridewise.graph.compiled import _Tracer
 from stridewise.ir.dtypes import is_float
 from stridewise.ir.node import Argument, Spec, walk
 from stridewise.primitives.assemble import Assemble
+from stridewise.primitives.attention import Attention, AttentionGradient, Matrices
 from stridewise.primitives.contraction import ConvGradWeight, Convolution, Matmul
 from stridewise.primitives.elementwise import Cast, Copy, Elementwise
 from stridewise.primitives.gather import Gather, Sample, Scatter
@@ -116,6 +117,8 @@ def _computed(node, y, *inputs):
         case Recurrence():  # Gates are at most 1, and those of a stable layer forget their errors.
             x, r, *_ = inputs
             return np.full(y.shape, x.size.max() + abs(r.value).sum(-1).max())
+        case Attention() | AttentionGradient():
+            return _attention(primitive, inputs)
         case Moment():
             return _moment(primitive, node.dtype, y, *inputs)
         case Reduce() | Scatter() | Resample():
@@ -189,6 +192,33 @@ def _products(contract, a, b, is_transformed=False):
     if not b.is_given:
         sizes.append(np.sqrt(contract(a.value**2, b.size**2)))
     return _joined(*sizes)
+
+
+def _attention(primitive, inputs):
+    """As its plain formula's steps would have them. A score's error is a weight's relative error."""
+
+    def computed(value, size):
+        return _Sized(value, value, _joined(size), False)
+
+    def product(a, b):
+        return computed(a.value @ b.value, _products(np.matmul, a, b))
+
+    def turned(x):
+        return x._replace(value=x.value.mT, size=x.size.mT)
+
+    matrices = Matrices(primitive.weighting, [x.value for x in inputs])
+    (q, k, v, masks, _, dy, delta), dropped = primitive.weighting.named(inputs), matrices.dropped
+    scores = _joined(product(q, turned(k)).size, *(mask.size for mask in masks), 1)
+    size = matrices.weights * _joined(scores, (matrices.weights * scores).sum(-1, keepdims=True))
+    size = np.maximum(size, least_size(q.stored.dtype) * (matrices.weights > 0))
+    weights = computed(dropped(matrices.weights), dropped(size))
+    if isinstance(primitive, Attention):
+        return product(weights, v).size
+    if primitive.position == 2:
+        return product(turned(weights), dy).size
+    slopes = _joined(dropped(product(dy, turned(v)).size), delta.size)
+    d_scores = computed(matrices.d_scores(), _joined(matrices.weights * slopes, size * matrices.d_weights()))
+    return (product(turned(d_scores), q) if primitive.position else product(d_scores, k)).size
 
 
 def _weights(taps, power, doubt):

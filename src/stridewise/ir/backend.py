@@ -62,6 +62,7 @@ class Executable(Protocol):
 class Backend(Protocol):
     has_float64: bool
     memory_bytes: int
+    prefers_fused_attention: bool  # To the products and the softmax that a graph spells out.
 
     def identity(self) -> str:
         """Differs between devices on which different algorithms may be the fastest."""

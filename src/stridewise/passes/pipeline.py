@@ -10,6 +10,7 @@ from ..ir.plan import Plan, Workspace
 from ..primitives.elementwise import Elementwise
 from ..primitives.views import View
 from .emit import Buffers, emit_step
+from .find_attention import find_attention
 from .fold_affine import fold_affine
 from .fold_constants import fold
 from .fuse import fuse, without_repeated_prologues
@@ -33,7 +34,8 @@ def make_plan(
 ) -> tuple[Plan, list[Node]]:
     """The plan that computes `outputs` into arrays with these specs, and the constant nodes that it uses."""
     _check_sizes(outputs, backend.memory_bytes)
-    nodes = rewrite_patterns([*outputs, *index_checks(outputs)])
+    nodes = [*outputs, *index_checks(outputs)]
+    nodes = rewrite_patterns(find_attention(nodes) if backend.prefers_fused_attention else nodes)
     nodes = fold_affine(nodes)
     nodes = lower(nodes, backend, choose)
     results = tuple(spec or Spec.dense(x.shape, x.dtype, x.order) for spec, x in zip(specs, nodes))

@@ -16,6 +16,7 @@ from .runtime.executable import CpuExecutable, Linked
 
 class CpuBackend:
     has_float64 = True
+    prefers_fused_attention = True
 
     def __init__(self) -> None:
         isa.current()  # It checks STRIDEWISE_ISA.

@@ -6,6 +6,7 @@ import functools
 
 from ...ir.node import Node
 from ...ir.plan import Plan, Step
+from ...primitives.attention import Attention, AttentionGradient
 from ...primitives.contraction import Conv, Convolution, Matmul
 from ...primitives.gather import Indexed, Sample
 from ...primitives.pad import Pad
@@ -15,6 +16,7 @@ from ...primitives.resample import Argmax, Resample, Unpool
 from ..shared import integers, long_sums
 from . import conv
 from .algorithm import CpuAlgorithm
+from .attention import schedule as attention
 from .elementwise.schedule import launch_elementwise
 from .gather import schedule as gather
 from .gemm import schedule as gemm
@@ -51,6 +53,10 @@ def lower(node: Node, keep_order: bool) -> Node:
             return sample.lower(node)
         case Recurrence():
             return recurrence.lower(node, primitive)
+        case Attention():
+            return attention.lower(node, primitive)
+        case AttentionGradient():
+            return attention.lower_gradient(node, primitive)
         case Reduce():
             return reduce.lower(node, primitive)
         case Pad():

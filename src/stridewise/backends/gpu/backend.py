@@ -10,6 +10,7 @@ from ...errors import DeviceError
 from ...ir.dtypes import FLOAT32, FLOAT64
 from ...ir.node import Host, Node, apply
 from ...ir.plan import Expression, Formula, MemRef, Plan, Step
+from ...primitives.attention import Attention, AttentionGradient
 from ...primitives.contraction import Convolution, Matmul
 from ...primitives.gather import Indexed, Sample
 from ...primitives.pad import Pad
@@ -22,6 +23,7 @@ from ..shared.arguments import LibraryCall
 from ..shared.steps import standing_for, varying_types
 from . import conv
 from .algorithm import GpuAlgorithm
+from .attention import schedule as attention
 from .driver import Driver
 from .elementwise.schedule import launch_elementwise
 from .executable import GpuExecutable, Linked, link
@@ -35,6 +37,8 @@ from .sample.schedule import Sampling
 
 
 class GpuBackend:
+    prefers_fused_attention = False  # That kernel has no tiles in shared memory, which the GEMM has.
+
     def __init__(self, driver: Driver) -> None:
         self._driver, self._device = driver, driver.properties
         self.has_float64, self.memory_bytes = self._device.has_float64, self._device.memory_bytes
@@ -64,6 +68,8 @@ class GpuBackend:
                 return resample.lower(device, node, primitive)
             case Recurrence():
                 return recurrence.lower(device, node, primitive)
+            case Attention() | AttentionGradient():
+                return attention.lower(device, node, primitive)
             case Reduce():
                 return reduce.lower(device, node, primitive)
             case Pad():
