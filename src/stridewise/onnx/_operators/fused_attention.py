@@ -36,8 +36,16 @@ def _grouped_product(a: Array, b: Array) -> Array:
     return (a.reshape(batch, groups, heads // groups * rows, depth) @ b).reshape(shape)
 
 
-def _scores(q: Array, k: Array, scale: float) -> Array:
-    return _grouped_product(q, k.mT) * (scale or 1 / math.sqrt(q.shape[3]))
+def _attention(
+    q: Array, k: Array, v: Array, bias: Array, is_visible: Array, scale: float, is_causal: bool = False
+) -> Array:
+    """`bias` and `is_visible` may be None, and a scale of 0 stands for the default."""
+    mask = bias if is_visible is None else is_visible if bias is None else np.where(is_visible, bias, -np.inf)
+    return _joined(
+        sw.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=is_causal, scale=scale or None, enable_gqa=True
+        )
+    )
 
 
 def _is_visible(mask: Array, batch: int, keys: int) -> Array:
@@ -64,18 +72,15 @@ def _attend(
     unidirectional: Flag = 0,
 ) -> Array:
     """So many of the keys are `earlier` than the first query."""
-    scores = _scores(q, k, scale)
-    batch, _, queries, keys = scores.shape
-    if attention_bias is not None:
-        scores = scores + np.broadcast_to(attention_bias, scores.shape)
+    (batch, _, queries, _), keys, bias = q.shape, k.shape[2], attention_bias
     if mask is not None:
         penalty = np.where(_is_visible(mask, batch, keys), 0, constant(mask_filter_value, q.dtype))
-        scores = scores + np.broadcast_to(penalty, scores.shape)
-    if unidirectional and queries > 1:
-        scores = np.where(
-            arange(keys) <= arange(keys + queries)[earlier : earlier + queries, None], scores, -np.inf
-        )
-    return _joined(_grouped_product(sw.softmax(scores, -1), v))
+        bias = penalty if bias is None else bias + penalty
+    is_causal = bool(unidirectional) and queries > 1
+    if is_causal and earlier:
+        is_visible = arange(keys) <= arange(keys + queries)[earlier : earlier + queries, None]
+        return _attention(q, k, v, bias, is_visible, scale)
+    return _attention(q, k, v, bias, None, scale, is_causal)
 
 
 @contrib("Attention", outputs=2, passes_to=_attend)
@@ -230,14 +235,16 @@ def group_query_attention(
     present = [
         _appended(past, new, positions[:, :1], total) for past, new in ((past_key, k), (past_value, v))
     ]
-    scores = _scores(q, present[0][:, :, :total], scale)
-    scores = np.tanh(scores / softcap) * softcap if softcap else scores
-    if attention_bias is not None:
-        scores = scores + np.broadcast_to(attention_bias[..., :total], scores.shape)
+    k, v = (x[:, :, :total] for x in present)
+    bias = None if attention_bias is None else attention_bias[..., :total]
     ages = positions[:, None, :, None] - arange(total)
     is_visible = (ages >= 0) & (ages < local_window_size) if local_window_size > 0 else ages >= 0
-    weights = sw.softmax(np.where(is_visible, scores, -np.inf), -1)
-    return _joined(_grouped_product(weights, present[1][:, :, :total])), *present
+    if not softcap:
+        return _attention(q, k, v, bias, is_visible, scale), *present
+    scores = _grouped_product(q, k.mT) * (scale or 1 / math.sqrt(q.shape[3]))
+    scores = np.tanh(scores / softcap) * softcap
+    scores = scores if bias is None else scores + np.broadcast_to(bias, scores.shape)
+    return _joined(_grouped_product(sw.softmax(np.where(is_visible, scores, -np.inf), -1), v)), *present
 
 
 def _appended(past: Array, new: Array, starts: Array, total: int) -> Array:
