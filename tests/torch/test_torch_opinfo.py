@@ -22,6 +22,7 @@ RENAMED = {
     "log_sigmoid": "logsigmoid",
 }
 UNSAMPLED = {"detach", "fold", "dropout1d", "type_as", "lp_pool1d", "lp_pool2d", "lp_pool3d"}
+UNSAMPLED |= {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 NAMES = sorted(
     {
         RENAMED.get(name, name)

@@ -65,7 +65,8 @@ def requires_grad(node: Node) -> bool:
 
 def is_barrier(node: Node) -> bool:
     """Whether nothing may move past it: with no plain result it acts on something else, such as grad mode."""
-    return not all(is_ordinary(leaf) or isinstance(leaf, (int, float, *_SYMBOLS)) for leaf in leaves(node))
+    results = [leaf for leaf in leaves(node) if leaf is not None] if tensors(node) else leaves(node)
+    return not all(is_ordinary(leaf) or isinstance(leaf, (int, float, *_SYMBOLS)) for leaf in results)
 
 
 def hint(number: Any) -> Any:

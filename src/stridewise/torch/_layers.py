@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import stridewise as sw
-from stridewise.frontend import Array
+from stridewise.frontend import Array, take_along_axis
 from stridewise.torch._examples import DeclinedError
 from stridewise.torch._rules import Updating, translates
 
@@ -77,6 +77,25 @@ def _conv_transpose(
 @translates("linear")
 def _linear(input: Array, weight: Array, bias: Array = None) -> Array:
     return sw.linear(input, weight, bias)
+
+
+@translates("embedding", promotes="none", only="functional")
+def _embedding(
+    input: Array,
+    weight: Array,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Array:
+    if max_norm is not None or scale_grad_by_freq or sparse:
+        raise DeclinedError("it has a max_norm, a sparse gradient or one that is scaled by frequency")
+    # Unlike `sw.take`, PyTorch refuses a negative index.
+    rows = take_along_axis(weight, input.reshape(input.size, 1), 0, "embedding's `input`", wraps=False)
+    if padding_idx is not None:
+        rows = np.where(input.reshape(input.size, 1) == padding_idx % weight.shape[0], rows.detach(), rows)
+    return rows.reshape(*input.shape, weight.shape[1])
 
 
 # Pooling
@@ -262,6 +281,15 @@ def _layer_norm(
     input: Array, normalized_shape: Sequence[int], weight: Array = None, bias: Array = None, eps: float = 1e-5
 ) -> Array:
     return sw.layer_norm(input, tuple(normalized_shape), weight, bias, eps=eps)
+
+
+@translates("rms_norm")
+def _rms_norm(
+    input: Array, normalized_shape: Sequence[int], weight: Array = None, eps: float | None = None
+) -> Array:
+    eps = float(np.finfo(input.dtype).eps) if eps is None else eps
+    y = input / np.sqrt((input * input).mean(tuple(range(-len(normalized_shape), 0)), keepdims=True) + eps)
+    return y if weight is None else y * weight
 
 
 @translates("dropout", "dropout1d", "dropout2d", "dropout3d", only="functional")

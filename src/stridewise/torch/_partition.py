@@ -46,6 +46,9 @@ class _Builder:
 
     def add(self, node: Node) -> None:
         memory = examples.storages(node, *node.all_input_nodes)
+        if node in self._support.updates and self._views_indices(node):
+            self._copy(node)
+            return
         if node in self._support.updates and not (is_unpacking(node) and node.args[0] not in self._members):
             self._join(node)
             self._touched |= memory
@@ -55,6 +58,11 @@ class _Builder:
             self._close()
         self._later_writes.pop(node, None)
         self._copy(node)
+
+    def _views_indices(self, node: Node) -> bool:
+        """Whether it is a view of integers or booleans from outside, which PyTorch may well work on next."""
+        is_outside = self._members.keys().isdisjoint(node.all_input_nodes)
+        return is_view(node) and is_outside and not any(x.is_floating_point() for x in examples.tensors(node))
 
     def _join(self, node: Node) -> None:
         reads_observed = any(x in self._observed and x in self._members for x in node.all_input_nodes)

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from stridewise.frontend import Traced, is_argument_view, placeholder, tracing
-from stridewise.torch import _arithmetic, _layers, _shapes  # noqa: F401  # They register their rules.
+from stridewise.torch import _arithmetic, _attention, _layers, _shapes  # noqa: F401  # They register their rules.
 from stridewise.torch import _examples as examples
 from stridewise.torch._aliases import is_count, is_view, written_through_data
 from stridewise.torch._examples import DeclinedError, example
@@ -72,7 +72,7 @@ class Support:
 
 def _stand_in(value: Any, argument: Callable[[Any], Traced], fixes_floats: bool) -> Any:
     if isinstance(value, (tuple, list)):
-        return tuple(_stand_in(item, argument, fixes_floats) for item in value)
+        return tuple(_stand_in(item, argument, fixes_floats) for item in value if item is not None)
     if isinstance(value, torch.Tensor):
         return argument(placeholder(dtype=examples.dtype(value), shape=examples.shape(value)))
     number = examples.hint(value)
