@@ -29,8 +29,8 @@ def load_stridewise(graph: bytes, threads: int) -> Function:
     import stridewise.onnx
 
     session = stridewise.onnx.load(graph)
-    name = session.get_inputs()[0].name
-    return lambda x: result_of(session.run(None, {name: x}))
+    names = [port.name for port in session.get_inputs()]
+    return lambda *inputs: result_of(session.run(None, dict(zip(names, inputs))))
 
 
 def exported(name: str, batch: int, folder: Path) -> tuple[Path, np.ndarray]:

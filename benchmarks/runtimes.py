@@ -1,4 +1,4 @@
-"""The peers that run an ONNX graph of one input, each set up to do its best."""
+"""The peers that run an ONNX graph, each set up to do its best."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from benchmarks import BenchmarkError
 from benchmarks.machine import installed_version
 from benchmarks.worker import Result
 
-Function = Callable[[np.ndarray], Result]
+Function = Callable[..., Result]  # Takes the graph's inputs, in order.
 Runtime = Callable[[bytes, int], Function]  # Takes a serialised graph and a thread count.
 
 
@@ -25,8 +25,8 @@ def load_onnxruntime(graph: bytes, threads: int) -> Function:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-    name = session.get_inputs()[0].name
-    return lambda x: result_of(session.run(None, {name: x}))
+    names = [port.name for port in session.get_inputs()]
+    return lambda *inputs: result_of(session.run(None, dict(zip(names, inputs))))
 
 
 def check_openvino() -> None:
@@ -49,7 +49,7 @@ def load_openvino(graph: bytes, threads: int) -> Function:
     }
     core = openvino.Core()
     request = core.compile_model(core.read_model(graph), "CPU", settings).create_infer_request()
-    return lambda x: result_of(request.infer(x, share_inputs=True, share_outputs=True).to_tuple())
+    return lambda *inputs: result_of(request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple())
 
 
 RUNTIMES: dict[str, Runtime] = {"onnxruntime": load_onnxruntime, "openvino": load_openvino}
