@@ -11,7 +11,8 @@ from benchmarks import BenchmarkError
 from benchmarks.options import add_common_options
 
 SUITES = ["all", "models", "onnx", "startup", "operations", "memory", "small", "sweep", "training", "jax"]
-SUITES += ["streams", "packages", "precision", "idioms", "contention", "growth", "opencl", "gpu", "gpu_host"]
+SUITES += ["streams", "packages", "precision", "attention", "idioms", "contention", "growth"]
+SUITES += ["opencl", "gpu", "gpu_host"]
 
 
 def parse_options() -> argparse.Namespace:

@@ -1,4 +1,4 @@
-"""The peers that run an ONNX graph of one input, each set up to do its best."""
+"""The peers that run an ONNX graph, each set up to do its best."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from benchmarks.worker import Result
 
 Inputs = dict[str, np.ndarray]
 Session = Callable[[Inputs], Sequence[np.ndarray]]
-Function = Callable[[np.ndarray], Result]
+Function = Callable[..., Result]  # Takes the graph's inputs, in order.
 Runtime = Callable[[bytes, int], Function]  # Takes a serialised graph and a thread count.
 
 
@@ -38,8 +38,8 @@ def open_onnxruntime(graph: bytes, threads: int) -> Session:
 
 def load_onnxruntime(graph: bytes, threads: int) -> Function:
     session = onnxruntime_session(graph, threads)
-    name = session.get_inputs()[0].name
-    return lambda x: result_of(session.run(None, {name: x}))
+    names = [port.name for port in session.get_inputs()]
+    return lambda *inputs: result_of(session.run(None, dict(zip(names, inputs))))
 
 
 def check_openvino() -> None:
@@ -52,7 +52,7 @@ def check_openvino() -> None:
 
 
 def open_openvino(graph: bytes, threads: int, precision: str = "float32") -> Session:
-    """It also takes a lone array, for a graph of one input."""
+    """It also takes its inputs as a tuple."""
     check_openvino()
     import openvino
 
@@ -68,7 +68,7 @@ def open_openvino(graph: bytes, threads: int, precision: str = "float32") -> Ses
 
 def load_openvino(graph: bytes, threads: int) -> Function:
     run = open_openvino(graph, threads)
-    return lambda x: result_of(run(x))
+    return lambda *inputs: result_of(run(inputs))
 
 
 RUNTIMES: dict[str, Runtime] = {"onnxruntime": load_onnxruntime, "openvino": load_openvino}

@@ -26,6 +26,7 @@ RENAMED = {
     "linalg_vector_norm": "linalg.vector_norm",
 }
 UNSAMPLED = {"detach", "fold", "dropout1d", "type_as", "lp_pool1d", "lp_pool2d", "lp_pool3d"}
+UNSAMPLED |= {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 NAMES = sorted(
     {
         RENAMED.get(name, name)

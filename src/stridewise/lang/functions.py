@@ -71,6 +71,15 @@ def exp(x: Value) -> Value:
     return (fma(r * r, _polynomial(r, polynomials.EXP), r) + 1) * a * b
 
 
+def exp_of_nonpositive(x: Value) -> Value:
+    """For a softmax's terms. It takes the shortcuts of `one_plus_exp_of_minus`, so it has no denormals."""
+    element = x.type.element
+    x = at_least(x, -FORMATS[element].bias * _LN2)  # There the power of two is 0.
+    n, bits = _nearest_exponent(x)
+    series = {element: (1.0, 1.0, *polynomials.EXP[element])}
+    return _polynomial(fma(n, -_LN2, x), series) * power_of_two(bits, element)
+
+
 def expm1(x: Value) -> Value:
     r, a, b = _reduce(at_least(x, -40.0))  # Below that, the result rounds to -1 in either type.
     near = fma(r * r, _polynomial(r, polynomials.EXPM1), r)
@@ -152,6 +161,18 @@ def erf(x: Value) -> Value:
     r, scale = fma(n, -_LN2, exponent), power_of_two(bits, x.type.element)
     near = fma(r * r, _polynomial(r, polynomials.EXPM1), r)
     return copysign(fma(near, -scale, 1 - scale), x)
+
+
+def normal_cdf(x: Value) -> Value:
+    """For GELU. Like (1 + erf) / 2 it errs by a few roundings of 1, however small its value.
+
+    In float32 it is a ratio of polynomials, whose two short chains take half the time of `erf`'s long one.
+    """
+    if x.type.element != "float32":
+        return fma(erf(x * math.sqrt(0.5)), 0.5, 0.5)
+    square = at_most(x * x, polynomials.NORMAL_LIMIT)
+    ratio = _polynomial(square, polynomials.NORMAL_P) / _polynomial(square, polynomials.NORMAL_Q)
+    return at_most(at_least(fma(x, ratio, 0.5), 0.0), 1.0)
 
 
 def _is_whole(x: Value) -> Value:

@@ -7,6 +7,7 @@ import functools
 from ...ir.dots import Dot
 from ...ir.node import Node
 from ...ir.plan import Plan, Step
+from ...primitives.attention import Attention, AttentionGradient
 from ...primitives.contraction import Convolution, Matmul
 from ...primitives.gather import Indexed, Sample
 from ...primitives.pad import Pad
@@ -18,6 +19,7 @@ from ...primitives.sort import Argsort, Sort
 from ..shared import long_sums
 from . import conv, sort
 from .algorithm import CpuAlgorithm
+from .attention import schedule as attention
 from .elementwise.schedule import launch_elementwise
 from .gather import schedule as gather
 from .gemm import schedule as gemm
@@ -55,6 +57,10 @@ def lower(node: Node, keep_order: bool) -> Node:
             return sample.lower(node)
         case Recurrence():
             return recurrence.lower(node, primitive)
+        case Attention():
+            return attention.lower(node, primitive)
+        case AttentionGradient():
+            return attention.lower_gradient(node, primitive)
         case Reduce():
             return reduce.lower(node, primitive)
         case Scan():
