@@ -17,7 +17,7 @@ from pathlib import Path
 from shim.machine import clang
 
 from stridewise.backends.gpu.drivers import hip, nvrtc
-from stridewise.lang.dialects import CUDA
+from stridewise.lang.dialects import CUDA, HIP
 
 NVIDIA, AMD = ("sm_80", "sm_90"), "gfx942"
 BATCH = 40  # Kernels in one program.
@@ -38,10 +38,10 @@ def nvidia_spills(texts, target, *options):
     return _spilling(re.findall(pattern, log), texts)
 
 
-def amd_assembly(texts):
-    command = [clang(), "-x", "hip", f"--offload-arch={AMD}", *hip.OPTIONS]
+def amd_assembly(texts, target=AMD):
+    command = [clang(), "-x", "hip", f"--offload-arch={target}", *hip.OPTIONS]
     command += ["-nogpulib", "-nogpuinc", "--cuda-device-only", "-S", "-", "-o", "-"]
-    done = subprocess.run(command, input="".join(texts), text=True, capture_output=True)
+    done = subprocess.run(command, input=HIP.preamble + "".join(texts), text=True, capture_output=True)
     assert not done.returncode, done.stderr
     return done.stdout
 

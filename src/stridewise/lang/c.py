@@ -7,40 +7,54 @@ is done on an index, which takes half the registers. A vector of bools is one of
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
 
 from . import program
 from .dialects import Dialect
 from .program import Branch, Function, Instruction, Literal, Loop, Operand, Register, Statement, Type
+from .scalarize import scalarized
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%"}
 _OPERATORS |= {"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"}
 _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
 _OVERFLOWING = ("add", "subtract", "multiply", "shift_left")
+_READS = ("load", "load_aligned", "get")
 
 
 def print_c(function: Function, name: str, dialect: Dialect, group: int, index: Type) -> str:
     """A kernel for work-groups of `group` work-items. The dialect's preamble must come before it."""
-    printer = _Printer(dialect, index)
+    function = function if dialect.has_vector_arithmetic else scalarized(function, index)
+    printer, edges = _Printer(dialect, index), [0, *function.overlays, len(function.shared)]
+    overlays = [function.shared[first:end] for first, end in itertools.pairwise(edges) if first < end]
+    if len(overlays) > 1:
+        printer.owners = {base: f"shared.s{i}." for i, arrays in enumerate(overlays) for base, _ in arrays}
     printer.block(function.body, "  ")
     spell, parameters = printer.spell, function.parameters
 
-    def pointer(base: Register) -> str:
+    def element(base: Register) -> str:
         type = spell(printer.elements.get(base, Type("uint8")))
-        return dialect.pointer.format(type=type if base in printer.written else f"const {type}")
+        return type if base in printer.written else f"const {type}"
 
+    def moved(base: Register, offset: str) -> str:
+        return dialect.operations["advance"].format(f"m{base.number}", offset, type=element(base))
+
+    shared = [[f"{spell(printer.elements[x])} m{x.number}[{t.lanes}];" for x, t in each] for each in overlays]
+    if printer.owners:
+        structures = " ".join(f"struct {{ {' '.join(arrays)} }} s{i};" for i, arrays in enumerate(shared))
+        shared = [[f"union {{ {structures} }} shared;"]]
     offsets = f"{spell(Type('int64'))} offsets[{len(parameters)}];"
     words = f"{spell(index)} words[{max(printer.words, 1)}];"
-    signature = [*(f"{pointer(base)} m{base.number}" for base in parameters), f"{name}_numbers numbers"]
+    signature = [
+        *(f"{dialect.pointer.format(type=element(base))} m{base.number}" for base in parameters),
+        f"{name}_numbers numbers",
+    ]
     return "\n".join([
         f"typedef struct {{ {offsets} {words} }} {name}_numbers;",
         f"{dialect.kernel.format(group=group, name=name)}({', '.join(signature)}) {{",
-        *(f"  m{base.number} += numbers.offsets[{i}];" for i, base in enumerate(parameters)),
-        *(
-            f"  {dialect.shared} {spell(printer.elements[base])} m{base.number}[{type.lanes}];"
-            for base, type in function.shared
-        ),
+        *(f"  {moved(base, f'numbers.offsets[{i}]')};" for i, base in enumerate(parameters)),
+        *(f"  {dialect.shared} {array}" for arrays in shared for array in arrays),
         *(f"  {spell(variable.type)} r{variable.number};" for variable in function.variables),
         *printer.lines,
         "}\n",
@@ -56,6 +70,7 @@ class _Printer:
         self.words = 0
         self.elements: dict[Register, Type] = {}  # What is stored at each base.
         self.written: set[Register] = set()
+        self.owners: dict[Register, str] = {}  # The path to each shared array that lies in a union.
         self._bases: dict[Operand, Register] = {}  # Of each pointer that has moved from its own.
         self._data: set[Operand] = set()  # What may come from memory, and so may overflow. An index cannot.
 
@@ -64,7 +79,8 @@ class _Printer:
             return self.spell(self.index)
         if type.lanes == 1:
             return self.dialect.types[type.element]
-        return f"{self.dialect.types['int32' if type.element == 'bool' else type.element]}{type.lanes}"
+        element = self.dialect.types["int32" if type.element == "bool" else type.element]
+        return self.dialect.vector.format(type=element, lanes=type.lanes)
 
     def block(self, statements: list[Statement], indent: str) -> None:
         for statement in statements:
@@ -75,6 +91,13 @@ class _Printer:
                 case Loop(counter, start, stop, step, body):
                     i, first, end, stride = map(self._name, (counter, start, stop, step))
                     head = f"for ({self.spell(counter.type)} {i} = {first}; {i} < {end}; {i} += {stride})"
+                    if any(
+                        isinstance(x, Instruction) and x.operation == "shuffle_xor"
+                        for x in program.walk(body)
+                    ):
+                        self.lines.append(
+                            "#pragma unroll 1"
+                        )  # It runs a few times, and copies take registers.
                     self._nested(head, body, indent)
                 case Branch(condition, body, otherwise):
                     self._nested(f"if ({self._name(condition)})", body, indent)
@@ -116,7 +139,7 @@ class _Printer:
 
     def _expression(self, instruction: Instruction) -> str:
         result, operation, operands, _ = instruction
-        if result and (operation in ("load", "get") or not self._data.isdisjoint(operands)):
+        if result and (operation in _READS or not self._data.isdisjoint(operands)):
             self._data.add(result)
         if operation in _OPERATORS:
             return self._arithmetic(operation, *operands)
@@ -186,6 +209,12 @@ class _Printer:
         lanes = (f"{0 if lane == program.ANY_LANE else lane:x}" for lane in instruction.detail)
         return f"{self._name(a)}.s{''.join(lanes)}"
 
+    def _print_lane(self, instruction: Instruction, vector: Operand) -> str:
+        return f"{self._name(vector)}.lanes[{instruction.detail}]"
+
+    def _print_pack(self, _: Instruction, *lanes: Operand) -> str:
+        return "{{" + ", ".join(map(self._name, lanes)) + "}}"
+
     # Variables and memory
 
     def _print_get(self, instruction: Instruction) -> str:
@@ -208,7 +237,7 @@ class _Printer:
         base = self._bases.get(address, address)
         self.elements[base] = Type(type.element)
         self.written |= {base} if is_written else set()
-        return f"m{base.number}", "0" if base is address else self._name(address)
+        return f"{self.owners.get(base, '')}m{base.number}", "0" if base is address else self._name(address)
 
     def _print_load(self, instruction: Instruction, address: Register) -> str:
         (base, at), lanes = self._place(address, instruction.type), instruction.type.lanes
@@ -217,6 +246,16 @@ class _Printer:
     def _print_store(self, _: Instruction, address: Register, value: Operand) -> str:
         (base, at), lanes, text = self._place(address, value.type, True), value.type.lanes, self._name(value)
         return f"{base}[{at}] = {text}" if lanes == 1 else f"vstore{lanes}({text}, 0, {base} + {at})"
+
+    def _print_load_aligned(self, instruction: Instruction, address: Register) -> str:
+        return self._template("load_aligned", instruction.type, *self._place(address, instruction.type))
+
+    def _print_store_aligned(self, _: Instruction, address: Register, value: Operand) -> str:
+        place = self._place(address, value.type, True)
+        return self._template("store_aligned", value.type, *place, self._name(value))
+
+    def _print_address(self, instruction: Instruction, parameter: Register) -> str:
+        return self._template("address", instruction.type, f"m{parameter.number}")
 
     def _print_claim(self, instruction: Instruction, address: Register, mark: Operand) -> str:
         pointer = " + ".join(self._place(address, mark.type, True))

@@ -6,6 +6,7 @@ variables, so a function prints as directly to C as to LLVM's basic blocks.
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -97,6 +98,14 @@ class Repeat(NamedTuple):
 Statement = Instruction | Loop | Branch | Repeat
 
 
+def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
+    """Each statement, followed by those inside it."""
+    for statement in statements:
+        yield statement
+        if not isinstance(statement, Instruction):
+            yield from walk(statement.body + (statement.otherwise if isinstance(statement, Branch) else []))
+
+
 @dataclass
 class Function:
     """One function with no result."""
@@ -105,4 +114,5 @@ class Function:
     variables: list[Register] = field(default_factory=list)
     arrays: list[tuple[Register, Type]] = field(default_factory=list)  # An address, and what lies there.
     shared: list[tuple[Register, Type]] = field(default_factory=list)  # Likewise, for a GPU's work-group.
+    overlays: list[int] = field(default_factory=list)  # Where `shared` starts again, in the same memory.
     body: list[Statement] = field(default_factory=list)
