@@ -53,12 +53,17 @@ class Kernel(NamedTuple):
         return Kernel(name, text, gpu, int(head[1]), (*[8] * head[2].count("*"), numbers + -numbers % 8))
 
     @property
+    def is_cuda(self):
+        return "__global__" in self.text
+
+    @property
     def for_the_cpu(self):
         given = ", ".join(f"Parameter{{all[{i}]}}" for i in range(len(self.sizes)))
         entry = (
             f'extern "C" void run_{self.name}(Place *p, void **all) {{ place = p; {self.name}({given}); }}'
         )
-        return f"namespace of_{self.name} {{\n{self.text}{entry}\n}}\n"
+        text = re.sub(r"\*\(((?:const )?Pack<[^>]*>) \*\)", r"*aligned<\1>", self.text)
+        return f"namespace of_{self.name} {{\n{text}{entry}\n}}\n"
 
 
 class Launch(NamedTuple):
@@ -73,6 +78,8 @@ class Launch(NamedTuple):
 
 
 class Machine:
+    wavefront = 64  # Of its AMD GPUs. A test may change it before the first launch.
+
     def __init__(self, folder):
         assert clang(), "the shim needs clang: on Debian, install clang-19"
         self.folder, self.free_bytes = Path(folder), MEMORY_BYTES
@@ -82,7 +89,7 @@ class Machine:
         self._queues = defaultdict(deque)  # By GPU and stream.
         self._blocks, self._entries, self._callbacks = {}, {}, []
         self._run = self.build((HERE / "groups.cpp").read_text(), "-O2").run
-        self._run.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 2 + [ctypes.c_bool]
+        self._run.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 3 + [ctypes.c_bool]
         self._run.restype = ctypes.c_bool
 
     def build(self, text, *options, name=None):
@@ -188,7 +195,7 @@ class Machine:
         for is_large in {is_large for _, is_large in missing}:
             kernels = [kernel for key, kernel in missing.items() if key[1] == is_large]
             text = (HERE / "prelude.h").read_text() + "".join(kernel.for_the_cpu for kernel in kernels)
-            dialect = "-DCUDA" if "__global__" in kernels[0].text else "-DHIP"
+            dialect = "-DCUDA" if kernels[0].is_cuda else "-D__GFX9__" if self.wavefront == 64 else "-DHIP"
             built = self.build(
                 text, dialect, "-O1" if is_large else "-O0", "-ffp-contract=off", "-march=native"
             )
@@ -196,8 +203,9 @@ class Machine:
 
     def _execute(self, launch):
         places = (ctypes.c_char_p * len(launch.parameters))(*launch.parameters)
-        has_barriers = bool(re.search("__syncthreads|s_barrier", launch.kernel.text))
-        if not self._run(self._entries[launch.key], places, launch.groups, launch.group_size, has_barriers):
+        waits = bool(re.search("__syncthreads|s_barrier|__shfl|bpermute", launch.kernel.text))
+        warp = 32 if launch.kernel.is_cuda else self.wavefront
+        if not self._run(self._entries[launch.key], places, launch.groups, launch.group_size, warp, waits):
             raise Refusal("launch failed")
 
 
