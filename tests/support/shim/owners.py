@@ -52,6 +52,7 @@ def install_cupy(machine, family, extension):
         def __init__(self, shape, dtype, memptr, strides):
             self.shape, self.dtype, self.data, self.strides = shape, np.dtype(dtype), memptr, strides
             self.ndim, self.size = len(shape), math.prod(shape)
+            self.nbytes = self.size * self.dtype.itemsize
 
         def __array__(self, *_, **__):
             raise TypeError("Implicit conversion to a NumPy array is not allowed.")
