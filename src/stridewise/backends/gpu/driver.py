@@ -23,6 +23,7 @@ class Properties(NamedTuple):
     has_shared_memory: bool  # Whether it is faster than the caches.
     has_float64: bool
     memory_bytes: int
+    argument_bytes: int = 4096  # The most that a kernel takes. This is CUDA's limit, and HIP's.
 
 
 def gpu_properties(name: str, units: int, memory_bytes: int, has_float64: bool = True) -> Properties:

@@ -12,6 +12,7 @@ import numpy as np
 from ...ir.dtypes import name_of
 from ...ir.plan import Buffer, MemRef
 from ...ir.symbolic import deferred, hint, is_integer, maximum, specialised
+from ...lang.alignment import add_aligned_path
 from ...lang.builder import Builder, Value
 from ...lang.c import print_c
 from ...lang.dialects import Dialect
@@ -42,6 +43,7 @@ class Launch:
     groups: int
     group_size: int
     error: Callable[[int], Exception] | None = None  # For the index that its kernel reports.
+    aligns: bool = False  # Whether the device needs aligned vectors to move each in one instruction.
 
     @functools.cached_property
     def _flattened(self) -> tuple[object, list[Leaf]]:
@@ -72,6 +74,7 @@ class Launch:
             self._flattened[0],
             int(self.group_size),
             self.index,
+            self.aligns,
         )
         name = cache.key(self.kernel.__name__, *details)
         return Source(name, functools.partial(self._text, name, dialect))
@@ -87,6 +90,8 @@ class Launch:
 
         item = Item(group_number(k), item_in_group(k), self.group_size)
         self.kernel(k, item, specialised(self.schedule), received(self.arguments, read))
+        if self.aligns:
+            add_aligned_path(k)
         return k.program
 
 

@@ -22,7 +22,7 @@ import pyopencl.tools
 from ....errors import DeviceError
 from ....ir.devices import DeviceArray
 from ....ir.node import Host
-from ....lang.dialects import OPENCL
+from ....lang.dialects import OPENCL, opencl_shuffle_options
 from ... import cache, forks
 from ..backend import GpuDevice
 from ..driver import Properties, Source, gpu_properties
@@ -114,7 +114,7 @@ def properties_of(device: Any) -> Properties:
     most = 1 << min(device.max_work_group_size, device.max_work_item_sizes[0]).bit_length() - 1
     if device.local_mem_type == cl.device_local_mem_type.LOCAL:
         gpu = gpu_properties(name, units, device.global_mem_size, has_float64)
-        return gpu._replace(group_size=min(gpu.group_size, most))
+        return gpu._replace(group_size=min(gpu.group_size, most), argument_bytes=device.max_parameter_size)
     # On a CPU a work-group is a task for one core, so they are small and a few dozen a core are plenty.
     width = 4 * max(device.preferred_vector_width_float, device.native_vector_width_float)
     return Properties(name, min(32, most), width, 512 * units, False, has_float64, device.global_mem_size)
@@ -128,6 +128,8 @@ class _Kernels:
         self._known: dict[str, Any] = {}
         rounds_exactly = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(rounds_exactly)]
+        if device.type & cl.device_type.GPU:
+            self._options += opencl_shuffle_options(device.extensions, device.version)
 
     def get(self, sources: Sequence[Source]) -> list[Any]:
         """The disk cache holds their text. OpenCL's drivers keep the binaries in caches of their own."""
