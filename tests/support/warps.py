@@ -15,6 +15,7 @@ WARP, SECTOR = 32, 32
 # A loop runs only this many of its iterations, evenly spaced, and each stands for its share of the rest.
 ITERATIONS = 3
 
+_OPAQUE = ("get", "set", "barrier", "claim", "shuffle_xor")
 _OPERATIONS = {
     **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "negative", "less", "less_equal")},
     **{"equal": np.equal, "not_equal": np.not_equal, "divide": operator.floordiv, "remainder": operator.mod},
@@ -27,18 +28,28 @@ _OPERATIONS = {
 
 def waste(launch):
     """For "load" and "store": the sectors that requests touch, over the fewest that could hold the bytes."""
-    program, totals = launch.trace(), defaultdict(lambda: np.zeros(2))
+    return {kind: touched / needed for kind, (touched, needed, _) in _sectors(launch).items() if needed}
+
+
+def wide_share(launch):
+    """For "load" and "store": the share of the needed sectors that go by 16 bytes an item."""
+    return {kind: wide / needed for kind, (_, needed, wide) in _sectors(launch).items() if needed}
+
+
+def _sectors(launch):
+    program, totals = launch.trace(), defaultdict(lambda: np.zeros(3))
     for group in {launch.groups * 3 // 7, launch.groups * 5 // 8}:
         with np.errstate(all="ignore"):
             _Group(launch, program, group, totals).run(program.body, np.ones(launch.group_size, bool), 1.0)
-    return {kind: touched / needed for kind, (touched, needed) in totals.items() if needed}
+    return totals
 
 
 class _Group:
     def __init__(self, launch, program, number, totals):
         self.totals, self.arrays = totals, dict(zip(program.parameters, launch.arrays))
         self.words = iter(np.array(launch.numbers, launch.index.element))
-        self.places = {"group": number, "item": np.arange(launch.group_size)}
+        items = np.arange(launch.group_size)
+        self.places = {"group": number, "item": items, "item_by_warps": items, "warp_size": WARP}
         # A pointer is its base and a number of elements.
         self.values = {base: (base, 0) for base in (*program.parameters, *dict(program.shared))}
 
@@ -70,15 +81,20 @@ class _Group:
         if operation == "offset":
             (base, at), step = values
             return base, at + step.astype(np.int64)
-        if operation in ("load", "store"):
+        if operation == "address":  # Each buffer is aligned.
+            return np.array(getattr(self.arrays[operands[0]], "offset", 0) % 256)
+        if (kind := operation.removesuffix("_aligned")) in ("load", "store"):
             (base, at), array = values[0], self.arrays.get(values[0][0])
             if base in self.arrays:
-                self.count(operation, at * array.dtype.itemsize, array.dtype.itemsize, active, weight)
+                size, lanes = array.dtype.itemsize, (result or operands[1]).type.lanes
+                together = 1 if kind == operation else lanes
+                for lane in range(0, lanes, together):
+                    self.count(kind, (at + lane) * size, together * size, active, weight)
             is_table = isinstance(array, np.ndarray) and array.dtype.kind == "i"
             return array.take(at, mode="clip") if is_table else None
         if operation in ("word", *self.places):
             value = next(self.words) if operation == "word" else self.places[operation]
-        elif operation in ("get", "set", "barrier", "claim") or result.type.is_float:
+        elif operation in _OPAQUE or result.type.is_float or result.type.lanes > 1:
             return None
         elif any(value is None for value in values):
             # An index from an array is taken as the same for all items. Its element is the caller's choice.
@@ -93,4 +109,5 @@ class _Group:
             return (np.diff(ordered, prepend=-(2**62)) > 0).sum(axis=1)
 
         needed = -(-distinct(addresses) * itemsize // SECTOR)
-        self.totals[kind] += weight * np.array([distinct(addresses // SECTOR).sum(), needed.sum()])
+        touched = distinct(addresses // SECTOR).sum() * -(-itemsize // SECTOR)
+        self.totals[kind] += weight * np.array([touched, needed.sum(), needed.sum() * (itemsize >= 16)])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ...ir.layout import Order, Shape, Strides, ceil_div, merge_axes
 from ...ir.node import Node
 from ...ir.plan import Expression, MemRef, Step
-from ...ir.symbolic import round_up_to_power
+from ...ir.symbolic import is_static, round_up_to_power
 from ..shared.access import Fused, Tensor
 from ..shared.arguments import Fixed, LibraryCall
 from ..shared.steps import Lowered, Run, extent, stride_along, varying_types
@@ -18,6 +18,8 @@ from .index_space import IndexSpace
 from .launch import Launch
 
 WARP = 32  # Work-items whose memory accesses are coalesced.
+# Elements that a GPU's work-item moves at once. For float32 that is 16 bytes, the widest load.
+GPU_LANES = 4
 
 
 class GpuAlgorithm(Lowered):
@@ -32,7 +34,13 @@ class GpuAlgorithm(Lowered):
 
 
 def over_items(device: Properties, kernel: Any, schedule: object, arguments: Any, items: Any) -> Launch:
-    return Launch(kernel, schedule, arguments, ceil_div(items, device.group_size), device.group_size)
+    groups = ceil_div(items, device.group_size)
+    return Launch(kernel, schedule, arguments, groups, device.group_size, aligns=device.has_shared_memory)
+
+
+def always_divides(divisor: int, length: int) -> bool:
+    """At every size that the plan serves. It records no guard, so it is for choices that keep the bits."""
+    return is_static(rest := length % divisor) and rest == 0
 
 
 def lanes_for(device: Properties, length: int, itemsize: int = 4) -> int:
@@ -40,9 +48,16 @@ def lanes_for(device: Properties, length: int, itemsize: int = 4) -> int:
     return next((n for n in (16, 8, 4) if n * itemsize <= device.vector_bytes and length % n == 0), 1)
 
 
-def lanes_along(device: Properties, length: int, run: Run, *expressions: Expression) -> int:
+def lanes_along(
+    device: Properties, length: int, run: Run, *expressions: Expression, is_summed: bool = False
+) -> int:
+    """Only lanes that are summed change the bits, so only they are worth a class of sizes."""
     if any(stride_along(x, run) not in (0, 1) for expression in expressions for x in expression.arrays):
         return 1
+    if device.has_shared_memory:
+        return GPU_LANES if always_divides(GPU_LANES, length) and not is_summed else 1
+    if not is_summed:
+        length = next(n for n in (16, 8, 4, 1) if always_divides(n, length))
     return lanes_for(device, length, 8 if any("64" in name for name in varying_types(*expressions)) else 4)
 
 

@@ -65,7 +65,8 @@ class Indexing(GpuAlgorithm):
         apart, arrays = {0, axis} if scatters else {axis}, (x, indices, *y.arrays)
         walk = Walk.over(tuple(shape), step.main.order, (array.strides for array in arrays), apart)
         varying = {a for a, stride in enumerate(indices.strides) if stride}
-        walk = walk.in_vectors(self.device, prologue, y, unless=apart | varying)
+        if not (scatters and self.device.has_shared_memory):  # Its splits count on an item for each element.
+            walk = walk.in_vectors(self.device, prologue, y, unless=apart | varying)
         reducer = Reducer(getattr(indexed, "kind", "sum"), compute_element(name_of(x.dtype)), walk.lanes)
         schedule = IndexSchedule(reducer, walk.runs.index((axis,)), indexed.wraps)
         tensors = walk.tensor(x), walk.tensor(indices), walk.bind(y)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from ....ir.dtypes import name_of
-from ....ir.layout import Strides, ceil_div, merge_axes
+from ....ir.layout import Strides, ceil_div, merge_axes, round_up
 from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, MemRef, Step
 from ....ir.symbolic import less, maximum, minimum, select
@@ -14,19 +14,17 @@ from ....primitives.reduction import Reduce
 from ....primitives.views import reshape
 from ...shared.reducer import Reducer
 from ...shared.steps import extent, stride_along, writing
-from ..algorithm import WARP, GpuAlgorithm, bind, lanes_along, over_items, power_of_two_above
+from ..algorithm import GPU_LANES, WARP, GpuAlgorithm, bind, lanes_along, power_of_two_above
 from ..driver import Properties
-from ..index_space import Divisor, IndexSpace
+from ..index_space import IndexSpace
 from ..launch import Launch
+from ..teams import NEIGHBOURS, Team
 from .kernel import ReduceArguments, ReduceSchedule, reduce
 
 # Terms for one work-item. The most bounds the rounding error, and with fewer it is not worth starting.
 _MOST_TERMS, _FEWEST_TERMS = 256, 8
 # A second stage would cost more than it saves, unless a work-item has more terms or the array more elements.
 _SHORT, _LARGE = 64, 1 << 19
-# A team along an outer axis reads with a stride of the number of results. That pays if the results are
-# fewer than this, or if the array is so small that a second stage would cost more.
-_FEWEST_RESULTS, _SMALL = 4, 1 << 16
 
 
 class Reduction(GpuAlgorithm):
@@ -66,8 +64,10 @@ def _launch(device: Properties, nodes: Sequence[Node], source: Expression, ys: l
     is_inner = _is_inner(x, axes)
     along = (reduced if is_inner else kept)[-1]
     lanes = 1
-    if team == 1:
-        lanes = lanes_along(device, extent(x.shape, along), along, source, *([] if is_inner else ys))
+    # On a GPU, lanes would take turns at a heavy epilogue while other work-items idle.
+    if not device.has_shared_memory or all(y.formula.is_light for y in ys):
+        expressions = source, *([] if is_inner else ys)
+        lanes = lanes_along(device, extent(x.shape, along), along, *expressions, is_summed=is_inner)
     results = [extent(x.shape, run) // (lanes if run == along else 1) for run in kept]
     terms = [extent(x.shape, run) // (lanes if run == along else 1) for run in reduced]
 
@@ -81,11 +81,12 @@ def _launch(device: Properties, nodes: Sequence[Node], source: Expression, ys: l
     spaces = IndexSpace.of([splits, *results]), IndexSpace.of(terms)
     epilogues = tuple(bind(y, result_strides) for y in ys)
     split_terms = ceil_div(math.prod(terms), splits)
-    divisor = Divisor.of(team) if team > 1 else None
-    arguments = ReduceArguments(bind(source, source_strides), epilogues, *spaces, split_terms, divisor)
+    bits = Team.of(team, device.group_size, is_inner) if device.has_shared_memory else None
+    arguments = ReduceArguments(bind(source, source_strides), epilogues, *spaces, split_terms, bits)
     reducers = tuple(Reducer(stage.reduce.kind, name_of(stage.result.dtype), lanes) for stage in stages)
     schedule = ReduceSchedule(reducers, is_inner)
-    return over_items(device, reduce, schedule, arguments, splits * math.prod(results) * team)
+    groups = ceil_div(splits * math.prod(results) * team, device.group_size)
+    return Launch(reduce, schedule, arguments, groups, device.group_size)
 
 
 def lower(device: Properties, node: Node, primitive: Reduce) -> Node:
@@ -93,15 +94,19 @@ def lower(device: Properties, node: Node, primitive: Reduce) -> Node:
     while splits != 1:
         terms = extent(x.shape, axes)
         results, team = x.size // terms, 1
-        # The splits that were made to fill the device are few enough for teams to join in one more stage.
-        is_joining = splits > 1 and x.size <= 2 * device.items_to_fill
-        if device.has_shared_memory and (is_joining or _is_inner(x, axes) or _are_few(results, x.size)):
+        if device.has_shared_memory and _is_inner(x, axes):
             team = power_of_two_above(maximum(minimum(terms, WARP), terms // _FEWEST_TERMS))
             enough = maximum(WARP, power_of_two_above(device.items_to_fill // results))
             team = minimum(team, device.group_size, enough)
-        filling = minimum(ceil_div(device.items_to_fill, results * team), terms // (team * _FEWEST_TERMS))
+        elif device.has_shared_memory:
+            results = select(less(0, results % GPU_LANES), results, results // GPU_LANES)
+            most = maximum(1, device.group_size // minimum(NEIGHBOURS, power_of_two_above(results)))
+            enough = minimum(terms // _FEWEST_TERMS, device.items_to_fill // results)
+            team = minimum(most, power_of_two_above(enough))
+        # Whole waves of work-groups, since one group more would take as long as another wave.
+        filling = minimum(device.items_to_fill // (results * team), terms // (team * _FEWEST_TERMS))
         is_worthwhile = less(3, filling) * maximum(less(team * _SHORT, terms), less(_LARGE, x.size))
-        splits = maximum(ceil_div(terms, team * _MOST_TERMS), filling * is_worthwhile)
+        splits = round_up(ceil_div(terms, team * _MOST_TERMS), maximum(1, filling * is_worthwhile))
         shape = tuple(splits if a == axes[0] else 1 if a in axes else n for a, n in enumerate(x.shape))
         spec = Spec.dense(shape, x.dtype, x.order)
         x = apply(Reduction(primitive.label(), x.size, spec, device, primitive, team), x)
@@ -111,10 +116,6 @@ def lower(device: Properties, node: Node, primitive: Reduce) -> Node:
 def reduce_splits(device: Properties, x: Node, primitive: Reduce) -> Node:
     """The reduction of a first axis of partial results, without that axis."""
     return reshape(lower(device, apply(primitive, x), primitive) if x.shape[0] > 1 else x, x.shape[1:])
-
-
-def _are_few(results: int, size: int) -> bool:
-    return results < select(less(_SMALL, size), _FEWEST_RESULTS, WARP)
 
 
 def _is_inner(x: Node, axes: Sequence[int]) -> bool:
