@@ -15,11 +15,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ....lang.builder import Builder, Int, Value, Variable
+from ....lang.builder import Builder, Int, Value, select
 from ....lang.groups import barrier, shared_array
+from ....lang.memory import compute_element
 from ....lang.program import Type
 from ....lang.vectors import at_most
-from ...shared.access import Fused, Tensor
+from ...shared.access import Fused, Tensor, is_fixed
 from ...shared.summation import BlockedSums
 from ..index_space import IndexSpace, Item, replaced
 
@@ -135,6 +136,7 @@ def _depth(
 
 
 DEPTH_STEP = 16  # The depth of a shared-memory tile: 64 bytes of float32 from each row.
+_OUTPUTS_IN_FLIGHT = 8  # An epilogue loads for so many before it stores any, so that the latencies overlap.
 
 
 class TileDimension(NamedTuple):
@@ -197,10 +199,23 @@ def tiled(k: Builder, item: Item, s: TileSchedule, a: TileArguments) -> None:
         sums.count(DEPTH_STEP)
     sums.finish()
     places = list(columns.places())
-    for line, (has_row, row) in zip(totals, rows.places()):
-        for total, (has_column, column) in zip(line, places):
-            with k.when(has_row & has_column):
-                a.y.at(split).moved(*replaced(origin, row | column)).store(k, 1, main=total.value)
+    outputs = [
+        (a.y.at(split).moved(*replaced(origin, row | column)), has_row & has_column, total.value)
+        for line, (has_row, row) in zip(totals, rows.places())
+        for total, (has_column, column) in zip(line, places)
+    ]
+    for done in range(0, len(outputs), _OUTPUTS_IN_FLIGHT):
+        some = outputs[done : done + _OUTPUTS_IN_FLIGHT]
+        results = [y.evaluate(k, [operand.load() for operand in y.operands], total) for y, _, total in some]
+        for (y, exists, _), values in zip(some, results):
+            with k.when(exists):
+                for result, value in zip(y.results, values):
+                    result.store(value)
+
+
+def _clamped(axes: Sequence[int], space: IndexSpace, number: Value, end: Int) -> tuple[Value, dict[int, Int]]:
+    """Whether the number is before the end, and its coordinates. If not, those of 0, to be safe."""
+    return number < end, dict(zip(axes, space.coordinates(select(number < end, number, 0))))
 
 
 def _divmod(number: Value, power_of_two: int) -> tuple[Value, Value]:
@@ -239,19 +254,30 @@ class _SharedTile:
             self.loads.append((step, element, exists, index, source.moved(*index)))
 
     def _place(self, element: Value) -> tuple[Value, dict[int, Int]]:
-        number = self.first + element
-        return number < self.space.size, dict(zip(self.dim.axes, self.space.coordinates(number)))
+        return _clamped(self.dim.axes, self.space, self.first + element, self.space.size)
 
     def fill(self, depth: IndexSpace, start: Value, end: Value) -> None:
-        k, values = self.k, list[Variable]()
-        # All global loads are issued before the first store to shared memory, so their latencies overlap.
+        """All global loads are issued before the first is used, so their latencies overlap."""
+        k, loaded = self.k, []
         for step, _, exists, index, source in self.loads:
-            changes: dict[int, Int] = dict(zip(self.s.depth, depth.coordinates(start + step)))
-            values.append(k.variable(0.0, Type(self.s.element)))
-            with k.when(_inside(k, self.windows, replaced(index, changes), exists, start + step < end)):
-                values[-1].value = source.moved(*replaced([0] * len(index), changes)).load(k)
-        for (step, element, *_), value in zip(self.loads, values):
-            self.shared.moved(step, element).store(value.value)
+            has_step, changes = _clamped(self.s.depth, depth, start + step, end)
+            is_inside = k.convert(
+                _inside(k, self.windows, replaced(index, changes), exists, has_step), Type("bool")
+            )
+            operands = source.moved(*replaced([0] * len(index), changes)).operands
+            loaded.append((is_inside, [self._load(operand, is_inside) for operand in operands]))
+        for (step, element, *_, source), (is_inside, values) in zip(self.loads, loaded):
+            (value,) = source.evaluate(k, values)
+            self.shared.moved(step, element).store(select(is_inside, value, 0.0))
+
+    def _load(self, operand: Tensor, is_inside: Value) -> Value:
+        """Only a window can reach outside its array."""
+        if all(is_fixed(operand.strides[axis], 0) for w in self.windows for axis in (w.output, w.tap)):
+            return operand.load()
+        value = self.k.variable(0, Type(compute_element(operand.data.storage)))
+        with self.k.when(is_inside):
+            value.value = operand.load()
+        return value.value
 
     def read(self, step: Value) -> list[Value]:
         line = self.shared.moved(step, self.own_start)

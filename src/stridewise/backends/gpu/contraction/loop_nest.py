@@ -28,6 +28,9 @@ class LoopNest(NamedTuple):
     axes: tuple[LoopAxis, ...]
     # Each is an axis of outputs, its axis of taps, and their window.
     windows: tuple[tuple[int, int, Window], ...] = ()
+    is_transposed: bool = (
+        False  # Whether a has the windows' outputs, and y the elements that they slide over.
+    )
 
     def having(self, role: Role) -> tuple[int, ...]:
         return tuple(number for number, axis in enumerate(self.axes) if axis.role == role)
@@ -76,7 +79,8 @@ def of_convolution(conv: Convolution, x: Node, w: tuple[int, ...], y: Node) -> L
         LoopAxis("depth", inputs, ((1,), 1), ((1,), 1), None),
     ]
     is_pointwise = all(window.is_pointwise for window in conv.windows)
-    if is_pointwise and has_even_pixels(x.shape, [x.strides, y.strides]):
+    # A phase of a depthwise gradient may be pointwise, and stores to pixels that are not evenly spaced.
+    if is_pointwise and not inputs == 1 < conv.groups and has_even_pixels(x.shape, [x.strides, y.strides]):
         return LoopNest((*axes, LoopAxis("row", extent(x.shape, spatial), (spatial, 1), None, (spatial, 1))))
     windows = []
     for axis, window in zip(spatial, conv.windows):
@@ -86,9 +90,17 @@ def of_convolution(conv: Convolution, x: Node, w: tuple[int, ...], y: Node) -> L
     return LoopNest(tuple(axes), tuple(windows))
 
 
+def of_input_gradient(conv: Convolution, dy: Node, w: tuple[int, ...], dx: Node) -> LoopNest:
+    """With dy as a. `w` is the weights' shape, with each group's inputs and outputs exchanged."""
+    axes, windows, _ = of_convolution(conv, dy, w, dx)
+    lengths = {output: window.length for output, _, window in windows}
+    axes = tuple(axis._replace(extent=lengths.get(n, axis.extent)) for n, axis in enumerate(axes))
+    return LoopNest(axes, windows, is_transposed=True)
+
+
 def of_weight_gradient(conv: Convolution, x: Node, w: tuple[int, ...], dy: Node) -> LoopNest:
     """The same nest, with dy as b and the pixels as the depth. The result gains a first axis, of splits."""
-    axes, windows = of_convolution(conv, x, w, dy)
+    axes, windows, _ = of_convolution(conv, x, w, dy)
     roles: dict[Role, Role] = {"row": "depth", "depth": "row"}
 
     def exchanged(axis: LoopAxis) -> LoopAxis:

@@ -1,0 +1,1 @@
+"""Depthwise and grouped convolution on a GPU, with its weight gradient."""
