@@ -16,7 +16,7 @@ from ...primitives.reduction import Reduce
 from ...primitives.views import broadcast, reshape
 from ..shared import long_sums, transposed
 from ..shared.steps import standing_for
-from .algorithm import WARP, GpuAlgorithm, is_channels_last, lanes_for, power_of_two_above, typical
+from .algorithm import GPU_LANES, GpuAlgorithm, is_channels_last, lanes_for, power_of_two_above, typical
 from .contraction import loop_nest
 from .contraction.kernel import DirectSchedule
 from .contraction.loop_nest import CHANNEL, GROUP, OUTPUT, LoopNest
@@ -24,15 +24,17 @@ from .contraction.schedule import Direct, Tiled, tile_count, tile_schedule
 from .driver import Properties
 from .reduce.schedule import reduce_splits
 from .reference import Reference
+from .register_tile import schedule as register_tile
 
 # A tile has at least this many rows, columns and steps of depth, so narrower groups would leave it empty.
 _TILE_SIDE = 16
+# With several groups it takes this many channels in each to repay shared memory, whose tiles are 16 × 4 wide.
+_WIDE_GROUP = 64
 # The most taps that are unrolled, or kept as accumulators in a weight gradient.
 _MOST_TAPS = 7
 # A split of a weight gradient sums at most this many pixels, and at least this many, which keeps the partial
 # results smaller than the image.
 _MOST_TERMS, _FEWEST_TERMS = 4096, 32
-_SECTOR_BYTES = 32  # The smallest memory transaction.
 
 
 def lower(device: Properties, node: Node, keep_order: bool) -> Node:
@@ -42,7 +44,8 @@ def lower(device: Properties, node: Node, keep_order: bool) -> Node:
     if conv.algorithm == "reference":
         return apply(Reference(*standing_for(node), device, conv), *node.inputs)
     if isinstance(conv, ConvGradInput):
-        return transposed.lower(node, conv, node.inputs[0], again)
+        in_one_pass = _input_gradient(device, node, conv, keep_order)
+        return in_one_pass or transposed.lower(node, conv, node.inputs[0], again)
     if isinstance(conv, ConvGradWeight):
         return _weight_gradient(device, node, conv)
     assert isinstance(conv, Conv)
@@ -51,17 +54,17 @@ def lower(device: Properties, node: Node, keep_order: bool) -> Node:
     (x, w), identity = node.inputs, standing_for(node, None if keep_order else channels_last(node.ndim))
     y, tiles = _placeholder(identity[2]), _takes_tiles(device, conv, w.shape)
     # Pack the weights so that their loads are contiguous: output channels last, and the depth in x's order.
-    if is_channels_last(x if tiles else y) or not device.has_shared_memory:
+    if not device.has_shared_memory or (is_channels_last(x) if tiles else _has_vectors(conv, w, y)):
         w = in_order(w, (*range(2, w.ndim), 1, 0))
     nest = loop_nest.of_convolution(conv, x, w.shape, y)
     if tiles:
         shape = conv.groups, typical(nest.size("row")), nest.size("column")
         return apply(Tiled(*identity, device, nest, tile_schedule(device, nest, x, w, y, shape), 1), x, w)
-    pixels = nest.having("row")
-    # A register tile runs across the axis of neighbouring work-items, which is the width if channels are
-    # first or few. So it runs along the height then, and along the width otherwise.
-    is_narrow = device.has_shared_memory and y.shape[1] * y.dtype.itemsize < _SECTOR_BYTES
-    row_axis = pixels[-1 if is_channels_last(y) and not is_narrow else -2]
+    if device.has_shared_memory:
+        tile = register_tile.forward(device, nest, x, w, y)
+        return apply(register_tile.RegisterTiled(*identity, device, nest, tile), x, w)
+    # A tile runs across the axis of neighbouring work-items, which is the width if channels are first.
+    row_axis = nest.having("row")[-1 if is_channels_last(y) else -2]
     schedule = _direct_schedule(device, nest, x, y, row_axis, (GROUP, OUTPUT))
     return apply(Direct(*identity, device, nest, schedule, (1,) * len(nest.axes)), x, w)
 
@@ -84,6 +87,22 @@ def lower_matmul(device: Properties, node: Node) -> Node:
     return apply(Direct(*identity, device, nest, schedule, (1,) * len(nest.axes)), a, b)
 
 
+def _input_gradient(device: Properties, node: Node, conv: ConvGradInput, keep_order: bool) -> Node | None:
+    """If a register tile holds all the phases of the stride, dy is read once and not once for each."""
+    dy, w = node.inputs[0], transposed.swapped(node.inputs[1], conv.groups)
+    is_strided = any(window.stride > 1 for window in conv.windows)
+    if not (device.has_shared_memory and is_strided) or _takes_tiles(device, conv, w.shape):
+        return None
+    identity = standing_for(node, dy.order if keep_order else channels_last(node.ndim))
+    dx = _placeholder(identity[2])
+    w = in_order(w, (*range(2, w.ndim), 1, 0)) if _has_vectors(conv, w, dx) else w
+    nest = loop_nest.of_input_gradient(conv, dy, w.shape, dx)
+    if long_sums.is_too_long(node) or not register_tile.holds_all_phases(nest, dy, dx):
+        return None
+    tile = register_tile.forward(device, nest, dy, w, dx)
+    return apply(register_tile.RegisterTiled(*identity, device, nest, tile), dy, w)
+
+
 def _weight_gradient(device: Properties, node: Node, conv: ConvGradWeight) -> Node:
     (dy, x), (title, work, _) = node.inputs, standing_for(node)
     nest, weights = loop_nest.of_weight_gradient(conv, x, node.shape, dy), range(1, node.ndim + 1)
@@ -96,6 +115,10 @@ def _weight_gradient(device: Properties, node: Node, conv: ConvGradWeight) -> No
         count = _split_count(device, terms, tile_count(nest, tiles) * device.group_size, fewest)
         spec = Spec.dense((count, *node.shape), x.dtype, order)
         algorithm = Tiled(title, work, spec, device, nest, tiles, count)
+    elif device.has_shared_memory:
+        tile, counts, team, is_inner = register_tile.weight_gradient(device, nest, x, dy, dw)
+        spec = Spec.dense((ceil_div(math.prod(counts), team), *node.shape), x.dtype, order)
+        algorithm = register_tile.RegisterTiled(title, work, spec, device, nest, tile, counts, team, is_inner)
     else:
         candidates = (CHANNEL, *nest.having("row")[1:][-1:])
         row_axis = max(candidates, key=lambda axis: (nest.axes[axis].extent > 1, axis))
@@ -103,17 +126,18 @@ def _weight_gradient(device: Properties, node: Node, conv: ConvGradWeight) -> No
         s = _direct_schedule(device, nest, x, dw, row_axis, along)
         splits, items = [1] * len(nest.axes), ceil_div(node.size, s.rows * s.vectors * s.lanes)
         wanted = _split_count(device, terms, items, _FEWEST_TERMS)
-        # With channels first, neighbouring work-items take neighbouring pixels. Outer axes are split next.
-        inner = () if is_channels_last(dy) or not device.has_shared_memory else s.depth[-1:]
-        for axis in inner:
-            splits[axis] = minimum(nest.axes[axis].extent, WARP)
         for axis in s.depth:
-            splits[axis] = minimum(nest.axes[axis].extent, splits[axis] * ceil_div(wanted, math.prod(splits)))
+            splits[axis] = minimum(nest.axes[axis].extent, ceil_div(wanted, math.prod(splits)))
         cut = tuple(axis for axis in s.depth if nest.axes[axis].extent > 1)
-        s = s._replace(threads=(*s.threads, *cut) if inner else (*cut, *s.threads))
-        spec = Spec.dense((math.prod(splits), *node.shape), x.dtype, (*order[1:], 0) if inner else order)
+        s = s._replace(threads=(*cut, *s.threads))
+        spec = Spec.dense((math.prod(splits), *node.shape), x.dtype, order)
         algorithm = Direct(title, work, spec, device, nest, s, tuple(splits))
     return reduce_splits(device, apply(algorithm, x, dy), Reduce("sum", (0,)))
+
+
+def _has_vectors(conv: Convolution, w: Node, y: Node) -> bool:
+    """Whether a register tile takes its weights as vectors of output channels."""
+    return is_channels_last(y) or w.shape[0] // conv.groups % GPU_LANES == 0
 
 
 def _split_count(device: Properties, terms: int, items: int, fewest: int) -> int:
@@ -124,8 +148,8 @@ def _split_count(device: Properties, terms: int, items: int, fewest: int) -> int
 def _takes_tiles(device: Properties, conv: Convolution, w: tuple[int, ...]) -> bool:
     if conv.algorithm in ("direct", "matmul"):
         return conv.algorithm == "matmul"
-    is_depthwise = w[1] == 1 < conv.groups
-    return device.has_shared_memory and not is_depthwise and max(w[1], w[0] // conv.groups) >= _TILE_SIDE
+    is_depthwise, least = w[1] == 1 < conv.groups, _TILE_SIDE if conv.groups == 1 else _WIDE_GROUP
+    return device.has_shared_memory and not is_depthwise and max(w[1], w[0] // conv.groups) >= least
 
 
 def _direct_schedule(
@@ -138,14 +162,14 @@ def _direct_schedule(
         vector_axis = GROUP
     width, length = nest.axes[vector_axis].extent, nest.axes[row_axis].extent
     lanes = lanes_for(device, width, itemsize) if vector_axis in channels else 1
-    if device.has_shared_memory:  # Neighbouring work-items take neighbouring channels, if contiguous.
-        most_vectors, accumulators = (1, 4) if threads[-1] == vector_axis else (4, 16)
+    if device.has_shared_memory:  # A GEMM of a few rows. Neighbouring work-items take neighbouring columns.
+        most_vectors, accumulators = 1, 4
     elif vector_axis == GROUP:
         most_vectors, accumulators = 1, 8
     else:  # A CPU has 32 vector registers if they are 64 bytes wide, and 16 otherwise.
         most_vectors, accumulators = (4, 24) if device.vector_bytes >= 64 else (3, 12)
     vectors = next(n for n in range(most_vectors, 0, -1) if width // lanes % n == 0)
-    most = min(accumulators // vectors, 4 if device.has_shared_memory else 8)
+    most = min(accumulators // vectors, 8)
     rows = minimum(most, power_of_two_above(length))
     window = next((w for output, _, w in nest.windows if output == row_axis), None)
     taps = window.size if window and window.size * vectors <= 2 * _MOST_TAPS else 0
