@@ -62,6 +62,7 @@ class Executable(Protocol):
 class Backend(Protocol):
     has_float64: bool
     memory_bytes: int
+    joined_argument_bytes: int  # The most for elementwise steps and reductions that share a launch, or 0.
 
     def identity(self) -> str:
         """Differs between devices on which different algorithms may be the fastest."""

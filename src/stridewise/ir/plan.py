@@ -88,7 +88,7 @@ class Step(NamedTuple):
     on its way to memory, and into any fused `reductions`. A step with no main op is an epilogue alone.
 
     With `producers`, the first input is "scratch": each task first runs that chain of steps, each feeding the
-    next, for just the part that it needs.
+    next, for just the part that it needs. `siblings` are other steps that share its launch, in any order.
     """
 
     main: Node | None
@@ -101,6 +101,7 @@ class Step(NamedTuple):
     flops: int
     reductions: tuple[Node, ...] = ()
     producers: tuple[Step, ...] = ()
+    siblings: tuple[Step, ...] = ()
 
     @property
     def inputs(self) -> tuple[MemRef, ...]:
@@ -111,7 +112,8 @@ class Step(NamedTuple):
     @property
     def nbytes(self) -> int:
         """What it reads and writes, if each array moves once."""
-        return sum(array.nbytes for array in {*self.inputs, *self.epilogue.arrays})
+        own = sum(array.nbytes for array in {*self.inputs, *self.epilogue.arrays})
+        return own + sum(step.nbytes for step in self.siblings)
 
 
 class Plan(NamedTuple):

@@ -105,9 +105,11 @@ def emit_step(group: FusionGroup, memory: Buffers) -> Step:
     algorithm = group.algorithm.name if group.algorithm else "reduce" if group.sums else "elementwise"
     producers = tuple(emit_step(producer, memory) for producer in group.producers)
     name = " > ".join([*(step.name for step in producers), _name(group, prologue, epilogue)])
-    flops += sum(step.flops for step in producers)
-    reductions = tuple(group.sums)
-    return Step(main, prologue, weights, epilogue, shape, name, algorithm, flops, reductions, producers)
+    siblings = tuple(emit_step(sibling, memory) for sibling in group.siblings)
+    name = " | ".join([name, *(step.name for step in siblings)])
+    flops += sum(step.flops for step in (*producers, *siblings))
+    fused = tuple(group.sums), producers, siblings
+    return Step(main, prologue, weights, epilogue, shape, name, algorithm, flops, *fused)
 
 
 def _operations(expression: Expression, over: Node) -> int:

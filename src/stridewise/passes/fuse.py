@@ -37,6 +37,7 @@ class FusionGroup:
     epilogue: list[Node] = field(default_factory=list)
     sums: list[Node] = field(default_factory=list)  # Fused reductions.
     producers: Sequence[FusionGroup] = ()
+    siblings: Sequence[FusionGroup] = ()
     is_read: bool = False
 
     @property
@@ -46,7 +47,8 @@ class FusionGroup:
     @property
     def nodes(self) -> list[Node]:
         before = [node for group in self.producers for node in group.nodes] or self.prologue
-        return [*before, *([self.first] if self.algorithm else []), *self.epilogue, *self.sums]
+        beside = (node for group in self.siblings for node in group.nodes)
+        return [*before, *([self.first] if self.algorithm else []), *self.epilogue, *self.sums, *beside]
 
     def takes_epilogue(self, nodes: Sequence[Node]) -> bool:
         formula = [*self.epilogue, *nodes]

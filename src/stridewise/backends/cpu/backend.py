@@ -15,7 +15,7 @@ from .runtime.executable import CpuExecutable, Linked
 
 
 class CpuBackend:
-    has_float64 = True
+    has_float64, joined_argument_bytes = True, 0
 
     def __init__(self) -> None:
         isa.current()  # It checks STRIDEWISE_ISA.
