@@ -1,0 +1,1 @@
+"""Small steps that share a launch."""
