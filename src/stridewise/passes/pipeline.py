@@ -15,6 +15,7 @@ from .fold_constants import fold
 from .fuse import fuse, without_repeated_prologues
 from .fuse_loops import fuse_loops
 from .fuse_producers import fuse_producers
+from .join_steps import join_steps
 from .lower import Chooser, index_checks, into_results, lower
 from .patterns import rewrite_patterns
 from .rematerialize import by_depth, rematerialize
@@ -40,7 +41,7 @@ def make_plan(
     roots = rematerialize([*into_results(nodes, results), *nodes[len(results) :]])
     groups = fuse(sorted(roots, key=by_depth))
     groups = [group for group in without_repeated_prologues(fuse_loops(groups)) if group.first.size]
-    groups = fuse_producers(groups, roots)
+    groups = join_steps(fuse_producers(groups, roots), roots, backend.joined_argument_bytes)
     memory = Buffers(groups, roots, len(results), workspace or Workspace(0), arguments - 1)
     steps = tuple(emit_step(group, memory) for group in groups)
     constants = tuple(fold(list(memory.constants)))

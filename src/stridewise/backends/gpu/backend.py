@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import cast
 
 from ...errors import DeviceError
 from ...ir.dtypes import FLOAT32, FLOAT64
@@ -26,6 +27,7 @@ from .driver import Driver
 from .elementwise.schedule import launch_elementwise
 from .executable import GpuExecutable, Linked, link
 from .gather import schedule as gather
+from .joined.schedule import join_launches
 from .launch import Launch
 from .pad.schedule import Padding
 from .recurrence import schedule as recurrence
@@ -38,6 +40,7 @@ class GpuBackend:
     def __init__(self, driver: Driver) -> None:
         self._driver, self._device = driver, driver.properties
         self.has_float64, self.memory_bytes = self._device.has_float64, self._device.memory_bytes
+        self.joined_argument_bytes = self._device.argument_bytes if self._device.has_shared_memory else 0
 
     def identity(self) -> str:
         return f"{self._driver.dialect.name} {self._device.name}"
@@ -77,8 +80,7 @@ class GpuBackend:
         raise NotImplementedError(f"a GPU has no algorithm for {primitive.label()}")
 
     def launches(self, plan: Plan) -> list[Launch | LibraryCall]:
-        steps = plan.steps if self.has_float64 else map(self._without_float64, plan.steps)
-        return [self._launch(number, step) for number, step in enumerate(steps)]
+        return [self._launch(number, step) for number, step in enumerate(plan.steps)]
 
     def link(self, plan: Plan) -> Linked:
         return link(plan, self.launches(plan), self._driver)
@@ -97,6 +99,10 @@ class GpuBackend:
         return cache.counts()
 
     def _launch(self, number: int, step: Step) -> Launch | LibraryCall:
+        if step.siblings:
+            parts = (self._launch(number, x) for x in (step._replace(siblings=()), *step.siblings))
+            return join_launches(cast(list[Launch], list(parts)))
+        step = step if self.has_float64 else self._without_float64(step)
         if step.main is None or step.prologue is None:
             launch = reduce.launch_with_reductions if step.reductions else launch_elementwise
             return launch(self._device, step)
