@@ -10,8 +10,8 @@ import warps
 from devices import H100, require
 
 import stridewise as sw
-from stridewise.backends.gpu import conv
 from stridewise.backends.gpu.reduce import schedule as reduce
+from stridewise.backends.gpu.register_tile import schedule as register_tile
 from stridewise.lang.dialects import CUDA
 
 pytestmark = pytest.mark.cpu
@@ -115,21 +115,23 @@ def test_sectors_are_counted_rightly(step, waste):
 
 
 def test_the_check_sees_items_that_lie_along_the_wrong_axis(monkeypatch):
-    schedule = conv._direct_schedule
+    schedule = register_tile.forward
 
     def reversed_schedule(*arguments):
         return (s := schedule(*arguments))._replace(threads=s.threads[::-1])
 
-    monkeypatch.setattr(conv, "_direct_schedule", reversed_schedule)
-    assert "each store touches 8.0 times" in "".join(scattered(h100.WORKLOADS["depthwise 3x3, last"]()))
+    monkeypatch.setattr(register_tile, "forward", reversed_schedule)
+    assert "each store touches 8.0 times" in "".join(
+        scattered(h100.WORKLOADS["depthwise 3x3 dilation 2, first"]())
+    )
 
 
 def test_the_check_sees_a_team_that_reads_across_channels(monkeypatch):
     def mean():
-        return h100.launches(lambda x: x.mean(axis=(0, 2, 3)), h100.blank((8, 16, 112, 112), True))
+        return h100.launches(lambda x: x.mean(axis=(0, 2, 3)), h100.blank((8, 30, 112, 112), True))
 
     assert not scattered(mean())
-    monkeypatch.setattr(reduce, "_FEWEST_RESULTS", 32)
+    monkeypatch.setattr(reduce, "NEIGHBOURS", 1)
     assert scattered(mean())
 
 

@@ -26,6 +26,8 @@ devices.require(gpu_compilers.missing())
 
 KINDS = {
     "direct",
+    "register_tile",
+    "joined",
     "tiled",
     "elementwise",
     "transposing",
@@ -46,6 +48,7 @@ def every_kind(x, w, depthwise, indices, grid, half, double, huge):
         sw.max_pool(x, 3, return_indices=True),
         sw.pad(x, [(0, 0), (0, 0), (1, 2), (2, 1)], "reflect"),
         sw.take(x, indices, 1),
+        x[0, 0, :2] @ x[0, 1],
         sw.scatter(x, indices, 5, axis=1, reduce="max"),
         sw.grid_sample(x, grid),
         sw.dropout(half + half.T, 0.5, seed=1).astype(ml_dtypes.bfloat16),
@@ -71,7 +74,7 @@ def sample():
     }
     arrays = (np.empty(shape, dtype) for shape, dtype in shapes.items())
     launches = [launch for _, launch in h100.launches(every_kind, x, *arrays, huge)]
-    assert {launch.kernel.__name__ for launch in launches} >= KINDS
+    assert {name for launch in launches for name in h100.kernel_names(launch)} >= KINDS
     assert {launch.index.bits for launch in launches} == {32, 64}
     return launches
 
@@ -167,9 +170,9 @@ def test_the_shim_has_real_barriers(tmp_path):
     shim.install("cuda", {str(tmp_path)!r})
     barriers = ["__syncthreads()", "", "if (threadIdx.x) __syncthreads()"]
     for CUDA.operations["barrier"], dtype in zip(barriers, ["int32", "float32", "float64"]):
-        x = sw.to_device(np.ones(64, dtype), "cuda")
+        x = sw.to_device(np.ones(2048, dtype), "cuda")
         try:
-            print(sw.to_numpy(sw.compile(lambda x: x.sum())(x)) == 64)
+            print(sw.to_numpy(sw.compile(lambda x: x.sum())(x)) == 2048)
         except ValueError as error:
             print(error)
     """

@@ -61,7 +61,7 @@ def test_every_kernel_is_clean_with_a_gpus_schedules():
 
 
 def test_vector_kernels_are_clean():
-    assert check("vectors") == set(every_kernel()) - {"tiled", "transposing"}
+    assert check("vectors") == set(every_kernel()) - {"tiled", "register_tile", "transposing", "joined"}
 
 
 def test_an_item_too_many_fails_the_check():

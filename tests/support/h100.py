@@ -62,6 +62,12 @@ def launches(fn, *args, properties=H100, varying=()):
         return _planned(compiled, args).linked
 
 
+def kernel_names(launch):
+    """Its own, and those of its parts."""
+    name = launch.kernel.__name__
+    return [name, *(part.kernel for part in (launch.schedule if name == "joined" else ()))]
+
+
 def count_plans(fn, calls):
     """How many plans serve those calls, each a tuple of arguments."""
     compiled = sw.compile(fn)

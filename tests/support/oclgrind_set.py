@@ -50,6 +50,11 @@ CASES = {
     "pad": (partial(sw.pad, pad_width=[(2, 1), (0, 0)]), first(3, 16)),
     "reflection": (partial(sw.pad, pad_width=[(0, 0), (5, 4)], mode="reflect"), first(2, 3)),
     "matmul": (lambda xs: sw.matmul(*xs), [first(9, 17), first(17, 16)]),
+    "few rows": (lambda xs: sw.matmul(*xs), [first(3, 17), first(17, 6)]),
+    "joined": (
+        lambda xs: (xs[0] + xs[1], xs[2].sum(0), -xs[1]),
+        [first(33, 9), first(9, 33).T, first(40, 8)],
+    ),
     "dense": (with_gradients(sw.conv, padding=1), [last(1, 16, 5), first(16, 16, 2)]),
     "depthwise": (
         with_gradients(sw.conv, padding=1, groups=16, stride=2),
@@ -59,6 +64,7 @@ CASES = {
         with_gradients(sw.conv, padding=2, groups=2, dilation=2),
         [first(1, 4, 5, 6), first(6, 2, 3, 2)],
     ),
+    "rows of vectors": (with_gradients(sw.conv, padding=1, groups=2), [first(1, 2, 3, 8), first(2, 1, 3, 3)]),
     "max_pool": (with_gradients(sw.max_pool, kernel_size=3, stride=2, padding=1), [last(1, 8, 5, 4)]),
     "upsample": (with_gradients(sw.upsample, size=(5, 7), mode="bilinear"), [last(1, 4, 3, 4)]),
     "take": (with_gradients(lambda x: sw.take(x, INDICES, 0)), [first(6, 8)]),
