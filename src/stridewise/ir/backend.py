@@ -64,6 +64,7 @@ class Backend(Protocol):
     has_float64: bool
     memory_bytes: int
     prefers_fused_attention: bool  # To the products and the softmax that a graph spells out.
+    joined_argument_bytes: int  # The most for elementwise steps and reductions that share a launch, or 0.
 
     def identity(self) -> str:
         """Differs between devices on which different algorithms may be the fastest."""

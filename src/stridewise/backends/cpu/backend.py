@@ -16,8 +16,7 @@ from .runtime.executable import CpuExecutable, Linked
 
 
 class CpuBackend:
-    has_float64 = True
-    prefers_fused_attention = True
+    has_float64, prefers_fused_attention, joined_argument_bytes = True, True, 0
 
     def __init__(self) -> None:
         isa.current()  # It checks STRIDEWISE_ISA.
