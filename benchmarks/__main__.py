@@ -11,7 +11,7 @@ from benchmarks import BenchmarkError
 from benchmarks.options import add_common_options
 
 SUITES = ["all", "models", "onnx", "startup", "operations", "memory", "small", "sweep", "training", "jax"]
-SUITES += ["streams", "packages", "precision", "attention", "idioms", "contention", "growth"]
+SUITES += ["streams", "packages", "precision", "attention", "idioms", "contention", "growth", "scaling"]
 SUITES += ["opencl", "gpu", "gpu_host"]
 
 

@@ -38,6 +38,8 @@ RUNS = {
     "streams": Run("streams", 5),
     "packages": Run("packages", 5),
     "precision": Run("precision", 7),
+    "attention": Run("attention", 5),
+    "idioms": Run("idioms", 5),
     "autocast": Run("training mobilenetv2_100 efficientnet_b0 mlp --autocast --no-memory", 3),
     "batch-16": Run(f"onnx {HEADLINE} --batch 16", 3),
     "one-thread": Run(f"onnx {HEADLINE} --threads 1", 7),
@@ -50,6 +52,7 @@ RUNS = {
     "startup": Run("startup", 5),
     "contention": Run("contention", 5),
     "growth": Run("growth", 3),
+    "scaling": Run("scaling", 15),
     "jax": Run("jax", 3),
     "opencl": Run("opencl", 5),
 }

@@ -45,10 +45,9 @@ def link(plan: Plan, launches: Sequence[Launch | LibraryCall]) -> Linked:
     words = _Words(plan, buffers_at)
     words.numbers[PlanWord.ARRAYS], words.numbers[PlanWord.SCRATCH_AT] = arrays, buffers_at + plan.arena_bytes
     words.numbers[PlanWord.SCRATCH_BYTES] = round_up(maximum(0, *(x.scratch_bytes for x in native)), 128)
-    costs = [step.flops + _BYTE_COST * step.nbytes for step in plan.steps]
-    for number, (launch, cost) in enumerate(zip(launches, costs)):
+    for number, (launch, step) in enumerate(zip(launches, plan.steps)):
         if isinstance(launch, Launch):
-            words.add_launch(number, launch, [next(stages) for _ in launch.stages], less(_SHARED_COST, cost))
+            words.add_launch(number, launch, [next(stages) for _ in launch.stages], is_shared(step))
     return Linked(
         Words.of(words.numbers),
         np.array(words.relocations, np.int64).reshape(-1, 2),
@@ -58,8 +57,17 @@ def link(plan: Plan, launches: Sequence[Launch | LibraryCall]) -> Linked:
         {number: x.error for number, x in enumerate(launches) if isinstance(x, Launch) and x.error},
         plan.arguments,
         buffers_at,
-        less(sum(costs), _TINY_COST),
+        less(sum(map(_cost, plan.steps)), _TINY_COST),
     )
+
+
+def is_shared(step: Step) -> int:
+    """Whether other threads take part in it."""
+    return less(_SHARED_COST, _cost(step))
+
+
+def _cost(step: Step) -> int:
+    return step.flops + _BYTE_COST * step.nbytes
 
 
 class _Words:
