@@ -84,7 +84,7 @@ def timed_tables(options: Namespace) -> dict[str, dict[str, Case]]:
     models = {f"MiniLM, {tokens} tokens": partial(encoders, tokens) for tokens in SENTENCES}
     models |= {name: partial(onnx.contenders, name, 1, options.work) for name in CLASSIFIERS}
     cases = itertools.product(SHAPES, (False, True), (False, True))
-    step = Namespace(work=options.work, batch=16, side=224)
+    step = Namespace(work=options.work, batch=16, side=224, autocast=False)
     return {
         "models": models,
         "operation": {title(*case): partial(alone, *case) for case in cases},
