@@ -13,8 +13,8 @@ import functools
 import itertools
 import time
 import weakref
-from collections.abc import Container, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,16 @@ _FEW_PIECES = 4
 _programs, _classes = PlanCache[NativeProgram](), SizeClasses[NativeProgram]()
 
 
+class _Added(NamedTuple):
+    """What an operation's formula has added to a trace."""
+
+    results: Node | Nodes
+    numbers: dict[Node, Host]  # The arguments that it made of its numbers.
+
+
+_formulas = PlanCache[_Added]()
+
+
 class ConcreteTrace(Trace):
     """Arrays and floats that the function meets become arguments: so a new one plans nothing anew."""
 
@@ -53,6 +63,7 @@ class ConcreteTrace(Trace):
         self._snapshots: dict[Location, tuple[weakref.ref[Any], Node]] = {}
         self.known: dict[Node, Host] = {}
         self.kind: ArrayKind | None = None
+        self._reads = 0  # Of arrays and values, which may differ on the next call.
         self._recent: list[weakref.ref[Traced]] = []  # The arrays that have been made since the last piece.
         self._pieces, self._piece_of = 0, dict[Node, int]()
 
@@ -75,7 +86,23 @@ class ConcreteTrace(Trace):
     def table(self, table: FromSizes) -> Node:
         return apply(table)
 
+    def remembered(self, key: object, formula: Callable[[], Any]) -> Any:
+        """`formula()`, whose traced results follow from `key`. A loop meets the same nodes on every turn."""
+        key = key, self._arguments, self.device
+        if (found := _formulas.get(key)) is None:
+            reads, first, y = self._reads, self._arguments, formula()
+            if self._reads == reads:
+                numbers = dict(itertools.islice(reversed(self.known.items()), self._arguments - first))
+                results = tuple(x.node for x in y) if type(y) is tuple else y.node
+                _formulas.keep(key, _Added(results, numbers))
+            return y
+        self.known |= found.numbers
+        self._arguments += len(found.numbers)
+        nodes = found.results
+        return tuple(Traced(self, x) for x in nodes) if isinstance(nodes, tuple) else Traced(self, nodes)
+
     def capture(self, value: Any, what: str) -> Node:
+        self._reads += 1
         self.kind = self.kind or kind_of(value)
         array = as_argument(value, what)
         self.place(array, what)
@@ -109,6 +136,7 @@ class ConcreteTrace(Trace):
         return node
 
     def value(self, node: Node) -> Host:
+        self._reads += 1
         if node not in self.known:
             held = [x.node for reference in self._recent if (x := reference()) is not None]
             self._recent.clear()

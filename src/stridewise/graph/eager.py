@@ -17,6 +17,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from ..autodiff.eager_trace import ConcreteTrace
 from ..autodiff.forward_backward import ForwardBackward, Planner
 from ..errors import DTypeError, TracingError
 from ..interop.arrays import as_argument, host_view, is_addressable, is_plain, kind_of
@@ -244,12 +245,20 @@ class _Operation:
                 )
             elif name in values and not values[name].weak and self.converted:
                 converted[name] = values[name]
-        widened = {name: x.astype(compute_dtype(dtype)) for name, x in converted.items()}
-        with trace.keeping_symbols():
-            result = self.formula(**values | given | widened)
-        if not self.converted:
-            return result.copy()  # The formula may give a view, and an operation gives a new array.
-        return (result[0].astype(dtype), *result[1:]) if isinstance(result, tuple) else result.astype(dtype)
+
+        def traced() -> Array:
+            widened = {name: x.astype(compute_dtype(dtype)) for name, x in converted.items()}
+            with trace.keeping_symbols():
+                y = self.formula(**values | given | widened)
+            if not self.converted:
+                return y.copy()  # The formula may give a view, and an operation gives a new array.
+            return (y[0].astype(dtype), *y[1:]) if isinstance(y, tuple) else y.astype(dtype)
+
+        if not isinstance(trace, ConcreteTrace):
+            return traced()
+        inputs = (values | given).values()
+        key = [(x.node, x.weak, x.trace is trace) if type(x) is Traced else _hashable(x) for x in inputs]
+        return trace.remembered((self.formula, *values, *key), traced)
 
     def _number(self, name: str, value: Any) -> Any:
         """As a float, but for an integer that a float would round."""
