@@ -27,6 +27,9 @@ _HEAVY_OPERATIONS = 40
 _BYTE_COST = 8
 # A step this small, about 2 µs, is done sooner than other threads could join in.
 _SHARED_COST = 100_000
+# The same next to a library call, which works on a megabyte on the caller's thread alone. On Zen 2 an FFT
+# takes 1.7 times as long if another core wrote half of its input.
+_SHARED_COST_BESIDE_LIBRARY = _BYTE_COST << 20
 # A plan this small, about 10 µs, keeps the GIL: taking it back from a busy thread costs 70 µs or more.
 _TINY_COST = 300_000
 # The floating-point control register with every exception masked: with denormals, and flushing them.
@@ -46,15 +49,17 @@ def link(plan: Plan, launches: Sequence[Launch | LibraryCall]) -> Linked:
     words.numbers[PlanWord.ARRAYS], words.numbers[PlanWord.SCRATCH_AT] = arrays, buffers_at + plan.arena_bytes
     words.numbers[PlanWord.SCRATCH_BYTES] = round_up(maximum(0, *(x.scratch_bytes for x in native)), 128)
     costs = [step.flops + _BYTE_COST * step.nbytes for step in plan.steps]
+    calls = {number: x for number, x in enumerate(launches) if isinstance(x, LibraryCall)}
     for number, (launch, cost) in enumerate(zip(launches, costs)):
         if isinstance(launch, Launch):
-            words.add_launch(number, launch, [next(stages) for _ in launch.stages], less(_SHARED_COST, cost))
+            least = _SHARED_COST_BESIDE_LIBRARY if calls.keys() & {number - 1, number + 1} else _SHARED_COST
+            words.add_launch(number, launch, [next(stages) for _ in launch.stages], less(least, cost))
     return Linked(
         Words.of(words.numbers),
         np.array(words.relocations, np.int64).reshape(-1, 2),
         tuple(words.targets),
         Words.of(list(map(_microseconds, plan.steps))),
-        {number: x for number, x in enumerate(launches) if isinstance(x, LibraryCall)},
+        calls,
         {number: x.error for number, x in enumerate(launches) if isinstance(x, Launch) and x.error},
         plan.arguments,
         buffers_at,
