@@ -21,7 +21,7 @@ class Indexed(Primitive):
     what: str  # The indices' name, for the error.
     wraps: bool = True  # Whether negative indices count from the end.
 
-    def error(self, index: int) -> IndexError:
+    def error(self, index: int) -> Exception:
         allowed = f"{-self.length if self.wraps else 0} to {self.length - 1}"
         return IndexError(f"{self.what} holds {index}, which is out of range: use {allowed}")
 
@@ -51,6 +51,13 @@ class Gather(Indexed):
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
         return dy.apply(Scatter(self.axis, self.length, self.what, self.wraps), inputs[1])
+
+
+class Refusal(Gather):
+    """A gather whose index is out of range just where an operation's input is wrong. `what` says how."""
+
+    def error(self, index: int) -> Exception:
+        return ValueError(self.what)
 
 
 class Scatter(Indexed):
