@@ -7,14 +7,18 @@ import functools
 from ...ir.node import Node
 from ...ir.plan import Plan, Step
 from ...primitives.contraction import Conv, Convolution, Matmul
+from ...primitives.ctc import Ctc, Trellis
+from ...primitives.fourier import Fourier
 from ...primitives.gather import Indexed, Sample
 from ...primitives.pad import Pad
 from ...primitives.recurrence import Recurrence
 from ...primitives.reduction import Reduce
 from ...primitives.resample import Argmax, Resample, Unpool
 from ..shared import integers, long_sums
-from . import conv
+from ..shared.ctc import lower_likelihood
+from . import conv, fourier
 from .algorithm import CpuAlgorithm
+from .ctc import schedule as ctc
 from .elementwise.schedule import launch_elementwise
 from .gather import schedule as gather
 from .gemm import schedule as gemm
@@ -51,6 +55,12 @@ def lower(node: Node, keep_order: bool) -> Node:
             return sample.lower(node)
         case Recurrence():
             return recurrence.lower(node, primitive)
+        case Fourier():
+            return fourier.lower(node, primitive)
+        case Ctc():
+            return lower_likelihood(node, primitive, functools.partial(lower, keep_order=False))
+        case Trellis():
+            return ctc.lower(node, primitive)
         case Reduce():
             return reduce.lower(node, primitive)
         case Pad():

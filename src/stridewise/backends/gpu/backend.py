@@ -11,6 +11,8 @@ from ...ir.dtypes import FLOAT32, FLOAT64
 from ...ir.node import Host, Node, apply
 from ...ir.plan import Expression, Formula, MemRef, Plan, Step
 from ...primitives.contraction import Convolution, Matmul
+from ...primitives.ctc import Ctc, Trellis
+from ...primitives.fourier import Fourier
 from ...primitives.gather import Indexed, Sample
 from ...primitives.pad import Pad
 from ...primitives.recurrence import Recurrence
@@ -19,9 +21,11 @@ from ...primitives.resample import Argmax, Resample, Unpool
 from .. import cache
 from ..shared import integers, long_sums
 from ..shared.arguments import LibraryCall
+from ..shared.ctc import lower_likelihood
 from ..shared.steps import standing_for, varying_types
-from . import conv
+from . import conv, fourier
 from .algorithm import GpuAlgorithm
+from .ctc.schedule import Aligning
 from .driver import Driver
 from .elementwise.schedule import launch_elementwise
 from .executable import GpuExecutable, Linked, link
@@ -64,6 +68,12 @@ class GpuBackend:
                 return resample.lower(device, node, primitive)
             case Recurrence():
                 return recurrence.lower(device, node, primitive)
+            case Fourier():
+                return fourier.lower(node, primitive, functools.partial(self.lower, keep_order=False))
+            case Ctc():
+                return lower_likelihood(node, primitive, functools.partial(self.lower, keep_order=False))
+            case Trellis():
+                return apply(Aligning(*standing_for(node), device, primitive.is_backward), *node.inputs)
             case Reduce():
                 return reduce.lower(device, node, primitive)
             case Pad():
