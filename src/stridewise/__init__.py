@@ -14,12 +14,15 @@ from .graph.gradients import grad, value_and_grad, vjp
 from .ops import activations as _activations
 from .ops import patterns as _patterns  # noqa: F401
 from .ops.activations import *  # noqa: F403
+from .ops.affine import affine_grid, rotate
 from .ops.blocks import fold, pixel_shuffle, pixel_unshuffle, unfold
 from .ops.conv import conv, conv_algorithms, conv_grad_input, conv_grad_weight, conv_transpose
+from .ops.ctc import ctc_loss
 from .ops.dropout import dropout
 from .ops.indexing import scatter, take
 from .ops.linear import linear, matmul
 from .ops.losses import cross_entropy
+from .ops.mel import mel_filterbank
 from .ops.normalization import (
     batch_norm,
     batch_norm_train,
@@ -28,11 +31,13 @@ from .ops.normalization import (
     layer_norm,
     log_softmax,
     logsumexp,
+    rms_norm,
     softmax,
 )
 from .ops.padding import pad
 from .ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, lp_pool, max_pool
 from .ops.resize import grid_sample, upsample
+from .ops.spectra import istft, spectrogram, stft
 from .runtime.profiling import profile
 from .trace.trees import tree_map
 
@@ -44,6 +49,7 @@ __all__ = [
     "__version__",
     "adaptive_avg_pool",
     "adaptive_max_pool",
+    "affine_grid",
     "avg_pool",
     "batch_norm",
     "batch_norm_train",
@@ -54,6 +60,7 @@ __all__ = [
     "conv_grad_weight",
     "conv_transpose",
     "cross_entropy",
+    "ctc_loss",
     "devices",
     "dropout",
     "fold",
@@ -62,6 +69,7 @@ __all__ = [
     "grid_sample",
     "group_norm",
     "instance_norm",
+    "istft",
     "layer_norm",
     "linear",
     "log_softmax",
@@ -69,13 +77,18 @@ __all__ = [
     "lp_pool",
     "matmul",
     "max_pool",
+    "mel_filterbank",
     "pad",
     "pixel_shuffle",
     "pixel_unshuffle",
     "profile",
+    "rms_norm",
+    "rotate",
     "scatter",
     "set_num_threads",
     "softmax",
+    "spectrogram",
+    "stft",
     "take",
     "to_device",
     "to_numpy",

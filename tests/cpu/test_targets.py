@@ -51,6 +51,7 @@ def test_kernels_use_the_targets_vectors_and_call_no_helper(rng, monkeypatch, ta
     for layout in (x, laid_out(rng, x, "last")):
         sw.compile(sw.grad(loss, (0, 1, 2))).explain(layout, w, depthwise, np.zeros(2, int))
     sw.compile(sw.conv).explain(x, depthwise, groups=32)
+    sw.compile(sw.grad(sw.ctc_loss)).explain(x[0, :, 0], *map(np.array, ([1, 2], 32, 2)))
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

@@ -36,6 +36,7 @@ KINDS = {
     "scatter",
     "sample",
     "recurrence",
+    "trellis",
 }
 
 
@@ -51,6 +52,7 @@ def every_kind(x, w, depthwise, indices, grid, half, double, huge):
         sw.dropout(half + half.T, 0.5, seed=1).astype(ml_dtypes.bfloat16),
         sw.logsumexp(np.sqrt(double)),
         huge.sum(axis=0),
+        sw.grad(sw.ctc_loss)(x[0], indices[:, None], indices, indices),
         [layer(cell, 300)(x.reshape(-1, 2, 4)) for cell in CELLS.values()],
     )
 

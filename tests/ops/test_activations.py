@@ -11,6 +11,7 @@ pytestmark = pytest.mark.kernels
 NAMES = [
     *("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "sigmoid"),
     *("hardsigmoid", "hardswish", "hardtanh", "tanh", "softplus", "softsign", "logsigmoid"),
+    *("hardshrink", "softshrink", "rrelu"),
 ]
 
 
@@ -56,6 +57,11 @@ def test_conv_takes_an_activation_by_name(rng, name):
         ("gelu", {"approximate": "tanh"}),
         ("hardtanh", {"min_val": -0.5, "max_val": 2}),
         ("softplus", {"beta": 3.0, "threshold": 2.0}),
+        ("hardshrink", {"lambd": 0.25}),
+        ("softshrink", {"lambd": 0.25}),
+        ("tanhshrink", {}),
+        ("threshold", {"threshold": 0.25, "value": -3.0}),
+        ("rrelu", {"lower": 0.25, "upper": 0.75}),
     ],
 )
 def test_arguments_mean_what_pytorchs_do(rng, name, options):
@@ -72,6 +78,34 @@ def test_gelu_has_a_gradient_far_from_zero(approximate, dtype):
     slopes = sw.grad(lambda x: sw.gelu(x, approximate).sum())
     assert_close(slopes(x), [1, 1, 1])
     assert_close(slopes(-x), [0, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("hardshrink", ()), ("softshrink", ()), ("tanhshrink", ()), ("threshold", (0.5, 3.0))],
+)
+def test_kinks_and_special_values_are_pytorchs(name, arguments):
+    x = np.array([-np.inf, -2, -0.5, 0, 0.5, 2, np.inf, np.nan], np.float32)
+    theirs = tensor(x).requires_grad_()
+    want = getattr(F, name)(theirs, *arguments)
+    y, pullback = sw.vjp(lambda x: getattr(sw, name)(x, *arguments), x)
+    assert_close(y, want.detach(), abs(x))
+    assert_close(pullback(np.ones_like(x))[0][:-1], slope_of(want, theirs)[:-1], 1)
+
+
+def test_rrelu_draws_a_slope_for_each_value_from_its_seed():
+    x = np.tile(np.float32([-1, 1]), 5000)
+    y, pullback = sw.vjp(lambda x: sw.rrelu(x, 0.1, 0.5, seed=3), x)
+    assert (y[1::2] == 1).all()
+    assert np.allclose(np.sort(-y[::2]), np.linspace(0.1, 0.5, 5000), atol=0.01)
+    assert (pullback(x)[0] == y).all()
+    drawn = sw.compile(lambda seed: sw.rrelu(x, 0.1, 0.5, seed=seed))
+    assert_close(drawn(np.array(3)), y)
+    assert (drawn(np.array(4)) != y).mean() > 0.49
+    with pytest.raises(ValueError, match="swap them"):
+        sw.rrelu(x, 0.5, 0.1)
+    with pytest.raises(ValueError, match="at least 0"):
+        sw.softshrink(x, -1)
 
 
 def test_prelu_and_glu(rng):

@@ -67,3 +67,15 @@ def test_the_recipes_for_pytorch(rng):
     assert_close(sw.take(x, indices.numpy(), 1), tensor(x).index_select(1, indices))
     sums = tensor(np.zeros((2, 2, 4, 5))).index_add(1, indices, tensor(x))
     assert_close(sw.scatter(x, indices.numpy(), 2, axis=1), sums)
+
+
+def test_the_recipes_for_nnlib(rng):
+    """The rotation is an example from NNlib's manual, whose arrays are the transposes of ours."""
+    before, after = np.zeros((2, 4, 4, 1, 1))
+    before[1, 1], after[1, 3] = 1, 1
+    (recipe,) = next(code_in(cells[1]) for cells in ROWS if "imrotate" in cells[0])
+    names = {"rotate": sw.rotate, "np": np, "x": before.T, "θ": np.pi / 2, "width": 4, "height": 4}
+    assert np.allclose(eval(recipe, names), after.T)
+    x = rng.standard_normal(9)
+    assert np.allclose(x + sw.softplus(-2 * x) - np.log(2), np.log(np.cosh(x)))
+    assert np.allclose(np.hamming(10)[:-1], torch.hamming_window(9))

@@ -4,9 +4,10 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 import torch.nn.functional as F
 from common import assert_close, assert_gives, laid_out, normal, pick, tensor
-from oracle import assert_matches_pytorch, draw_image
+from oracle import assert_matches_pytorch, draw_image, pulled_back
 from terms import term_sizes
 
 import stridewise as sw
@@ -104,3 +105,15 @@ def test_an_outlier_in_the_first_element_costs_the_others_no_accuracy(rng, name)
 def test_impossible_sizes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(np.ones((2, 6, 5)))
+
+
+def test_rms_norm_follows_pytorch(rng):
+    x, weight = normal(rng, (3, 4, 19), layout=None), normal(rng, (4, 19))
+    theirs, dy = [tensor(a).requires_grad_() for a in (x, weight)], normal(rng, x.shape)
+    y = F.rms_norm(theirs[0], (4, 19), theirs[1], eps=0.1)
+    function = pulled_back(lambda x, weight: sw.rms_norm(x, (4, 19), weight, eps=0.1))
+    want = y.detach(), *torch.autograd.grad(y, theirs, tensor(dy))
+    assert_gives(want, function, dy, x, weight)
+    for dtype, scale in ((np.float16, 1e-3), (np.float32, 1e-4), (np.float64, 1e-8)):  # Where `eps` shows.
+        small = np.array(x * scale, dtype)
+        assert_close(sw.rms_norm(small, 19), F.rms_norm(torch.from_numpy(small), (19,)))

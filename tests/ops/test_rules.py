@@ -52,6 +52,8 @@ CALLS = {
     "layer_norm": lambda x, **out: sw.layer_norm(x, x.shape[-1], **out),
     "softmax": partial(sw.softmax, axis=1),
     "dropout": partial(sw.dropout, p=0.25, seed=3),
+    "rms_norm": lambda x, **out: sw.rms_norm(x, x.shape[-1], **out),
+    "rotate": partial(sw.rotate, angle=25.0, interpolation="bilinear"),
 }
 # Those that are checked for their storage alone, as they share their machinery with one above.
 OTHERS = {
@@ -62,6 +64,12 @@ OTHERS = {
     "matmul": lambda x: sw.matmul(x, x.swapaxes(2, 3)),
     "cross_entropy": lambda x: sw.cross_entropy(x[..., 0, 0], np.array([1, 7])),
     "prelu": partial(sw.prelu, weight=GAINS),
+    "threshold": partial(sw.threshold, threshold=0.25, value=-2.0),
+    "affine_grid": lambda x: sw.affine_grid(x[:, 0, :2, :3], x.shape),
+    "stft": partial(sw.stft, n_fft=8, window=GAINS),
+    "istft": lambda x: sw.istft(x[..., :5, :2], 14),
+    "spectrogram": partial(sw.spectrogram, n_fft=8),
+    "ctc_loss": lambda x: sw.ctc_loss(x[:, :, 0].swapaxes(0, 1), [[1, 1, 2], [3, 4, 0]], [8, 5], [3, 2]),
 }
 # Those that need no argument but x.
 PLAIN = [
@@ -89,6 +97,7 @@ PLAIN = [
         "softsign",
         "logsigmoid",
     ),
+    *("hardshrink", "softshrink", "tanhshrink", "rrelu"),
 ]
 EVERY = CALLS | OTHERS | {name: getattr(sw, name) for name in PLAIN}
 # Those in which many values meet in one element of the result or of the gradient.
@@ -106,6 +115,7 @@ def test_every_other_public_function_is_known_to_be_no_operation():
     assert {name for name in sw.__all__ if name.islower()} - set(OPERATIONS) == {
         *("compile", "grad", "value_and_grad", "vjp", "tree_map", "profile", "conv_algorithms"),
         *("devices", "to_device", "to_numpy", "get_num_threads", "set_num_threads", "__version__"),
+        "mel_filterbank",
     }
 
 

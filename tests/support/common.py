@@ -24,7 +24,7 @@ OPERATIONS = [
     for name in sw.__all__
     if inspect.isfunction(function := inspect.unwrap(getattr(sw, name)))
     and function.__globals__["__name__"].startswith("stridewise.ops.")
-    and name != "conv_algorithms"
+    and name not in ("conv_algorithms", "mel_filterbank")
 ]
 
 

@@ -239,6 +239,45 @@ def _cross_entropy(g, x):
     return _call(lambda x, **k: sw.cross_entropy(x, labels, **k)[None], **options)
 
 
+def _stft(g, x):
+    points = g.pick(4, 6, 9)
+    options = {"n_fft": points, "hop_length": g.pick(1, 2, 5), "center": g.flag(), "onesided": g.flag()}
+    return _call(lambda x, window, **k: sw.stft(x, window=window, **k), g.positive(points), **options)
+
+
+def _istft(g, x):
+    def filtered(x, window, **options):
+        return sw.istft(sw.tanh(sw.stft(x, **options)), window=window, **options)
+
+    return _call(filtered, g.positive(points := g.pick(4, 6, 9)), n_fft=points, hop_length=g.pick(1, 2, 3))
+
+
+def _ctc_loss(g, x):
+    targets = g.rng.integers(x.shape[1], size=(len(x), 3))
+
+    def loss(x):
+        log_probs = sw.log_softmax(x.reshape(*x.shape[:2], -1).transpose(2, 0, 1))
+        steps, labels = (
+            np.minimum(np.arange(len(targets)) + 5, log_probs.shape[0]),
+            np.arange(len(targets)) % 3 + 1,
+        )
+        return sw.ctc_loss(log_probs, targets, steps, labels, reduction="none", zero_infinity=True)
+
+    return [loss]
+
+
+def _rotate(g, x):
+    options = {"interpolation": g.pick("bilinear", "bicubic"), "fill": g.pick(None, 0.5)}
+    return _call(lambda x, angle, **k: sw.rotate(x, angle * 50, **k), g.weights(len(x)), **options)
+
+
+def _affine_grid(g, x):
+    def warp(x, theta, **options):
+        return sw.grid_sample(x, sw.affine_grid(theta, x.shape, **options), **options)
+
+    return _call(warp, g.weights(len(x), x.ndim - 2, x.ndim - 1, terms=2), align_corners=g.flag())
+
+
 def _take(g, x):
     axis = g.axis(x)
     indices = g.rng.integers(x.shape[axis], size=g.pick(1, 7, x.shape[axis]))
@@ -313,6 +352,11 @@ WINDOWS = {
     "adaptive_max_pool": lambda g, x: _call(sw.adaptive_max_pool, output_size=_each(g, x, 1, 2, 5)),
     "upsample": _upsample,
     "grid_sample": _grid_sample,
+    "affine_grid": _affine_grid,
+    "rotate": _rotate,
+    "stft": _stft,
+    "istft": _istft,
+    "spectrogram": lambda g, x: _call(sw.spectrogram, n_fft=g.pick(4, 7), normalized=True),
     "pixel_shuffle": lambda g, x: _call(sw.pixel_shuffle, factor=2),
     "pixel_unshuffle": lambda g, x: _call(sw.pixel_unshuffle, factor=g.pick(2, 3)),
     "unfold": lambda g, x: _call(sw.unfold, kernel_size=_each(g, x, 1, 2, 3), stride=g.pick(1, 2)),
@@ -334,6 +378,7 @@ CHANNELS = {
     ),
     "prelu": lambda g, x: [sw.prelu, g.weights(x.shape[1])],
     "cross_entropy": _cross_entropy,
+    "ctc_loss": _ctc_loss,
 }
 REDUCTIONS = {
     **{name: _reduction(getattr(np, name)) for name in ("sum", "mean", "var", "max", "min")},
@@ -349,9 +394,10 @@ REDUCTIONS = {
     "log_softmax": lambda g, x: _call(sw.log_softmax, axis=g.axis(x)),
     "logsumexp": lambda g, x: _call(sw.logsumexp, axis=g.axis(x), keepdims=True),
     "layer_norm": _layer_norm,
+    "rms_norm": lambda g, x: [lambda x, w: sw.rms_norm(x, w.shape, w), g.weights(*x.shape[g.axis(x) :])],
 }
 _ACTIVATIONS = """celu elu gelu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu
-    sigmoid silu softplus softsign tanh"""
+    sigmoid silu softplus softsign tanh hardshrink softshrink tanhshrink"""
 UNARY = {
     **{name: _plain(getattr(sw, name)) for name in _ACTIVATIONS.split()},
     **{name: _plain(getattr(np, name)) for name in ("exp", "absolute", "negative", "square", "floor")},
@@ -359,6 +405,8 @@ UNARY = {
     "affine": _plain(lambda x: x * 0.7 + 0.3),
     "clip": _plain(lambda x: x.clip(-0.45, 0.85)),
     "astype": _plain(lambda x: (x.astype(np.float64) / 3).astype(x.dtype) + (x > 0.1)),
+    "threshold": lambda g, x: _call(sw.threshold, threshold=0.3, value=-1.0),
+    "rrelu": lambda g, x: _call(sw.rrelu, seed=g.pick(None, 1)),
     "glu": lambda g, x: _call(sw.glu, axis=g.axis(x)),
     "dropout": lambda g, x: _call(sw.dropout, p=0.3, seed=g.pick(0, 1)),
 }

@@ -64,6 +64,10 @@ CASES = {
     "take": (with_gradients(lambda x: sw.take(x, INDICES, 0)), [first(6, 8)]),
     "scatter": (partial(sw.scatter, indices=np.arange(150) % 7, size=7, reduce="max"), first(150, 4)),
     "grid_sample": (lambda xs: sw.grid_sample(*xs), [last(1, 4, 3, 4), first(1, 2, 3, 2)]),
+    "ctc": (
+        with_gradients(lambda x: sw.ctc_loss(x, [[1, 1, 2], [2, 0, 0]], [5, 3], [3, 1])),
+        [first(5, 2, 3)],
+    ),
     "lstm": (layer(CELLS["lstm"], 12, lengths=[3, 1]), first(3, 2, 4)),
     "gru": (layer(CELLS["gru in two stages"], 5), first(2, 1, 4)),
 }

@@ -19,7 +19,9 @@ from stridewise.ir.dtypes import is_float
 from stridewise.ir.node import Argument, Spec, walk
 from stridewise.primitives.assemble import Assemble
 from stridewise.primitives.contraction import ConvGradWeight, Convolution, Matmul
+from stridewise.primitives.ctc import Ctc, Trellis
 from stridewise.primitives.elementwise import Cast, Copy, Elementwise
+from stridewise.primitives.fourier import Irfft, Rfft
 from stridewise.primitives.gather import Gather, Sample, Scatter
 from stridewise.primitives.pad import Pad
 from stridewise.primitives.recurrence import Recurrence
@@ -116,6 +118,17 @@ def _computed(node, y, *inputs):
         case Recurrence():  # Gates are at most 1, and those of a stable layer forget their errors.
             x, r, *_ = inputs
             return np.full(y.shape, x.size.max() + abs(r.value).sum(-1).max())
+        case Rfft() | Irfft():  # Every sample is a term of every bin, and each bin at most two of a sample.
+            axes, count = ((-1,), 1) if isinstance(primitive, Rfft) else ((-2, -1), 2)
+            (x,) = inputs
+            size = _joined(abs(x.value).sum(axes), np.sqrt((x.size**2).sum(axes))) * count / primitive.points
+            return np.broadcast_to(np.expand_dims(size, tuple(range(size.ndim, y.ndim))), y.shape)
+        case Ctc() | Trellis():  # Each step brings one emission, and logarithms of at most 1 in its type.
+            emissions, _, lengths, _ = inputs
+            is_read = np.arange(len(emissions.size))[:, None] < lengths.value
+            size = np.sqrt(np.where(is_read, 1 + emissions.size.max(2) ** 2, 0).sum(0))
+            size = size * unit(emissions.stored.dtype) / unit(node.dtype)
+            return np.broadcast_to(size if y.ndim == 1 else size[:, None, None], y.shape)
         case Moment():
             return _moment(primitive, node.dtype, y, *inputs)
         case Reduce() | Scatter() | Resample():

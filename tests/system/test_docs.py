@@ -11,6 +11,7 @@ from common import ROOT
     [
         "README.md",
         "docs/operations.md",
+        "docs/audio.md",
         "docs/compile.md",
         "docs/reliability.md",
         "docs/gradients.md",

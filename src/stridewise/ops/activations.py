@@ -15,14 +15,16 @@ from ..primitives.elementwise import Bound, Elementwise
 from ..trace.indexing import axes_of
 from .channels import per_channel
 from .checks import checked
+from .dropout import as_seed, checked_seed, uniform
 
 # `stridewise` exports these.
 __all__ = [  # noqa: RUF022
     "relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "sigmoid", "hardsigmoid",
     "hardswish", "hardtanh", "tanh", "softplus", "softsign", "logsigmoid", "prelu", "glu",
+    "hardshrink", "softshrink", "tanhshrink", "threshold", "rrelu",
 ]  # fmt: skip
-# The names for a convolution's `activation`, which has no weight and keeps the shape.
-_FUSIBLE = [name for name in __all__ if name not in ("prelu", "glu")]
+# The names for a convolution's `activation`, which needs no argument and keeps the shape.
+_FUSIBLE = [name for name in __all__ if name not in ("prelu", "glu", "threshold")]
 
 # From here on the sigmoid in tanh-gelu is 0 or 1, in float64 too. Farther out its cube would overflow, and
 # the gradient would be 0 times infinity.
@@ -61,6 +63,61 @@ def prelu(x: Array, weight: Array, *, out: Array | None = None) -> Array:
     """`leaky_relu` with one slope, or one for each channel."""
     slope = weight.reshape(()) if weight.size == 1 else per_channel(weight, x, "prelu's `weight`")
     return np.where(x > 0, x, x * slope)
+
+
+def rrelu(
+    x: Array,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    *,
+    seed: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """`leaky_relu`, with each value's slope drawn from `lower` to `upper`, by a `seed` as in `dropout`.
+
+    With no seed, as for inference, every slope is their mean.
+    """
+    if is_number(lower) and is_number(upper) and lower > upper:
+        raise ValueError(f"rrelu's lower={lower} is over its upper={upper}: swap them")
+    return _rrelu(x, lower, upper, as_seed(seed), out=out)
+
+
+@operation("x", as_given=("seed",), floats=("lower", "upper"), name="rrelu")
+def _rrelu(
+    x: Array, lower: float, upper: float, seed: Array | None = None, *, out: Array | None = None
+) -> Array:
+    share = 0.5 if seed is None else uniform(x.shape, checked_seed(seed, "rrelu"), x)
+    return np.where(x > 0, x, x * (lower + (upper - lower) * share))
+
+
+@operation("x", floats=("threshold", "value"))
+def threshold(x: Array, threshold: float, value: float, *, out: Array | None = None) -> Array:
+    """`x` where it is over `threshold`, and `value` elsewhere."""
+    return np.where(x <= threshold, value, x)
+
+
+@operation("x", floats=("lambd",))
+def hardshrink(x: Array, lambd: float = 0.5, *, out: Array | None = None) -> Array:
+    """`x` where `|x|` is over `lambd`, and 0 elsewhere."""
+    return np.where(abs(x) <= lambd, 0, x)
+
+
+def _check_softshrink(x: Array = None, lambd: Any = 0.5, *_: Any, **__: Any) -> None:
+    if is_number(lambd) and not lambd >= 0:
+        raise ValueError(f"softshrink's lambd must be at least 0, not {lambd}")
+
+
+@checked(_check_softshrink)
+@operation("x", floats=("lambd",))
+def softshrink(x: Array, lambd: float = 0.5, *, out: Array | None = None) -> Array:
+    """`x` moved towards 0 by `lambd`, and no further than 0."""
+    return np.where(abs(x) <= lambd, 0, np.where(x > 0, x - lambd, x + lambd))
+
+
+@operation("x")
+def tanhshrink(x: Array, *, out: Array | None = None) -> Array:
+    """`x - tanh(x)`."""
+    return x - np.tanh(x)
 
 
 @operation("x", floats=("alpha",))

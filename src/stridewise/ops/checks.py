@@ -7,8 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import ParamSpec
 
+import numpy as np
+
 from ..ir.node import Array
 from ..ir.symbolic import maximum
+from ..primitives.gather import Refusal
 from ..runtime.program import backend_of
 
 P = ParamSpec("P")
@@ -29,6 +32,12 @@ def checked(check: Callable[..., None]) -> Callable[[Callable[P, Array]], Callab
         return public
 
     return decorate
+
+
+def unless(is_wrong: Array, message: str) -> Array:
+    """A 1 to multiply by, for a check on values: the call raises ValueError if the bool `is_wrong` holds."""
+    one = is_wrong.constant(np.ones(1, np.int32))
+    return one.apply(Refusal(0, 1, message), is_wrong.astype(np.int64).reshape(1)).reshape(())
 
 
 def check_fits_memory(x: Array, lengths: Sequence[int], name: str) -> None:

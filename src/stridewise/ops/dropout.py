@@ -24,20 +24,29 @@ def dropout(x: Array, p: float = 0.5, *, seed: Array, out: Array | None = None) 
     """
     if is_number(p) and not 0 <= p <= 1:
         raise ValueError(f"dropout's p must be from 0 to 1, not {p}")
-    if isinstance(seed, (int, np.integer)) and not isinstance(seed, bool):
-        seed = np.array(int(seed) % 2**64, np.uint64)
-    return _dropout(x, p, seed, out=out)
+    return _dropout(x, p, as_seed(seed), out=out)
+
+
+def as_seed(seed: Array) -> Array:
+    """A number becomes an array, so that each new one needs no plan."""
+    is_integer = isinstance(seed, (int, np.integer)) and not isinstance(seed, bool)
+    return np.array(int(seed) % 2**64, np.uint64) if is_integer else seed
+
+
+def checked_seed(seed: Array, name: str) -> Array:
+    if seed.dtype.kind not in "iu" or seed.shape:
+        raise DTypeError(f"{name}'s `seed` must be one integer, not {seed.dtype} in shape {seed.shape}")
+    return seed.astype(np.uint64)
 
 
 @operation("x", as_given=("seed",), floats=("p",), name="dropout")
 def _dropout(x: Array, p: float, seed: Array, *, out: Array | None = None) -> Array:
-    if seed.dtype.kind not in "iu" or seed.shape:
-        raise DTypeError(f"dropout's `seed` must be one integer, not {seed.dtype} in shape {seed.shape}")
+    seed = checked_seed(seed, "dropout")
     threshold = x.with_node(x.trace.node(p, FLOAT32))  # Rounded alike for every type, so the mask is too.
     scale = x.with_node(x.trace.node(1 / (1 - p + (p == 1)), x.dtype))
     if not is_number(p):
         scale = np.where((p >= 0) & (p <= 1), scale, np.nan)
-    return x * ((uniform(x.shape, seed.astype(np.uint64), x) >= threshold).astype(x.dtype) * scale)
+    return x * ((uniform(x.shape, seed, x) >= threshold).astype(x.dtype) * scale)
 
 
 def uniform(shape: Shape, seed: Array, like: Array) -> Array:

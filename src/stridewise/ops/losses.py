@@ -20,6 +20,11 @@ from .normalization import log_softmax
 _LABELS = "cross_entropy's `labels`"
 
 
+def check_reduction(reduction: str) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction={reduction!r} is unknown: use mean, sum or none")
+
+
 def _check_smoothing(*_: Any, label_smoothing: Any = 0.0, **__: Any) -> None:
     if is_number(label_smoothing) and not 0 <= label_smoothing <= 1:
         raise ValueError(f"cross_entropy's label_smoothing must be from 0 to 1, not {label_smoothing}")
@@ -41,8 +46,7 @@ def cross_entropy(
 
     `labels` holds class numbers, in that shape without the classes, or probabilities in that very shape.
     """
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction={reduction!r} is unknown: use mean, sum or none")
+    check_reduction(reduction)
     if not isinstance(ignore_index, (int, np.integer)):
         raise TypeError(f"ignore_index must be an integer, not {ignore_index!r}")
     if not logits.ndim or not logits.shape[min(1, logits.ndim - 1)]:

@@ -124,20 +124,49 @@ def layer_norm(
     out: Array | None = None,
 ) -> Array:
     """Normalises over the last axes, which have shape `normalized_shape`, as `weight` and `bias` do."""
+    y = _normalized(x, _last_axes("layer_norm", x, normalized_shape, weight, bias), eps, None, None)
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+def rms_norm(
+    x: Array,
+    normalized_shape: Sizes,
+    weight: Array | None = None,
+    *,
+    eps: float | None = None,
+    out: Array | None = None,
+) -> Array:
+    """`x / sqrt(mean(x * x) + eps) * weight`, over the last axes, which have shape `normalized_shape`.
+
+    `eps` is by default the epsilon of the type that it is computed in: float32's, unless `x` is float64.
+    """
+    return _rms_norm(x, normalized_shape, weight, out=out, **({} if eps is None else {"eps": eps}))
+
+
+@operation("x", "weight", floats=("eps",), sizes=("normalized_shape",), name="rms_norm")
+def _rms_norm(
+    x: Array,
+    normalized_shape: Sizes,
+    weight: Array | None = None,
+    *,
+    eps: float | None = None,
+    out: Array | None = None,
+) -> Array:
+    squares = (x * x).mean(tuple(_last_axes("rms_norm", x, normalized_shape, weight)), keepdims=True)
+    y = x * (1 / np.sqrt(squares + (float(np.finfo(x.dtype).eps) if eps is None else eps)))
+    return y if weight is None else y * weight
+
+
+def _last_axes(name: str, x: Array, normalized_shape: Sizes, weight: Array, bias: Array = None) -> range:
     lengths = normalized_shape if isinstance(normalized_shape, (tuple, list)) else [normalized_shape]
     shape = tuple(whole_number(length, "normalized_shape", 0) for length in lengths)
     if not shape or x.shape[-len(shape) :] != shape:
-        raise ShapeError(
-            f"layer_norm's normalized_shape={shape} must be the last lengths of x's shape {x.shape}"
-        )
-    for name, values in (("weight", weight), ("bias", bias)):
+        raise ShapeError(f"{name}'s normalized_shape={shape} must be the last lengths of x's shape {x.shape}")
+    for key, values in (("weight", weight), ("bias", bias)):
         if values is not None and values.shape != shape:
-            raise ShapeError(
-                f"layer_norm's `{name}` has shape {values.shape}: it needs normalized_shape, {shape}"
-            )
-    y = _normalized(x, range(x.ndim - len(shape), x.ndim), eps, None, None)
-    y = y if weight is None else y * weight
-    return y if bias is None else y + bias
+            raise ShapeError(f"{name}'s `{key}` has shape {values.shape}: it needs normalized_shape, {shape}")
+    return range(x.ndim - len(shape), x.ndim)
 
 
 def _per_channel(name: str, x: Array, weight: Array | None, bias: Array | None) -> list[Array]:
