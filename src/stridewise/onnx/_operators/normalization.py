@@ -113,9 +113,7 @@ def layer_norm(
 
 @operator("RMSNormalization")
 def rms_norm(x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Array:
-    axes = tuple(range(single_axis(axis, x.ndim), x.ndim))
-    wide = _stashed(x, stash_type)
-    y = wide * (1 / np.sqrt((wide * wide).mean(axes, keepdims=True) + epsilon))
+    y = sw.rms_norm(_stashed(x, stash_type), x.shape[single_axis(axis, x.ndim) :], eps=epsilon)
     return _scaled(y.astype(scale.dtype), scale)
 
 

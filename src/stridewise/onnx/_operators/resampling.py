@@ -142,13 +142,11 @@ def grid_sample(
 
 @operator("AffineGrid", widens=True)
 def affine_grid(theta: Array, size: Ints, *, align_corners: Flag = 0) -> Array:
-    rank, size = len(size) - 2, [size[0], *specialised(size[1:])] if size else size
+    rank = len(size) - 2
     if rank not in (2, 3) or theta.shape != (size[0], rank, rank + 1):
         raise ShapeError(f"its matrices do not fit the size {size}")
     check_size([size[0], *size[2:], rank + 1], theta.dtype, "its grid")
-    ticks = [
-        np.linspace(-1, 1, n) if align_corners else (2 * np.arange(n) + 1) / max(n, 1) - 1 for n in size[2:]
-    ]
-    coordinates = np.meshgrid(*ticks, indexing="ij")[::-1]  # The last axis comes first in a point.
-    points = np.stack([*coordinates, np.ones(size[2:])], -1).reshape(-1, rank + 1)
-    return (constant(points, theta.dtype) @ theta.mT).reshape(size[0], *size[2:], rank)
+    # With aligned corners, ONNX puts a lone element at -1 and PyTorch at 0. It is the first of two.
+    lengths = [2 if align_corners and n == 1 else n for n in size[2:]]
+    grid = sw.affine_grid(theta, [*size[:2], *lengths], align_corners=bool(align_corners))
+    return grid[:, *map(slice, size[2:])]

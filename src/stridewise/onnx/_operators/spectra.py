@@ -1,15 +1,16 @@
-"""Fourier transforms and the determinant, which NumPy computes on the host.
+"""Fourier transforms and the determinant. NumPy computes all but STFT, on the host.
 
 A signal's last axis holds a real value, or a real and an imaginary part.
 """
 
 import numpy as np
 
+import stridewise as sw
 from stridewise import ShapeError
-from stridewise.frontend import Array
+from stridewise.frontend import Array, arange, constant
 from stridewise.onnx._graph import Node
-from stridewise.onnx._limits import reserve
-from stridewise.onnx._operators.table import Flag, operator, single_axis
+from stridewise.onnx._limits import check_size, reserve
+from stridewise.onnx._operators.table import Flag, Known, operator, single_axis
 
 
 def _numbers(signal: Array) -> Array:
@@ -53,27 +54,30 @@ def dft(
     return _transformed(x, whole if length is None else length.item(), axis, inverse, onesided)
 
 
-@operator("STFT", on_host=True, widens=True)
+@operator("STFT", widens=True)
 def stft(
-    signal: Array, step: Array, window: Array = None, length: Array = None, *, onesided: Flag = 1
+    signal: Array, step: Known, window: Array = None, length: Known | None = None, *, onesided: Flag = 1
 ) -> Array:
-    x, step = _numbers(signal[..., None] if signal.ndim == 2 else signal), step.item()
-    if x.ndim != 2:
+    signal, hop = signal[..., None] if signal.ndim == 2 else signal, step.item()
+    if signal.ndim != 3 or signal.shape[2] not in (1, 2):
         raise ShapeError("its signal must have shape (batch, samples, 1 or 2)")
-    length = length.item() if length is not None else x.shape[1] if window is None else window.size
-    if window is not None and window.shape != (length,):
-        raise ShapeError(f"its window must be as long as its frames, which is {length}")
-    if step < 1 or not 0 < length <= x.shape[1]:
-        raise ShapeError(f"it cannot cut {x.shape[1]} samples into frames of {length} at a step of {step}")
-    frames = np.lib.stride_tricks.sliding_window_view(x, length, 1)[:, ::step]
-    reserve(frames.shape, np.result_type(frames, np.float64), "its frames")
+    batch, samples, parts = signal.shape
+    points = length.item() if length is not None else samples if window is None else window.size
+    if window is not None and window.shape != (points,):
+        raise ShapeError(f"its window must be as long as its frames, which is {points}")
+    if hop < 1 or not 0 < points <= samples:
+        raise ShapeError(f"it cannot cut {samples} samples into frames of {points} at a step of {hop}")
+    if onesided and parts == 2:
+        raise ValueError("only a real signal has a one-sided transform")
+    check_size([batch, (samples - points) // hop + 1, points, parts], np.dtype(np.float64), "its frames")
     # Rounded products can cancel to a bin of exactly 0, whose phase a vocoder would then compute as NaN.
-    frames = frames if window is None else frames * window.astype(np.float64)
-    bins = _transformed(frames, length, 2, 0, onesided)
-    if x.dtype.kind != "c":
-        # Exporters spell a phase with `imaginary > 0`, so a negative mean would get -pi, and not atan2's pi.
-        bins[:, :, 0, 1] = np.finfo(np.float32).tiny
-    return bins
+    by_part = signal.transpose(2, 0, 1).astype(np.float64)
+    y = sw.stft(by_part, points, hop, window=window, center=False, onesided=bool(onesided)).swapaxes(2, 3)
+    if parts == 2:  # The second spectrum is multiplied by i.
+        return y[0] + y[1, ..., ::-1] * constant([-1.0, 1.0])
+    # Exporters spell a phase with `imaginary > 0`, so a negative mean would get -pi, and not atan2's pi.
+    is_first_imaginary = arange(2 * y.shape[3]).reshape(-1, 2) == 1
+    return np.where(is_first_imaginary, float(np.finfo(np.float32).tiny), y[0])
 
 
 @operator("Det", on_host=True, widens=True)
