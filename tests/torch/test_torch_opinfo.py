@@ -20,8 +20,10 @@ RENAMED = {
     "concat": "cat",
     "clip": "clamp",
     "log_sigmoid": "logsigmoid",
+    "_threshold": "threshold",
 }
 UNSAMPLED = {"detach", "fold", "dropout1d", "type_as", "lp_pool1d", "lp_pool2d", "lp_pool3d"}
+UNSAMPLED |= {"stft_parts", "stft_abs", "istft_parts", "affine_grid"}
 NAMES = sorted(
     {
         RENAMED.get(name, name)

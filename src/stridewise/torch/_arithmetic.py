@@ -21,7 +21,7 @@ def _unary(name: str, function: Callable[[Array], Array]) -> None:
 
 for _name in (
     *("relu", "relu6", "selu", "silu", "mish", "sigmoid", "tanh"),
-    *("hardsigmoid", "hardswish", "softsign", "logsigmoid"),
+    *("hardsigmoid", "hardswish", "softsign", "logsigmoid", "tanhshrink"),
 ):
     _unary(_name, getattr(sw, _name))
 for _name in ("abs", "sqrt", "square", "reciprocal", "exp", "expm1", "log", "log1p"):
@@ -64,6 +64,30 @@ def _hardtanh(input: Array, min_val: float = -1.0, max_val: float = 1.0, inplace
 @translates("softplus")
 def _softplus(input: Array, beta: float = 1.0, threshold: float = 20.0) -> Array:
     return sw.softplus(input, beta, threshold)
+
+
+@translates("hardshrink")
+def _hardshrink(input: Array, lambd: float = 0.5) -> Array:
+    return sw.hardshrink(input, lambd)
+
+
+@translates("softshrink")
+def _softshrink(input: Array, lambd: float = 0.5) -> Array:
+    return sw.softshrink(input, lambd)
+
+
+@translates("threshold")
+def _threshold(input: Array, threshold: float, value: float, inplace: bool = False) -> Array:
+    return sw.threshold(input, threshold, value)
+
+
+@translates("rrelu")
+def _rrelu(
+    input: Array, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, inplace: bool = False
+) -> Array:
+    if training:
+        raise DeclinedError("it draws from PyTorch's generator")
+    return sw.rrelu(input, lower, upper)
 
 
 @translates("glu")

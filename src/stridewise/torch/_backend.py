@@ -16,6 +16,7 @@ from stridewise.torch import _examples as examples
 from stridewise.torch._aliases import AliasGuard, is_unpacking
 from stridewise.torch._partition import partition
 from stridewise.torch._rewrite import alias_idle_dropouts, blank, functionalize, loosen
+from stridewise.torch._signals import hide_complex
 from stridewise.torch._subgraphs import restore_eager_meaning
 from stridewise.torch._support import Support
 
@@ -43,6 +44,7 @@ def backend(
     restore_eager_meaning(module)
     graph = copy.deepcopy(module.graph)
     alias_idle_dropouts(graph, module)
+    hide_complex(graph)
     loosen(graph)
     functionalize(graph)
     support = Support(graph)
