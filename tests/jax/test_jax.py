@@ -177,3 +177,27 @@ def test_new_lengths_share_a_plan(rng):
         count += profile.plans
         assert_close(y, lax.conv(x, w, (1,), "VALID"))
     assert count <= 3
+
+
+@pytest.mark.parametrize("shape", [(3, 40), (3, 2, 40)])
+def test_spectra_of_mapped_signals_with_a_batch_axis_or_none(rng, shape):
+    x, window = rng.standard_normal(shape, np.float32), rng.uniform(0.5, 1, 8).astype(np.float32)
+
+    def loss(library, x):
+        y = library.istft(library.stft(x, 8, window=window) ** 2, 8, window=window)
+        return library.spectrogram(y, 8).sum()
+
+    got = jax.jit(jax.vmap(jax.grad(partial(loss, swj))))(x)
+    want = sw.grad(partial(loss, sw))(x)
+    common.assert_close(np.asarray(got), want, abs(want).max())
+
+
+def test_mapped_ctc_losses_and_rotations(rng):
+    x, others = (
+        rng.standard_normal((2, 6, 3, 4), np.float32),
+        (np.array([[1, 1], [2, 3], [3, 0]]), [6, 5, 4], [2, 2, 1]),
+    )
+    got = jax.vmap(jax.grad(lambda x: swj.ctc_loss(x, *others)))(x)
+    common.assert_close(np.asarray(got), [sw.grad(sw.ctc_loss)(part, *others) for part in x], 1)
+    got = jax.vmap(lambda image: swj.rotate(image[None], jnp.array([180.0]), channels_last=True)[0])(x)
+    assert (np.asarray(got) == x[:, ::-1, ::-1]).all()

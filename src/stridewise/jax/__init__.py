@@ -1,7 +1,10 @@
-"""Convolution, pooling and upsampling for JAX arrays on the CPU, under `jit`, `grad` and `vmap`.
+"""Convolution, pooling, resampling, spectra and CTC for JAX on the CPU, under `jit`, `grad` and `vmap`.
 
-Each function takes the arguments of its namesake in `stridewise`, but for `out`, and also `channels_last`.
+Each function takes the arguments of its namesake in `stridewise`, but for `out`. Those for images also take
+`channels_last`.
 """
+
+import math
 
 import stridewise as sw
 from stridewise.jax._operations import for_jax
@@ -14,6 +17,16 @@ lp_pool = for_jax(sw.lp_pool)
 adaptive_avg_pool = for_jax(sw.adaptive_avg_pool)
 adaptive_max_pool = for_jax(sw.adaptive_max_pool)
 upsample = for_jax(sw.upsample)
+rotate = for_jax(sw.rotate, ("x", "angle"), batch_ndim=math.inf)
+stft = for_jax(sw.stft, ("x", "window"), has_layout=False, batch_ndim=2)
+istft = for_jax(sw.istft, ("x", "window"), has_layout=False, batch_ndim=4)
+spectrogram = for_jax(sw.spectrogram, ("x", "window"), has_layout=False, batch_ndim=2)
+ctc_loss = for_jax(
+    sw.ctc_loss,
+    ("log_probs", "targets", "input_lengths", "target_lengths"),
+    has_layout=False,
+    batch_ndim=math.inf,
+)
 
 __all__ = [
     "adaptive_avg_pool",
@@ -21,7 +34,12 @@ __all__ = [
     "avg_pool",
     "conv",
     "conv_transpose",
+    "ctc_loss",
+    "istft",
     "lp_pool",
     "max_pool",
+    "rotate",
+    "spectrogram",
+    "stft",
     "upsample",
 ]

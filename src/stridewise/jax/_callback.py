@@ -44,8 +44,8 @@ def _run_mapped(computation: Computation, ndim: int, _: Any, outputs: Sequence[A
         ]
         _run(computation, joined, [_joined(y, depth) for y in results])
     else:
-        for index in np.ndindex(mapped):
-            _run(computation, [x[index] for x in arguments], [y[index] for y in results])
+        for index in np.ndindex(mapped):  # The ellipsis keeps a single element an array.
+            _run(computation, [x[*index, ...] for x in arguments], [y[*index, ...] for y in results])
 
 
 def _joined(x: np.ndarray, depth: int) -> np.ndarray:

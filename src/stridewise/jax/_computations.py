@@ -25,12 +25,13 @@ class Computation(Hashable, Protocol):
 
 @dataclass(frozen=True)
 class Forward:
-    """One of Stridewise's functions with its options fixed. `x` comes first among the arrays `names`."""
+    """One of Stridewise's functions with its options fixed. It takes the arrays `names`."""
 
     function: Callable[..., Any]
     names: tuple[str, ...]
     options: tuple[tuple[str, Any], ...]
     channels_last: bool
+    has_batch: bool  # Whether the first array and the results are per image.
 
     def __call__(self, *arrays: Array) -> tuple[Array, ...]:
         x, *others = arrays
@@ -41,10 +42,10 @@ class Forward:
         return tuple(y.transpose(0, *range(2, y.ndim), 1) if transposes else y for y in results)
 
     def per_image(self, position: int) -> bool:
-        return position == 0
+        return self.has_batch and position == 0
 
     def gives_per_image(self, number: int) -> bool:
-        return True
+        return self.has_batch
 
 
 @dataclass(frozen=True)

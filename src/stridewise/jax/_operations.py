@@ -19,9 +19,15 @@ _ARRAYS = ("x", "weight", "bias")
 _LAYOUT = inspect.Parameter("channels_last", inspect.Parameter.KEYWORD_ONLY, default=False)
 
 
-def for_jax(function: Callable[..., Any]) -> Callable[..., Any]:
-    given = inspect.signature(function).parameters.values()
-    signature = inspect.Signature([*(parameter for parameter in given if parameter.name != "out"), _LAYOUT])
+def for_jax(
+    function: Callable[..., Any],
+    names: Sequence[str] = _ARRAYS,
+    has_layout: bool = True,
+    batch_ndim: float = 0,
+) -> Callable[..., Any]:
+    """`names` are its arrays. If the first has `batch_ndim` axes or more, it and the result are per image."""
+    given = inspect.signature(function).parameters
+    signature = inspect.Signature([*(p for p in given.values() if p.name != "out"), *[_LAYOUT] * has_layout])
 
     @functools.wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
     def public(*args: Any, **kwargs: Any) -> Any:
@@ -30,11 +36,12 @@ def for_jax(function: Callable[..., Any]) -> Callable[..., Any]:
         except TypeError as error:
             raise TypeError(f"{function.__name__}() {error}") from None
         channels_last = bool(values.pop(_LAYOUT.name, False))
-        if values.get("bias") is None:
-            values.pop("bias", None)
-        arrays = {name: jnp.asarray(values.pop(name)) for name in _ARRAYS if name in values}
+        values = {key: x for key, x in values.items() if x is not None or given[key].default is not None}
+        arrays = {name: jnp.asarray(values.pop(name)) for name in names if name in values}
         options = tuple((key, _fixed(x, f"{function.__name__}'s `{key}`")) for key, x in values.items())
-        operation = Forward(function, tuple(arrays), options, channels_last)
+        operation = Forward(
+            function, tuple(arrays), options, channels_last, arrays[names[0]].ndim >= batch_ndim
+        )
         results = _differentiable(operation, *arrays.values())
         return results[0] if len(results) == 1 else results
 
