@@ -11,7 +11,7 @@ from benchmarks import BenchmarkError
 from benchmarks.options import add_common_options
 
 SUITES = ["all", "models", "onnx", "startup", "operations", "memory", "small", "sweep", "training", "jax"]
-SUITES += ["streams", "packages", "contention", "growth", "opencl", "gpu"]
+SUITES += ["audio", "streams", "packages", "contention", "growth", "opencl", "gpu"]
 
 
 def parse_options() -> argparse.Namespace:

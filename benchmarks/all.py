@@ -48,6 +48,7 @@ RUNS = {
     "startup": Run("startup", 5),
     "contention": Run("contention", 5),
     "growth": Run("growth", 3),
+    "audio": Run("audio", 7),
     "jax": Run("jax", 3),
     "opencl": Run("opencl", 5),
 }

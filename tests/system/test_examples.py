@@ -41,6 +41,14 @@ def test_the_depthwise_network_learns_the_digits():
     assert "100%" in done.stderr  # The progress bar.
 
 
+def test_the_recogniser_learns_to_hear_keys():
+    done = run("train_recogniser.py", "--steps=150")
+    assert done.returncode == 0, done.stderr
+    before, after = map(float, re.findall(r"training: ([\d.]+)%", done.stdout))
+    assert before > 80
+    assert after < 10
+
+
 def test_a_model_tuned_on_a_folder_reloads_with_the_same_predictions(tmp_path):
     digits = load_digits(n_class=3)
     for index, (image, label) in enumerate(zip(digits.images[:40], digits.target)):
