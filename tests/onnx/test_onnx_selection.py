@@ -190,6 +190,6 @@ def test_a_windowed_constant_has_no_bin_that_rounding_made_zero(rng):
 @pytest.mark.parametrize(("aligns", "y"), [(0, 0), (1, -1)])
 def test_where_an_affine_grid_puts_a_lone_row(aligns, y):
     call = f"y = AffineGrid <align_corners = {aligns}> (x, size)"
-    proto = model(f"(float[1, 2, 3] x) => (float[] y) {{ {call} }}", size=[1, 1, 1, 3])
+    proto = model(f"(float[1, 2, 3] x) => (float[] y) {{ {call} }}", 20, size=[1, 1, 1, 3])
     (grid,) = load(proto).run(None, {"x": np.eye(2, 3, dtype=np.float32)[None]})
     assert grid[..., 1].tolist() == [[[y, y, y]]]
