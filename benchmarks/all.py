@@ -53,6 +53,7 @@ RUNS = {
     "contention": Run("contention", 5),
     "growth": Run("growth", 3),
     "scaling": Run("scaling", 15),
+    "audio": Run("audio", 7),
     "jax": Run("jax", 3),
     "opencl": Run("opencl", 5),
 }

@@ -12,6 +12,7 @@ from common import ROOT
         "README.md",
         "docs/operations.md",
         "docs/attention.md",
+        "docs/audio.md",
         "docs/compile.md",
         "docs/reliability.md",
         "docs/gradients.md",

@@ -24,9 +24,11 @@ RENAMED = {
     "floordiv": "floor_divide",
     "moveaxis": "movedim",
     "linalg_vector_norm": "linalg.vector_norm",
+    "_threshold": "threshold",
 }
 UNSAMPLED = {"detach", "fold", "dropout1d", "type_as", "lp_pool1d", "lp_pool2d", "lp_pool3d"}
 UNSAMPLED |= {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
+UNSAMPLED |= {"stft_parts", "stft_abs", "istft_parts", "affine_grid"}
 NAMES = sorted(
     {
         RENAMED.get(name, name)

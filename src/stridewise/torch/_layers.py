@@ -287,9 +287,7 @@ def _layer_norm(
 def _rms_norm(
     input: Array, normalized_shape: Sequence[int], weight: Array = None, eps: float | None = None
 ) -> Array:
-    eps = float(np.finfo(input.dtype).eps) if eps is None else eps
-    y = input / np.sqrt((input * input).mean(tuple(range(-len(normalized_shape), 0)), keepdims=True) + eps)
-    return y if weight is None else y * weight
+    return sw.rms_norm(input, normalized_shape, weight, eps=eps)
 
 
 @translates("dropout", "dropout1d", "dropout2d", "dropout3d", only="functional")

@@ -9,6 +9,8 @@ from ...ir.node import Node
 from ...ir.plan import Plan, Step
 from ...primitives.attention import Attention, AttentionGradient
 from ...primitives.contraction import Convolution, Matmul
+from ...primitives.ctc import Ctc, Trellis
+from ...primitives.fourier import Fourier
 from ...primitives.gather import Indexed, Sample
 from ...primitives.pad import Pad
 from ...primitives.recurrence import Recurrence
@@ -17,9 +19,11 @@ from ...primitives.resample import Argmax, Resample, Unpool
 from ...primitives.scan import Scan
 from ...primitives.sort import Argsort, Sort
 from ..shared import long_sums
-from . import conv, sort
+from ..shared.ctc import lower_likelihood
+from . import conv, fourier, sort
 from .algorithm import CpuAlgorithm
 from .attention import schedule as attention
+from .ctc import schedule as ctc
 from .elementwise.schedule import launch_elementwise
 from .gather import schedule as gather
 from .gemm import schedule as gemm
@@ -61,6 +65,12 @@ def lower(node: Node, keep_order: bool) -> Node:
             return attention.lower(node, primitive)
         case AttentionGradient():
             return attention.lower_gradient(node, primitive)
+        case Fourier():
+            return fourier.lower(node, primitive)
+        case Ctc():
+            return lower_likelihood(node, primitive, functools.partial(lower, keep_order=False))
+        case Trellis():
+            return ctc.lower(node, primitive)
         case Reduce():
             return reduce.lower(node, primitive)
         case Scan():

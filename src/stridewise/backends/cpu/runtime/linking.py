@@ -27,6 +27,9 @@ _HEAVY_OPERATIONS = 40
 _BYTE_COST = 8
 # A step this small, about 2 µs, is done sooner than other threads could join in.
 _SHARED_COST = 100_000
+# The same next to a library call, which works on a megabyte on the caller's thread alone. On Zen 2 an FFT
+# takes 1.7 times as long if another core wrote half of its input.
+_SHARED_COST_BESIDE_LIBRARY = _BYTE_COST << 20
 # A plan this small, about 10 µs, keeps the GIL: taking it back from a busy thread costs 70 µs or more.
 _TINY_COST = 300_000
 # The floating-point control register with every exception masked: with denormals, and flushing them.
@@ -45,15 +48,17 @@ def link(plan: Plan, launches: Sequence[Launch | LibraryCall]) -> Linked:
     words = _Words(plan, buffers_at)
     words.numbers[PlanWord.ARRAYS], words.numbers[PlanWord.SCRATCH_AT] = arrays, buffers_at + plan.arena_bytes
     words.numbers[PlanWord.SCRATCH_BYTES] = round_up(maximum(0, *(x.scratch_bytes for x in native)), 128)
+    calls = {number: x for number, x in enumerate(launches) if isinstance(x, LibraryCall)}
     for number, (launch, step) in enumerate(zip(launches, plan.steps)):
         if isinstance(launch, Launch):
-            words.add_launch(number, launch, [next(stages) for _ in launch.stages], is_shared(step))
+            shares = is_shared(step, is_beside_library=number - 1 in calls or number + 1 in calls)
+            words.add_launch(number, launch, [next(stages) for _ in launch.stages], shares)
     return Linked(
         Words.of(words.numbers),
         np.array(words.relocations, np.int64).reshape(-1, 2),
         tuple(words.targets),
         Words.of(list(map(_microseconds, plan.steps))),
-        {number: x for number, x in enumerate(launches) if isinstance(x, LibraryCall)},
+        calls,
         {number: x.error for number, x in enumerate(launches) if isinstance(x, Launch) and x.error},
         plan.arguments,
         buffers_at,
@@ -61,9 +66,9 @@ def link(plan: Plan, launches: Sequence[Launch | LibraryCall]) -> Linked:
     )
 
 
-def is_shared(step: Step) -> int:
+def is_shared(step: Step, is_beside_library: bool = False) -> int:
     """Whether other threads take part in it."""
-    return less(_SHARED_COST, _cost(step))
+    return less(_SHARED_COST_BESIDE_LIBRARY if is_beside_library else _SHARED_COST, _cost(step))
 
 
 def _cost(step: Step) -> int:
