@@ -11,6 +11,8 @@ The uses differ only in how they address a row's values.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
@@ -254,7 +256,8 @@ class _Panel(NamedTuple):
                     starts = [
                         select_pointer(ok, corner + offset, a.table) for ok, corner in zip(inside, corners)
                     ]
-                    add(starts, self.weights + tap * (a.depth * tile.columns))
+                    with k.when(functools.reduce(operator.or_, inside)):
+                        add(starts, self.weights + tap * (a.depth * tile.columns))
         sums.finish()
         lanes = [[lane if lane < n else ANY_LANE for lane in range(tile.lanes)] for n in widths]
         return [[total.value.shuffle(own) for total, own in zip(line, lanes)] for line in totals]
