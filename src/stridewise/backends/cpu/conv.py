@@ -12,9 +12,10 @@ from ...ir.memory import CACHE_LINE
 from ...ir.node import Node, apply
 from ...primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution, Matmul
 from ...primitives.elementwise import in_order
+from ...primitives.geometry import pads_cheaply
 from ...primitives.views import cut, reshape
 from ..shared import long_sums, transposed
-from . import fft
+from . import fft, trimming
 from .algorithm import has_few_channels, is_channels_first, lanes_for, with_channels_inside
 from .depthwise import schedule as depthwise
 from .depthwise import weight_gradient as depthwise_gradient
@@ -48,6 +49,9 @@ def lower(node: Node, keep_order: bool) -> Node:
     name = "direct" if conv.dot else conv.algorithm if conv.algorithm in names(conv) else "auto"
     if name == "reference":
         return lower_reference(node)
+    again = functools.partial(lower, keep_order=keep_order)
+    if not pads_cheaply(conv.windows) and trimming.can_trim(conv):
+        return trimming.trimmed(node, conv, again)
     if isinstance(conv, ConvGradWeight):
         return _grad_weight(node, conv)
     if isinstance(conv, ConvGradInput):
@@ -61,7 +65,7 @@ def lower(node: Node, keep_order: bool) -> Node:
         case "fft":
             return fft.lower(node, conv)
         case _ if long_sums.is_too_long(node):
-            return long_sums.lower(node, conv, functools.partial(lower, keep_order=keep_order))
+            return long_sums.lower(node, conv, again)
         case "matmul":
             return gemm.lower_conv(node, conv, im2col=True)
     return _direct(node, conv, keep_order)
@@ -145,21 +149,25 @@ def _for_nchw(x: Node) -> Node:
 
 
 def _grad_input(node: Node, conv: ConvGradInput, name: str, keep_order: bool) -> Node:
-    (dy, w), last = node.inputs, conv.windows[-1]
+    (dy, w), last, phases_keep_order = node.inputs, conv.windows[-1], keep_order
     inputs, outputs = w.shape[0] // conv.groups, w.shape[1]
+    is_narrow = depthwise.suits(conv.groups, inputs, outputs, lanes_for(node.dtype))
+    conv = conv if is_narrow else transposed.without_overlap(conv)  # The depthwise kernel skips padding.
     if any(window.stride > 1 for window in conv.windows):
-        is_narrow = depthwise.suits(conv.groups, inputs, outputs, lanes_for(node.dtype))
         tile_covers_phases = last.stride == 1 or (last.dilation == 1 and last.stride <= _MOST_INPUT_DILATION)
-        if _needs_nchw(dy, conv, outputs):
-            dy = _for_nchw(dy)  # Once, for all the phases.
-        elif is_narrow and tile_covers_phases and name in ("auto", "direct"):
+        needs_nchw = _needs_nchw(dy, conv, outputs)
+        if is_narrow and tile_covers_phases and not needs_nchw and name in ("auto", "direct"):
             flips = {axis: Range(w.shape[axis]).reversed() for axis in range(2, w.ndim)}
             w = cut(transposed.swapped(w, conv.groups), flips)
             axes = list(map(DepthwiseAxis.transposed, conv.windows))
             return depthwise.lower_conv(node, dy, w, axes, conv.groups, keep_order)
-        else:  # Channels-last, each phase writes whole runs of memory.
-            dy, keep_order = with_channels_inside(dy), False
-    return transposed.lower(node, conv, dy, functools.partial(lower, keep_order=keep_order))
+        if not transposed.is_sub_pixel(conv, w):
+            # One copy for all the phases. Channels-last, each of them writes whole runs of memory.
+            dy = _for_nchw(dy) if needs_nchw else with_channels_inside(dy)
+            phases_keep_order = keep_order and needs_nchw
+    return transposed.lower(
+        node, conv, dy, functools.partial(lower, keep_order=phases_keep_order), keep_order
+    )
 
 
 def _grad_weight(node: Node, conv: ConvGradWeight) -> Node:
@@ -170,4 +178,6 @@ def _grad_weight(node: Node, conv: ConvGradWeight) -> Node:
         return depthwise_gradient.lower(node, conv)
     if outer_product.suits(node, conv):
         return outer_product.lower(node, conv)
+    if not pads_cheaply(conv.windows):  # The GEMM would pad x in memory.
+        return trimming.halved(node, conv, functools.partial(lower, keep_order=False))
     return gemm_gradient.lower(node, conv)

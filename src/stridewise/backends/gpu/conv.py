@@ -42,7 +42,7 @@ def lower(device: Properties, node: Node, keep_order: bool) -> Node:
     if conv.algorithm == "reference":
         return apply(Reference(*standing_for(node), device, conv), *node.inputs)
     if isinstance(conv, ConvGradInput):
-        return transposed.lower(node, conv, node.inputs[0], again)
+        return transposed.lower(node, conv, node.inputs[0], again, keep_order)
     if isinstance(conv, ConvGradWeight):
         return _weight_gradient(device, node, conv)
     assert isinstance(conv, Conv)

@@ -1,43 +1,81 @@
 """The input gradient, which is the transposed convolution, as forward convolutions with no inserted zeros.
 
 Outputs a stride apart form a *phase*. Each phase is a convolution of dy, with no stride, by those taps that
-reach it, and is written to its own pixels of the result.
+reach it. A few phases with many channels are computed one by one, each into its own pixels of the result.
+
+Otherwise phases with equally many taps are the output channels of one convolution, and a copy moves them from
+depth to space. This is sub-pixel convolution. A window of 1024 at a stride of 256 becomes 256 channels and 4
+taps: a GEMM whose sum over the taps is the overlap-add, so the overlapping windows are never stored.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...ir.layout import Range
+from ...ir.layout import Order, Range, ceil_div, channels_last, reshape_strides
 from ...ir.node import Node, apply, scalar
 from ...primitives.assemble import assemble_in_place
 from ...primitives.contraction import Conv, ConvGradInput
+from ...primitives.elementwise import in_order
 from ...primitives.geometry import Window, window_over
+from ...primitives.unfold import Unfold
 from ...primitives.views import broadcast, cut, reshape, transpose
 
+# Channels that fill a GEMM's tile.
+_WIDE = 16
+# With that many, so many phases are computed one by one, which spares the border of whole strides.
+_MOST_APART = 4
+# Narrow groups would have their phases and channels transposed in small pieces, which takes longer than the
+# convolution. They go one by one while planning that takes under 0.1 s.
+_MOST_NARROW_APART = 64
 
-class _Phase(NamedTuple):
-    outputs: Range
-    taps: Range  # Last first, since the weights are flipped.
+Lower = Callable[[Node], Node]
+
+
+class _Phases(NamedTuple):
+    """Neighbouring phases of one axis that are one convolution."""
+
+    outputs: Range  # Of a lone phase, its pixels. In a sub-pixel convolution, their places within a stride.
+    taps: Range  # The first phase's, last first, since the weights are flipped. The next has the next taps.
     sources: Range
-    window: Window | None  # None if nothing reaches it.
+    window: Window | None  # None if nothing reaches them.
 
 
-def _phases(w: Window) -> list[_Phase]:
-    common, phases = math.gcd(w.stride, w.dilation), []
-    for first in range(min(w.stride, w.length)):
-        outputs, gap = Range(first, w.length, w.stride), w.dilation // common
-        reaching = (t for t in reversed(range(w.size)) if (first + w.before - t * w.dilation) % w.stride == 0)
-        taps = Range(next(reaching, -1), -1, -(w.stride // common))
-        start = (first + w.before - taps.start * w.dilation) // w.stride
-        phases.append(
-            _Phase(outputs, taps, *window_over(w.outputs, start, outputs.length, taps.length, 1, gap))
-        )
-    return phases
+def _phases(w: Window, outputs: Range, first: int, count: int) -> _Phases:
+    """For `count` pixels a stride apart, from index `first` of the padded axis on."""
+    common = math.gcd(w.stride, w.dilation)
+    period, gap = w.stride // common, w.dilation // common
+    lowest = w.size if first % common else int(first // common * pow(gap, -1, period) % period)
+    taps = Range(lowest, w.size, period).reversed()
+    start = (first - taps.start * w.dilation) // w.stride
+    return _Phases(outputs, taps, *window_over(w.outputs, start, count, taps.length, 1, gap))
+
+
+def _apart(w: Window) -> list[_Phases]:
+    pixels = (Range(first, w.length, w.stride) for first in range(min(w.stride, w.length)))
+    return [_phases(w, outputs, outputs.start + w.before, outputs.length) for outputs in pixels]
+
+
+def _edges(w: Window) -> list[int]:
+    """The places within a stride at which the number of taps changes. Dilated taps are not neighbours."""
+    if w.dilation == 1:
+        return sorted({0, w.size % w.stride, w.stride})
+    reached = {tap * w.dilation % w.stride for tap in range(min(w.size, w.stride))}
+    return sorted({0, w.stride, *reached, *(place + 1 for place in reached)})
+
+
+def _strides_under(w: Window) -> int:
+    """With the padded axis cut into strides, how many of them hold pixels of the result."""
+    return ceil_div(w.before % w.stride + w.length, w.stride)
+
+
+def _together(w: Window) -> list[_Phases]:
+    origin, runs = w.before // w.stride * w.stride, itertools.pairwise(_edges(w))
+    return [_phases(w, Range(first, end), origin + first, _strides_under(w)) for first, end in runs]
 
 
 def swapped(w: Node, groups: int) -> Node:
@@ -47,16 +85,84 @@ def swapped(w: Node, groups: int) -> Node:
     return reshape(transpose(w, (0, 2, 1, *range(3, w.ndim))), (groups * inputs, outputs // groups, *window))
 
 
-def lower(node: Node, conv: ConvGradInput, dy: Node, lower_conv: Callable[[Node], Node]) -> Node:
+def without_overlap(conv: ConvGradInput) -> ConvGradInput:
+    """Along an axis with one window any longer stride will do, and then no tap falls beside dy."""
+    windows = (
+        replace(w, stride=w.size) if w.stride < w.size and w.dilation == 1 == w.outputs else w
+        for w in conv.windows
+    )
+    return replace(conv, windows=tuple(windows))
+
+
+def is_sub_pixel(conv: ConvGradInput, w: Node) -> bool:
+    phases, is_wide = math.prod(min(a.stride, a.length) for a in conv.windows), w.shape[1] >= _WIDE
+    if phases <= (_MOST_APART if is_wide else _MOST_NARROW_APART if w.shape[1] * conv.groups >= _WIDE else 1):
+        return False
+    return math.prod(len(_edges(a)) - 1 for a in conv.windows) < phases
+
+
+def lower(node: Node, conv: ConvGradInput, dy: Node, lower_conv: Lower, keep_order: bool) -> Node:
+    if is_sub_pixel(conv, node.inputs[1]):
+        return _sub_pixel(node, conv, dy, lower_conv, node.order if keep_order else channels_last(node.ndim))
     w, regions, parts, order = swapped(node.inputs[1], conv.groups), [], [], None
-    for phases in itertools.product(*map(_phases, conv.windows)):
+    for phases in itertools.product(*map(_apart, conv.windows)):
         regions.append((*map(Range, node.shape[:2]), *(phase.outputs for phase in phases)))
-        windows = tuple(phase.window for phase in phases if phase.window)
-        if len(windows) < len(phases):
+        if all(phase.window for phase in phases):
+            taps = cut(w, {axis: phase.taps for axis, phase in enumerate(phases, 2)})
+            parts.append(lower_conv(_convolution(conv, phases, dy, taps)))
+            order = parts[-1].order
+        else:
+            parts.append(broadcast(scalar(0, node.dtype), tuple(r.length for r in regions[-1])))
+    return assemble_in_place(node.shape, regions, parts, order) if len(parts) > 1 else parts[0]
+
+
+def _convolution(conv: ConvGradInput, phases: Sequence[_Phases], dy: Node, w: Node) -> Node:
+    windows = tuple(phase.window for phase in phases if phase.window)
+    sources = cut(dy, {axis: phase.sources for axis, phase in enumerate(phases, 2)})
+    return apply(replace(conv.sibling(Conv), windows=windows), sources, w)
+
+
+def _sub_pixel(node: Node, conv: ConvGradInput, dy: Node, lower_conv: Lower, order: Order) -> Node:
+    """It fills whole strides, as (image, group, channel, *(stride, phase)), and cuts the result from them."""
+    rank, (images, channels), groups = len(conv.windows), node.shape[:2], conv.groups
+    strides = [_strides_under(a) for a in conv.windows]
+    pairs = [n for count, a in zip(strides, conv.windows) for n in (count, a.stride)]
+    shape, regions, parts = (images, groups, channels // groups, *pairs), [], []
+    # A group's columns are (channel, *phase) or (*phase, channel), so that the copy moves the longest runs.
+    columns = [*range(1, rank + 1), 0] if order[-1] == 1 else list(range(rank + 1))
+    for phases in itertools.product(*map(_together, conv.windows)):
+        spans = [r for count, phase in zip(strides, phases) for r in (Range(count), phase.outputs)]
+        regions.append((*map(Range, shape[:3]), *spans))
+        if not all(phase.window for phase in phases):
             parts.append(broadcast(scalar(0, node.dtype), tuple(r.length for r in regions[-1])))
             continue
-        sources = cut(dy, {axis: phase.sources for axis, phase in enumerate(phases, 2)})
-        taps = cut(w, {axis: phase.taps for axis, phase in enumerate(phases, 2)})
-        parts.append(lower_conv(apply(replace(conv.sibling(Conv), windows=windows), sources, taps)))
-        order = parts[-1].order
-    return assemble_in_place(node.shape, regions, parts, order) if len(parts) > 1 else parts[0]
+        w = _sub_pixel_weights(node.inputs[1], groups, phases, columns)
+        y = lower_conv(_convolution(conv, phases, dy, w))
+        widths = channels // groups, *(phase.outputs.length for phase in phases)
+        y = reshape(y, (images, groups, *(widths[column] for column in columns), *strides))
+        axes = [n for axis in range(rank) for n in (3 + rank + axis, 2 + columns.index(axis + 1))]
+        parts.append(transpose(y, (0, 1, 2 + columns.index(0), *axes)))
+    order = tuple(n for axis in order for n in ((2 * axis - 1, 2 * axis) if axis else (0,)))
+    whole = assemble_in_place(shape, regions, parts, order) if parts[1:] else in_order(parts[0], order)
+    dx = reshape(whole, (images, channels, *(count * a.stride for count, a in zip(strides, conv.windows))))
+    firsts = ((a.before % a.stride, a.length) for a in conv.windows)
+    return cut(dx, {axis: Range(first, first + length) for axis, (first, length) in enumerate(firsts, 2)})
+
+
+def _sub_pixel_weights(w: Node, groups: int, phases: Sequence[_Phases], columns: Sequence[int]) -> Node:
+    """From (input, channel, *window) to (column, input, *taps of a phase)."""
+    rank, inputs, windows = len(phases), w.shape[0] // groups, []
+    for axis, (outputs, taps, _, _) in enumerate(phases, 2):
+        w = cut(w, {axis: Range(taps.last, taps.start + outputs.length)})
+        windows.append(Window(w.shape[axis], taps.length, dilation=abs(taps.step)))
+    w = apply(Unfold(tuple(windows)), w)
+    w = reshape(w, (groups, inputs, *w.shape[1:]))  # (group, input, channel, *taps, *phase)
+    taps_axes, column_axes = range(3, 3 + rank), [2, *range(3 + rank, w.ndim)]
+    w = cut(w, {axis: Range(w.shape[axis]).reversed() for axis in taps_axes})
+    w = transpose(w, (0, *(column_axes[column] for column in columns), 1, *taps_axes))
+    shape = (math.prod(w.shape[: rank + 2]), *w.shape[rank + 2 :])
+    if (
+        reshape_strides(w.shape, w.strides, shape) is None
+    ):  # With columns innermost, packing moves whole runs.
+        w = in_order(w, (*range(rank + 3, w.ndim), rank + 2, *range(rank + 2)))
+    return reshape(w, shape)
