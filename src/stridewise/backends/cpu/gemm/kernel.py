@@ -88,6 +88,7 @@ class GemmArguments(NamedTuple):
     fetched_rows: Int = 0  # Where a block is not contiguous, each tile prefetches for its own epilogue.
     prefetch_lead: Int = 0  # Weights for each tile, where a panel's tasks share out fetching the next.
     channels: Int = 0  # At each tap of a window in im2col.
+    pitch: Int | None = None  # From one step of depth to the next in w, if it is not packed.
 
 
 def gemm(k: Builder, tasks: Tasks, schedule: GemmSchedule, a: GemmArguments) -> None:
@@ -271,13 +272,14 @@ class _Panel(NamedTuple):
         w: Pointer,
     ) -> None:
         a, (tile, addressing, *_, unroll, _, dot) = self.a, self.schedule
+        pitch = tile.columns if a.pitch is None else a.pitch
         with sums.loop(a.depth, unroll) as first:
             for step in range(unroll):
                 if tile.rows > 1 and step % 2 == 0:
                     prefetch_line(self.ahead, a.prefetch_bytes)
                 at = (a.table + first + step).load() if addressing == "offsets" else (first + step) * stride
                 values = [start + at for start in starts]
-                microkernel_step(totals, values, w + first * tile.columns + step * tile.columns, dot)
+                microkernel_step(totals, values, w + first * pitch + step * pitch, dot)
 
 
 def prefetch_line(position: Variable, step: Int) -> None:
