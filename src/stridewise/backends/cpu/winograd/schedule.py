@@ -29,7 +29,6 @@ from ..gemm.schedule import lower_matmul, pack
 from ..gemm.tiling import L2_BYTES, choose_tile, odd_lines, unroll_for
 from ..launch import Launch
 from ..loops import Grid, Partition
-from ..pad.schedule import padded
 from ..reduce import schedule as reduce
 from .kernel import WEIGHT_TRANSFORMS, Image, WinogradArguments, WinogradSchedule, transform, winograd
 
@@ -179,14 +178,13 @@ def _weight_transform(side: int, dtype: DType) -> Node:
     return apply(Constant(np.kron(WEIGHT_TRANSFORMS[side], WEIGHT_TRANSFORMS[side]).astype(dtype)))
 
 
-def _gains(plain: Node, lanes: int) -> Node:
-    """For each output channel, sqrt(n) * sum(w^2) / sum(|w|), over its n weights.
+def _gains(w: Node) -> Node:
+    """For each column of the packed weights, sqrt(n) * sum(w^2) / sum(|w|), over its n weights.
 
     That is at least the filter's Euclidean norm, which the error grows with. It is far more for a filter
     that is mostly zeros, whose outputs have too few terms to hide any error.
     """
-    groups, outputs, *_ = plain.shape
-    w = reshape(plain, (groups, outputs, plain.size // (groups * outputs)))
+    groups, panels, _, columns = w.shape
 
     def total(terms: Node) -> Node:
         node = apply(over_filter := Reduce("sum", (2,)), terms)
@@ -199,7 +197,7 @@ def _gains(plain: Node, lanes: int) -> Node:
     typical = elementwise("divide", squares, by("maximum", sizes, float(np.finfo(w.dtype).tiny)))
     typical = elementwise("maximum", typical, by("divide", sizes, w.shape[2]))  # Where the squares underflow.
     gains = by("multiply", typical, math.sqrt(w.shape[2]))
-    return in_order(padded(reshape(gains, (groups, outputs)), {1: (0, -outputs % lanes)}))
+    return in_order(reshape(gains, (groups, panels * columns)))
 
 
 def lower(node: Node, conv: Conv) -> Node:
@@ -213,12 +211,12 @@ def lower(node: Node, conv: Conv) -> Node:
     x, lanes = with_channels_inside(x), register_tile.lanes
     tails, unroll = (inputs % lanes, outputs % lanes), unroll_for(register_tile, depth)
     s = WinogradSchedule(side, register_tile, name_of(x.dtype), *tails, unroll, depth > MOST_TERMS)
-    plain = reshape(in_order(w), (groups, outputs, inputs, windows[0].size, 9))
+    plain = reshape(w, (groups, outputs, inputs, windows[0].size, 9))
     packed = pack(transpose(plain, (0, 1, 4, 3, 2)), 1, register_tile)
-    packed = reshape(packed, (*packed.shape[:2], 9, depth * register_tile.columns))
-    transformed = apply(Matmul(), _weight_transform(side, node.dtype), packed)
+    by_tap = reshape(packed, (*packed.shape[:2], 9, depth * register_tile.columns))
+    transformed = apply(Matmul(), _weight_transform(side, node.dtype), by_tap)
     transformed = transformed if transformed.is_constant else lower_matmul(transformed)
-    weights = [transformed, plain, _gains(plain, lanes)]
+    weights = [transformed, plain, _gains(packed)]
     algorithm = Winograd(*standing_for(node, channels_last(node.ndim)), windows, groups, s)
     if outputs > register_tile.columns and may_be_nonzero(algorithm.is_shared(x)):
         pitch = odd_lines(algorithm.shared_tiles(x) * depth, x.dtype.itemsize)
