@@ -12,14 +12,14 @@ from ...ir.memory import CACHE_LINE
 from ...ir.node import Node, apply
 from ...primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution, Matmul
 from ...primitives.elementwise import in_order
-from ...primitives.geometry import pads_cheaply
 from ...primitives.views import cut, reshape
 from ..shared import long_sums, transposed
-from . import fft, trimming
+from . import fft, fully_connected, trimming
 from .algorithm import has_few_channels, is_channels_first, lanes_for, with_channels_inside
 from .depthwise import schedule as depthwise
 from .depthwise import weight_gradient as depthwise_gradient
 from .depthwise.cuts import DepthwiseAxis
+from .direct_nchw import overlap_add
 from .direct_nchw import schedule as direct_nchw
 from .gemm import schedule as gemm
 from .gemm import weight_gradient as gemm_gradient
@@ -30,8 +30,12 @@ from .winograd import schedule as winograd
 
 # A larger channels-last input with few outputs is read where it lies, since a copy would be as large.
 _MOST_COPIED = 32 << 20
-# From this many channels on, a pointwise convolution repays packing its pixels for a GEMM.
-_DEEP = 64
+# Transposing or packing one element takes as long as so many multiply-adds of vectors, on Zen 2.
+_MOVE_COST = 4
+# There a multiply-add along the width takes this percentage of a GEMM's: if its tile fits L1, and if not.
+_NCHW_SLOWNESS = 125, 170
+# A weight gradient with fewer weights than this to an output does not repay transposing dy.
+_FEW_WEIGHTS = 64
 # The longest stride whose phases one depthwise tile covers.
 _MOST_INPUT_DILATION = 4
 
@@ -50,7 +54,7 @@ def lower(node: Node, keep_order: bool) -> Node:
     if name == "reference":
         return lower_reference(node)
     again = functools.partial(lower, keep_order=keep_order)
-    if not pads_cheaply(conv.windows) and trimming.can_trim(conv):
+    if trimming.is_worth_trimming(conv):
         return trimming.trimmed(node, conv, again)
     if isinstance(conv, ConvGradWeight):
         return _grad_weight(node, conv)
@@ -108,14 +112,25 @@ def _costs(node: Node, conv: Conv) -> dict[str, float]:
 def _direct(node: Node, conv: Conv, keep_order: bool) -> Node:
     (x, w), lanes = node.inputs, lanes_for(node.dtype)
     inputs, outputs = w.shape[1], w.shape[0] // conv.groups
-    if _needs_nchw(x, conv, outputs) and (y := direct_nchw.lower_conv(node, conv, keep_order, _for_nchw(x))):
-        return y
+    if fully_connected.suits(conv):
+        return fully_connected.lower_conv(node)
+    if _needs_nchw(x, conv, outputs):
+        if overlap_add.suits(node, conv):
+            return overlap_add.lower(apply(conv, _for_nchw(x), w), conv, _along_width)
+        if y := direct_nchw.lower_conv(node, conv, keep_order, _for_nchw(x)):
+            return y
     if depthwise.suits(conv.groups, inputs, outputs, lanes):
         axes = list(map(DepthwiseAxis.of, conv.windows))
         return depthwise.lower_conv(node, x, w, axes, conv.groups, keep_order)
     if keep_order and not conv.dot and is_channels_first(x) and (y := _channels_first(node, conv)):
         return y
     return gemm.lower_conv(node, conv)
+
+
+def _along_width(node: Node) -> Node:
+    conv = node.primitive
+    assert isinstance(conv, Conv)
+    return direct_nchw.lower_conv(node, conv, False, node.inputs[0]) or gemm.lower_conv(node, conv)
 
 
 def _channels_first(node: Node, conv: Conv) -> Node | None:
@@ -127,7 +142,12 @@ def _channels_first(node: Node, conv: Conv) -> Node | None:
         return None
     # A tile reads about two cache lines of each packed row, and wants them all in L1.
     packed_rows = w.shape[1] * conv.taps // last.size * min(last.stride, last.size)
-    if packed_rows * 2 * CACHE_LINE <= 3 * L1_BYTES // 2 and not (is_pointwise and w.shape[1] >= _DEEP):
+    slowness = _NCHW_SLOWNESS[packed_rows * 2 * CACHE_LINE > 3 * L1_BYTES // 2]
+    inputs, outputs = w.shape[1], w.shape[0] // conv.groups
+    # For a GEMM these elements of each pixel would be moved. A strided x is gathered either way.
+    moved = inputs if is_pointwise else outputs + inputs * (last.stride == 1)
+    products = inputs * outputs * conv.taps
+    if slowness * products * round_up(row, lanes) <= 100 * (products + _MOVE_COST * lanes * moved) * row:
         return direct_nchw.lower_conv(node, conv, True, x)
     if not is_pointwise:
         return None
@@ -149,7 +169,7 @@ def _for_nchw(x: Node) -> Node:
 
 
 def _grad_input(node: Node, conv: ConvGradInput, name: str, keep_order: bool) -> Node:
-    (dy, w), last, phases_keep_order = node.inputs, conv.windows[-1], keep_order
+    (dy, w), last = node.inputs, conv.windows[-1]
     inputs, outputs = w.shape[0] // conv.groups, w.shape[1]
     is_narrow = depthwise.suits(conv.groups, inputs, outputs, lanes_for(node.dtype))
     conv = conv if is_narrow else transposed.without_overlap(conv)  # The depthwise kernel skips padding.
@@ -163,21 +183,25 @@ def _grad_input(node: Node, conv: ConvGradInput, name: str, keep_order: bool) ->
             return depthwise.lower_conv(node, dy, w, axes, conv.groups, keep_order)
         if not transposed.is_sub_pixel(conv, w):
             # One copy for all the phases. Channels-last, each of them writes whole runs of memory.
-            dy = _for_nchw(dy) if needs_nchw else with_channels_inside(dy)
-            phases_keep_order = keep_order and needs_nchw
-    return transposed.lower(
-        node, conv, dy, functools.partial(lower, keep_order=phases_keep_order), keep_order
-    )
+            dy, keep_order = (_for_nchw(dy), keep_order) if needs_nchw else (with_channels_inside(dy), False)
+    return transposed.lower(node, conv, dy, functools.partial(lower, keep_order=keep_order), keep_order)
 
 
 def _grad_weight(node: Node, conv: ConvGradWeight) -> Node:
-    x, inputs, outputs = node.inputs[1], node.shape[1], node.shape[0] // conv.groups
-    if _needs_nchw(x, conv, outputs) and (dw := direct_nchw.lower_grad_weight(node, conv, _for_nchw(x))):
+    (dy, x), inputs, outputs = node.inputs, node.shape[1], node.shape[0] // conv.groups
+    lanes = lanes_for(node.dtype)
+    if fully_connected.suits(conv) and x.shape[0] <= outputs:  # More images are worth split-K.
+        return fully_connected.lower_grad_weight(node)
+    is_shallow = conv.groups == 1 and not conv.dot and inputs * conv.taps < _FEW_WEIGHTS
+    along_width = _needs_nchw(x, conv, outputs) or (
+        is_shallow and is_channels_first(dy) and dy.shape[-1] >= 4 * lanes
+    )
+    if along_width and (dw := direct_nchw.lower_grad_weight(node, conv, _for_nchw(x))):
         return dw
-    if depthwise.suits(conv.groups, inputs, outputs, lanes_for(node.dtype)):
+    if depthwise.suits(conv.groups, inputs, outputs, lanes):
         return depthwise_gradient.lower(node, conv)
     if outer_product.suits(node, conv):
         return outer_product.lower(node, conv)
-    if not pads_cheaply(conv.windows):  # The GEMM would pad x in memory.
+    if trimming.is_worth_halving(conv):  # The GEMM pads x in memory.
         return trimming.halved(node, conv, functools.partial(lower, keep_order=False))
     return gemm_gradient.lower(node, conv)

@@ -6,6 +6,7 @@ and padding of 2048 is thus, on a small image, a pointwise convolution.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from ...ir.layout import Range, Shape, ceil_div
 from ...ir.node import Node, apply, scalar
 from ...primitives.assemble import assemble_in_place
 from ...primitives.contraction import Conv, ConvGradInput, Convolution
-from ...primitives.geometry import Window, window_over
+from ...primitives.geometry import Window, pads_cheaply, window_over
 from ...primitives.views import broadcast, cut
 
 Lower = Callable[[Node], Node]
@@ -30,7 +31,7 @@ class _Kept(NamedTuple):
 
 
 def _kept(a: Window, taps: Range) -> _Kept:
-    """Of the window's `taps`."""
+    """Drops those of `taps` that no output brings to the input, and then the outputs that none does."""
 
     def landing(among: Range, step: int, others: Range, others_step: int) -> Range:
         first = ceil_div(a.before - others.last * others_step, step)
@@ -41,15 +42,24 @@ def _kept(a: Window, taps: Range) -> _Kept:
     outputs = landing(Range(a.outputs), a.stride, taps, a.dilation) if taps.length else taps
     if not outputs.length:
         return _Kept(outputs, taps, outputs, None)
-    start, dilation = outputs.start * a.stride + taps.start * a.dilation - a.before, a.dilation
-    dilation = dilation if taps.length > 1 else 1
+    start = outputs.start * a.stride + taps.start * a.dilation - a.before
+    dilation = a.dilation if taps.length > 1 else 1
     sources, window = window_over(a.length, start, outputs.length, taps.length, a.stride, dilation)
     return _Kept(sources, taps, outputs, window)
 
 
-def can_trim(conv: Convolution) -> bool:
-    kept = ((a, _kept(a, Range(a.size))) for a in conv.windows)
-    return any(k.w.length < a.size or k.y.length < a.outputs or not k.window for a, k in kept)
+def is_worth_trimming(conv: Convolution) -> bool:
+    """A usual window is left alone even on a tiny image, where trimming would make a class of each size."""
+    kept = ((a, _kept(a, Range(a.size)).window) for a in conv.windows)
+    return not pads_cheaply(conv.windows) and any(not left or left.padded < a.padded for a, left in kept)
+
+
+def is_worth_halving(conv: Convolution) -> bool:
+    """Of a trimmed window: whether its padding dwarfs both the input and the weights.
+
+    With no dilation and no stride, each axis is padded to at most twice the window and the input.
+    """
+    return not pads_cheaply(conv.windows) and math.prod(a.padded for a in conv.windows) > 8 * conv.taps
 
 
 def trimmed(node: Node, conv: Convolution, lower: Lower) -> Node:

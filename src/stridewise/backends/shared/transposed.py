@@ -39,7 +39,7 @@ Lower = Callable[[Node], Node]
 class _Phases(NamedTuple):
     """Neighbouring phases of one axis that are one convolution."""
 
-    outputs: Range  # Of a lone phase, its pixels. In a sub-pixel convolution, their places within a stride.
+    outputs: Range  # Of a lone phase, its pixels. In a sub-pixel convolution, their places in a block.
     taps: Range  # The first phase's, last first, since the weights are flipped. The next has the next taps.
     sources: Range
     window: Window | None  # None if nothing reaches them.
@@ -60,22 +60,33 @@ def _apart(w: Window) -> list[_Phases]:
     return [_phases(w, outputs, outputs.start + w.before, outputs.length) for outputs in pixels]
 
 
+class _Blocks(NamedTuple):
+    """Whole strides of the padded axis that cover the result, or the result alone if one stride holds it."""
+
+    origin: int
+    number: int
+    length: int
+
+    @staticmethod
+    def of(w: Window) -> _Blocks:
+        if w.stride >= w.length:
+            return _Blocks(w.before, 1, int(w.length))
+        skipped = int(w.before % w.stride)
+        return _Blocks(w.before - skipped, ceil_div(skipped + w.length, w.stride), w.stride)
+
+
 def _edges(w: Window) -> list[int]:
-    """The places within a stride at which the number of taps changes. Dilated taps are not neighbours."""
-    if w.dilation == 1:
-        return sorted({0, w.size % w.stride, w.stride})
-    reached = {tap * w.dilation % w.stride for tap in range(min(w.size, w.stride))}
-    return sorted({0, w.stride, *reached, *(place + 1 for place in reached)})
-
-
-def _strides_under(w: Window) -> int:
-    """With the padded axis cut into strides, how many of them hold pixels of the result."""
-    return ceil_div(w.before % w.stride + w.length, w.stride)
+    """The places in a block at which the number of taps changes. Dilated taps are never neighbours."""
+    (origin, _, length), size = _Blocks.of(w), int(w.size)
+    places = [0, size]
+    if w.dilation > 1:
+        places = [tap * w.dilation + side for tap in range(min(size, w.stride)) for side in (0, 1)]
+    return sorted({0, length, *(min(int((place - origin) % w.stride), length) for place in places)})
 
 
 def _together(w: Window) -> list[_Phases]:
-    origin, runs = w.before // w.stride * w.stride, itertools.pairwise(_edges(w))
-    return [_phases(w, Range(first, end), origin + first, _strides_under(w)) for first, end in runs]
+    (origin, number, _), runs = _Blocks.of(w), itertools.pairwise(_edges(w))
+    return [_phases(w, Range(first, end), origin + first, number) for first, end in runs]
 
 
 def swapped(w: Node, groups: int) -> Node:
@@ -88,7 +99,7 @@ def swapped(w: Node, groups: int) -> Node:
 def without_overlap(conv: ConvGradInput) -> ConvGradInput:
     """Along an axis with one window any longer stride will do, and then no tap falls beside dy."""
     windows = (
-        replace(w, stride=w.size) if w.stride < w.size and w.dilation == 1 == w.outputs else w
+        replace(w, stride=int(w.size)) if w.stride < w.size and w.dilation == 1 == w.outputs else w
         for w in conv.windows
     )
     return replace(conv, windows=tuple(windows))
@@ -123,15 +134,15 @@ def _convolution(conv: ConvGradInput, phases: Sequence[_Phases], dy: Node, w: No
 
 
 def _sub_pixel(node: Node, conv: ConvGradInput, dy: Node, lower_conv: Lower, order: Order) -> Node:
-    """It fills whole strides, as (image, group, channel, *(stride, phase)), and cuts the result from them."""
+    """It fills blocks, as (image, group, channel, *(block, phase)), and cuts the result from them."""
     rank, (images, channels), groups = len(conv.windows), node.shape[:2], conv.groups
-    strides = [_strides_under(a) for a in conv.windows]
-    pairs = [n for count, a in zip(strides, conv.windows) for n in (count, a.stride)]
+    blocks = list(map(_Blocks.of, conv.windows))
+    pairs = [n for along in blocks for n in (along.number, along.length)]
     shape, regions, parts = (images, groups, channels // groups, *pairs), [], []
     # A group's columns are (channel, *phase) or (*phase, channel), so that the copy moves the longest runs.
     columns = [*range(1, rank + 1), 0] if order[-1] == 1 else list(range(rank + 1))
     for phases in itertools.product(*map(_together, conv.windows)):
-        spans = [r for count, phase in zip(strides, phases) for r in (Range(count), phase.outputs)]
+        spans = [r for along, phase in zip(blocks, phases) for r in (Range(along.number), phase.outputs)]
         regions.append((*map(Range, shape[:3]), *spans))
         if not all(phase.window for phase in phases):
             parts.append(broadcast(scalar(0, node.dtype), tuple(r.length for r in regions[-1])))
@@ -139,13 +150,13 @@ def _sub_pixel(node: Node, conv: ConvGradInput, dy: Node, lower_conv: Lower, ord
         w = _sub_pixel_weights(node.inputs[1], groups, phases, columns)
         y = lower_conv(_convolution(conv, phases, dy, w))
         widths = channels // groups, *(phase.outputs.length for phase in phases)
-        y = reshape(y, (images, groups, *(widths[column] for column in columns), *strides))
+        y = reshape(y, (images, groups, *(widths[column] for column in columns), *y.shape[2:]))
         axes = [n for axis in range(rank) for n in (3 + rank + axis, 2 + columns.index(axis + 1))]
         parts.append(transpose(y, (0, 1, 2 + columns.index(0), *axes)))
     order = tuple(n for axis in order for n in ((2 * axis - 1, 2 * axis) if axis else (0,)))
     whole = assemble_in_place(shape, regions, parts, order) if parts[1:] else in_order(parts[0], order)
-    dx = reshape(whole, (images, channels, *(count * a.stride for count, a in zip(strides, conv.windows))))
-    firsts = ((a.before % a.stride, a.length) for a in conv.windows)
+    dx = reshape(whole, (images, channels, *(along.number * along.length for along in blocks)))
+    firsts = ((a.before - along.origin, a.length) for a, along in zip(conv.windows, blocks))
     return cut(dx, {axis: Range(first, first + length) for axis, (first, length) in enumerate(firsts, 2)})
 
 
@@ -161,8 +172,6 @@ def _sub_pixel_weights(w: Node, groups: int, phases: Sequence[_Phases], columns:
     w = cut(w, {axis: Range(w.shape[axis]).reversed() for axis in taps_axes})
     w = transpose(w, (0, *(column_axes[column] for column in columns), 1, *taps_axes))
     shape = (math.prod(w.shape[: rank + 2]), *w.shape[rank + 2 :])
-    if (
-        reshape_strides(w.shape, w.strides, shape) is None
-    ):  # With columns innermost, packing moves whole runs.
+    if reshape_strides(w.shape, w.strides, shape) is None:  # Columns go innermost, as packing wants them.
         w = in_order(w, (*range(rank + 3, w.ndim), rank + 2, *range(rank + 2)))
     return reshape(w, shape)

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from ....ir.memory import CACHE_LINE
 from ....lang.builder import Builder, Int, Value, Variable, select
 from ....lang.memory import Pointer, local_array
 from ....lang.program import Type
@@ -48,6 +49,7 @@ class DirectNchwArguments(NamedTuple):
     column_step: Int  # Between the input elements of one phase.
     inputs: Int
     outputs: Int
+    pass_outputs: Int  # Those that one pass over a patch writes, in whole tiles.
     offsets: Any
     taps: Int
     packed_rows: Int
@@ -137,7 +139,8 @@ def _spilled(k: Builder, s: DirectNchwSchedule, totals: list[list[Variable]]) ->
 def direct_nchw(k: Builder, tasks: Tasks, s: DirectNchwSchedule, a: DirectNchwArguments) -> None:
     """The last slot of a row overlaps the one before, and slots past the patch repeat its last."""
     lanes = s.reducer.lanes
-    with _patches(k, tasks, s, a) as patch:
+    with _patches(k, tasks, s, a) as patch, k.loop(*patch.outputs, a.pass_outputs) as first_output:
+        end_output = at_most(first_output + a.pass_outputs, patch.outputs[1])
         last_column = at_least(patch.columns - lanes, 0)
         row, column = k.variable(0), k.variable(0)
         with k.repeat():
@@ -150,12 +153,11 @@ def direct_nchw(k: Builder, tasks: Tasks, s: DirectNchwSchedule, a: DirectNchwAr
                 column.value = select(is_last, 0, column.value + lanes)
             starts = [patch.x + down * patch.row_step + across for down, across in slots]
 
-            with k.loop(*patch.outputs, s.outputs) as first:
-                count = at_most(patch.outputs[1] - first, s.outputs)
+            with k.loop(first_output, end_output, s.outputs) as first:
+                count = at_most(end_output - first, s.outputs)
                 totals = [[s.reducer.start(k, lanes) for _ in slots] for _ in range(s.outputs)]
                 if s.outputs > 1:  # A tile writes to too many places for hardware to foresee.
-                    for i, slot in itertools.product(range(s.outputs), (slots[0], slots[-1])):
-                        patch.y.results[0].moved(first + i, *slot).data.prefetch()
+                    _prefetch(s, patch.y.results[0].moved(first, *slots[-1]))
                 filters = [patch.w.at(first + at_most(count - 1, i)).data for i in range(s.outputs)]
                 sums = BlockedSums(k, [total for line in totals for total in line], s.is_long)
                 with sums.loop(a.taps) as tap:
@@ -167,12 +169,41 @@ def direct_nchw(k: Builder, tasks: Tasks, s: DirectNchwSchedule, a: DirectNchwAr
                             total.add_product(weight, vector)
                 sums.finish()
 
-                tile = _spilled(k, s, totals)
-                with k.loop(count) as output:
-                    for j, slot in enumerate(slots):
-                        place = patch.y.at(first + output).moved(*slot)
-                        value = tile.moved(output, j).load(lanes)
-                        place.store(k, lanes, patch.columns if s.is_narrow else None, value)
+                _store(k, s, patch, slots, totals, first, count)
+
+
+def _prefetch(s: DirectNchwSchedule, y: Tensor) -> None:
+    """In each of a tile's planes, as many cache lines as it writes, two lines further on."""
+    line = CACHE_LINE // y.data.itemsize
+    for output, column in itertools.product(range(s.outputs), range(0, s.width * s.reducer.lanes, line)):
+        y.moved(output, 0, 2 * line + column).data.prefetch()
+
+
+def _store(
+    k: Builder,
+    s: DirectNchwSchedule,
+    patch: _Patch,
+    slots: list[tuple[Value, Value]],
+    totals: list[list[Variable]],
+    first: Value,
+    count: Value,
+) -> None:
+    """`count` outputs from `first` on. Only a light epilogue is worth compiling for each of them."""
+    lanes = s.reducer.lanes
+
+    def store(output: Int, values: list[Value]) -> None:
+        for slot, value in zip(slots, values):
+            place = patch.y.at(first + output).moved(*slot)
+            place.store(k, lanes, patch.columns if s.is_narrow else None, value)
+
+    if patch.y.formula.is_light and not s.is_narrow:
+        for i, line in enumerate(totals):
+            with k.when(count > i):
+                store(i, [total.value for total in line])
+    else:
+        tile = _spilled(k, s, totals)
+        with k.loop(count) as output:
+            store(output, [tile.moved(output, j).load(lanes) for j in range(s.width)])
 
 
 def direct_nchw_weight_gradient(

@@ -13,7 +13,7 @@ from ....ir.dtypes import name_of
 from ....ir.layout import Shape, Strides, ceil_div, round_up
 from ....ir.node import Host, Node, Spec, apply
 from ....ir.plan import Expression, MemRef, Step
-from ....ir.symbolic import deferred, less, maximum, minimum
+from ....ir.symbolic import deferred, less, maximum, minimum, select
 from ....primitives.contraction import Convolution
 from ....primitives.elementwise import in_order
 from ....primitives.geometry import Window, Windows
@@ -36,6 +36,10 @@ from .kernel import DirectNchwArguments, DirectNchwSchedule, direct_nchw, direct
 _MOST_COLUMNS = 1024
 # Beyond this a patch is not worth packing, as with a huge dilation.
 _MOST_SCRATCH = 4 << 20
+# With fewer taps than this, writing the result takes longest. It is quicker a few planes at a time.
+_SHALLOW = 64
+# In a tile. With two slots they fill the 16 registers of AVX2.
+MOST_OUTPUTS = 6
 
 
 class DirectNchw(CpuAlgorithm):
@@ -65,6 +69,17 @@ class DirectNchw(CpuAlgorithm):
         """What one accumulator adds up."""
         return self.taps
 
+    @property
+    def _most_output_blocks(self) -> int:
+        """Each packs its patch again, so it takes enough outputs to hide that. A strided row packs slower."""
+        (deep, down, across), tiles = self.windows, ceil_div(self.outputs, self.schedule.outputs)
+        packed = self.inputs * deep.size * down.stride * across.stride * min(across.stride, 2)
+        return maximum(1, minimum(self.taps * tiles // (16 * packed), tiles))
+
+    @property
+    def _wanted_patches(self) -> int:
+        return MANY_TASKS
+
     @functools.cached_property
     def _cuts(self) -> tuple[int, int]:
         """Bands, and ranges of columns."""
@@ -79,7 +94,9 @@ class DirectNchw(CpuAlgorithm):
         rows = maximum((fitting - down.reach) // down.stride + 1, min(down.reach // down.stride, 4), 1)
         # Then smaller, until there are enough tasks.
         work = down.outputs * ceil_div(across.outputs, lanes) * self.taps * self.outputs
-        wanted = minimum(ceil_div(MANY_TASKS, self.images * self.groups * deep.outputs), work // LEAST_WORK)
+        wanted = minimum(
+            ceil_div(self._wanted_patches, self.images * self.groups * deep.outputs), work // LEAST_WORK
+        )
         bands = maximum(ceil_div(down.outputs, rows), minimum(wanted // ranges, down.outputs // down.reach))
         return bands, maximum(ranges, minimum(wanted // bands, across.outputs // (12 * lanes)))
 
@@ -122,9 +139,7 @@ class DirectNchw(CpuAlgorithm):
     ) -> Launch:
         (_, down, across), (bands, ranges), strides = self.windows, self._cuts, self._strides(x, self.inputs)
         tiles = ceil_div(self.outputs, self.schedule.outputs)
-        # Each block of outputs packs its patch again, so it takes enough of them to hide that.
-        worthwhile = self.taps * tiles // (16 * self.inputs)
-        output_blocks = maximum(1, minimum(ceil_div(MANY_TASKS, splits * self.groups), worthwhile, tiles))
+        output_blocks = minimum(ceil_div(MANY_TASKS, splits * self.groups), self._most_output_blocks)
         grid = (splits, self.groups, output_blocks)
         axes = list(map(WindowAxis.of, self.windows))
         axes[2] = axes[2]._replace(stride=small_stride(across.stride))
@@ -142,6 +157,7 @@ class DirectNchw(CpuAlgorithm):
             column_step=small_stride(strides[-1] * across.stride),
             inputs=self.inputs,
             outputs=self.outputs,
+            pass_outputs=self.schedule.outputs * select(less(self.taps, _SHALLOW), 1, tiles),
             offsets=self._offsets(strides),
             taps=self.taps,
             packed_rows=self._packed_shape[0],
@@ -160,6 +176,11 @@ class DirectNchwWeightGradient(DirectNchw):
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return False
+
+    @property
+    def _wanted_patches(self) -> int:
+        """Each patch sums the lanes of every weight, so tasks divide the outputs first."""
+        return ceil_div(MANY_TASKS, self._most_output_blocks)
 
     @property
     def terms(self) -> int:
@@ -196,10 +217,13 @@ def _plan(
     windows = in_three_axes((Window(math.prod(x.shape[2:]), 1),) if is_flat else windows)
     # Beside the sums, registers hold one vector for each slot (or output, in the gradient) and one more.
     # A last one is left spare, or LLVM spills a sum.
-    most = 6
+    # The gradient loads both sides anew for each step, so a square tile loads least.
+    most = MOST_OUTPUTS if kind is DirectNchw or outputs <= 4 else math.isqrt(registers - 4)
     tile = outputs
-    if outputs > most:
-        tile = min((most, most - 1, most - 2), key=lambda n: round_up(outputs, n) * (1 + 1 / n))
+    if outputs > most:  # Under five outputs a tile waits for its own sums, and is no quicker.
+        tile = min(
+            (most, most - 2, most - 1), key=lambda n: ceil_div(outputs, n) * (max(n, min(most, 5)) + 1)
+        )
     width = (registers - 2) // (tile + 1)
     if kind is DirectNchwWeightGradient:
         width = (registers - 2 - tile) // tile

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 
 from ....ir.dots import Dot
-from ....ir.layout import Range, Shape, Strides, ceil_div, round_up
+from ....ir.layout import Range, Shape, Strides, ceil_div, channels_last, round_up
 from ....ir.node import Node, apply
 from ....ir.plan import Expression, MemRef, Step
 from ....ir.symbolic import less, minimum, select
@@ -40,7 +40,7 @@ _UNIT = 12
 class WeightGradientGemm(CpuAlgorithm):
     """Inputs: x with its padding, and dy as (group, panel, pixel, column).
 
-    The result is (split, group, row, output).
+    Read in place, dy is one panel as wide as a group. The result is (split, group, row, output).
     """
 
     windows: Windows
@@ -48,6 +48,7 @@ class WeightGradientGemm(CpuAlgorithm):
     dot: Dot | None
     first: int  # The pixel at which this part of dy starts.
     depth: int  # Pixels in a split.
+    is_packed: bool
 
     @property
     def name(self) -> str:
@@ -55,7 +56,11 @@ class WeightGradientGemm(CpuAlgorithm):
 
     def launch(self, step: Step, prologue: Expression) -> Launch:
         (x,), (dy,), (_, groups, rows, outputs) = prologue.operands, step.weights, step.shape
-        (_, panels, count, _), depth, itemsize = dy.shape, self.depth, x.dtype.itemsize
+        count, depth, itemsize, pitch = dy.shape[2], self.depth, x.dtype.itemsize, dy.strides[2]
+        panels, panel = (
+            ceil_div(outputs, self.tile.columns),
+            dy.strides[1] if self.is_packed else self.tile.columns,
+        )
         channels, (image, channel, *spatial) = x.shape[1] // groups, x.strides
         extents = x.shape[0], *(window.outputs for window in self.windows)
         steps = image, *(stride * window.stride for stride, window in zip(spatial, self.windows))
@@ -83,7 +88,7 @@ class WeightGradientGemm(CpuAlgorithm):
         )
         arguments = GemmArguments(
             bind(prologue, x_strides),
-            Tensor(dy, (depth * tile.columns, *dy.strides[:2], Fixed(1))),
+            Tensor(dy, (depth * pitch, dy.strides[0], panel, Fixed(1))),
             bind(step.epilogue, lambda array: array.strides, tiled=True),
             Grid.of(grid, (0, 1, 3, 2)),
             tiles=Partition.of(rows, tiles),
@@ -96,9 +101,19 @@ class WeightGradientGemm(CpuAlgorithm):
             table=None,
             prefetchers=((Tensor(x, (elements, 0, share)), prefetcher),),
             tail=tail,
+            pitch=None if self.is_packed else pitch,
         )
         both = Pixels(self.first, self.first + count, extents, steps), arguments
         return Launch(split_k_gemm, schedule, both, math.prod(grid), 8 * depth, flushes_denormals=True)
+
+
+def _is_read_in_place(dy: Node, rows: int, columns: int) -> bool:
+    """A few rows do not repay packing a channels-last dy, if its panels are whole vectors.
+
+    A split then holds all the channels, so it has fewer pixels. They must still outweigh its partial sums.
+    """
+    is_few = 4 * rows * dy.shape[1] * dy.dtype.itemsize <= L2_BYTES
+    return is_few and columns % lanes_for(dy.dtype) == 0 and in_order(dy, channels_last(dy.ndim)) is dy
 
 
 def lower(node: Node, conv: ConvGradWeight) -> Node:
@@ -113,10 +128,17 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
     x, windows = padded_windows(x, conv.windows)
     # The tile decides the splits, and so the bits: a symbol must not get another than a plain int.
     tile = choose_tile(int(outputs // groups), lanes_for(x.dtype))
-    dy = reshape(dy, (dy.shape[0], groups, outputs // groups, *dy.shape[2:]))
-    packed = pack(transpose(dy, (1, 2, 0, *range(3, dy.ndim))), 1, tile)
     shape: Shape = groups, inputs * math.prod(window), outputs // groups
-    pixel_bytes, most_splits = tile.columns * x.dtype.itemsize, max(1, _MOST_PARTIAL_BYTES // node.nbytes)
+    is_packed = not _is_read_in_place(dy, *shape[1:])
+    dy = reshape(dy, (dy.shape[0], groups, outputs // groups, *dy.shape[2:]))
+    if is_packed:
+        packed = pack(transpose(dy, (1, 2, 0, *range(3, dy.ndim))), 1, tile)
+    else:
+        packed = reshape(
+            transpose(dy, (1, 0, *range(3, dy.ndim), 2)), (groups, 1, dy.size // outputs, shape[2])
+        )
+    pixel_bytes = (tile.columns if is_packed else outputs) * x.dtype.itemsize
+    most_splits = max(1, _MOST_PARTIAL_BYTES // node.nbytes)
 
     def summed(first: int, count: int) -> Node:
         fewest = ceil_div(count * pixel_bytes, L2_BYTES)
@@ -129,7 +151,9 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
             )
         splits, work = ceil_div(count, depth), conv.flops(node) // packed.shape[2] * count
         result = partial_sums(splits, shape, x.dtype)
-        algorithm = WeightGradientGemm(conv.label(), work, result, windows, tile, conv.dot, first, depth)
+        algorithm = WeightGradientGemm(
+            conv.label(), work, result, windows, tile, conv.dot, first, depth, is_packed
+        )
         return sum_splits(apply(algorithm, x, cut(packed, {2: Range(first, first + count)})), splits)
 
     return reshape(transpose(summed(0, packed.shape[2]), (0, 2, 1)), node.shape)
