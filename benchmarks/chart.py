@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.shares import LEAST_SHARE, WORKS, Outcome
+from benchmarks.calls import WORKS
+from benchmarks.shares import LEAST_SHARE, Outcome
 
 MARKS = {"first": {"marker": "o", "color": "#0072b2"}, "last": {"marker": "D", "color": "#e69f00"}}
 WIDEST_SHARE = 1.25  # Winograd and FFT do less than the plain formula, so shares have no upper bound.

@@ -1,62 +1,25 @@
-"""How near one eager call comes to the limit that binds it: the machine's arithmetic, or its memory."""
+"""One eager call beside PyTorch's, and beside the limit that binds it: the machine's arithmetic or memory."""
 
-import math
-from collections.abc import Callable
+from argparse import Namespace
 from dataclasses import dataclass
-from functools import lru_cache, partial
 from statistics import median
 
-import numpy as np
-
-from benchmarks.operations import Convolution, Variant
-from benchmarks.worker import take_turn
-
-WORKS = ["forward", "input gradient", "weight gradient"]
+from benchmarks.calls import ConvolutionCall, ResamplingCall
+from benchmarks.harness import check_agreement
+from benchmarks.worker import Worker
 
 # A cliff is a call under this share, unless it is so short that its fixed cost explains that.
 LEAST_SHARE = 0.3
 LEAST_SECONDS = 100e-6
+# A loss is a call under this ratio to PyTorch, however short.
+LEAST_RATIO = 0.9
 
 
 @dataclass(frozen=True)
 class Job:
-    shape: str  # The convolution's name.
+    shape: str  # The operation's name.
     layout: str  # Where the channels lie: "first" or "last".
-    work: str  # One of WORKS.
-    convolution: Convolution
-    dtype: np.dtype
-
-    @property
-    def flops(self) -> int:
-        """Of the plain formula, in which each weight meets each pixel of the strided side once."""
-        convolution = self.convolution
-        batch, _, *lengths = convolution.x_shape if convolution.transposed else convolution.y_shape
-        return 2 * batch * math.prod(lengths) * math.prod(convolution.w_shape)
-
-    @property
-    def bytes(self) -> int:
-        convolution = self.convolution
-        shapes = [convolution.x_shape, convolution.w_shape, convolution.y_shape]
-        return sum(map(math.prod, shapes)) * self.dtype.itemsize
-
-    def call(self) -> Callable[[], np.ndarray]:
-        import stridewise as sw
-
-        x, w, dy = arrays(Variant(self.convolution, self.layout == "last", gradients=False), self.dtype)
-        if self.convolution.transposed:
-            calls = [(sw.conv_transpose, x, w), (sw.conv, dy, w), (sw.conv_grad_weight, x, dy, w.shape)]
-        else:
-            calls = [
-                (sw.conv, x, w),
-                (sw.conv_grad_input, dy, w, x.shape),
-                (sw.conv_grad_weight, dy, x, w.shape),
-            ]
-        return partial(*calls[WORKS.index(self.work)], **self.convolution.arguments)
-
-
-@lru_cache(maxsize=1)  # The jobs that share arrays follow each other.
-def arrays(variant: Variant, dtype: np.dtype) -> list[np.ndarray]:
-    return [array.astype(dtype) for array in variant.arrays()]
+    call: ConvolutionCall | ResamplingCall
 
 
 @dataclass(frozen=True)
@@ -67,31 +30,37 @@ class Outcome:
     layout: str
     work: str
     seconds: float
+    pytorch_seconds: float
     flop_rate: float  # The machine's limits beside this job, per second.
     byte_rate: float
     limit: str  # The one that binds.
     share: float
+    ratio: float  # PyTorch's time over ours.
 
     @property
     def is_cliff(self) -> bool:
         return self.seconds > LEAST_SECONDS and self.share < LEAST_SHARE
 
 
-def measure(job: Job, threads: int, rounds: int, seconds: float) -> Outcome:
-    """A machine's speed drifts within seconds, so each round takes the limits anew, right after the job."""
+def measure(job: Job, ours: Worker, pytorch: Worker, options: Namespace) -> Outcome:
+    """A machine's speed drifts within seconds, so each round times both sides and takes the limits anew."""
     from benchmarks.limits import copy_rate, peak_arithmetic
 
-    call = job.call()
-    call()  # It may compile.
-    times, flop_rates, byte_rates = [], [], []
-    for _ in range(rounds):
-        times.append(median(take_turn(call, seconds)))
-        flop_rates.append(peak_arithmetic(job.dtype, threads, seconds / 4))
-        byte_rates.append(copy_rate(job.bytes, threads, seconds / 4))
+    call, threads, seconds = job.call, options.threads, options.seconds
+    check_agreement(
+        {ours.name: ours.load(call.with_stridewise), pytorch.name: pytorch.load(call.with_pytorch)}
+    )
+    times, pytorch_times, flop_rates, byte_rates = [], [], [], []
+    for _ in range(options.rounds):
+        pytorch_times.append(median(pytorch.take_turn(seconds)))
+        times.append(median(ours.take_turn(seconds)))
+        flop_rates.append(peak_arithmetic(call.dtype, threads, seconds / 4))
+        byte_rates.append(copy_rate(call.bytes, threads, seconds / 4))
     shares = {
-        "arithmetic": median(job.flops / rate / time for rate, time in zip(flop_rates, times)),
-        "memory": median(job.bytes / rate / time for rate, time in zip(byte_rates, times)),
+        "arithmetic": median(call.flops / rate / time for rate, time in zip(flop_rates, times)),
+        "memory": median(call.bytes / rate / time for rate, time in zip(byte_rates, times)),
     }
     limit = max(shares, key=shares.get)
-    medians = map(median, [times, flop_rates, byte_rates])
-    return Outcome(job.shape, job.layout, job.work, *medians, limit, shares[limit])
+    ratio = median(theirs / time for theirs, time in zip(pytorch_times, times))
+    medians = map(median, [times, pytorch_times, flop_rates, byte_rates])
+    return Outcome(job.shape, job.layout, call.work, *medians, limit, shares[limit], ratio)
