@@ -49,7 +49,10 @@ def pad(k: Builder, tasks: Tasks, schedule: PadSchedule, a: PadArguments) -> Non
             def copy(at: Value, width: int, count: Value | None) -> None:
                 y.moved(at).store(x.moved(at - before).load(width, count).splat(width), count)
 
-            vector_loop(k, start, end, lanes, copy, unrolls=False)
+            with k.when(end - start >= lanes), k.loop(start, end, lanes) as at:
+                copy(at_most(at, end - lanes), lanes, None)  # The last vector overlaps the one before.
+            with k.otherwise(), k.when(start < end):
+                copy(start, lanes, end - start)
         with k.otherwise():
 
             def fill_vector(at: Value, width: int, count: Value | None) -> None:
