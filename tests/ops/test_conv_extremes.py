@@ -152,3 +152,10 @@ def test_a_weight_gradient_with_few_weights_to_an_output(rng, groups, outputs, l
     options = {"padding": [(1, 0), (1, 1)], "stride": 2, "groups": groups}
     dy = normal(rng, torch_conv(x, w, **options).shape, layout=layout)
     assert_gives(torch_gradients(dy, x, w, **options)[1], sw.conv_grad_weight, dy, x, w.shape, **options)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.parametrize("x", [(2, 131, 30, 23), (1, 128, 1), (3, 128, 1, 5, 2)])
+def test_a_pointwise_convolution_to_one_or_two_channels(rng, x, outputs):
+    x, w = normal(rng, x, layout="last"), normal(rng, (outputs, x[1], *[1] * len(x[2:])))
+    check_all_three(rng, x, w, padding=[(0, 0)] * (x.ndim - 2))

@@ -10,11 +10,11 @@ from ...ir.dots import BFLOAT16, Dot
 from ...ir.layout import Range, ceil_div, round_up
 from ...ir.memory import CACHE_LINE
 from ...ir.node import Node, apply
-from ...primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution, Matmul
+from ...primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution, Matmul, terms_of
 from ...primitives.elementwise import in_order
 from ...primitives.views import cut, reshape
 from ..shared import long_sums, transposed
-from . import fft, fully_connected, trimming
+from . import dot_products, fft, fully_connected, trimming
 from .algorithm import has_few_channels, is_channels_first, lanes_for, with_channels_inside
 from .depthwise import schedule as depthwise
 from .depthwise import weight_gradient as depthwise_gradient
@@ -36,6 +36,8 @@ _MOVE_COST = 4
 _NCHW_SLOWNESS = 125, 170
 # A weight gradient with fewer weights than this to an output does not repay transposing dy.
 _FEW_WEIGHTS = 64
+# Each tile of a GEMM reads a whole panel of weights. One deeper than this, about 3 MB, leaves the caches.
+_DEEPEST = 1 << 15
 # The longest stride whose phases one depthwise tile covers.
 _MOST_INPUT_DILATION = 4
 
@@ -119,11 +121,15 @@ def _direct(node: Node, conv: Conv, keep_order: bool) -> Node:
             return overlap_add.lower(apply(conv, _for_nchw(x), w), conv, _along_width)
         if y := direct_nchw.lower_conv(node, conv, keep_order, _for_nchw(x)):
             return y
+    if dot_products.suits(conv, x, outputs):
+        return dot_products.lower_conv(node)
     if depthwise.suits(conv.groups, inputs, outputs, lanes):
         axes = list(map(DepthwiseAxis.of, conv.windows))
         return depthwise.lower_conv(node, x, w, axes, conv.groups, keep_order)
     if keep_order and not conv.dot and is_channels_first(x) and (y := _channels_first(node, conv)):
         return y
+    if terms_of(node) > _DEEPEST:
+        return long_sums.lower(node, conv, functools.partial(lower, keep_order=keep_order))
     return gemm.lower_conv(node, conv)
 
 
@@ -192,6 +198,8 @@ def _grad_weight(node: Node, conv: ConvGradWeight) -> Node:
     lanes = lanes_for(node.dtype)
     if fully_connected.suits(conv) and x.shape[0] <= outputs:  # More images are worth split-K.
         return fully_connected.lower_grad_weight(node)
+    if dot_products.suits(conv, x, outputs):
+        return dot_products.lower_grad_weight(node)
     is_shallow = conv.groups == 1 and not conv.dot and inputs * conv.taps < _FEW_WEIGHTS
     along_width = _needs_nchw(x, conv, outputs) or (
         is_shallow and is_channels_first(dy) and dy.shape[-1] >= 4 * lanes

@@ -49,9 +49,11 @@ def _kept(a: Window, taps: Range) -> _Kept:
 
 
 def is_worth_trimming(conv: Convolution) -> bool:
-    """A usual window is left alone even on a tiny image, where trimming would make a class of each size."""
+    """A usual window is left alone on all but one pixel, since each tiny size would be a class of its own."""
+    if pads_cheaply(conv.windows) and not any(a.size > 1 == a.length for a in conv.windows):
+        return False
     kept = ((a, _kept(a, Range(a.size)).window) for a in conv.windows)
-    return not pads_cheaply(conv.windows) and any(not left or left.padded < a.padded for a, left in kept)
+    return any(not left or left.padded < a.padded for a, left in kept)
 
 
 def is_worth_halving(conv: Convolution) -> bool:
