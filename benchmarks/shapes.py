@@ -89,6 +89,8 @@ FLOAT32 = {
     "transposed 64x64 stride 32": transposed((1, 21, 16, 16), 21, 64, stride=32),
     "transposed 16x16 stride 8": transposed((1, 21, 33, 45), 21, 16, stride=8, padding=4),
     "transposed 16x16 stride 8 depthwise": transposed((1, 21, 40, 40), 21, 16, stride=8, groups=21),
+    "transposed 64x64 stride 32 depthwise": transposed((1, 21, 12, 12), 21, 64, stride=32, groups=21),
+    "transposed 4x4 stride 2 on 4x4": transposed((8, 256, 4, 4), 128, 4, stride=2, padding=1),
     "transposed 9x9 stride 3 to 1": transposed((2, 56, 41, 41), 1, 9, stride=3, padding=4),
     "transposed 8x8 stride 8 to 3": transposed((4, 192, 14, 14), 3, 8, stride=8),
     "transposed 5x5 stride 2 1 to 1": transposed((4, 1, 150, 150), 1, 5, stride=2, padding=2),
@@ -122,6 +124,10 @@ FLOAT32 = {
     "patches 4x4": Convolution((2, 3, 224, 224), 96, 4, stride=4),
     "few channels 3 to 64 11x11 stride 4": Convolution((2, 3, 227, 227), 64, 11, stride=4),
     "few channels 3 to 1 1x1": Convolution((4, 3, 301, 301), 1, 1),
+    "few channels 64 to 1 1x1": Convolution((2, 64, 128, 128), 1, 1),
+    "few channels 5 to 7 3x3": Convolution((2, 5, 101, 99), 7, 3, padding=1),
+    "few channels 8 to 8 3x3": Convolution((2, 8, 100, 100), 8, 3, padding=1),
+    "few channels 6 to 16 5x5 on 14x14": Convolution((64, 6, 14, 14), 16, 5),
     "few channels 1 to 1 3x3 dilation 7": Convolution((4, 1, 255, 255), 1, 3, padding=7, dilation=7),
     "few channels 256 to 2 3x3 on 13x13": Convolution((4, 256, 13, 13), 2, 3, padding=1),
     "few channels 3-D 1 to 16": Convolution((1, 1, 33, 47, 47), 16, 3, padding=1),
@@ -131,6 +137,7 @@ FLOAT32 = {
     "dense 3x3 dilation 24 on 33x33": Convolution((1, 256, 33, 33), 64, 3, padding=24, dilation=24),
     "dense 3x3 dilation 36 on 17x17": Convolution((2, 256, 17, 17), 64, 3, padding=36, dilation=36),
     "dense 3x3 on 2x2": Convolution((8, 256, 2, 2), 256, 3, padding=1),
+    "dense 3x3 on 1x1": Convolution((32, 256, 1, 1), 256, 3, padding=1),
     "dense 7x7 on 7x7 unpadded": Convolution((4, 128, 7, 7), 256, 7),
 }
 
