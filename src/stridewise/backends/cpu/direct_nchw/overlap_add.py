@@ -40,7 +40,9 @@ def lower(node: Node, conv: Conv, lower_conv: Callable[[Node], Node]) -> Node:
         """None if it meets only padding."""
         start = first * a.dilation - a.before
         sources, window = window_over(a.length, start, length, w.shape[-1], 1, dilation)
-        return window and lower_conv(apply(replace(conv, windows=(*outer, window)), cut(x, {-1: sources}), w))
+        if window is None:
+            return None
+        return lower_conv(apply(replace(conv, windows=(*outer, window)), cut(x, {-1: sources}), w))
 
     whole = reshape(cut(w, {-1: Range(taps * shifts)}), (*w.shape[:-1], taps, shifts))
     whole = reshape(transpose(whole, (w.ndim, *range(w.ndim))), (shifts * outputs, *w.shape[1:-1], taps))

@@ -13,7 +13,7 @@ from ....ir.dtypes import name_of
 from ....ir.layout import Shape, Strides, ceil_div, round_up
 from ....ir.node import Host, Node, Spec, apply
 from ....ir.plan import Expression, MemRef, Step
-from ....ir.symbolic import deferred, less, maximum, minimum, select
+from ....ir.symbolic import deferred, hint, less, maximum, minimum, select
 from ....primitives.contraction import Convolution
 from ....primitives.elementwise import in_order
 from ....primitives.geometry import Window, Windows
@@ -91,7 +91,8 @@ class DirectNchw(CpuAlgorithm):
         )
         ranges = ceil_div(across.outputs, widest)
         fitting = L2_BYTES // (column_bytes * (ceil_div(across.outputs, ranges) + across.reach))
-        rows = maximum((fitting - down.reach) // down.stride + 1, min(down.reach // down.stride, 4), 1)
+        fewest = min(down.reach // down.stride, 4 * down.dilation)
+        rows = maximum((fitting - down.reach) // down.stride + 1, fewest, 1)
         # Then smaller, until there are enough tasks.
         work = down.outputs * ceil_div(across.outputs, lanes) * self.taps * self.outputs
         wanted = minimum(
@@ -216,7 +217,7 @@ def _plan(
     is_flat &= has_even_pixels(x.shape, [x.strides, y.strides])
     windows = in_three_axes((Window(math.prod(x.shape[2:]), 1),) if is_flat else windows)
     # Beside the sums, registers hold one vector for each slot (or output, in the gradient) and one more.
-    # A last one is left spare, or LLVM spills a sum.
+    # The forward kernel leaves a last one spare, or LLVM spills a sum.
     # The gradient loads both sides anew for each step, so a square tile loads least.
     most = MOST_OUTPUTS if kind is DirectNchw or outputs <= 4 else math.isqrt(registers - 4)
     tile = outputs
@@ -226,7 +227,9 @@ def _plan(
         )
     width = (registers - 2) // (tile + 1)
     if kind is DirectNchwWeightGradient:
-        width = (registers - 2 - tile) // tile
+        taps = hint(x.shape[1] // groups * math.prod(window.size for window in windows))
+        widest = min((registers - 1 - tile) // tile, 6)
+        width = min((widest, widest - 1), key=lambda n: ceil_div(taps, n) * (n + 1))
     is_narrow = windows[2].outputs < lanes
     step = stride_along(x, tuple(range(2, x.ndim))) if is_flat else x.strides[-1]
     in_place = step == 1 == windows[2].stride and all(w.padded == w.length for w in windows)
