@@ -40,6 +40,8 @@ _MOST_SCRATCH = 4 << 20
 _SHALLOW = 64
 # In a tile. With two slots they fill the 16 registers of AVX2.
 MOST_OUTPUTS = 6
+# Each slot or tap of a tile keeps a pointer in a general register.
+_MOST_WIDTH = 6
 
 
 class DirectNchw(CpuAlgorithm):
@@ -208,34 +210,37 @@ def _with_phases(extents: Shape, steps: Strides, stride: int, dilation: int, pit
     return table.ravel()
 
 
+def _tile(outputs: int) -> tuple[int, int]:
+    """Outputs and slots. Beside the sums, registers hold a vector for each slot and one weight."""
+    if outputs > MOST_OUTPUTS:
+        outputs = min((MOST_OUTPUTS, 4, 5), key=functools.partial(round_up, outputs))
+    return outputs, min((isa.current().registers - 1) // (outputs + 1), _MOST_WIDTH)
+
+
+def _gradient_tile(outputs: int, taps: int) -> tuple[int, int]:
+    """Outputs and taps. Each step loads a vector for each of them, so a square tile loads least."""
+    registers = isa.current().registers
+    outputs = outputs if outputs <= 4 else min(outputs, math.isqrt(registers - 4))
+    widest = min((registers - 1 - outputs) // outputs, _MOST_WIDTH)
+    return outputs, min((widest, widest - 1), key=lambda n: ceil_div(taps, n) * (n + 1))
+
+
 def _plan(
     kind: type[DirectNchw], node: Node, x: Node, y: Node, windows: Windows, groups: int
 ) -> DirectNchw | None:
     """`y` is the convolution's result or its gradient."""
-    lanes, registers, outputs = lanes_for(x.dtype), isa.current().registers, y.shape[1] // groups
+    lanes, outputs = lanes_for(x.dtype), y.shape[1] // groups
     is_flat = all(w.is_pointwise for w in windows)
     is_flat &= has_even_pixels(x.shape, [x.strides, y.strides])
     windows = in_three_axes((Window(math.prod(x.shape[2:]), 1),) if is_flat else windows)
-    # Beside the sums, registers hold one vector for each slot (or output, in the gradient) and one more.
-    # The forward kernel leaves a last one spare, or LLVM spills a sum.
-    # The gradient loads both sides anew for each step, so a square tile loads least.
-    most = MOST_OUTPUTS if kind is DirectNchw or outputs <= 4 else math.isqrt(registers - 4)
-    tile = outputs
-    if outputs > most:  # Under five outputs a tile waits for its own sums, and is no quicker.
-        tile = min(
-            (most, most - 2, most - 1), key=lambda n: ceil_div(outputs, n) * (max(n, min(most, 5)) + 1)
-        )
-    width = (registers - 2) // (tile + 1)
-    if kind is DirectNchwWeightGradient:
-        taps = hint(x.shape[1] // groups * math.prod(window.size for window in windows))
-        widest = min((registers - 1 - tile) // tile, 6)
-        width = min((widest, widest - 1), key=lambda n: ceil_div(taps, n) * (n + 1))
+    taps = x.shape[1] // groups * math.prod(window.size for window in windows)
+    tile, width = _tile(outputs) if kind is DirectNchw else _gradient_tile(outputs, hint(taps))
     is_narrow = windows[2].outputs < lanes
     step = stride_along(x, tuple(range(2, x.ndim))) if is_flat else x.strides[-1]
     in_place = step == 1 == windows[2].stride and all(w.padded == w.length for w in windows)
     is_packed = not in_place or outputs > 2 * tile or (is_narrow and kind is DirectNchw)
     reducer = Reducer("sum", name_of(x.dtype), lanes)
-    schedule = DirectNchwSchedule(reducer, tile, min(width, 6), is_packed, is_narrow)
+    schedule = DirectNchwSchedule(reducer, tile, width, is_packed, is_narrow)
     images, inputs = x.shape[0], x.shape[1] // groups
     algorithm = kind(*standing_for(node), windows, schedule, images, groups, inputs, outputs, is_flat)
     algorithm = replace(algorithm, schedule=schedule._replace(is_long=algorithm.terms > MOST_TERMS))
