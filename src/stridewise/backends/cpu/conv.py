@@ -56,7 +56,7 @@ def lower(node: Node, keep_order: bool) -> Node:
     if name == "reference":
         return lower_reference(node)
     again = functools.partial(lower, keep_order=keep_order)
-    if trimming.is_worth_trimming(conv):
+    if name != "fft" and trimming.is_worth_trimming(conv):  # Its blocks are bounded at any padding.
         return trimming.trimmed(node, conv, again)
     if isinstance(conv, ConvGradWeight):
         return _grad_weight(node, conv)
