@@ -152,8 +152,10 @@ def _channels_first(node: Node, conv: Conv) -> Node | None:
     inputs, outputs = w.shape[1], w.shape[0] // conv.groups
     # For a GEMM these elements of each pixel would be moved. A strided x is gathered either way.
     moved = inputs if is_pointwise else outputs + inputs * (last.stride == 1)
-    products = inputs * outputs * conv.taps
-    if slowness * products * round_up(row, lanes) <= 100 * (products + _MOVE_COST * lanes * moved) * row:
+    # Its columns are whole vectors, and a tile of one vector takes as long as one and a half.
+    columns = outputs if is_pointwise else max(round_up(outputs, lanes), 3 * lanes // 2)
+    gemm_cost = (inputs * conv.taps * columns + _MOVE_COST * lanes * moved) * row
+    if slowness * inputs * conv.taps * outputs * round_up(row, lanes) <= 100 * gemm_cost:
         return direct_nchw.lower_conv(node, conv, True, x)
     if not is_pointwise:
         return None
