@@ -27,7 +27,7 @@ from ...primitives.views import broadcast, cut, reshape, transpose
 
 # Channels that fill a GEMM's tile.
 _WIDE = 16
-# With that many, or in groups, so many phases are computed one by one, which spares a border and a copy.
+# With that many, or in narrow groups, so many phases go one by one, which spares a border and a copy.
 _MOST_APART = 4
 # Narrow groups would have their phases and channels transposed in small pieces, which takes longer than the
 # convolution. They go one by one while planning that takes under 0.1 s.
@@ -107,9 +107,10 @@ def without_overlap(conv: ConvGradInput) -> ConvGradInput:
 
 def is_sub_pixel(conv: ConvGradInput, w: Node) -> bool:
     phases, outputs = math.prod(min(a.stride, a.length) for a in conv.windows), w.shape[1]
-    if phases <= _MOST_APART and (outputs >= _WIDE or conv.groups > 1):
+    is_narrow = conv.groups > 1 and max(w.shape[0] // conv.groups, outputs) < _WIDE // 2
+    if phases <= _MOST_APART and (outputs >= _WIDE or is_narrow):
         return False
-    if phases <= _MOST_NARROW_APART and outputs < _WIDE <= outputs * conv.groups:
+    if phases <= _MOST_NARROW_APART and is_narrow and outputs * conv.groups >= _WIDE:
         return False
     return math.prod(len(_edges(a)) - 1 for a in conv.windows) < phases
 
