@@ -45,7 +45,7 @@ def lower(device: Properties, node: Node, keep_order: bool) -> Node:
         return apply(Reference(*standing_for(node), device, conv), *node.inputs)
     if isinstance(conv, ConvGradInput):
         in_one_pass = _input_gradient(device, node, conv, keep_order)
-        return in_one_pass or transposed.lower(node, conv, node.inputs[0], again)
+        return in_one_pass or transposed.lower(node, conv, node.inputs[0], again, keep_order)
     if isinstance(conv, ConvGradWeight):
         return _weight_gradient(device, node, conv)
     assert isinstance(conv, Conv)

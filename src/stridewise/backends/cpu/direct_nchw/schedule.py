@@ -13,7 +13,7 @@ from ....ir.dtypes import name_of
 from ....ir.layout import Shape, Strides, ceil_div, round_up
 from ....ir.node import Host, Node, Spec, apply
 from ....ir.plan import Expression, MemRef, Step
-from ....ir.symbolic import deferred, less, maximum, minimum
+from ....ir.symbolic import deferred, hint, less, maximum, minimum, select
 from ....primitives.contraction import Convolution
 from ....primitives.elementwise import in_order
 from ....primitives.geometry import Window, Windows
@@ -36,6 +36,12 @@ from .kernel import DirectNchwArguments, DirectNchwSchedule, direct_nchw, direct
 _MOST_COLUMNS = 1024
 # Beyond this a patch is not worth packing, as with a huge dilation.
 _MOST_SCRATCH = 4 << 20
+# With fewer taps than this, writing the result takes longest. It is quicker a few planes at a time.
+_SHALLOW = 64
+# In a tile. With two slots they fill the 16 registers of AVX2.
+MOST_OUTPUTS = 6
+# Each slot or tap of a tile keeps a pointer in a general register.
+_MOST_WIDTH = 6
 
 
 class DirectNchw(CpuAlgorithm):
@@ -65,6 +71,17 @@ class DirectNchw(CpuAlgorithm):
         """What one accumulator adds up."""
         return self.taps
 
+    @property
+    def _most_output_blocks(self) -> int:
+        """Each packs its patch again, so it takes enough outputs to hide that. A strided row packs slower."""
+        (deep, down, across), tiles = self.windows, ceil_div(self.outputs, self.schedule.outputs)
+        packed = self.inputs * deep.size * down.stride * across.stride * min(across.stride, 2)
+        return maximum(1, minimum(self.taps * tiles // (16 * packed), tiles))
+
+    @property
+    def _wanted_patches(self) -> int:
+        return MANY_TASKS
+
     @functools.cached_property
     def _cuts(self) -> tuple[int, int]:
         """Bands, and ranges of columns."""
@@ -76,10 +93,13 @@ class DirectNchw(CpuAlgorithm):
         )
         ranges = ceil_div(across.outputs, widest)
         fitting = L2_BYTES // (column_bytes * (ceil_div(across.outputs, ranges) + across.reach))
-        rows = maximum((fitting - down.reach) // down.stride + 1, min(down.reach // down.stride, 4), 1)
+        fewest = min(down.reach // down.stride, 4 * down.dilation)
+        rows = maximum((fitting - down.reach) // down.stride + 1, fewest, 1)
         # Then smaller, until there are enough tasks.
         work = down.outputs * ceil_div(across.outputs, lanes) * self.taps * self.outputs
-        wanted = minimum(ceil_div(MANY_TASKS, self.images * self.groups * deep.outputs), work // LEAST_WORK)
+        wanted = minimum(
+            ceil_div(self._wanted_patches, self.images * self.groups * deep.outputs), work // LEAST_WORK
+        )
         bands = maximum(ceil_div(down.outputs, rows), minimum(wanted // ranges, down.outputs // down.reach))
         return bands, maximum(ranges, minimum(wanted // bands, across.outputs // (12 * lanes)))
 
@@ -122,9 +142,7 @@ class DirectNchw(CpuAlgorithm):
     ) -> Launch:
         (_, down, across), (bands, ranges), strides = self.windows, self._cuts, self._strides(x, self.inputs)
         tiles = ceil_div(self.outputs, self.schedule.outputs)
-        # Each block of outputs packs its patch again, so it takes enough of them to hide that.
-        worthwhile = self.taps * tiles // (16 * self.inputs)
-        output_blocks = maximum(1, minimum(ceil_div(MANY_TASKS, splits * self.groups), worthwhile, tiles))
+        output_blocks = minimum(ceil_div(MANY_TASKS, splits * self.groups), self._most_output_blocks)
         grid = (splits, self.groups, output_blocks)
         axes = list(map(WindowAxis.of, self.windows))
         axes[2] = axes[2]._replace(stride=small_stride(across.stride))
@@ -142,6 +160,7 @@ class DirectNchw(CpuAlgorithm):
             column_step=small_stride(strides[-1] * across.stride),
             inputs=self.inputs,
             outputs=self.outputs,
+            pass_outputs=self.schedule.outputs * select(less(self.taps, _SHALLOW), 1, tiles),
             offsets=self._offsets(strides),
             taps=self.taps,
             packed_rows=self._packed_shape[0],
@@ -160,6 +179,11 @@ class DirectNchwWeightGradient(DirectNchw):
 
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return False
+
+    @property
+    def _wanted_patches(self) -> int:
+        """Each patch sums the lanes of every weight, so tasks divide the outputs first."""
+        return ceil_div(MANY_TASKS, self._most_output_blocks)
 
     @property
     def terms(self) -> int:
@@ -186,29 +210,37 @@ def _with_phases(extents: Shape, steps: Strides, stride: int, dilation: int, pit
     return table.ravel()
 
 
+def _tile(outputs: int) -> tuple[int, int]:
+    """Outputs and slots. Beside the sums, registers hold a vector for each slot and one weight."""
+    if outputs > MOST_OUTPUTS:
+        outputs = min((MOST_OUTPUTS, 4, 5), key=functools.partial(round_up, outputs))
+    return outputs, min((isa.current().registers - 1) // (outputs + 1), _MOST_WIDTH)
+
+
+def _gradient_tile(outputs: int, taps: int) -> tuple[int, int]:
+    """Outputs and taps. Each step loads a vector for each of them, so a square tile loads least."""
+    registers = isa.current().registers
+    outputs = outputs if outputs <= 4 else min(outputs, math.isqrt(registers - 4))
+    widest = min((registers - 1 - outputs) // outputs, _MOST_WIDTH)
+    return outputs, min((widest, widest - 1), key=lambda n: ceil_div(taps, n) * (n + 1))
+
+
 def _plan(
     kind: type[DirectNchw], node: Node, x: Node, y: Node, windows: Windows, groups: int
 ) -> DirectNchw | None:
     """`y` is the convolution's result or its gradient."""
-    lanes, registers, outputs = lanes_for(x.dtype), isa.current().registers, y.shape[1] // groups
+    lanes, outputs = lanes_for(x.dtype), y.shape[1] // groups
     is_flat = all(w.is_pointwise for w in windows)
     is_flat &= has_even_pixels(x.shape, [x.strides, y.strides])
     windows = in_three_axes((Window(math.prod(x.shape[2:]), 1),) if is_flat else windows)
-    # Beside the sums, registers hold one vector for each slot (or output, in the gradient) and one more.
-    # A last one is left spare, or LLVM spills a sum.
-    most = 6
-    tile = outputs
-    if outputs > most:
-        tile = min((most, most - 1, most - 2), key=lambda n: round_up(outputs, n) * (1 + 1 / n))
-    width = (registers - 2) // (tile + 1)
-    if kind is DirectNchwWeightGradient:
-        width = (registers - 2 - tile) // tile
+    taps = x.shape[1] // groups * math.prod(window.size for window in windows)
+    tile, width = _tile(outputs) if kind is DirectNchw else _gradient_tile(outputs, hint(taps))
     is_narrow = windows[2].outputs < lanes
     step = stride_along(x, tuple(range(2, x.ndim))) if is_flat else x.strides[-1]
     in_place = step == 1 == windows[2].stride and all(w.padded == w.length for w in windows)
     is_packed = not in_place or outputs > 2 * tile or (is_narrow and kind is DirectNchw)
     reducer = Reducer("sum", name_of(x.dtype), lanes)
-    schedule = DirectNchwSchedule(reducer, tile, min(width, 6), is_packed, is_narrow)
+    schedule = DirectNchwSchedule(reducer, tile, width, is_packed, is_narrow)
     images, inputs = x.shape[0], x.shape[1] // groups
     algorithm = kind(*standing_for(node), windows, schedule, images, groups, inputs, outputs, is_flat)
     algorithm = replace(algorithm, schedule=schedule._replace(is_long=algorithm.terms > MOST_TERMS))
