@@ -14,7 +14,7 @@ from ...primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convo
 from ...primitives.elementwise import in_order
 from ...primitives.views import cut, reshape
 from ..shared import long_sums, transposed
-from . import dot_products, fft, fully_connected, trimming
+from . import few_outputs, fft, fully_connected, trimming
 from .algorithm import has_few_channels, is_channels_first, lanes_for, with_channels_inside
 from .depthwise import schedule as depthwise
 from .depthwise import weight_gradient as depthwise_gradient
@@ -121,8 +121,8 @@ def _direct(node: Node, conv: Conv, keep_order: bool) -> Node:
             return overlap_add.lower(apply(conv, _for_nchw(x), w), conv, _along_width)
         if y := direct_nchw.lower_conv(node, conv, keep_order, _for_nchw(x)):
             return y
-    if dot_products.suits(conv, x, outputs):
-        return dot_products.lower_conv(node)
+    if few_outputs.suits(conv, x, outputs):
+        return few_outputs.lower_conv(node)
     if depthwise.suits(conv.groups, inputs, outputs, lanes):
         axes = list(map(DepthwiseAxis.of, conv.windows))
         return depthwise.lower_conv(node, x, w, axes, conv.groups, keep_order)
@@ -200,8 +200,8 @@ def _grad_weight(node: Node, conv: ConvGradWeight) -> Node:
     lanes = lanes_for(node.dtype)
     if fully_connected.suits(conv) and x.shape[0] <= outputs:  # More images are worth split-K.
         return fully_connected.lower_grad_weight(node)
-    if dot_products.suits(conv, x, outputs):
-        return dot_products.lower_grad_weight(node)
+    if few_outputs.suits(conv, x, outputs):
+        return few_outputs.lower_grad_weight(node)
     is_shallow = conv.groups == 1 and not conv.dot and inputs * conv.taps < _FEW_WEIGHTS
     along_width = _needs_nchw(x, conv, outputs) or (
         is_shallow and is_channels_first(dy) and dy.shape[-1] >= 4 * lanes
