@@ -50,9 +50,9 @@ def test_bench_leaves_out_a_peer_that_cannot_run_the_model(tmp_path, capsys, mon
 @pytest.mark.parametrize("theirs", [[1, np.inf, 0.001], [1, np.inf, np.nan], [1, 5, 0], [1, np.inf]])
 def test_bench_refuses_outputs_that_differ(theirs):
     ours = np.float32([1, np.inf, 0])
-    assert _bench._difference("peer", [ours], [ours]) == 0
+    assert _bench._difference("peer", [ours], [ours], is_bounded=True) == 0
     with pytest.raises(ValueError, match="peer's output"):
-        _bench._difference("peer", [ours], [np.float32(theirs)])
+        _bench._difference("peer", [ours], [np.float32(theirs)], is_bounded=True)
 
 
 @pytest.mark.parametrize("command", ["profile", "bench"])

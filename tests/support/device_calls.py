@@ -46,6 +46,14 @@ CALLS = {
     "matmul": (X, X.swapaxes(2, 3), {}),
     "cross_entropy": (ROWS, np.array([1, 7]), {"label_smoothing": 0.1}),
     "prelu": (X, GAINS, {}),
+    "threshold": (X, 0.25, -1.0, {}),
+    "rms_norm": (X, 10, {}),
+    "affine_grid": (X[:, :2, 0, :3].copy(), (2, 1, 4, 5), {}),
+    "rotate": (X, 30.0, {"interpolation": "bilinear"}),
+    "stft": (X.reshape(2, -1), 16, {}),
+    "istft": (X.reshape(2, 5, -1, 2), 8, {}),
+    "ctc_loss": (X[0], np.tile([1, 2, 2], (6, 1)), np.full(6, 8), np.arange(6) % 4, {}),
+    "scaled_dot_product_attention": (X, X[:, :, ::-1].copy(), X, {"is_causal": True}),
 }
 
 

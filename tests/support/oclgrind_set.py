@@ -16,6 +16,7 @@ from common import assert_is_result
 from recurrent_layers import CELLS, layer
 
 import stridewise as sw
+from stridewise import frontend
 from stridewise.backends.gpu import launch
 from stridewise.backends.gpu.drivers import opencl
 
@@ -37,6 +38,10 @@ def with_gradients(fn, **options):
 def bad_indices(x):
     """Many items find one at once."""
     return sw.take(x, np.arange(8) + 5, 1)
+
+
+def integer_product(x):
+    return frontend.integer_matmul(x, x.T, [frontend.constant(3)] * 3)
 
 
 INDICES = np.array([4, 0, -1, 2, 2])
@@ -74,6 +79,13 @@ CASES = {
         with_gradients(lambda x: sw.ctc_loss(x, [[1, 1, 2], [2, 0, 0]], [5, 3], [3, 1])),
         [first(5, 2, 3)],
     ),
+    "attention": (
+        with_gradients(sw.scaled_dot_product_attention, is_causal=True),
+        [first(1, 2, 5, 3), first(1, 2, 7, 3), first(1, 2, 7, 4)],
+    ),
+    "cumsum": (lambda x: x.cumsum(1), first(2, 70)),
+    "sort": (lambda x: np.sort(x, 1), first(2, 11)),
+    "int8": (integer_product, rng.integers(-128, 128, (9, 301), np.int8)),
     "lstm": (layer(CELLS["lstm"], 12, lengths=[3, 1]), first(3, 2, 4)),
     "gru": (layer(CELLS["gru in two stages"], 5), first(2, 1, 4)),
 }
