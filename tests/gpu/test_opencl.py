@@ -298,8 +298,13 @@ def narrow_queue(other_queue, monkeypatch):
     return other_queue
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
-def test_no_operation_needs_float64(narrow_queue, name):
+def test_rotate_says_that_its_sine_needs_float64(narrow_queue):
+    with pytest.raises(sw.DeviceError, match="has no float64"):
+        check_operation("rotate", narrow_queue)
+
+
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if name != "rotate"])
+def test_no_other_operation_needs_float64(narrow_queue, name):
     """Nor does its gradient, which is only planned and built."""
     check_operation(name, narrow_queue)
     x, *others, keywords = CALLS.get(name, (X, {}))
