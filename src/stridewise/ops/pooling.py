@@ -13,22 +13,20 @@ from ..errors import ShapeError
 from ..graph.eager import operation
 from ..ir.layout import ceil_div
 from ..ir.node import Array, Host
-from ..ir.symbolic import is_number, minimum, specialised
+from ..ir.symbolic import is_number, maximum, minimum, specialised
 from ..primitives.contraction import Conv
-from ..primitives.gather import Gather
-from ..primitives.geometry import Window, Windows, describe, padded
-from ..primitives.pad import Pad
+from ..primitives.geometry import Window, Windows, describe
 from ..primitives.resample import Argmax, Resample
 from ..primitives.taps import Taps, adaptive_taps, window_taps
-from ..primitives.unfold import Unfold
-from .borders import pad_widths, resampled
+from .borders import resampled
 from .checks import check_fits_memory
 from .windows import Padding, Sizes, by_axis, padding_pair, per_axis, sizes, spatial_shape, whole_number
 
 OutputSize: TypeAlias = int | Sequence[int | None]
 
-# A table of more taps on one axis would take longer to make, and more memory, than a long signal to pool.
-_MOST_TAPS = 1 << 19
+# Sums with more taps than this on one axis, which read each element so often, are a convolution with ones.
+# That may use the FFT, and has no partial sums that outgrow the input.
+_MOST_TAPS, _MOST_READS = 1 << 19, 256
 
 
 @operation("x")
@@ -48,9 +46,6 @@ def max_pool(
     `return_indices` adds where each first stands, counted row-major over the spatial axes.
     """
     windows, _ = _windows(x, "max_pool", kernel_size, stride, padding, dilation, ceil_mode)
-    if _is_long(windows):
-        y, indices = _long_maxima(x, windows)
-        return (y, indices) if return_indices else y
     return _maxima(x, tuple(map(window_taps, windows)), f"max pool {describe(windows)}", return_indices)
 
 
@@ -142,7 +137,7 @@ def _maxima(x: Array, taps: Sequence[Taps], title: str, return_indices: bool) ->
 
 
 def _window_sums(x: Array, windows: Windows) -> Array:
-    if not _is_long(windows):
+    if not any(map(_is_convolution, windows)):
         return resampled(x, "sum", tuple(map(window_taps, windows)), f"sum pool {describe(windows)}")
     channels = x.shape[1]
     ones = x.constant(np.ones(specialised((channels, 1, *(w.size for w in windows))), x.dtype))
@@ -163,11 +158,12 @@ def _count_between(window: Window, low: int, high: int) -> Host:
 
 
 def _tap_counts(x: Array, taps: Taps) -> Array:
-    return x.table(_count_taps, (taps,), (taps.outputs,), x.dtype)
+    return x.table(_adaptive_counts, (taps.length, taps.outputs), (taps.outputs,), x.dtype)
 
 
-def _count_taps(taps: Taps) -> Host:
-    return taps.table.counts
+def _adaptive_counts(length: int, outputs: int) -> Host:
+    edges = np.arange(outputs + 1) * length
+    return -(-edges[1:] // outputs) - edges[:-1] // outputs
 
 
 def _divided(sums: Array, counts: Sequence[Array]) -> Array:
@@ -176,26 +172,8 @@ def _divided(sums: Array, counts: Sequence[Array]) -> Array:
     return sums / math.prod(n if is_number(n) else n[:, *[None] * end] for n, end in zip(counts, ends))
 
 
-def _is_long(windows: Windows) -> bool:
-    return any(window.outputs * minimum(window.size, window.length) > _MOST_TAPS for window in windows)
-
-
-def _long_maxima(x: Array, windows: Windows) -> tuple[Array, Array]:
-    """The maxima and their indices with no table, as reductions over a view of the windows."""
-    area, axes, lowest = math.prod(x.shape[2:]), tuple(range(2, x.ndim)), x.dtype.type(-np.inf)
-    border = Pad(pad_widths(windows), "constant")
-    unfold = Unfold(tuple(window.without_padding() for window in windows))
-    seen = x.detach().apply(border, lowest).apply(unfold)
-    places = x.table(_places, (windows,), (1, 1, *(w.padded for w in windows)), np.int64).apply(unfold)
-    indices = np.where((seen == seen.max(axes, keepdims=True)) | np.isnan(seen), places, area).min(axes)
-    flat = x.reshape(*x.shape[:2], area).apply(Pad(((0, 0), (0, 0), (0, 1)), "constant"), lowest)
-    along = indices.reshape(*x.shape[:2], math.prod(indices.shape[2:]))
-    return flat.apply(Gather(2, area + 1, "a maximum's index"), along).reshape(indices.shape), indices
-
-
-def _places(windows: Windows) -> Host:
-    lengths = [window.length for window in windows]
-    return padded(np.arange(area := math.prod(lengths)).reshape(1, 1, *lengths), windows, area)
+def _is_convolution(w: Window) -> bool:
+    return w.outputs * minimum(w.size, w.length) > maximum(_MOST_TAPS, _MOST_READS * w.length)
 
 
 def _windows(

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
 from ..ir.node import Array, Host
-from .taps import Entries, rows
+from ..ir.symbolic import deferred, maximum
+from .taps import Entries, computable, rows
 
 # The slope at 1 of the cubic filter: OpenCV's for interpolating, and Pillow's for antialiasing.
 INTERPOLATING_SLOPE, _SMOOTHING_SLOPE = -0.75, -0.5
@@ -20,13 +22,45 @@ def linear_filter(distance: Array) -> Array:
 
 def cubic_filter(distance: Array, slope: float = INTERPOLATING_SLOPE) -> Array:
     """Keys's cubic convolution kernel, for distances from 0 to 2, where it is 0. `slope` is his `a`."""
+    return np.where(distance <= 1, *cubic_pieces(distance, slope))
+
+
+def cubic_pieces(distance: Any, slope: float = INTERPOLATING_SLOPE) -> tuple[Any, Any]:
+    """Up to a distance of 1, and beyond. Kernels use it too."""
     near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
-    return np.where(distance <= 1, near, (((distance - 5) * distance + 8) * distance - 4) * slope)
+    return near, (((distance - 5) * distance + 8) * distance - 4) * slope
 
 
-def nearest(length: int, outputs: int, step: float, offset: float) -> Entries:
+def nearest_type(length: int, outputs: int) -> str:
     """PyTorch rounds the positions to float32, which decides those that fall on an edge."""
-    real: Any = np.float32 if max(length, outputs) < 2**22 else np.float64
+    return "float32" if maximum(length, outputs) < 2**22 else "float64"
+
+
+def readers(mode: str, length: int, outputs: int, step: float, detail: Any) -> tuple[float, float, float]:
+    """(inverse, low, high): output i can read element j only if `low < i - j * inverse <= high`."""
+    inverse, real = 1 / step if step else outputs, "float64"
+    if mode == "nearest":
+        low, high, real = -detail, inverse - detail, nearest_type(length, outputs)
+    else:
+        middle, reach = 0 if detail else (inverse - 1) / 2, inverse * (2 if mode == "cubic" else 1)
+        low, high = middle - reach, middle + reach
+    doubt = 4 * float(np.finfo(real).eps) * (outputs + inverse)  # More than the few roundings can add up to.
+    return inverse, low - doubt, high + doubt
+
+
+@deferred
+def _most_readers(mode: str, length: int, outputs: int, step: float, detail: Any) -> int:
+    _, low, high = readers(mode, length, outputs, step, detail)
+    return min(math.floor(high - low) + 2, outputs)
+
+
+def _bounds(mode: str, taps: int, *arguments: Any) -> tuple[int, int]:
+    return taps, _most_readers(mode, *arguments)
+
+
+@computable(functools.partial(_bounds, "nearest", 1))
+def nearest(length: int, outputs: int, step: float, offset: float) -> Entries:
+    real = np.dtype(nearest_type(length, outputs)).type
     sources = (rows(outputs).astype(real) + real(offset)) * real(step)
     return rows(outputs), np.minimum(sources.astype(np.int64), length - 1), 1.0
 
@@ -35,12 +69,14 @@ def _positions(outputs: int, step: float, aligns_corners: bool) -> Host:
     return rows(outputs) * step if aligns_corners else (rows(outputs) + 0.5) * step - 0.5
 
 
+@computable(functools.partial(_bounds, "linear", 2))
 def linear(length: int, outputs: int, step: float, aligns_corners: bool) -> Entries:
     positions = np.clip(_positions(outputs, step, aligns_corners), 0, length - 1)
     sources = positions.astype(np.int64) + np.arange(2)
     return rows(outputs), sources, linear_filter(abs(sources - positions))
 
 
+@computable(functools.partial(_bounds, "cubic", 4))
 def cubic(length: int, outputs: int, step: float, aligns_corners: bool) -> Entries:
     positions = _positions(outputs, step, aligns_corners)
     sources = np.floor(positions).astype(np.int64) + np.arange(-1, 3)

@@ -1,6 +1,7 @@
 """Tables of taps: for each output along one axis, the input elements that it is made of, and their weights.
 
-An element with a weight of 0 is left out, so a NaN there does not reach the output.
+An element with a weight of 0 is left out, so a NaN there does not reach the output. Along a long axis,
+kernels compute the taps of the rules that are marked `computable`, and no table is made.
 """
 
 from __future__ import annotations
@@ -12,15 +13,22 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from ..ir.budget import budget, check_budget
+from ..ir.layout import ceil_div
 from ..ir.nested import leaves
 from ..ir.node import Host
-from ..ir.symbolic import deferred, maximum, minimum, specialised
+from ..ir.symbolic import deferred, less, maximum, minimum, specialised
 from .geometry import Window
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _SHORT = 8192  # Positions of an axis, before and after.
 _POSITION_BYTES = 64  # About what making a table takes for each output.
+# A table of so many taps takes about 10 ms to make, and fills L2. Cubic resizing to 8K stays under it.
+_MOST_LISTED = 1 << 15
+
+# For each computable rule, a function of its arguments that bounds a kernel's entries: those of an output,
+# and those of an element in the transpose.
+_BOUNDS: dict[Callable[..., Any], Callable[..., tuple[int, int]]] = {}
 
 
 class Table(NamedTuple):
@@ -41,15 +49,18 @@ Entries = tuple[Any, Any, Any]
 
 
 class Sliding(NamedTuple):
-    """Taps that need no table: each window of neighbours serves `repeats` outputs, with weights of 1."""
+    """Taps that need no table: each window serves `repeats` outputs, with weights of 1."""
 
     window: Window
     repeats: int
 
     def counts(self) -> tuple[int, int, int]:
         w, most = self.window, minimum(self.window.size, self.window.length)
-        at_ends = w.size - w.before, w.length + w.before - (w.outputs - 1) * w.stride
-        return w.outputs * self.repeats * most, most, maximum(0, minimum(most, *at_ends))
+        at_ends = w.reach - w.before, w.length + w.before - (w.outputs - 1) * w.stride
+        fewest = maximum(0, minimum(most, *at_ends))
+        if w.dilation > 1:  # Only whether there are any. A window may straddle a short axis.
+            fewest = minimum(fewest, less(w.dilation, w.length + 1))
+        return w.outputs * self.repeats * most, most, fewest
 
 
 class Taps(NamedTuple):
@@ -68,12 +79,42 @@ class Taps(NamedTuple):
     def sliding(self) -> Sliding | None:
         if self.rule is repeated:
             return Sliding(Window(self.length, 1), self.arguments[1])
-        is_window = self.rule is _under_windows and self.arguments[0].dilation == 1
-        return Sliding(self.arguments[0], 1) if is_window else None
+        if self.rule is under_windows:
+            return Sliding(self.arguments[0], 1)
+        if self.original.rule is repeated:
+            repeats = self.original.arguments[1]
+            return Sliding(Window(self.length, repeats, repeats), 1)
+        if self.original.rule is under_windows and (w := self.original.arguments[0]).stride == 1:
+            before, after = w.reach - 1 - w.before, w.reach - 1 - w.after
+            if minimum(before, after) >= 0:
+                return Sliding(Window(self.length, w.size, 1, w.dilation, before, after), 1)
+        return None
+
+    @property
+    def original(self) -> Taps:
+        """The taps that these are the transpose of, or else these."""
+        return self.arguments[0] if self.rule is _transposed else self
+
+    @property
+    def bound(self) -> int | None:
+        """On the entries that a kernel tries for one output. None if it cannot compute them."""
+        bounds = _BOUNDS.get(self.original.rule)
+        return bounds(*self.original.arguments)[self.rule is _transposed] if bounds else None
+
+    @property
+    def is_long(self) -> bool:
+        """Whether kernels compute them because a table would be large."""
+        if (bound := self.bound) is None:
+            return False
+        return self.rule is even_parts or maximum(self.length, self.outputs * bound) > _MOST_LISTED
 
     @property
     def _counts(self) -> tuple[int, int, int]:
-        return sliding.counts() if (sliding := self.sliding) else _counts(self)
+        if sliding := self.sliding:
+            return sliding.counts()
+        if (bound := self.bound) is not None and self.is_long:
+            return self.outputs * bound, bound, int(self.original.rule is adaptive)
+        return _counts(self)
 
     @property
     def total(self) -> int:
@@ -87,12 +128,24 @@ class Taps(NamedTuple):
 
     @property
     def fewest(self) -> int:
+        """A lower bound."""
         return self._counts[2]
 
     @property
     def transposed(self) -> Taps:
-        original: Taps | None = self.arguments[0] if self.rule is _transposed else None
-        return original or Taps(self.outputs, self.length, _transposed, (self,))
+        if self.rule is _transposed:
+            return self.original
+        return Taps(self.outputs, self.length, _transposed, (self,))
+
+
+def computable(bounds: Callable[..., tuple[int, int]]) -> Callable[[F], F]:
+    """Marks a rule that `backends/shared/taps.py` repeats."""
+
+    def mark(rule: F) -> F:
+        _BOUNDS[rule] = bounds
+        return rule
+
+    return mark
 
 
 @deferred
@@ -138,6 +191,8 @@ def _transposed(taps: Taps) -> Entries:
 
 def unweighted(taps: Taps) -> Taps:
     """The same elements, each once, even where a border repeats them."""
+    if taps.original.rule in (under_windows, adaptive):
+        return taps
     return Taps(taps.length, taps.outputs, _unweighted, (taps,))
 
 
@@ -147,8 +202,19 @@ def _unweighted(taps: Taps) -> Entries:
 
 def in_stages(taps: Taps, most: int) -> tuple[Taps, Taps]:
     """Splits long sums in two stages: partial sums of at most `most` taps, and then the sum of those."""
+    if (bound := taps.bound) is not None and (taps.is_long or taps.sliding):
+        count = ceil_div(bound, most)
+        parts = Taps(taps.length, taps.outputs * count, even_parts, (taps, count, most))
+        return parts, window_taps(Window(parts.outputs, count, count))
     count, arguments = _split_count(taps, most), (taps, most)
     return Taps(taps.length, count, _partial, arguments), Taps(count, taps.outputs, _joining, arguments)
+
+
+@computable(lambda taps, count, most: (most, taps.transposed.bound))
+def even_parts(taps: Taps, count: int, most: int) -> Entries:
+    """Every output has `count` partial sums, of which some may be empty."""
+    targets, sources, weights, starts = taps.table
+    return targets * count + (np.arange(len(targets)) - starts[targets]) // most, sources, weights
 
 
 @deferred
@@ -179,10 +245,15 @@ def rows(count: int) -> Host:
 
 def window_taps(window: Window) -> Taps:
     """Padding takes no part."""
-    return Taps(window.length, window.outputs, _under_windows, (window,))
+    return Taps(window.length, window.outputs, under_windows, (window,))
 
 
-def _under_windows(w: Window) -> Entries:
+def _windows_over_element(w: Window) -> int:
+    return minimum(w.size, ceil_div(w.reach, w.stride))
+
+
+@computable(lambda w: (w.size, _windows_over_element(w)))
+def under_windows(w: Window) -> Entries:
     first, _ = w.taps_between(0, w.length)  # A window may be far longer than its axis.
     taps = first[:, None] + np.arange(min(w.size, w.length))
     return rows(w.outputs), rows(w.outputs) * w.stride + taps * w.dilation - w.before, taps < w.size
@@ -192,6 +263,7 @@ def repeating_taps(length: int, repeats: int) -> Taps:
     return Taps(length, length * repeats, repeated, (length, repeats))
 
 
+@computable(lambda length, repeats: (1, repeats))
 def repeated(length: int, repeats: int) -> Entries:
     """The rule of `numpy.repeat`, which is resizing to the nearest element by a whole factor."""
     return rows(length * repeats), rows(length * repeats) // repeats, 1.0
@@ -199,20 +271,22 @@ def repeated(length: int, repeats: int) -> Entries:
 
 def adaptive_taps(length: int, outputs: int) -> Taps:
     """Windows that cover the axis evenly, and overlap where `outputs` does not divide its length."""
-    return Taps(length, outputs, _adaptive, (length, outputs))
+    return Taps(length, outputs, adaptive, (length, outputs))
 
 
-def _adaptive(length: int, outputs: int) -> Entries:
+@computable(lambda length, outputs: (ceil_div(length, outputs) + 1, ceil_div(outputs, length) + 1))
+def adaptive(length: int, outputs: int) -> Entries:
     indices = rows(outputs) * length // outputs + np.arange(length // outputs + 2)
     return rows(outputs), indices, indices * outputs < (rows(outputs) + 1) * length
 
 
 def folding_taps(window: Window) -> Taps:
     """col2im along one axis: from (tap, output) pairs back to the elements that they were read from."""
-    return Taps(window.size * window.outputs, window.length, _folding, (window,))
+    return Taps(window.size * window.outputs, window.length, folding, (window,))
 
 
-def _folding(w: Window) -> Entries:
+@computable(lambda w: (_windows_over_element(w), 1))
+def folding(w: Window) -> Entries:
     indices = (rows(w.size) * w.dilation + np.arange(w.outputs) * w.stride - w.before).ravel()
     return indices, np.arange(indices.size), (indices >= 0) & (indices < w.length)
 

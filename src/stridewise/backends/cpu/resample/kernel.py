@@ -8,17 +8,23 @@ A *position* is an element's flat index in its plane, which is what argmax gives
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from ....lang.builder import Builder, Int, Value, select
 from ....lang.memory import Pointer
-from ....lang.vectors import at_least, at_most, permute
+from ....lang.vectors import at_least, at_most, join, permute, split
 from ...shared.access import Fused, Tensor
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
+from ...shared.taps import Computed, Tap, with_numbers_loaded
 from ..launch import Tasks
-from ..loops import Prefetcher, Span, runs, table_row, vector_loop
+from ..loops import INTERLEAVED, Prefetcher, Span, runs, table_row, vector_loop
+
+# With no more terms than this, the loop around them would cost as much, so vectors go several at a time.
+_FEW_TERMS = 4
 
 
 class TapAxis(NamedTuple):
@@ -30,26 +36,8 @@ class TapAxis(NamedTuple):
     def entries(self, output: Value) -> Span:
         return (self.starts + output).load(), (self.starts + output + 1).load()
 
-    def tap(self, entry: Value) -> tuple[Value, Value | None]:
-        """Its source and its weight."""
-        return (self.sources + entry).load(), (self.weights + entry).load()
-
-
-class SlidingAxis(NamedTuple):
-    """In place of a table, for windows of neighbouring elements. An entry is its own source."""
-
-    length: Int
-    most: Int  # The window's size.
-    stride: Int
-    before: Int
-    repeats: Int
-
-    def entries(self, output: Value) -> Span:
-        origin = output // self.repeats * self.stride - self.before
-        return at_least(origin, 0), at_most(origin + self.most, self.length)
-
-    def tap(self, entry: Value) -> tuple[Value, Value | None]:
-        return entry, None
+    def tap(self, output: Value, entry: Value) -> Tap:
+        return Tap((self.sources + entry).load(), (self.weights + entry).load())
 
 
 class Terms(NamedTuple):
@@ -71,7 +59,7 @@ class ResampleArguments(NamedTuple):
     indices: Tensor | None
     argmax: Tensor | None  # Like x. For unpooling: a tap counts only for the output at that position.
     extents: tuple[Int, ...]  # The outer axes, and the pieces of a line.
-    axes: tuple[TapAxis | SlidingAxis | None, ...]
+    axes: tuple[TapAxis | Computed | None, ...]
     position_steps: tuple[Int, ...]  # How far along a plane each outer axis moves.
     elements: Int  # In a plane.
     piece: Int  # Elements in a piece of a line that is not resampled.
@@ -82,7 +70,9 @@ class ResampleArguments(NamedTuple):
     task_size: Int
 
 
-class _Tap(NamedTuple):
+class Source(NamedTuple):
+    """A line of x, as the taps of the outer axes name it."""
+
     x: Fused
     weight: Value | None
     position: Value
@@ -90,33 +80,36 @@ class _Tap(NamedTuple):
 
 
 # Takes a tap's value, its weight, and a function that gives its position.
-_Visit = Callable[[Value, Value | None, Callable[[], Value]], None]
+Visit = Callable[[Value, Value | None, Callable[[], Value]], None]
 
 
 def resample(k: Builder, tasks: Tasks, reducer: Reducer, a: ResampleArguments) -> None:
     y, span = a.y.with_scalars_loaded(), tasks.span(a.task_size, a.size)
     if a.terms or not isinstance(a.extents[-1], Fixed):
         with runs(k, *span, a.extents) as (index, first, end), k.loop(first, end) as piece:
-            _Line(k, reducer, a, y, index).run(piece, tasks.scratch)
+            Line(k, reducer, a, y, index).run(piece, tasks.scratch)
     else:
         with runs(k, *span, a.extents[:-1]) as (index, first, end), k.loop(first, end) as last:
-            _Line(k, reducer, a, y, [*index, last]).run(k.convert(0), tasks.scratch)
+            Line(k, reducer, a, y, [*index, last]).run(k.convert(0), tasks.scratch)
 
 
-class _Line:
+class Line:
+    """One line of outputs."""
+
     def __init__(
         self, k: Builder, reducer: Reducer, a: ResampleArguments, y: Fused, index: Sequence[Value]
     ) -> None:
-        self.k, self.reducer, self.a = k, reducer, a
+        self.k, self.reducer, self.a, self.index = k, reducer, a, index
         self.y, self.indices = y.at(*index), a.indices and a.indices.at(*index)
         kept = [0 if axis else i for axis, i in zip(a.axes, index)]
-        self.corner = _Tap(a.x.moved(*kept), None, self._position(kept), a.argmax and a.argmax.moved(*kept))
+        self.corner = Source(a.x.moved(*kept), None, self._position(kept), a.argmax and a.argmax.moved(*kept))
         self.position = self._position(index)
-        self.tapped = [(n, axis, *axis.entries(index[n])) for n, axis in enumerate(a.axes) if axis]
-        self.unrolled: list[tuple[Value, Value, Value | None]] = []
+        axes = map(with_numbers_loaded, a.axes)
+        self.tapped = [(n, axis, *axis.entries(index[n])) for n, axis in enumerate(axes) if axis]
+        self.unrolled: list[tuple[Value, Tap]] = []
         if self.tapped and isinstance(most := self.tapped[-1][1].most, Fixed):
-            _, axis, first, end = self.tapped[-1]
-            self.unrolled = [(first + tap < end, *axis.tap(first + tap)) for tap in range(most)]
+            number, axis, first, end = self.tapped[-1]
+            self.unrolled = [(first + n < end, axis.tap(index[number], first + n)) for n in range(most)]
 
     def _position(self, index: Sequence[Int]) -> Value:
         return self.k.convert(sum(i * step for i, step in zip(index, self.a.position_steps)))
@@ -128,7 +121,7 @@ class _Line:
             return
 
         def vector(at: Value, width: int, count: Value | None) -> None:
-            self._store(at, width, count, *self._across_axes(at, width, count))
+            self.store(at, width, count, *self._across_axes(at, width, count))
 
         unrolls = a.y.formula.is_light and not a.indices
         first, end = piece * a.piece, at_most((piece + 1) * a.piece, a.length)
@@ -146,82 +139,113 @@ class _Line:
             (values + at).store(value)
             if position is not None:
                 target = positions + at
-                target.store(at_most(position + (terms.positions + at).load(width), self._past_end()))
+                target.store(at_most(position + (terms.positions + at).load(width), self.past_end()))
 
         vector_loop(k, low, high, lanes, pack, unrolls=not self.indices)
         fetched = k.variable((self._last_line().data + (low + self.a.prefetcher.lead)).address)
-        with k.loop(first, end) as vector:
-            self.a.prefetcher.advance(fetched)
 
-            def one_term(visit: _Visit, term: Value) -> None:
-                offset, chosen = (terms.offsets + term).load(), (terms.lanes + term * lanes).load(lanes)
-                weight = (terms.weights + term * lanes).load(lanes)
+        def one_term(visit: Visit, numbers: Sequence[Value]) -> None:
+            """Of each of a few vectors."""
+            weight = join([(terms.weights + term * lanes).load(lanes) for term in numbers])
 
-                def taken(packed: Pointer, other: Value) -> Value:
-                    return select(weight != 0, permute((packed + offset).load(lanes), chosen), other)
+            def taken(packed: Pointer, other: Value) -> Value:
+                vectors = [(packed + (terms.offsets + term).load()).load(lanes) for term in numbers]
+                chosen = [(terms.lanes + term * lanes).load(lanes) for term in numbers]
+                return select(weight != 0, join(list(map(permute, vectors, chosen))), other)
 
-                value = taken(values, self._identity(lanes))
-                visit(value, weight, lambda: taken(positions, self._past_end()))
+            visit(
+                taken(values, self.identity(weight.type.lanes)),
+                weight,
+                lambda: taken(positions, self.past_end()),
+            )
 
-            def each_term(visit: _Visit) -> None:
+        def outputs(vector: Value, count: int) -> tuple[Value, Value | None]:
+            def each_term(visit: Visit) -> None:
                 assert isinstance(terms.each, Fixed)
                 for number in range(terms.each):
-                    one_term(visit, vector * terms.each + number)
+                    one_term(visit, [vector * terms.each + (n * terms.each + number) for n in range(count)])
                 if not terms.each:
                     with k.loop(*table_row(terms.starts + vector, k.convert(0), 2)) as term:
-                        one_term(visit, term)
+                        one_term(visit, [term])
 
-            at, (value, position) = vector * lanes, self._combined(each_term, lanes)
-            with k.when(at + lanes <= terms.outputs):
-                self._store(at, lanes, None, value, position)
-            with k.otherwise():
-                self._store(at, lanes, terms.outputs - at, value, position)
+            prefetcher = self.a.prefetcher
+            prefetcher._replace(bytes_each=prefetcher.bytes_each * count).advance(fetched)
+            return self.combined(each_term, count * lanes)
+
+        assert isinstance(terms.each, Fixed)
+        if 0 < terms.each <= _FEW_TERMS and self.a.y.formula.is_light and not self.indices:
+            whole = at_most(end, k.convert(terms.outputs) >> lanes.bit_length() - 1)
+            stop = whole - ((whole - first) & INTERLEAVED - 1)
+            with k.loop(first, stop, INTERLEAVED) as vector:
+                self.store(vector * lanes, INTERLEAVED * lanes, None, *outputs(vector, INTERLEAVED))
+            first = stop
+        with k.loop(first, end) as vector:
+            self.store_vector(vector * lanes, terms.outputs, *outputs(vector, 1))
 
     def _last_line(self) -> Tensor:
         x = self.corner.x.operands[0]
         for number, axis, _, end in self.tapped:
-            x = x.moved(*[0] * number, axis.tap(at_least(end - 1, 0))[0])
+            x = x.moved(*[0] * number, axis.tap(self.index[number], at_least(end - 1, 0)).source)
         return x
 
-    def _store(
-        self, at: Value, width: int, count: Value | None, value: Value, position: Value | None
-    ) -> None:
+    def store(self, at: Value, width: int, count: Value | None, value: Value, position: Value | None) -> None:
         self.y.moved(at).store(self.k, width, count, value)
         if self.indices and position is not None:
             self.indices.moved(at).store(position, count)
 
+    def store_vector(self, at: Value, end: Int, value: Value, position: Value | None) -> None:
+        """As much of it as lies before `end`."""
+        k, lanes = self.k, value.type.lanes
+        with k.when(at + lanes <= end):
+            self.store(at, lanes, None, value, position)
+        with k.otherwise():
+            self.store(at, lanes, end - at, value, position)
+
+    def each_source(
+        self, use: Callable[[Source], None], source: Source | None = None, depth: int = 0
+    ) -> None:
+        """For each line of x that the taps of the outer axes name."""
+        k, source = self.k, source or self.corner
+        if depth == len(self.tapped):
+            zeros = [0] * len(self.a.axes)
+            use(source._replace(x=source.x.at(*zeros), argmax=source.argmax and source.argmax.at(*zeros)))
+            return
+        number, axis, first, end = self.tapped[depth]
+
+        def descend(tap: Tap) -> None:
+            x = source.x.moved(*[0] * number, tap.source)
+            position = source.position + tap.source * self.a.position_steps[number]
+            argmax = source.argmax and source.argmax.moved(*[0] * number, tap.source)
+            weight = source.weight
+            if tap.weight is not None:
+                own = tap.weight.cast(self.reducer.element)
+                weight = own if weight is None else own * weight
+            with nullcontext() if tap.is_present is None else k.when(tap.is_present):
+                self.each_source(use, Source(x, weight, position, argmax), depth + 1)
+
+        if self.unrolled and depth + 1 == len(self.tapped):
+            for is_present, tap in self.unrolled:
+                with k.when(is_present):
+                    descend(tap)
+        else:
+            with k.loop(first, end) as entry:
+                descend(axis.tap(self.index[number], entry))
+
     def _across_axes(self, at: Value, width: int, count: Value | None) -> tuple[Value, Value | None]:
-        def each_tap(visit: _Visit, tap: _Tap = self.corner, depth: int = 0) -> None:
-            if depth == len(self.tapped):
-                value = tap.x.moved(*[0] * len(self.a.axes), at).load(self.k, width, count)
-                if tap.argmax:
-                    named = tap.argmax.moved(*[0] * len(self.a.axes), at).load(width, count)
-                    value = select(named == self.position.cast(named.type.element), value, 0.0)
-                visit(value, tap.weight, lambda: tap.position.cast(self._past_end().type.element))
-                return
-            number, axis, first, end = self.tapped[depth]
+        def read(visit: Visit, source: Source) -> None:
+            value = source.x.moved(at).load(self.k, width, count)
+            if source.argmax:
+                named = source.argmax.moved(at).load(width, count)
+                value = select(named == self.position.cast(named.type.element), value, 0.0)
+            visit(value, source.weight, lambda: source.position.cast(self.past_end().type.element))
 
-            def descend(source: Value, weight: Value | None) -> None:
-                x = tap.x.moved(*[0] * number, source)
-                position = tap.position + source * self.a.position_steps[number]
-                argmax = tap.argmax and tap.argmax.moved(*[0] * number, source)
-                if tap.weight is not None:
-                    weight = tap.weight if weight is None else weight * tap.weight
-                each_tap(visit, _Tap(x, weight, position, argmax), depth + 1)
+        return self.combined(lambda visit: self.each_source(functools.partial(read, visit)), width)
 
-            if self.unrolled and depth + 1 == len(self.tapped):
-                for is_present, source, weight in self.unrolled:
-                    with self.k.when(is_present):
-                        descend(source, weight)
-            else:
-                with self.k.loop(first, end) as entry:
-                    descend(*axis.tap(entry))
-
-        return self._combined(each_tap, width)
-
-    def _combined(self, each: Callable[[_Visit], None], width: int) -> tuple[Value, Value | None]:
+    def combined(
+        self, each: Callable[[Visit], None], width: int, across_lanes: bool = False
+    ) -> tuple[Value, Value | None]:
         """The taps' sum or maximum. For argmax they are visited again, for the first that equals it."""
-        total = self.k.variable(self._identity(width))
+        total = self.k.variable(self.identity(width))
 
         def add(value: Value, weight: Value | None, _: object) -> None:
             if self.reducer.kind == "sum" and weight is not None:
@@ -230,20 +254,24 @@ class _Line:
                 total.value = self.reducer.combine(total.value, value)
 
         each(add)
+        best = self.reducer.halve(total.value, 1 if across_lanes else width)
         if not self.indices:
-            return total.value, None
-        best, first = total.value, self.k.variable(self._past_end().splat(width))
+            return best, None
+        first = self.k.variable(self.past_end().splat(width))
 
         def find(value: Value, _: object, position: Callable[[], Value]) -> None:
             is_best = (value == best) | (value != value)
             first.value = select(is_best, at_most(first.value, position()), first.value)
 
         each(find)
-        return best, first.value
+        earliest = first.value
+        while earliest.type.lanes > best.type.lanes:
+            earliest = at_most(*split(earliest, 2))
+        return best, earliest
 
-    def _identity(self, width: int) -> Value:
+    def identity(self, width: int) -> Value:
         return self.reducer.identity(self.k, width)
 
-    def _past_end(self) -> Value:
+    def past_end(self) -> Value:
         assert self.indices
         return self.k.convert(self.a.elements).cast(self.indices.data.storage)

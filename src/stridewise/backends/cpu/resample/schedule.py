@@ -22,11 +22,16 @@ from ..algorithm import TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for, tensor, wi
 from ..gemm.tiling import PREFETCHED_BYTES
 from ..launch import Launch
 from ..loops import Prefetcher
+from .direct import resample_directly
+from .direct_schedule import direct_line, reads_directly
 from .kernel import ResampleArguments, resample
+from .listing import listing_bytes
 from .tables import PIECE, tap_axis, terms_of
 
 # Where each input is read more often than this, the axes are worth a step each.
 _MOST_READS = 32
+# With larger windows, one addition for each costs less than a comparison for each of their elements.
+_MOST_GATHERED = 64
 
 
 class Resampling(CpuAlgorithm):
@@ -70,19 +75,24 @@ class Resampling(CpuAlgorithm):
         if not outer or taps[outer[0][0]]:  # One kernel serves a batch of one and of many.
             outer = [(), *outer]
         length, lanes, terms = extent(shape, line), lanes_for(dtype), None
-        pieces = ceil_div(length, PIECE)
+        piece, pieces, direct = PIECE, ceil_div(length, PIECE), None
+        rows = [extent(shape, run) for run in outer]
         if self.line and (along := taps[line[0]]):
-            index = indices.dtype if indices else None
-            terms = terms_of(along, length // along.outputs, lanes, dtype, index, positions[line[0]])
-            pieces = cast(int, terms.piece_count)
+            inner, is_alone = extent(shape, line[1:]), len(_tapped(taps)) == 1
+            if reads_directly(along, is_alone):
+                is_dense, lines = stride_along(x.operands[0], line) == 1, (rows[-1], math.prod(rows))
+                direct, piece = direct_line(along, inner, is_dense, lines, lanes, positions[line[0]])
+                pieces, rows[-1] = ceil_div(along.outputs, piece), ceil_div(rows[-1], direct.rows)
+            else:
+                terms = terms_of(
+                    along, inner, lanes, dtype, indices.dtype if indices else None, positions[line[0]]
+                )
+                pieces = cast(int, terms.piece_count)
 
         def strides(array: MemRef) -> Strides:
             return tuple(stride_along(array, run) for run in (*outer, line))
 
-        extents = (
-            *(extent(shape, run) for run in outer),
-            pieces if terms or not is_static(pieces) or pieces > 1 else Fixed(1),
-        )
+        extents = *rows, pieces if self.line or not is_static(pieces) or pieces > 1 else Fixed(1)
         size = math.prod(extents)
         task_size = ceil_div(TASK_ELEMENTS * size, maximum(source.size, node.size))
         prefetcher, vectors = Prefetcher(0, 0), node.size // length * ceil_div(length, lanes)
@@ -99,7 +109,7 @@ class Resampling(CpuAlgorithm):
             axes=tuple(tap_axis(along, dtype) if run and (along := taps[run[0]]) else None for run in outer),
             position_steps=tuple(positions[run[-1]] if run and any(positions) else Fixed(0) for run in outer),
             elements=math.prod(source.shape[2:]),
-            piece=PIECE,
+            piece=piece,
             length=length,
             terms=terms,
             prefetcher=prefetcher,
@@ -108,6 +118,14 @@ class Resampling(CpuAlgorithm):
         )
         scratch = 3 * terms.packed_bytes if terms else 0
         reducer = Reducer(self.resample.kind, name_of(dtype), lanes)
+        if direct:
+            return Launch(
+                resample_directly,
+                reducer,
+                (arguments, direct),
+                ceil_div(size, task_size),
+                listing_bytes(cast(int, direct.most_listed), lanes),
+            )
         return Launch(resample, reducer, arguments, ceil_div(size, task_size), scratch)
 
 
@@ -136,10 +154,12 @@ class Unpooling(Resampling):
 
 
 def lower_unpool(node: Node, unpool: Unpool) -> Node | None:
-    """If vectors can run along the channels. Otherwise a scatter is quicker."""
+    """If vectors can run along the channels, and the windows are small. Otherwise a scatter is quicker."""
     if not (gather := unpool.as_gather()) or node.inputs[1].strides[1] != 1:
         return None
     if node.shape[1] < max(2, lanes_for(node.dtype) // 2):
+        return None
+    if math.prod(along.most for along in unpool.taps if along) > _MOST_GATHERED:
         return None
     adjoint, (dy, argmax) = gather[0], (reshape(source, gather[1]) for source in node.inputs)
     spec = Spec.dense(unpool.shape, node.dtype, channels_last(dy.ndim))

@@ -11,30 +11,26 @@ from ....ir.node import Host
 from ....ir.symbolic import deferred
 from ....primitives.taps import Taps, recent_tables
 from ...shared.arguments import Fixed
-from .kernel import SlidingAxis, TapAxis, Terms
+from ...shared.taps import MOST_UNROLLED, Computed, computed, unrolled
+from .kernel import TapAxis, Terms
 
 # Elements in a piece of a line, which leaves room in L1 for the lines that it is made of.
 PIECE = 2048
-_MOST_UNROLLED, _MOST_UNROLLED_TERMS = 4, 10
+_MOST_UNROLLED_TERMS = 10
 
 
-def tap_axis(taps: Taps, dtype: DType) -> TapAxis | SlidingAxis:
-    if not taps.sliding:
-        return _listed(taps, dtype)
-    w, repeats = taps.sliding
-    return SlidingAxis(w.length, _unrolled(w.size), w.stride, w.before, Fixed(1) if repeats == 1 else repeats)
-
-
-def _unrolled(taps: int) -> int:
-    return Fixed(taps) if taps <= _MOST_UNROLLED else taps
+def tap_axis(taps: Taps, dtype: DType) -> TapAxis | Computed:
+    """Dilated windows take divisions, which a short table spares."""
+    is_plain = taps.sliding and taps.sliding.window.dilation == 1
+    return computed(taps) if is_plain or taps.is_long else _listed(taps, dtype)
 
 
 @deferred
 @recent_tables
 def _listed(taps: Taps, dtype: DType) -> TapAxis:
     table = taps.table
-    sources, weights = (np.append(column, [0] * _MOST_UNROLLED) for column in (table.sources, table.weights))
-    return TapAxis(table.starts, sources, weights.astype(dtype), _unrolled(taps.most))
+    sources, weights = (np.append(column, [0] * MOST_UNROLLED) for column in (table.sources, table.weights))
+    return TapAxis(table.starts, sources, weights.astype(dtype), unrolled(taps.most))
 
 
 @deferred
@@ -69,10 +65,8 @@ def terms_of(taps: Taps, inner: int, lanes: int, dtype: DType, index: DType | No
     positions = None if index is None else (np.arange(length + lanes) // inner * plane_step).astype(index)
     pieces = np.stack([edges[:-1], edges[1:], low, high], axis=1)
     packed_bytes = round_up((int((high - low).max()) + lanes) * dtype.itemsize, CACHE_LINE)
-    unrolled = Fixed(most if unrolls else 0)
-    return Terms(
-        pieces, len(pieces), starts, reads, chosen, weights, positions, outputs, packed_bytes, unrolled
-    )
+    fixed = Fixed(most if unrolls else 0)
+    return Terms(pieces, len(pieces), starts, reads, chosen, weights, positions, outputs, packed_bytes, fixed)
 
 
 def _reduce_by_key(combine: np.ufunc, keys: Host, values: Host, count: int, start: int) -> Host:
