@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from ....lang.builder import Builder, Int, Value, select
 from ....lang.vectors import at_most
 from ...shared.access import Fused, Tensor
 from ...shared.reducer import Reducer
+from ...shared.taps import Computed, Tap, in_type, with_numbers_loaded
 from ..index_space import IndexSpace, Item
 
 
@@ -18,6 +19,12 @@ class TapAxis(NamedTuple):
     sources: Any
     weights: Any
 
+    def entries(self, output: Value) -> tuple[Value, Value]:
+        return (self.starts + output).load(), (self.starts + output + 1).load()
+
+    def tap(self, output: Value, entry: Value) -> Tap:
+        return Tap((self.sources + entry).load(), (self.weights + entry).load())
+
 
 class ResampleArguments(NamedTuple):
     x: Fused
@@ -25,7 +32,7 @@ class ResampleArguments(NamedTuple):
     indices: Tensor | None  # Receives the position of each maximum in its plane.
     argmax: Tensor | None  # Shaped like x. A tap then counts only for the output whose position it holds.
     space: IndexSpace
-    axes: tuple[TapAxis | None, ...]
+    axes: tuple[TapAxis | Computed | None, ...]
     plane_strides: tuple[Int, ...]  # Each axis's stride within a plane.
     plane_size: Int
 
@@ -45,7 +52,7 @@ def resample(k: Builder, item: Item, reducer: Reducer, a: ResampleArguments) -> 
                 is_argmax = a.argmax.moved(*source).load(lanes) == position_of(index, a.argmax)
                 value = select(is_argmax, value, 0.0)
             if reducer.kind == "sum" and weight is not None:
-                total.add_product(value, weight)
+                total.add_product(value, weight.cast(reducer.element))
             else:
                 total.value = reducer.combine(total.value, value)
         a.y.moved(*index).store(k, lanes, main=total.value)
@@ -61,7 +68,7 @@ def resample(k: Builder, item: Item, reducer: Reducer, a: ResampleArguments) -> 
 
 @contextmanager
 def _taps(
-    k: Builder, axes: Sequence[TapAxis | None], index: Sequence[Value]
+    k: Builder, axes: Sequence[TapAxis | Computed | None], index: Sequence[Value]
 ) -> Iterator[tuple[list[Value], Value | None]]:
     """Loops over an output's taps. Yields each one's index into x, and its weight."""
     if not axes:
@@ -71,7 +78,12 @@ def _taps(
         if (axis := axes[-1]) is None:
             yield [*source, index[-1]], weight
             return
-        first, end = ((axis.starts + index[-1] + side).load().cast(k.index.element) for side in (0, 1))
-        with k.loop(first, end) as tap:
-            own, position = (axis.weights + tap).load(), (axis.sources + tap).load().cast(k.index.element)
-            yield [*source, position], own if weight is None else weight * own
+        element = k.index.element if isinstance(axis, TapAxis) else "int64"  # Rules multiply lengths.
+        axis, output = in_type(with_numbers_loaded(axis), element), index[-1].cast(element)
+        first, end = (entry.cast(k.index.element) for entry in axis.entries(output))
+        with k.loop(first, end) as entry:
+            position, own, is_present = axis.tap(output, entry.cast(element))
+            if own is not None:
+                weight = own if weight is None else weight * own.cast(weight.type.element)
+            with nullcontext() if is_present is None else k.when(is_present):
+                yield [*source, position.cast(k.index.element)], weight

@@ -18,6 +18,7 @@ from ....primitives.views import reshape
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
 from ...shared.steps import reading, standing_for, without_sums
+from ...shared.taps import Computed, computed, needs_float64
 from ..algorithm import GpuAlgorithm, Walk, over_items
 from ..driver import Properties
 from ..launch import Launch
@@ -60,7 +61,7 @@ class Resampling(GpuAlgorithm):
             walk.tensor(indices) if indices else None,
             walk.tensor(argmax) if argmax else None,
             walk.space,
-            axes=tuple(_axis(along, source.dtype) if along else None for along in run_taps),
+            axes=tuple(_axis(self.device, along, source.dtype) if along else None for along in run_taps),
             plane_strides=tuple((run and plane_strides[run[-1]]) or Fixed(0) for run in walk.runs),
             plane_size=math.prod(plane),
         )
@@ -101,9 +102,15 @@ def lower_unpool(device: Properties, node: Node, unpool: Unpool) -> Node | None:
     return reshape(apply(algorithm, dy, argmax), node.shape)
 
 
+def _axis(device: Properties, taps: Taps, dtype: DType) -> TapAxis | Computed:
+    if taps.is_long and (device.has_float64 or not needs_float64(taps)):
+        return computed(taps)
+    return _listed(taps, dtype)
+
+
 @deferred
 @recent_tables
-def _axis(taps: Taps, dtype: DType) -> TapAxis:
+def _listed(taps: Taps, dtype: DType) -> TapAxis:
     table = taps.table
     index = np.int32 if max(taps.length, len(table.sources)) < 2**31 else np.int64
     return TapAxis(table.starts.astype(index), table.sources.astype(index), table.weights.astype(dtype))
