@@ -41,8 +41,9 @@ def resampled(x: Array, kind: Literal["sum", "max"], taps: Sequence[Taps], title
     """Resamples the spatial axes. Padding that is neutral, or repeats pixels, is folded into the taps.
 
     A maximum does that only for an edge, since other borders would change which of equal values is first.
+    Nor does a long axis, which would need a table for it.
     """
-    if border := border_of(x):
+    if (border := border_of(x)) and not any(along.is_long for along in taps):
         inside, sides = border.inside.node, border.pad.taps(border.inside.shape)[2:]
         unpadded = [after_border(along, side) if side else along for along, side in zip(taps, sides)]
         repeats = border.pad.mode != "constant" if kind == "sum" else border.pad.mode == "edge"
