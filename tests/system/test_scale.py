@@ -12,6 +12,7 @@ import pytest
 from common import run_python
 
 import stridewise as sw
+from stridewise.backends import idle
 from stridewise.backends.cpu.runtime import arenas
 
 pytestmark = pytest.mark.cpu
@@ -76,6 +77,7 @@ def test_a_large_arena_is_kept_while_it_is_needed_and_then_released(monkeypatch)
 
     def held_after(call):
         call()
+        idle.release_unused()
         return tracemalloc.get_traced_memory()[0] // 40e6
 
     x, matrix = np.ones((2600, 2000)), np.ones((2000, 1))
@@ -91,6 +93,48 @@ def test_a_large_arena_is_kept_while_it_is_needed_and_then_released(monkeypatch)
     finally:
         tracemalloc.stop()
     assert held == [1, 1, 1, 1, 0]
+
+
+IDLE = """
+    import mmap, os, threading, time
+    from stridewise.backends import idle
+    megabytes = lambda: int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE / 1e6
+    threads = lambda: len(os.listdir("/proc/self/task"))
+    two_steps = sw.compile(lambda x: sw.avg_pool(sw.avg_pool(x, 2, stride=1), 8).sum())
+    gradient = lambda x: sw.grad(lambda x: (x * x).sum())(x).max()
+    x = np.ones((1, 1, 4001, 3001), np.float32)
+    is_right = lambda: (two_steps(x), gradient(x)) == (500 * 375, 2)
+    def comes_true(condition):
+        return any(condition() or time.sleep(0.05) for _ in range(1200))
+    idle.KEPT_SECONDS = 1.0
+"""
+
+
+@needs_proc
+def test_an_idle_process_gives_its_memory_back_and_so_does_its_child():
+    code = """
+    def gives_back():
+        assert is_right()
+        held, running = megabytes(), threads()
+        return comes_true(lambda: megabytes() < held - 120 and threads() == running - 1)
+    assert gives_back()
+    assert is_right()
+    held = megabytes()
+    if not (child := os.fork()):
+        os._exit(not (megabytes() < held - 120 and gives_back()))
+    print(os.waitpid(child, 0)[1])
+    """
+    assert run_python(IDLE + code).stdout == "0\n"
+
+
+def test_memory_is_never_released_under_a_call():
+    code = """
+    from concurrent.futures import ThreadPoolExecutor
+    idle.KEPT_SECONDS = 0.001
+    with ThreadPoolExecutor(3) as pool:
+        print(all(pool.map(lambda _: is_right(), range(6))))
+    """
+    assert run_python(IDLE + code).stdout == "True\n"
 
 
 def blocks(x, weights):

@@ -1,21 +1,27 @@
 """A caching allocator for the large arrays of eager gradients, which a training loop makes on every step.
 
 `malloc` hands such blocks back to the system, and fresh pages then cost more than filling them does.
+A block that goes unused for a while is released.
 """
 
 from __future__ import annotations
 
 import collections
+import sys
+import time
+from collections.abc import Callable
 
 import numpy as np
 
+from ..backends import idle
 from ..ir.memory import aligned_bytes
 from ..ir.node import Host
 
 # `malloc` reuses smaller blocks by itself. The oldest free blocks go once there are more bytes than this.
 LEAST_BYTES, _MOST_FREE_BYTES = 1 << 20, 192 << 20
 
-_free: collections.deque[Host] = collections.deque()  # No lock: its ends are atomic, even inside a finaliser.
+# Each with when it was freed. No lock: the ends are atomic, even inside a finaliser.
+_free: collections.deque[tuple[Host, float]] = collections.deque()
 
 
 class _Lease:
@@ -24,24 +30,37 @@ class _Lease:
     def __init__(self, block: Host) -> None:
         self._block, self.__array_interface__ = block, block.__array_interface__
 
-    def __del__(self, free: collections.deque[Host] = _free) -> None:
-        free.append(self._block)
-        while sum(map(len, free.copy())) > _MOST_FREE_BYTES and (_pop(free) is not None):
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():  # The module's names may be gone.
+            return
+        _free.append((self._block, time.monotonic()))
+        while sum(len(block) for block, _ in _free.copy()) > _MOST_FREE_BYTES and _pop():
             pass
+        idle.watch()
 
 
 def recycled_bytes(count: int) -> Host:
     """Uninitialised memory that starts on a page."""
     for _ in range(len(_free)):
-        if (block := _pop(_free)) is not None:
-            if len(block) == count:
-                return np.asarray(_Lease(block))
-            _free.append(block)
+        if entry := _pop():
+            if len(entry[0]) == count:
+                return np.asarray(_Lease(entry[0]))
+            _free.append(entry)
+            idle.watch()  # It may have looked while the block was off the list.
     return np.asarray(_Lease(aligned_bytes(count, 4096)))
 
 
-def _pop(free: collections.deque[Host]) -> Host | None:
+def _pop() -> tuple[Host, float] | None:
     try:
-        return free.popleft()
+        return _free.popleft()
     except IndexError:  # Another thread was first.
         return None
+
+
+def _release(before: float) -> None:
+    for _ in range(len(_free)):
+        if (entry := _pop()) and entry[1] >= before:
+            _free.append(entry)
+
+
+idle.register(_release)
