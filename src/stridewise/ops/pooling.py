@@ -137,6 +137,8 @@ def _maxima(x: Array, taps: Sequence[Taps], title: str, return_indices: bool) ->
 
 
 def _window_sums(x: Array, windows: Windows) -> Array:
+    if all(w.size == w.length == w.padded for w in windows):
+        return x.sum(tuple(range(2, x.ndim)), keepdims=True)
     if not any(map(_is_convolution, windows)):
         return resampled(x, "sum", tuple(map(window_taps, windows)), f"sum pool {describe(windows)}")
     channels = x.shape[1]

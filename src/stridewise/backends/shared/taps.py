@@ -152,9 +152,9 @@ class Interpolating(NamedTuple):
 
     def _position(self, output: Value) -> Value:
         step, offset, shift = (number.cast(self.real) for number in self.numbers[:3])
-        position = ((output.cast(self.real) + offset) * step).cast("float64")
+        position: Value = ((output.cast(self.real) + offset) * step).cast("float64")
         if self.mode == "cubic":
-            return position - shift
+            return cast(Value, position - shift)
         position = position if self.mode == "nearest" else at_least(position - shift, 0.0)
         return at_most(position, _real(self.length - 1))
 
@@ -209,20 +209,20 @@ def any_lane(condition: Value) -> Value:
 
 
 class Parts(NamedTuple):
-    """The entries of each output of `whole`, cut into `count` parts that are outputs of their own."""
+    """The entries of each output of `whole`, cut into `each` parts that are outputs of their own."""
 
     whole: Any
-    count: Int
+    each: Int
     most: Int
 
     def entries(self, output: Value) -> tuple[Value, Value]:
-        owner = _quotient(output, self.count)
+        owner = _quotient(output, self.each)
         first, end = self.whole.entries(owner)
-        first += (output - owner * self.count) * self.most
+        first += (output - owner * self.each) * self.most
         return first, at_most(first + self.most, end)
 
     def tap(self, output: Value, entry: Value) -> Tap:
-        tap: Tap = self.whole.tap(_quotient(output, self.count), entry)
+        tap: Tap = self.whole.tap(_quotient(output, self.each), entry)
         return tap
 
 
@@ -248,7 +248,7 @@ def computed(taps: Taps) -> Computed:
         (w,) = original.arguments
         return Unfolding(w.length, w.outputs, w.stride, w.dilation, w.before, w.padded)
     if original.rule in (rules.folding, rules.under_windows):
-        return _covering(*original.arguments, most, folds=not is_transposed)
+        return _covering(original.arguments[0], most, folds=not is_transposed)
     mode, length, outputs = original.rule.__name__, original.length, original.outputs
     real = interpolation.nearest_type(length, outputs) if mode == "nearest" else "float64"
     numbers, most = _numbers(mode, *original.arguments), most if is_transposed else Fixed(most)

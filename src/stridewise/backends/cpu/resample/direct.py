@@ -56,13 +56,15 @@ def resample_directly(
 
 
 def _along_taps(line: Line, d: Direct, first: Value, end: Value) -> None:
-    k, taps, width = line.k, in_type(d.taps, d.index), d.tap_lanes
+    k, taps, width = line.k, in_type(d.taps, d.index_type), d.tap_lanes
     with k.loop(first, end) as output, k.loop(d.inner) as element:
         low, high = d.taps.entries(output)
         whole = high - (at_least(high - low, 0) & (width - 1))
 
         def vector(visit: Visit, at: Value, count: Value | None) -> None:
-            tap = taps.tap(output.cast(d.index), lane_numbers(k, width).cast(d.index) + at.cast(d.index))
+            tap = taps.tap(
+                output.cast(d.index_type), lane_numbers(k, width).cast(d.index_type) + at.cast(d.index_type)
+            )
             tap = tap if count is None else tap._replace(is_present=also(tap, first_lanes(count, width)))
             visit_tap(
                 line, d, visit, tap, lambda x: x.moved(element).every(d.inner).moved(at).load(k, width, count)
@@ -94,7 +96,7 @@ def _whole_windows(line: Line, d: Direct, first: Value, end: Value) -> None:
     def block(at: Value, width: int) -> None:
         pixels = [n // d.inner * d.stride for n in range(width)]
         offsets = [pixel * d.inner + n % d.inner for n, pixel in enumerate(pixels)]
-        steps = join([k.convert(pixel, Type(d.index)) for pixel in pixels])
+        steps = join([k.convert(pixel, Type(d.index_type)) for pixel in pixels])
 
         def one_tap(visit: Visit, number: Value) -> None:
             def read(x: Fused) -> Value:
@@ -103,7 +105,7 @@ def _whole_windows(line: Line, d: Direct, first: Value, end: Value) -> None:
                 return join([x.evaluate(k, [part])[0] for part in parts])
 
             origin = at * d.stride - w.before + number * w.dilation
-            visit_tap(line, d, visit, Tap(steps + origin.cast(d.index)), read)
+            visit_tap(line, d, visit, Tap(steps + origin.cast(d.index_type)), read)
 
         def each_tap(visit: Visit) -> None:
             each_entry(k, w.most, k.convert(0), w.most, lambda number: one_tap(visit, number))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from ....ir.layout import ceil_div, round_up
 from ....ir.symbolic import hint, maximum, minimum, specialised
 from ....primitives.taps import Taps
@@ -82,14 +84,15 @@ def direct_line(
     sizes = taps.length, taps.outputs, Fixed(inner), position_step, rows, lines[0], listed
     index = index_type(axis, taps.length, taps.outputs, inner)
     has_gaps = growth >= 1 and isinstance(axis, Interpolating) and axis.is_transposed
-    return Direct(axis, *sizes, index, *map(Fixed, (tap_lanes, stride, reach)), repeats, has_gaps), pixels
+    choices = index, Fixed(tap_lanes), Fixed(stride), Fixed(reach), repeats, has_gaps
+    return Direct(axis, *sizes, *choices), pixels
 
 
 def _reach(taps: Taps, inner: int, lanes: int) -> int:
     """The vectors of x that the nth taps of a vector of outputs span, or 0 if they are many."""
     steps, axis = ceil_div(lanes - 1, inner), computed(taps)  # From the first pixel to the last.
     if isinstance(axis, Unfolding | Sliding):
-        spanned = ceil_div(steps * hint(axis.stride), getattr(axis, "repeats", 1))
+        spanned = ceil_div(steps * cast(int, hint(axis.stride)), getattr(axis, "repeats", 1))
     elif isinstance(axis, Covering) and not is_fixed(axis.pitch, 0):
         spanned = steps if hint(axis.stride) == 1 else hint(taps.length)
     else:

@@ -19,7 +19,7 @@ from ....lang.vectors import at_least, at_most, join, permute, split
 from ...shared.access import Fused, Tensor
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
-from ...shared.taps import Computed, Tap, with_numbers_loaded
+from ...shared.taps import MOST_UNROLLED, Computed, Tap, with_numbers_loaded
 from ..launch import Tasks
 from ..loops import INTERLEAVED, Prefetcher, Span, runs, table_row, vector_loop
 
@@ -64,10 +64,10 @@ class ResampleArguments(NamedTuple):
     elements: Int  # In a plane.
     piece: Int  # Elements in a piece of a line that is not resampled.
     length: Int
-    terms: Terms | None
-    prefetcher: Prefetcher  # Of x, while a line is permuted.
-    size: Int
-    task_size: Int
+    terms: Terms | None = None
+    prefetcher: Prefetcher = Prefetcher(0, 0)  # Of x, while a line is permuted.
+    size: Int = 0  # In pieces.
+    task_size: Int = 0
 
 
 class Source(NamedTuple):
@@ -106,26 +106,31 @@ class Line:
         self.position = self._position(index)
         axes = map(with_numbers_loaded, a.axes)
         self.tapped = [(n, axis, *axis.entries(index[n])) for n, axis in enumerate(axes) if axis]
-        self.unrolled: list[tuple[Value, Tap]] = []
-        if self.tapped and isinstance(most := self.tapped[-1][1].most, Fixed):
-            number, axis, first, end = self.tapped[-1]
-            self.unrolled = [(first + n < end, axis.tap(index[number], first + n)) for n in range(most)]
+        self.unrolled: dict[int, list[tuple[Value, Tap]]] = {}  # By axis: each tap, and whether it is there.
+        copies = 1
+        for number, axis, first, end in reversed(self.tapped):
+            if not isinstance(axis.most, Fixed) or (copies := copies * axis.most) > MOST_UNROLLED:
+                break
+            entries = [first + n for n in range(axis.most)]
+            self.unrolled[number] = [(entry < end, axis.tap(index[number], entry)) for entry in entries]
 
     def _position(self, index: Sequence[Int]) -> Value:
         return self.k.convert(sum(i * step for i, step in zip(index, self.a.position_steps)))
 
     def run(self, piece: Value, scratch: Pointer) -> None:
-        k, a = self.k, self.a
-        if a.terms:
-            self._resampled(a.terms, piece, scratch)
-            return
+        if terms := self.a.terms:
+            self._resampled(terms, piece, scratch)
+        else:
+            self.run_across(piece * self.a.piece, at_most((piece + 1) * self.a.piece, self.a.length))
+
+    def run_across(self, first: Value, end: Value) -> None:
+        """Those elements, from the taps of the outer axes alone."""
 
         def vector(at: Value, width: int, count: Value | None) -> None:
             self.store(at, width, count, *self._across_axes(at, width, count))
 
-        unrolls = a.y.formula.is_light and not a.indices
-        first, end = piece * a.piece, at_most((piece + 1) * a.piece, a.length)
-        vector_loop(k, first, end, self.reducer.lanes, vector, unrolls)
+        unrolls = self.a.y.formula.is_light and not self.indices
+        vector_loop(self.k, first, end, self.reducer.lanes, vector, unrolls)
 
     def _resampled(self, terms: Terms, piece: Value, scratch: Pointer) -> None:
         k, lanes = self.k, self.reducer.lanes
@@ -223,8 +228,8 @@ class Line:
             with nullcontext() if tap.is_present is None else k.when(tap.is_present):
                 self.each_source(use, Source(x, weight, position, argmax), depth + 1)
 
-        if self.unrolled and depth + 1 == len(self.tapped):
-            for is_present, tap in self.unrolled:
+        if number in self.unrolled:
+            for is_present, tap in self.unrolled[number]:
                 with k.when(is_present):
                     descend(tap)
         else:

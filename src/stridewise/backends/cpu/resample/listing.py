@@ -34,10 +34,14 @@ class Listing:
         self, k: Builder, reducer: Reducer, d: Direct, scratch: Pointer, first: Value, end: Value
     ) -> None:
         self.k, self.d, self.first, self.end = k, d, first, end
-        self.taps, self.lanes, self.width = in_type(d.taps, d.index), reducer.lanes, GROUP * reducer.lanes
+        self.taps, self.lanes, self.width = (
+            in_type(d.taps, d.index_type),
+            reducer.lanes,
+            GROUP * reducer.lanes,
+        )
         words, count = scratch.viewed_as("int64"), k.convert(d.most_listed)
         # For each term. A lane that takes nothing has a weight of 0, and an offset that is safe to read.
-        self.offsets = words.viewed_as(d.index)
+        self.offsets = words.viewed_as(d.index_type)
         self.weights = (words + count * self.width).viewed_as(reducer.element)
         self.bases = words + count * (2 * self.width)  # For each vector: where x holds its taps, or -1.
         self.spans = self.bases + count * GROUP  # For each group: its first term, and their end.
@@ -46,8 +50,8 @@ class Listing:
         return self.spans + ((at - self.first) >> self.width.bit_length() - 1) * 2
 
     def _elements(self, at: Value, lanes: int, step: int = 1) -> Value:
-        elements = lane_numbers(self.k, lanes).cast(self.d.index) * step + at.cast(self.d.index)
-        return at_most(elements, (self.end - 1).cast(self.d.index))
+        elements = lane_numbers(self.k, lanes).cast(self.d.index_type) * step + at.cast(self.d.index_type)
+        return at_most(elements, (self.end - 1).cast(self.d.index_type))
 
     def _pixels(self, elements: Value) -> Value:
         return elements if self.d.inner == 1 else elements // self.d.inner
@@ -55,17 +59,14 @@ class Listing:
     def write(self) -> None:
         k, d, width = self.k, self.d, self.width
         first, end = k.variable(0), k.variable(0)  # Of the last group's terms.
-
-        def write_group(at: Value) -> None:
-            first.value = end.value
-            end.value = self._write_terms(self._elements(at, width), end.value)
-
         count = BLOCK if d.repeats or d.has_gaps else 1
         with k.loop(self.first, self.end, count * width) as block:
             is_even = self._is_even(block) if count > 1 else None
             with k.loop(block, at_most(block + count * width, self.end), width) as at:
                 with nullcontext() if is_even is None else k.when(~is_even | (at == block)):
-                    write_group(at)
+                    first.value = end.value
+                    with k.when(~is_even) if is_even is not None and d.has_gaps else nullcontext():
+                        end.value = self._write_terms(self._elements(at, width), end.value)
                 self._span(at).store(first.value)
                 (self._span(at) + 1).store(end.value)
 
@@ -110,7 +111,7 @@ class Listing:
         ):
             vector = term * GROUP + number
             base = at_most(at_least(start.shuffle([0]).cast("int64"), 0), room) if reach else None
-            safe = 0 if base is None else at_least(base, 0).cast(d.index)
+            safe = 0 if base is None else at_least(base, 0).cast(d.index_type)
             offset = select(weight != 0, offset, safe)
             (self.offsets + vector * self.lanes).store(offset)
             if base is not None:
@@ -148,7 +149,7 @@ class Listing:
             k.variable(0.0, Type(compute_element(x.data.storage), lanes)),
         )
         with k.when(base >= 0):
-            chosen = offsets.load(lanes) - base.cast(d.index)
+            chosen = offsets.load(lanes) - base.cast(d.index_type)
             for start in range(0, d.reach * lanes, lanes):
                 taken = permute(x.moved(base + start).load(lanes), chosen.cast("int32") & lanes - 1)
                 value.value = select(chosen < start, value.value, taken) if start else taken

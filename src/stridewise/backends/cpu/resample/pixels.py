@@ -21,7 +21,7 @@ class Direct(NamedTuple):
     rows: Int  # In a task.
     row_count: Int
     most_listed: Int  # Terms in a piece.
-    index: str  # The type of indices in vectors.
+    index_type: str  # In vectors.
     tap_lanes: int  # If it is not 0, vectors of so many lanes run along the taps.
     stride: int  # If it is not 0, the taps are windows at this stride.
     reach: int  # If it is not 0, a vector of taps mostly lies in so many vectors of x.

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from typing import cast
 
 from ....ir.dtypes import name_of
-from ....ir.layout import Strides, ceil_div, channels_last, dense_strides, merge_axes
+from ....ir.layout import Strides, ceil_div, channels_last, dense_strides, merge_axes, round_up
+from ....ir.memory import CACHE_LINE
 from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, Formula, MemRef, Step, Term
 from ....ir.symbolic import is_static, maximum
 from ....primitives.elementwise import in_order
 from ....primitives.resample import Argmax, AxisTaps, Resample, Unpool
+from ....primitives.taps import Taps
 from ....primitives.views import reshape
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
@@ -24,14 +26,17 @@ from ..launch import Launch
 from ..loops import Prefetcher
 from .direct import resample_directly
 from .direct_schedule import direct_line, reads_directly
+from .enlarging import RING, Ring, enlarge
 from .kernel import ResampleArguments, resample
 from .listing import listing_bytes
-from .tables import PIECE, tap_axis, terms_of
+from .tables import PIECE, reads_within, tap_axis, terms_of
 
 # Where each input is read more often than this, the axes are worth a step each.
 _MOST_READS = 32
 # With larger windows, one addition for each costs less than a comparison for each of their elements.
 _MOST_GATHERED = 64
+# Lines of outputs in a task that keeps a ring, which it must first fill.
+_FEWEST_ENLARGED = 16
 
 
 class Resampling(CpuAlgorithm):
@@ -74,59 +79,74 @@ class Resampling(CpuAlgorithm):
         assert self.line or not taps[line[0]], "a line with taps must be packed"
         if not outer or taps[outer[0][0]]:  # One kernel serves a batch of one and of many.
             outer = [(), *outer]
-        length, lanes, terms = extent(shape, line), lanes_for(dtype), None
-        piece, pieces, direct = PIECE, ceil_div(length, PIECE), None
-        rows = [extent(shape, run) for run in outer]
-        if self.line and (along := taps[line[0]]):
-            inner, is_alone = extent(shape, line[1:]), len(_tapped(taps)) == 1
-            if reads_directly(along, is_alone):
-                is_dense, lines = stride_along(x.operands[0], line) == 1, (rows[-1], math.prod(rows))
-                direct, piece = direct_line(along, inner, is_dense, lines, lanes, positions[line[0]])
-                pieces, rows[-1] = ceil_div(along.outputs, piece), ceil_div(rows[-1], direct.rows)
-            else:
-                terms = terms_of(
-                    along, inner, lanes, dtype, indices.dtype if indices else None, positions[line[0]]
-                )
-                pieces = cast(int, terms.piece_count)
+        length, rows = extent(shape, line), tuple(extent(shape, run) for run in outer)
+        pieces, outer_taps = ceil_div(length, PIECE), [taps[run[0]] if run else None for run in outer]
 
         def strides(array: MemRef) -> Strides:
             return tuple(stride_along(array, run) for run in (*outer, line))
 
-        extents = *rows, pieces if self.line or not is_static(pieces) or pieces > 1 else Fixed(1)
-        size = math.prod(extents)
-        task_size = ceil_div(TASK_ELEMENTS * size, maximum(source.size, node.size))
-        prefetcher, vectors = Prefetcher(0, 0), node.size // length * ceil_div(length, lanes)
-        if terms and len(outer) > 1 and source.nbytes >= 8 * PREFETCHED_BYTES:  # Two lines of outputs ahead.
-            lines = 1 + ceil_div(source.size // extent(source.shape, line), node.size // length)
-            lead = lines * strides(x.operands[0])[-2]
-            prefetcher = Prefetcher(lead, ceil_div(x.operands[0].nbytes, vectors))
-        arguments = ResampleArguments(
-            bind(x, strides, streams=not prefetcher.lead),
+        a = ResampleArguments(
+            bind(x, strides, streams=True),
             bind(y, strides, streams=True),
             tensor(indices, (*strides(indices)[:-1], strides(indices)[-1] or 1)) if indices else None,
             tensor(argmax, strides(argmax)) if argmax else None,
-            extents,
-            axes=tuple(tap_axis(along, dtype) if run and (along := taps[run[0]]) else None for run in outer),
+            (*rows, pieces if self.line or not is_static(pieces) or pieces > 1 else Fixed(1)),
+            axes=tuple(tap_axis(along, dtype) if along else None for along in outer_taps),
             position_steps=tuple(positions[run[-1]] if run and any(positions) else Fixed(0) for run in outer),
             elements=math.prod(source.shape[2:]),
-            piece=piece,
+            piece=PIECE,
             length=length,
-            terms=terms,
-            prefetcher=prefetcher,
-            size=size,
-            task_size=task_size,
         )
-        scratch = 3 * terms.packed_bytes if terms else 0
+        lanes, inner, work = lanes_for(dtype), extent(shape, line[1:]), maximum(source.size, node.size)
         reducer = Reducer(self.resample.kind, name_of(dtype), lanes)
-        if direct:
-            return Launch(
-                resample_directly,
-                reducer,
-                (arguments, direct),
-                ceil_div(size, task_size),
-                listing_bytes(cast(int, direct.most_listed), lanes),
-            )
-        return Launch(resample, reducer, arguments, ceil_div(size, task_size), scratch)
+        if not self.line or not (along := taps[line[0]]):
+            a, tasks = _in_tasks(a, work)
+            return Launch(resample, reducer, a, tasks)
+
+        if reads_directly(along, is_alone=not any(outer_taps)):
+            is_dense, lines = strides(x.operands[0])[-1] == 1, (rows[-1], math.prod(rows))
+            direct, piece = direct_line(along, inner, is_dense, lines, lanes, positions[line[0]])
+            extents = *rows[:-1], ceil_div(rows[-1], cast(int, direct.rows)), ceil_div(along.outputs, piece)
+            a, tasks = _in_tasks(a._replace(extents=extents, piece=piece), work)
+            scratch = listing_bytes(cast(int, direct.most_listed), lanes)
+            return Launch(resample_directly, reducer, (a, direct), tasks, scratch)
+
+        terms = terms_of(along, inner, lanes, dtype, indices.dtype if indices else None, positions[line[0]])
+        a = a._replace(extents=(*rows, terms.piece_count), terms=terms)
+        x_lines, pieces = source.size // extent(source.shape, line), cast(int, terms.piece_count)
+        is_enlarged = reducer.kind == "sum" and _is_enlarged(outer_taps)
+        if len(outer) > 1 and source.nbytes >= 8 * PREFETCHED_BYTES:  # Two lines of outputs ahead.
+            lead = (1 + ceil_div(x_lines, math.prod(rows))) * strides(x.operands[0])[-2]
+            vectors = (x_lines if is_enlarged else math.prod(rows)) * ceil_div(length, lanes)
+            prefetcher = Prefetcher(lead, ceil_div(x.operands[0].nbytes, vectors))
+            a = a._replace(x=bind(x, strides), prefetcher=prefetcher)
+        scratch = 3 * terms.packed_bytes
+        if not is_enlarged:
+            a, tasks = _in_tasks(a, work)
+            return Launch(resample, reducer, a, tasks, scratch)
+        ring = Ring(scratch, pitch := round_up(length, CACHE_LINE))
+        a, tasks = _in_tasks(a, work, least=_FEWEST_ENLARGED * pieces)
+        return Launch(
+            enlarge, reducer, (a, ring), tasks, scratch + RING * (pitch * dtype.itemsize + 8 * pieces)
+        )
+
+
+def _in_tasks(a: ResampleArguments, elements: int, least: int = 1) -> tuple[ResampleArguments, int]:
+    """With the pieces in a task, and the number of tasks."""
+    size = math.prod(cast("tuple[int, ...]", a.extents))
+    task_size = maximum(ceil_div(TASK_ELEMENTS * size, elements), least)
+    return a._replace(size=size, task_size=task_size), ceil_div(size, task_size)
+
+
+def _is_enlarged(outer_taps: Sequence[Taps | None]) -> bool:
+    """Whether only the last axis has taps, and grows by half or more, which repays the ring."""
+    *others, last = outer_taps
+    return (
+        last is not None
+        and not any(others)
+        and 2 * last.outputs >= 3 * last.length
+        and reads_within(last, RING)
+    )
 
 
 class Indices(Resampling):

@@ -25,6 +25,19 @@ def tap_axis(taps: Taps, dtype: DType) -> TapAxis | Computed:
     return computed(taps) if is_plain or taps.is_long else _listed(taps, dtype)
 
 
+def reads_within(taps: Taps, count: int) -> bool:
+    """Whether the taps of each output lie among so many neighbours."""
+    if sliding := taps.sliding:
+        return sliding.window.reach <= count
+    return not taps.is_long and _reads_within(taps, count)
+
+
+@deferred
+def _reads_within(taps: Taps, count: int) -> bool:
+    table = taps.table
+    return bool((table.sources - table.sources[table.starts[table.targets]] < count).all())
+
+
 @deferred
 @recent_tables
 def _listed(taps: Taps, dtype: DType) -> TapAxis:
