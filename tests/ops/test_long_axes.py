@@ -54,9 +54,16 @@ def draw_folding(rng, length):
     return lambda x: sw.fold(sw.unfold(x, size, **options), x.shape[2:], size, **options)
 
 
+def draw_border(rng, length):
+    width, mode = rng.integers(length + 1, size=2).tolist(), pick(rng, "reflect", "symmetric", "wrap")
+    return lambda x: sw.pad(x, [(0, 0), (0, 0), *[width] * (x.ndim - 2)], mode)
+
+
 @pytest.mark.kernels
 @pytest.mark.draws(4)
-@pytest.mark.parametrize("draw_function", [draw_resizing, draw_pool, draw_adaptive_pool, draw_folding])
+@pytest.mark.parametrize(
+    "draw_function", [draw_resizing, draw_pool, draw_adaptive_pool, draw_folding, draw_border]
+)
 def test_computed_taps_are_those_of_the_tables(rng, monkeypatch, draw_function):
     monkeypatch.setattr(taps, "_MOST_LISTED", 0)
     lengths = pick(rng, [int(rng.integers(1, 9))], *[[int(rng.integers(9, 400))]] * 3, [5, 23])
@@ -100,6 +107,7 @@ LONG = {
     "adaptive": lambda x: sw.adaptive_max_pool(x, x.size * 3 // 10 + 7),
     "dilated": partial(sw.max_pool, kernel_size=5, stride=2, dilation=64),
     "mean": partial(sw.avg_pool, kernel_size=400, stride=160),
+    "reflect": lambda x: sw.pad(x, [(0, 0), (0, 0), (200, 200)], "reflect"),
     "fold": lambda x: sw.fold(x.reshape(1, 4, -1), (x.size // 2 + 2,), 4, stride=2),
 }
 

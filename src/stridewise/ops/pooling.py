@@ -154,8 +154,15 @@ def _taps_within(x: Array, window: Window, low: int, high: int) -> Array:
 
 
 def _count_between(window: Window, low: int, high: int) -> Host:
-    first, end = window.taps_between(low, high)
-    counts: Host = end - first
+    """Only the windows near the ends are counted, since the axis may be long."""
+    w = window
+    counts = np.full(w.outputs, w.size, np.min_scalar_type(w.size))
+    head = min(ceil_div(max(low + w.before, 0), w.stride), w.outputs)
+    tail = max((high + w.before - w.reach) // w.stride + 1, head)
+    ends = np.r_[:head, tail : w.outputs]
+    origins = ends * w.stride - w.before
+    first, end = (np.clip(-((origins - n) // w.dilation), 0, w.size) for n in (low, high))
+    counts[ends] = end - first
     return counts
 
 

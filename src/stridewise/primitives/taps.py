@@ -27,8 +27,9 @@ _POSITION_BYTES = 64  # About what making a table takes for each output.
 _MOST_LISTED = 1 << 15
 
 # For each computable rule, a function of its arguments that bounds a kernel's entries: those of an output,
-# and those of an element in the transpose.
-_BOUNDS: dict[Callable[..., Any], Callable[..., tuple[int, int]]] = {}
+# and those of an element in the transpose. None says that a table is needed.
+_Bounds = Callable[..., tuple[int | None, int | None]]
+_BOUNDS: dict[Callable[..., Any], _Bounds] = {}
 
 
 class Table(NamedTuple):
@@ -138,7 +139,7 @@ class Taps(NamedTuple):
         return Taps(self.outputs, self.length, _transposed, (self,))
 
 
-def computable(bounds: Callable[..., tuple[int, int]]) -> Callable[[F], F]:
+def computable(bounds: _Bounds) -> Callable[[F], F]:
     """Marks a rule that `backends/shared/taps.py` repeats."""
 
     def mark(rule: F) -> F:
@@ -293,10 +294,16 @@ def folding(w: Window) -> Entries:
 
 def border_taps(length: int, width: tuple[int, int], mode: str) -> Taps:
     """`numpy.pad` along one axis. The elements of a constant border have no taps."""
-    return Taps(length, length + sum(width), _bordered, (length, width, mode))
+    return Taps(length, length + sum(width), bordered, (length, width, mode))
 
 
-def _bordered(length: int, width: tuple[int, int], mode: Any) -> Entries:
+def _border_bounds(length: int, width: tuple[int, int], mode: str) -> tuple[None, int | None]:
+    """Only the gradient is computed, where each side copies an element once at most."""
+    return None, 3 if mode in ("reflect", "symmetric", "wrap") and maximum(*width) < length else None
+
+
+@computable(_border_bounds)
+def bordered(length: int, width: tuple[int, int], mode: Any) -> Entries:
     sources = np.pad(np.arange(1, length + 1), width, mode) - 1
     return np.arange(len(sources)), sources, 1.0
 

@@ -139,6 +139,29 @@ class Adaptive(NamedTuple):
         return Tap(entry)
 
 
+class Copies(NamedTuple):
+    """Where `pad` puts an element: entry 0 is in the border before, 1 inside, and 2 in the border after."""
+
+    length: Int
+    before: Int
+    padded: Int
+    left: Int  # Where those borders would put element 0.
+    right: Int
+    direction: Int
+    most: Int = 3
+
+    def _in_borders(self, output: Value) -> tuple[Value, Value]:
+        return output * self.direction + self.left, output * self.direction + self.right
+
+    def entries(self, output: Value) -> tuple[Value, Value]:
+        (left, right), element = self._in_borders(output), output.type.element
+        after = (right - self.before - self.length).within(self.padded - self.before - self.length)
+        return 1 - left.within(self.before).cast(element), after.cast(element) + 2
+
+    def tap(self, output: Value, entry: Value) -> Tap:
+        return Tap(select(entry == 1, output + self.before, select(entry == 0, *self._in_borders(output))))
+
+
 class Interpolating(NamedTuple):
     """Resizing from `length` to `outputs`, or its transpose. It rounds exactly as the tables' rules do."""
 
@@ -226,7 +249,7 @@ class Parts(NamedTuple):
         return tap
 
 
-Computed: TypeAlias = Sliding | Covering | Unfolding | Adaptive | Interpolating | Parts
+Computed: TypeAlias = Sliding | Covering | Unfolding | Adaptive | Copies | Interpolating | Parts
 
 
 def computed(taps: Taps) -> Computed:
@@ -244,6 +267,8 @@ def computed(taps: Taps) -> Computed:
     is_transposed = original is not taps
     if original.rule is rules.adaptive:
         return Adaptive(taps.length, taps.outputs, most)
+    if original.rule is rules.bordered:
+        return _copies(*original.arguments)
     if original.rule is rules.folding and is_transposed:
         (w,) = original.arguments
         return Unfolding(w.length, w.outputs, w.stride, w.dilation, w.before, w.padded)
@@ -253,6 +278,14 @@ def computed(taps: Taps) -> Computed:
     real = interpolation.nearest_type(length, outputs) if mode == "nearest" else "float64"
     numbers, most = _numbers(mode, *original.arguments), most if is_transposed else Fixed(most)
     return Interpolating(length, outputs, most, numbers, mode, real, is_transposed)
+
+
+def _copies(length: int, width: tuple[int, int], mode: str) -> Copies:
+    before, shared = width[0], int(mode == "reflect")  # Which does not repeat the ends.
+    sizes = length, before, length + sum(width)
+    if mode == "wrap":
+        return Copies(*sizes, before - length, before + length, Fixed(1))
+    return Copies(*sizes, before - 1 + shared, before + 2 * length - 1 - shared, Fixed(-1))
 
 
 def _covering(w: Window, most: int, folds: bool) -> Covering:
@@ -280,7 +313,7 @@ def has_neighbouring_sources(axis: Computed) -> bool:
     """Whether each entry is its own source."""
     if isinstance(axis, Parts):
         return has_neighbouring_sources(axis.whole)
-    if isinstance(axis, Covering) and not is_fixed(axis.pitch, 0):
+    if isinstance(axis, Copies) or (isinstance(axis, Covering) and not is_fixed(axis.pitch, 0)):
         return False
     return is_fixed(getattr(axis, "dilation", 1), 1)
 
