@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from common import assert_matches_reference, normal, pick
+from common import assert_matches_reference, normal, pick, tensor
 
 import stridewise as sw
 from stridewise.primitives import taps
@@ -98,6 +98,17 @@ def test_a_long_axis_has_pytorchs_nearest_elements(mode):
 def test_long_sums_of_computed_taps_go_in_stages(rng, fn):
     x = normal(rng, (1, 2, 12 if "scale_factor" in fn.keywords else 40_000))
     assert_matches_reference(with_gradient(fn), x, normal(rng, fn(x).shape))
+
+
+@pytest.mark.parametrize("counts_padding", [False, True])
+def test_the_means_of_a_long_axis_divide_as_pytorchs_do(rng, counts_padding):
+    x = normal(rng, (1, 2, 3, 100_000))
+    x[0, 0, 0, [0, 500]] = np.nan, np.inf
+    options = {"stride": (1, 2), "padding": (0, 2), "ceil_mode": True, "count_include_pad": counts_padding}
+    want = F.avg_pool2d(tensor(x), (1, 5), **options), F.adaptive_avg_pool2d(tensor(x), (2, 40_001))
+    assert_matches_reference(
+        lambda x: (sw.avg_pool(x, (1, 5), **options), sw.adaptive_avg_pool(x, (2, 40_001))), x, want=want
+    )
 
 
 LONG = {

@@ -16,6 +16,7 @@ from ..ir.node import Array, Host
 from ..ir.symbolic import is_number, maximum, minimum, specialised
 from ..primitives.contraction import Conv
 from ..primitives.geometry import Window, Windows, describe
+from ..primitives.pad import Pad, pads
 from ..primitives.resample import Argmax, Resample
 from ..primitives.taps import Taps, adaptive_taps, window_taps
 from .borders import resampled
@@ -27,6 +28,8 @@ OutputSize: TypeAlias = int | Sequence[int | None]
 # Sums with more taps than this on one axis, which read each element so often, are a convolution with ones.
 # That may use the FFT, and has no partial sums that outgrow the input.
 _MOST_TAPS, _MOST_READS = 1 << 19, 256
+# A plan keeps a table of its means' divisors for each size. Longer ones are counted on every call.
+_MOST_COUNTS = 1 << 15
 
 
 @operation("x")
@@ -63,11 +66,11 @@ def avg_pool(
 ) -> Array:
     """The mean of each window. Padding counts as zeros, unless it is "same" or `count_include_pad` is off."""
     windows, widths = _windows(x, "avg_pool", kernel_size, stride, padding, dilation, ceil_mode)
-    counts = []
+    counts: list[Array] = []
     for window, (before, after), wanted in zip(windows, widths, per_axis(padding, "padding", len(windows))):
         counts_padding = count_include_pad and wanted != "same"
         span = (-before, window.length + after) if counts_padding else (0, window.length)
-        counts.append(_taps_within(x, window, *span))
+        counts.append(_taps_within(x, 2 + len(counts), window, *span))
     return _divided(_window_sums(x, windows), counts)
 
 
@@ -97,7 +100,7 @@ def lp_pool(
         pool = functools.partial(max_pool, stride=stride, padding=padding, dilation=dilation)
         return pool(abs(x) * sign, kernel_size, ceil_mode=ceil_mode) * sign
     spans = ((w, -before, w.length + after) for w, (before, after) in zip(windows, widths))
-    shares = [_taps_within(x, *span) / span[0].size for span in spans]
+    shares = [_taps_within(x, axis, *span) / span[0].size for axis, span in enumerate(spans, 2)]
     total = _divided(_window_sums(x ** float(norm_type), windows), shares)
     # The root's slope at 0 is infinite: this way a window of zeros gets a gradient of 0 rather than NaN.
     return np.where(total == 0, 0, total) ** (1 / float(norm_type))
@@ -110,7 +113,7 @@ def adaptive_avg_pool(x: Array, output_size: OutputSize, *, out: Array | None = 
     if all(along.outputs in (1, along.length) for along in taps):
         return x.mean(tuple(axis for axis, along in enumerate(taps, 2) if along.outputs == 1), keepdims=True)
     sums = resampled(x, "sum", taps, "adaptive pool")
-    return _divided(sums, [_tap_counts(x, along) for along in taps]) if sums.size else sums
+    return _divided(sums, [_tap_counts(x, *along) for along in enumerate(taps, 2)]) if sums.size else sums
 
 
 @operation("x", sizes=("output_size",))
@@ -146,33 +149,41 @@ def _window_sums(x: Array, windows: Windows) -> Array:
     return x.apply(Conv(windows, max(channels, 1)), ones)
 
 
-def _taps_within(x: Array, window: Window, low: int, high: int) -> Array:
+def _taps_within(x: Array, axis: int, w: Window, low: int, high: int) -> Array:
     """For each output, how many taps land on indices `low` to `high - 1`. If all do, it needs no table."""
-    if low <= -window.before and (window.outputs - 1) * window.stride - window.before + window.reach <= high:
-        return window.size
-    return x.table(_count_between, (window, low, high), (window.outputs,), x.dtype)
+    if low <= -w.before and (w.outputs - 1) * w.stride - w.before + w.reach <= high:
+        return w.size
+    if w.outputs <= _MOST_COUNTS or _is_convolution(w):
+        return x.table(_count_between, (w, low, high), (w.outputs,), x.dtype)
+    counted = Window(high - low, w.size, w.stride, w.dilation, w.before + low, w.length + w.after - high)
+    return _counted_in_kernel(x, axis, window_taps(counted), (-low, high - w.length))
 
 
 def _count_between(window: Window, low: int, high: int) -> Host:
-    """Only the windows near the ends are counted, since the axis may be long."""
-    w = window
-    counts = np.full(w.outputs, w.size, np.min_scalar_type(w.size))
-    head = min(ceil_div(max(low + w.before, 0), w.stride), w.outputs)
-    tail = max((high + w.before - w.reach) // w.stride + 1, head)
-    ends = np.r_[:head, tail : w.outputs]
-    origins = ends * w.stride - w.before
-    first, end = (np.clip(-((origins - n) // w.dilation), 0, w.size) for n in (low, high))
-    counts[ends] = end - first
+    first, end = window.taps_between(low, high)
+    counts: Host = end - first
     return counts
 
 
-def _tap_counts(x: Array, taps: Taps) -> Array:
+def _tap_counts(x: Array, axis: int, taps: Taps) -> Array:
+    if taps.outputs > _MOST_COUNTS:
+        return _counted_in_kernel(x, axis, taps)
     return x.table(_adaptive_counts, (taps.length, taps.outputs), (taps.outputs,), x.dtype)
 
 
 def _adaptive_counts(length: int, outputs: int) -> Host:
     edges = np.arange(outputs + 1) * length
     return -(-edges[1:] // outputs) - edges[:-1] // outputs
+
+
+def _counted_in_kernel(x: Array, axis: int, taps: Taps, width: tuple[int, int] = (0, 0)) -> Array:
+    """By pooling ones. They are made from a line of x, since constants would be folded into a table."""
+    if not x.size:
+        return 1
+    line = x[*(slice(None) if a == axis else 0 for a in range(x.ndim))]
+    ones = ((line == line) | np.isnan(line)).astype(x.dtype)
+    ones = ones.apply(Pad((width,), "constant"), x.dtype.type(1)) if pads([width]) else ones
+    return ones[None, None].apply(Resample("sum", (None, None, taps), "count taps"))[0, 0]
 
 
 def _divided(sums: Array, counts: Sequence[Array]) -> Array:
