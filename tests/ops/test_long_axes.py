@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from common import assert_matches_reference, normal, pick, tensor
 
 import stridewise as sw
+from stridewise.backends.cpu.resample import direct_schedule
 from stridewise.primitives import taps
 
 
@@ -60,12 +61,14 @@ def draw_border(rng, length):
 
 
 @pytest.mark.kernels
-@pytest.mark.draws(4)
+@pytest.mark.draws(3)
 @pytest.mark.parametrize(
     "draw_function", [draw_resizing, draw_pool, draw_adaptive_pool, draw_folding, draw_border]
 )
 def test_computed_taps_are_those_of_the_tables(rng, monkeypatch, draw_function):
     monkeypatch.setattr(taps, "_MOST_LISTED", 0)
+    if not rng.integers(4):  # As for an axis of billions.
+        monkeypatch.setattr(direct_schedule, "index_type", lambda *_: "int64")
     lengths = pick(rng, [int(rng.integers(1, 9))], *[[int(rng.integers(9, 400))]] * 3, [5, 23])
     x = normal(
         rng, (pick(rng, 1, 2), pick(rng, 1, 2, 3, 5, 9), *lengths), pick(rng, "f4", "f4", "f8"), layout=None

@@ -9,16 +9,8 @@ from ....ir.symbolic import hint, maximum, minimum, specialised
 from ....primitives.taps import Taps
 from ...shared.access import is_fixed
 from ...shared.arguments import Fixed
-from ...shared.taps import (
-    Covering,
-    Interpolating,
-    Sliding,
-    Unfolding,
-    computed,
-    has_neighbouring_sources,
-    index_type,
-    is_plain,
-)
+from ...shared.tap_arguments import computed, has_neighbouring_sources, index_type, is_plain
+from ...shared.taps import Covering, Interpolating, Sliding, Unfolding
 from ..algorithm import MANY_TASKS
 from ..loops import INTERLEAVED
 from .listing import BLOCK, GROUP

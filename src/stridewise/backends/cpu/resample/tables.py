@@ -11,7 +11,8 @@ from ....ir.node import Host
 from ....ir.symbolic import deferred
 from ....primitives.taps import Taps, recent_tables
 from ...shared.arguments import Fixed
-from ...shared.taps import MOST_UNROLLED, Computed, computed, unrolled
+from ...shared.tap_arguments import computed, unrolled
+from ...shared.taps import MOST_UNROLLED, Computed
 from .kernel import TapAxis, Terms
 
 # Elements in a piece of a line, which leaves room in L1 for the lines that it is made of.

@@ -18,7 +18,8 @@ from ....primitives.views import reshape
 from ...shared.arguments import Fixed
 from ...shared.reducer import Reducer
 from ...shared.steps import reading, standing_for, without_sums
-from ...shared.taps import Computed, computed, needs_float64
+from ...shared.tap_arguments import computed, needs_float64
+from ...shared.taps import Computed
 from ..algorithm import GpuAlgorithm, Walk, over_items
 from ..driver import Properties
 from ..launch import Launch
