@@ -13,22 +13,23 @@ from ..errors import ShapeError
 from ..graph.eager import operation
 from ..ir.layout import ceil_div
 from ..ir.node import Array, Host
-from ..ir.symbolic import is_number, minimum, specialised
+from ..ir.symbolic import is_number, maximum, minimum, specialised
 from ..primitives.contraction import Conv
-from ..primitives.gather import Gather
-from ..primitives.geometry import Window, Windows, describe, padded
-from ..primitives.pad import Pad
+from ..primitives.geometry import Window, Windows, describe
+from ..primitives.pad import Pad, pads
 from ..primitives.resample import Argmax, Resample
 from ..primitives.taps import Taps, adaptive_taps, window_taps
-from ..primitives.unfold import Unfold
-from .borders import pad_widths, resampled
+from .borders import resampled
 from .checks import check_fits_memory
 from .windows import Padding, Sizes, by_axis, padding_pair, per_axis, sizes, spatial_shape, whole_number
 
 OutputSize: TypeAlias = int | Sequence[int | None]
 
-# A table of more taps on one axis would take longer to make, and more memory, than a long signal to pool.
-_MOST_TAPS = 1 << 19
+# Sums with more taps than this on one axis, which read each element so often, are a convolution with ones.
+# That may use the FFT, and has no partial sums that outgrow the input.
+_MOST_TAPS, _MOST_READS = 1 << 19, 256
+# A plan keeps a table of its means' divisors for each size. Longer ones are counted on every call.
+_MOST_COUNTS = 1 << 15
 
 
 @operation("x")
@@ -48,9 +49,6 @@ def max_pool(
     `return_indices` adds where each first stands, counted row-major over the spatial axes.
     """
     windows, _ = _windows(x, "max_pool", kernel_size, stride, padding, dilation, ceil_mode)
-    if _is_long(windows):
-        y, indices = _long_maxima(x, windows)
-        return (y, indices) if return_indices else y
     return _maxima(x, tuple(map(window_taps, windows)), f"max pool {describe(windows)}", return_indices)
 
 
@@ -68,11 +66,11 @@ def avg_pool(
 ) -> Array:
     """The mean of each window. Padding counts as zeros, unless it is "same" or `count_include_pad` is off."""
     windows, widths = _windows(x, "avg_pool", kernel_size, stride, padding, dilation, ceil_mode)
-    counts = []
+    counts: list[Array] = []
     for window, (before, after), wanted in zip(windows, widths, per_axis(padding, "padding", len(windows))):
         counts_padding = count_include_pad and wanted != "same"
         span = (-before, window.length + after) if counts_padding else (0, window.length)
-        counts.append(_taps_within(x, window, *span))
+        counts.append(_taps_within(x, 2 + len(counts), window, *span))
     return _divided(_window_sums(x, windows), counts)
 
 
@@ -102,7 +100,7 @@ def lp_pool(
         pool = functools.partial(max_pool, stride=stride, padding=padding, dilation=dilation)
         return pool(abs(x) * sign, kernel_size, ceil_mode=ceil_mode) * sign
     spans = ((w, -before, w.length + after) for w, (before, after) in zip(windows, widths))
-    shares = [_taps_within(x, *span) / span[0].size for span in spans]
+    shares = [_taps_within(x, axis, *span) / span[0].size for axis, span in enumerate(spans, 2)]
     total = _divided(_window_sums(x ** float(norm_type), windows), shares)
     # The root's slope at 0 is infinite: this way a window of zeros gets a gradient of 0 rather than NaN.
     return np.where(total == 0, 0, total) ** (1 / float(norm_type))
@@ -115,7 +113,7 @@ def adaptive_avg_pool(x: Array, output_size: OutputSize, *, out: Array | None = 
     if all(along.outputs in (1, along.length) for along in taps):
         return x.mean(tuple(axis for axis, along in enumerate(taps, 2) if along.outputs == 1), keepdims=True)
     sums = resampled(x, "sum", taps, "adaptive pool")
-    return _divided(sums, [_tap_counts(x, along) for along in taps]) if sums.size else sums
+    return _divided(sums, [_tap_counts(x, *along) for along in enumerate(taps, 2)]) if sums.size else sums
 
 
 @operation("x", sizes=("output_size",))
@@ -142,18 +140,23 @@ def _maxima(x: Array, taps: Sequence[Taps], title: str, return_indices: bool) ->
 
 
 def _window_sums(x: Array, windows: Windows) -> Array:
-    if not _is_long(windows):
+    if all(w.size == w.length == w.padded for w in windows):
+        return x.sum(tuple(range(2, x.ndim)), keepdims=True)
+    if not any(map(_is_convolution, windows)):
         return resampled(x, "sum", tuple(map(window_taps, windows)), f"sum pool {describe(windows)}")
     channels = x.shape[1]
     ones = x.constant(np.ones(specialised((channels, 1, *(w.size for w in windows))), x.dtype))
     return x.apply(Conv(windows, max(channels, 1)), ones)
 
 
-def _taps_within(x: Array, window: Window, low: int, high: int) -> Array:
+def _taps_within(x: Array, axis: int, w: Window, low: int, high: int) -> Array:
     """For each output, how many taps land on indices `low` to `high - 1`. If all do, it needs no table."""
-    if low <= -window.before and (window.outputs - 1) * window.stride - window.before + window.reach <= high:
-        return window.size
-    return x.table(_count_between, (window, low, high), (window.outputs,), x.dtype)
+    if low <= -w.before and (w.outputs - 1) * w.stride - w.before + w.reach <= high:
+        return w.size
+    if w.outputs <= _MOST_COUNTS or _is_convolution(w):
+        return x.table(_count_between, (w, low, high), (w.outputs,), x.dtype)
+    counted = Window(high - low, w.size, w.stride, w.dilation, w.before + low, w.length + w.after - high)
+    return _counted_in_kernel(x, axis, window_taps(counted), (-low, high - w.length))
 
 
 def _count_between(window: Window, low: int, high: int) -> Host:
@@ -162,12 +165,25 @@ def _count_between(window: Window, low: int, high: int) -> Host:
     return counts
 
 
-def _tap_counts(x: Array, taps: Taps) -> Array:
-    return x.table(_count_taps, (taps,), (taps.outputs,), x.dtype)
+def _tap_counts(x: Array, axis: int, taps: Taps) -> Array:
+    if taps.outputs > _MOST_COUNTS:
+        return _counted_in_kernel(x, axis, taps)
+    return x.table(_adaptive_counts, (taps.length, taps.outputs), (taps.outputs,), x.dtype)
 
 
-def _count_taps(taps: Taps) -> Host:
-    return taps.table.counts
+def _adaptive_counts(length: int, outputs: int) -> Host:
+    edges = np.arange(outputs + 1) * length
+    return -(-edges[1:] // outputs) - edges[:-1] // outputs
+
+
+def _counted_in_kernel(x: Array, axis: int, taps: Taps, width: tuple[int, int] = (0, 0)) -> Array:
+    """By pooling ones. They are made from a line of x, since constants would be folded into a table."""
+    if not x.size:
+        return 1
+    line = x[*(slice(None) if a == axis else 0 for a in range(x.ndim))]
+    ones = ((line == line) | np.isnan(line)).astype(x.dtype)
+    ones = ones.apply(Pad((width,), "constant"), x.dtype.type(1)) if pads([width]) else ones
+    return ones[None, None].apply(Resample("sum", (None, None, taps), "count taps"))[0, 0]
 
 
 def _divided(sums: Array, counts: Sequence[Array]) -> Array:
@@ -176,26 +192,8 @@ def _divided(sums: Array, counts: Sequence[Array]) -> Array:
     return sums / math.prod(n if is_number(n) else n[:, *[None] * end] for n, end in zip(counts, ends))
 
 
-def _is_long(windows: Windows) -> bool:
-    return any(window.outputs * minimum(window.size, window.length) > _MOST_TAPS for window in windows)
-
-
-def _long_maxima(x: Array, windows: Windows) -> tuple[Array, Array]:
-    """The maxima and their indices with no table, as reductions over a view of the windows."""
-    area, axes, lowest = math.prod(x.shape[2:]), tuple(range(2, x.ndim)), x.dtype.type(-np.inf)
-    border = Pad(pad_widths(windows), "constant")
-    unfold = Unfold(tuple(window.without_padding() for window in windows))
-    seen = x.detach().apply(border, lowest).apply(unfold)
-    places = x.table(_places, (windows,), (1, 1, *(w.padded for w in windows)), np.int64).apply(unfold)
-    indices = np.where((seen == seen.max(axes, keepdims=True)) | np.isnan(seen), places, area).min(axes)
-    flat = x.reshape(*x.shape[:2], area).apply(Pad(((0, 0), (0, 0), (0, 1)), "constant"), lowest)
-    along = indices.reshape(*x.shape[:2], math.prod(indices.shape[2:]))
-    return flat.apply(Gather(2, area + 1, "a maximum's index"), along).reshape(indices.shape), indices
-
-
-def _places(windows: Windows) -> Host:
-    lengths = [window.length for window in windows]
-    return padded(np.arange(area := math.prod(lengths)).reshape(1, 1, *lengths), windows, area)
+def _is_convolution(w: Window) -> bool:
+    return w.outputs * minimum(w.size, w.length) > maximum(_MOST_TAPS, _MOST_READS * w.length)
 
 
 def _windows(
