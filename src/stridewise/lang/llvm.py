@@ -321,8 +321,9 @@ class _Printer:
         return f"<{type.lanes} x i1> {self._let(f'icmp slt {_indices(range(type.lanes))}, {counts}')}"
 
     def _print_prefetch(self, instruction: Instruction, address: Operand) -> str:
-        to_write = f"i32 {instruction.detail}"
-        return self._intrinsic("void", "prefetch.p0", _typed(address), to_write, "i32 2", "i32 1")
+        to_write, once = instruction.detail
+        hints = f"i32 {to_write:d}", f"i32 {0 if once else 2}"
+        return self._intrinsic("void", "prefetch.p0", _typed(address), *hints, "i32 1")
 
     # What the thread pool needs
 

@@ -71,9 +71,9 @@ class Pointer:
         else:
             value.k.do("store", self.address, value.shuffle(range(count or value.type.lanes)))
 
-    def prefetch(self, to_write: bool = False) -> None:
-        """A hint, which is safe at any address."""
-        self.address.k.do("prefetch", self.address, detail=int(to_write))
+    def prefetch(self, to_write: bool = False, once: bool = False) -> None:
+        """A hint, which is safe at any address. A line that is used `once` may skip the outer caches."""
+        self.address.k.do("prefetch", self.address, detail=(to_write, once))
 
     def viewed_as(self, storage: str) -> Pointer:
         return Pointer(self.address, storage)
