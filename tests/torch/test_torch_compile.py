@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 from torch_support import compiled, fresh  # noqa: F401
 
 import stridewise as sw
-from stridewise.runtime.checksum import checksum
 from stridewise.torch import explain
 
 pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("error:Stridewise leaves")]
@@ -221,8 +220,6 @@ def test_training_at_a_new_size_plans_neither_pass_again(dynamic):
         assert_close(*gradients)
         return profile.plans
 
-    for rows in (20, 30):  # An input's checksum has a plan too, which serves the whole process.
-        checksum(torch.zeros(rows, 1024).numpy())
     if not dynamic:  # Dynamo makes a size dynamic once it has seen it change.
         plans(2, 20, 24)
     assert plans(5, 40, 48) >= 2

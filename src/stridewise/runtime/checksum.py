@@ -1,23 +1,20 @@
-"""Tells whether an array has changed."""
+"""Tells whether arrays have changed."""
 
 from __future__ import annotations
 
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..backends import forks
 from ..ir.devices import DeviceArray
-from ..ir.node import Host, Node, apply
-from ..primitives.elementwise import cast, elementwise
-from ..primitives.reduction import Reduce
-from .snapshots import computed, same_bits, snapshot
+from ..ir.node import Host
+from .snapshots import same_bits, snapshot
 
-# CRC-32 is several times slower than memory, so a kernel first sums each 4 KB of a large array into one word.
-# Each word has its own odd factor, so that exchanged values and flipped signs change the sum too.
-_FACTORS = np.array([zlib.crc32(b"%d" % n) >> 1 | 1 for n in range(1024)], np.int32)
+# CRC-32 is several times slower than memory, but it needs no table of addresses.
 _WORTH_A_KERNEL = 1 << 16
 
 
@@ -29,18 +26,26 @@ def watch(array: Any) -> Callable[[Any], bool]:
     return lambda later: checksum(later) == expected
 
 
-def checksum(array: Host) -> int:
+def checksum(array: Host) -> int | bytes:
     if not array.flags.c_contiguous:
         array = array[tuple(slice(None if stride else 1) for stride in array.strides)]  # Undoes broadcasting.
         array = np.ascontiguousarray(array.transpose(np.argsort(array.strides)[::-1]))
     data = array.reshape(-1).view(np.uint8)
-    if len(data) < _WORTH_A_KERNEL:
-        return zlib.crc32(data.data)
-    whole = len(data) - len(data) % _FACTORS.nbytes
-    sums = computed(_weighted_sums, data[:whole].view(np.int32).reshape(-1, len(_FACTORS)), _FACTORS)
-    return zlib.crc32(data[whole:].data, zlib.crc32(sums.data))
+    return zlib.crc32(data.data) if len(data) < _WORTH_A_KERNEL else checksums([data])()
 
 
-def _weighted_sums(words: Node, factors: Node) -> Node:
-    products = elementwise("multiply", *(cast(x, np.dtype(np.int64)) for x in (words, factors)))
-    return apply(Reduce("sum", (1,)), products)
+def checksums(arrays: Sequence[Host]) -> Callable[[], bytes]:
+    """A function that gives the checksum of what the arrays then hold. The caller keeps them alive.
+
+    They have no gaps. An edit goes unnoticed with a chance of at most 2^-64. Each process has its own keys.
+    """
+    return _kernel()(arrays)
+
+
+@functools.cache
+def _kernel() -> Callable[[Sequence[Host]], Callable[[], bytes]]:
+    """`import stridewise` leaves the back end to its first use."""
+    with forks.postponed:
+        from ..backends.cpu.checksum import Checksums
+
+    return Checksums
