@@ -99,6 +99,8 @@ class Node:
         self.is_known: bool = type(primitive) is not Argument and all(node.is_known for node in inputs)
         is_folded = self.is_known and primitive.foldable and all(node.is_constant for node in inputs)
         self.is_constant: bool = is_folded and is_static(primitive)
+        # A constant that does so has no values while it is planned.
+        self.reads_parameters: bool = type(primitive) is Parameter or any(x.reads_parameters for x in inputs)
 
     @property
     def spec(self) -> Spec:
@@ -129,6 +131,16 @@ class Argument(Primitive):
     position: int
     spec: Spec
     foldable = False
+
+    def infer(self, *inputs: Node) -> Spec:
+        return self.spec
+
+
+class Parameter(Primitive):
+    """An argument that is planned for as a constant. See `runtime/parameters.py`."""
+
+    position: int
+    spec: Spec
 
     def infer(self, *inputs: Node) -> Spec:
         return self.spec

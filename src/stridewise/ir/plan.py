@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .dtypes import DType
 from .layout import Shape, Strides
-from .node import Host, Node, Spec
+from .node import Node, Spec
 
 
 class Term(NamedTuple):
@@ -119,7 +119,7 @@ class Plan(NamedTuple):
     steps: tuple[Step, ...]
     arguments: int
     results: tuple[Spec, ...]
-    constants: tuple[Host, ...]
+    constants: tuple[Any, ...]  # Arrays, and None for each that reads parameters.
     arena_bytes: int
 
 

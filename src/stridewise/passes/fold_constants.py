@@ -47,7 +47,7 @@ def folded_scalar(node: Node) -> Node:
 
 
 def is_all_zero(node: Node) -> bool:
-    return node.is_constant and not evaluate([node])[0].any()
+    return node.is_constant and not node.reads_parameters and not evaluate([node])[0].any()
 
 
 def _new_bytes(node: Node) -> int:

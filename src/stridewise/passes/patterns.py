@@ -59,7 +59,8 @@ def rewrite_patterns(outputs: Sequence[Node]) -> list[Node]:
 
 def number_in(node: Node) -> float:
     """The value of a constant with one element, and otherwise NaN."""
-    return float(evaluate([node])[0].item()) if node.is_constant and node.size == 1 else math.nan
+    is_number = node.is_constant and node.size == 1 and not node.reads_parameters
+    return float(evaluate([node])[0].item()) if is_number else math.nan
 
 
 def _matches(pattern: Pattern, node: Node, bound: Bindings) -> Iterator[Bindings]:

@@ -47,7 +47,8 @@ def make_plan(
     groups = fuse_producers(groups, roots)
     memory = Buffers(groups, roots, len(results), workspace or Workspace(0), arguments - 1)
     steps = tuple(emit_step(group, memory) for group in groups)
-    constants = tuple(fold(list(memory.constants)))
+    known = [node for node in memory.constants if not node.reads_parameters]
+    constants = tuple(map(dict(zip(known, fold(known))).get, memory.constants))
     return Plan(steps, arguments, results, constants, memory.arena_bytes), list(memory.constants)
 
 

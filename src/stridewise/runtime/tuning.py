@@ -13,7 +13,7 @@ import numpy as np
 
 from ..ir.backend import Backend
 from ..ir.memory import aligned_bytes
-from ..ir.node import Argument, Host, Node, Spec, apply
+from ..ir.node import Argument, Constant, Host, Node, Spec, apply
 from ..ir.symbolic import specialised
 from ..passes.pipeline import make_plan
 from ..primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution
@@ -86,7 +86,9 @@ def _trials(node: Node, backend: Backend, keep_order: bool, candidates: list[str
     assert isinstance(conv, Convolution)
     inputs, arguments = list(node.inputs), list[Host]()
     for position, source in enumerate(node.inputs):
-        if not source.is_constant:  # A constant is packed while planning, as it will be in the real plan.
+        if source.is_constant and source.reads_parameters:
+            inputs[position] = apply(Constant(_filled(source.spec, rng.random(source.shape, np.float32))))
+        elif not source.is_constant:  # A constant is packed while planning, as it will be in the real plan.
             inputs[position] = apply(Argument(len(arguments), source.spec))
             arguments.append(_filled(source.spec, rng.random(source.shape, np.float32)))
 
