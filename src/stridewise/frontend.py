@@ -49,6 +49,7 @@ from .primitives.taps import Taps, repeated
 from .primitives.views import Reshape, base_of
 from .runtime import profiling
 from .runtime.encoding import decode, encode
+from .runtime.parameters import Kept, ParameterPlan, Parameters
 from .runtime.plan_store import Weights, digest
 from .runtime.profiling import table
 from .runtime.program import native_program
@@ -77,6 +78,7 @@ __all__ = [  # noqa: RUF022
     "quantize", "dequantize", "integer_conv", "integer_matmul",
     # Running
     "compile_pure", "compile_into", "TorchPlan", "PlanCache", "SizeClasses", "Spec", "forks_postponed",
+    "TorchInference", "Kept", "Parameters",
     "Size", "Explanation", "Budget", "BudgetError", "budget", "call_threads", "checked_threads",
     # Profiles and reports
     "is_profiling", "step_recorder", "table",
@@ -337,6 +339,32 @@ class TorchPlan(NamedTuple):
             results = torch_autograd.run(self.passes, arrays, tensors, private, finish)
         else:
             finish(results := list(map(TORCH.wrap, self.passes.forward(arrays, TORCH)[0])))
+        return trees.unflatten(self.structure, iter(results))
+
+
+class TorchInference(NamedTuple):
+    """A tree of traced arrays on the CPU, with no gradients, as a plan that keeps its packed weights."""
+
+    structure: trees.Structure
+    plan: ParameterPlan
+    wrapped: Callable[..., bool]
+
+    @staticmethod
+    def of(
+        tree: Any, specs: Sequence[Spec], weights: Sequence[int], tune: bool, assumes: bool, wrap: Any
+    ) -> TorchInference:
+        """See `ParameterPlan.of`. It runs as `wrap(run)`."""
+        outputs: list[Traced] = []
+        structure = trees.flatten(tree, outputs)
+        plan = ParameterPlan.of([y.node for y in outputs], specs, weights, tune, assumes)
+        return TorchInference(structure, plan, wrap(Kept.run))
+
+    def run(self, kept: Kept, weights: Parameters, others: Sequence[Host], finish: Any) -> Any:
+        """The tree, as tensors, which `finish` also gets. None if it assumes what these weights belie."""
+        outputs = self.plan.program.allocate_for(TORCH)
+        if not self.wrapped(kept, self.plan, weights, others, outputs):
+            return None
+        finish(results := list(map(TORCH.wrap, outputs)))
         return trees.unflatten(self.structure, iter(results))
 
 

@@ -69,6 +69,22 @@ def requires_grad(node: Node) -> bool:
     return any(tensor.requires_grad or node.meta.get("may_require_grad") for tensor in tensors(node))
 
 
+def is_weight(node: Node) -> bool:
+    """Whether it is a parameter or a module's buffer, of a fixed shape and with no gaps, on the CPU."""
+    x = example(node)
+    is_static = node.op == "placeholder" and node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    if not (is_static and is_ordinary(x) and x.device.type == "cpu"):
+        return False
+    return all(isinstance(n, int) for n in (*x.shape, *x.stride())) and is_dense(x)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it has elements, and they fill their memory in some order."""
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(order(tensor))
+    return tensor.is_contiguous() and tensor.numel() > 0
+
+
 def is_barrier(node: Node) -> bool:
     """Whether nothing may move past it: with no plain result it acts on something else, such as grad mode."""
     return not all(is_ordinary(leaf) or isinstance(leaf, (int, float, *_SYMBOLS)) for leaf in leaves(node))

@@ -44,6 +44,12 @@ class _Builder:
         # The next call writes these again, perhaps before this one's backward pass.
         buffers = (node for node in graph.find_nodes(op="placeholder") if not examples.requires_grad(node))
         self._rewritten = examples.storages(*buffers) & self._written_later()
+        changed = self._written_later() | examples.storages(
+            *(x for xs in support.updates.values() for x in xs)
+        )
+        self._weights = {
+            x for x in graph.nodes if examples.is_weight(x) and not examples.storages(x) & changed
+        }
 
     def add(self, node: Node) -> None:
         memory = examples.storages(node, *node.all_input_nodes)
@@ -97,7 +103,8 @@ class _Builder:
         cloned = self._at_risk(members, inputs) - set(updated) if is_training else set()
         private = {i for i, x in enumerate(inputs) if x in cloned or not examples.storages(x) & self._visible}
         module = _extracted(inputs, members, outputs)
-        region = Region(module, list(map(inputs.index, updated)), private, self._tune)
+        weights = [] if is_training else [i for i, x in enumerate(inputs) if x in self._weights]
+        region = Region(module, list(map(inputs.index, updated)), private, weights, self._tune)
         copies = {x: self._copies[x] for x in inputs}
         copies |= {x: self.graph.call_function(_clone, (copies[x],)) for x in inputs if x in cloned}
         call = self.graph.call_function(region, tuple(copies.values()))

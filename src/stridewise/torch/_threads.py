@@ -12,10 +12,13 @@ import math
 import os
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 import stridewise as sw
+
+T = TypeVar("T")
 
 # Releasing one of OpenMP's threads and starting it again takes 0.2 ms on an AMD EPYC. A plan that takes
 # this long for each thread loses more than that to their spinning.
@@ -27,18 +30,19 @@ _process = os.getpid()  # In a forked child, OpenMP would wait for threads that 
 _chosen = _followed = 0  # Stridewise's own number of threads, and the one that was last set here.
 
 
-def taking_turns(run: Callable[..., None]) -> Callable[..., None]:
+def taking_turns(run: Callable[..., T]) -> Callable[..., T]:
     """Wraps a plan's `run`. If its last call took long enough, OpenMP's threads are released first."""
     seconds = math.inf
 
-    def run_in_turn(*arrays: object) -> None:
+    def run_in_turn(*arrays: object) -> T:
         nonlocal seconds
         threads = _follow_pytorch()
         if _pause and threads > 1 and seconds > threads * _WORTH_A_RELEASE and os.getpid() == _process:
             _pause(_SOFT_PAUSE)
         start = time.perf_counter()
-        run(*arrays)
+        outcome = run(*arrays)
         seconds = time.perf_counter() - start
+        return outcome
 
     return run_in_turn
 
