@@ -76,6 +76,34 @@ def test_training_follows_eager_mode_and_never_waits(torch, network, place, shim
         assert shim.machine.counts["waits"] == 0
 
 
+def test_the_residuals_addresses_move_as_one(torch, place, monkeypatch):
+    """So the addresses that choose a graph repeat as soon as that of their block does."""
+    from stridewise.backends.gpu.drivers import replay
+
+    nn, keys = torch.nn, []
+    network = nn.Sequential(*(layer for _ in range(5) for layer in (nn.Conv2d(4, 4, 1), nn.SiLU()))).to(place)
+    fast, x = compiled(torch, network), torch.randn(2, 4, 6, 6, device=place)
+    monkeypatch.setattr(replay.Replay, "graph_for", lambda self, addresses, _: keys.append(list(addresses)))
+    losses = [fast(x).square().sum() for _ in range(2)]  # Both are alive, so they cannot share an address.
+    keys.clear()
+    want = torch.autograd.grad(network(x).square().sum(), list(network.parameters()))
+    for loss in losses:
+        torch.testing.assert_close(torch.autograd.grad(loss, list(network.parameters())), want)
+    shifts = Counter(after - before for before, after in zip(*keys) if after != before)
+    assert max(shifts.values()) >= 5
+
+
+def test_hooks_get_each_residual_as_a_tensor_of_its_own(torch, network, place):
+    x, seen = torch.randn(4, 3, 6, 6, device=place), []
+    fast, parameters = compiled(torch, network.eval()), list(network.parameters())
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: seen.append(t.dtype) or t.clone(), lambda t: t):
+        y = fast(x).sum()
+    torch.testing.assert_close(
+        torch.autograd.grad(y, parameters), torch.autograd.grad(network(x).sum(), parameters)
+    )
+    assert torch.uint8 not in seen
+
+
 def test_an_edit_through_data_does_not_reach_the_backward_pass(torch, place):
     x = torch.randn(5, device=place, requires_grad=True)
     want, fast = torch.autograd.grad(x.tanh().exp().sum(), x), compiled(torch, lambda x: x.tanh().exp().sum())

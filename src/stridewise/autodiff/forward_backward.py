@@ -7,6 +7,9 @@ gradients, called *cotangents*. It is made when the cotangents' layouts are know
 On the host the residuals lie in one block, in the order in which they are made. That block is also both
 plans' workspace. While layer 1 runs forward, its temporary arrays lie where layer 2's residual will be. While
 it runs backward, they lie where that residual was.
+
+On a GPU they lie in one block too, which is no workspace. A plan is replayed as a graph only if its large
+arrays come at addresses that it has seen, and an allocator repeats one address far sooner than dozens.
 """
 
 from __future__ import annotations
@@ -38,7 +41,7 @@ from .resizing import Resizable
 T = TypeVar("T")
 Run = Callable[..., None]
 
-_PAGE = 4096
+_PAGE, _BYTE = 4096, np.dtype(np.uint8)
 Cotangents = Sequence[Host | None]  # One for each output. None stands for zeros.
 
 
@@ -146,21 +149,31 @@ class ForwardBackward:
             {position for position in saved if graph.arguments[position] in read},
             [node in active for node in outputs],
             [(x.shape, x.dtype) for x in (*map(graph.arguments.__getitem__, saved), *residuals)],
-            offsets if has_block else [],
+            offsets if offsets[-1] else [],
         )
 
-    def forward(self, arrays: Sequence[Host], kind: ArrayKind) -> tuple[list[Host], list[Host], Host | None]:
-        """The outputs, the residuals, and the array that owns their block."""
-        count, memory, program = len(self.has_gradient), None, self.program
-        if self.offsets:
-            memory = np.empty(self.offsets[-1] + _PAGE, np.uint8)
-            block = _aligned(memory)
-            residuals = (program.view(i, block, at) for i, at in enumerate(self.offsets[:-1], count))
-            arrays, results = [*arrays, block], [*program.allocate_for(kind, count), *residuals]
-        else:
+    def forward(
+        self, arrays: Sequence[Host], kind: ArrayKind, apart: bool = False
+    ) -> tuple[list[Host], list[Host], Any]:
+        """The outputs, the residuals, and the array that owns their block. With `apart` a GPU has none."""
+        count, program = len(self.has_gradient), self.program
+        memory: Any = None
+        block: Any
+        if not self.offsets or (apart and program.device):
             results = program.allocate_for(kind)
+        else:
+            if program.device:  # First, so that no output takes a part of its last place.
+                memory = block = program.device.allocator([Spec.dense((self.offsets[-1],), _BYTE)])()[0]
+            else:
+                memory = np.empty(self.offsets[-1] + _PAGE, np.uint8)
+                arrays = [*arrays, block := _aligned(memory)]
+            results = [*program.allocate_for(kind, count), *self.residuals_in(block)]
         self.shared.wrap(program.run)(arrays, results)
         return results[:count], results[count:], memory
+
+    def residuals_in(self, block: Any) -> list[Host]:
+        places = enumerate(self.offsets[:-1], len(self.has_gradient))
+        return [self.program.view(position, block, offset) for position, offset in places]
 
     def backward(
         self, kept: Sequence[Host], cotangents: Cotangents, kind: ArrayKind, spent: Host | None = None

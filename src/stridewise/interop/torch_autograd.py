@@ -28,7 +28,8 @@ class Plans(Protocol):
     recomputed_from: set[int]
     has_gradient: list[bool]
 
-    def forward(self, arrays: Any, kind: Any, /) -> tuple[list[Host], list[Host], Host | None]: ...
+    def forward(self, arrays: Any, kind: Any, apart: bool, /) -> tuple[list[Host], list[Host], Any]: ...
+    def residuals_in(self, block: Any, /) -> list[Host]: ...
     def backward(self, kept: Any, cotangents: Any, kind: Any, spent: Any, /) -> dict[int, Host]: ...
     def derivative(self, saved: Any, cotangents: Any, wanted: Any, /) -> tuple[list[int], Plans]: ...
     def watch(self, array: Host, /) -> Callable[[Host], bool]: ...
@@ -61,9 +62,12 @@ class _Stridewise(torch.autograd.Function):
         positions: list[int],
         *tensors: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
-        results, residuals, memory = plans.forward(arrays, TORCH)
         context.has_hooks = _has_hooks()
-        if memory is not None and context.has_hooks:
+        results, residuals, memory = plans.forward(arrays, TORCH, context.has_hooks)
+        context.saves_block = isinstance(memory, DeviceArray)
+        if context.saves_block:
+            residuals, memory = [memory], None
+        elif memory is not None and context.has_hooks:
             # Hooks may compress the large ones, and a small one must not then keep the whole block alive.
             residuals, memory = [x.copy(order="K") if x.nbytes < 1 << 20 else x for x in residuals], None
         outputs, given = tuple(map(TORCH.wrap, results)), dict(zip(positions, tensors))
@@ -100,6 +104,8 @@ class _Stridewise(torch.autograd.Function):
         saved = list(context.saved_tensors)
         copies = {number: saved.pop() for number in reversed(context.copied)}
         kept = [_read(copies.get(number, tensor)) for number, tensor in enumerate(saved)]
+        if context.saves_block:
+            kept += plans.residuals_in(kept.pop())
         _check_unchanged(context, saved, kept)
         if torch.is_grad_enabled():  # As under create_graph=True, which needs the inputs themselves.
             for number in copies:

@@ -90,9 +90,11 @@ class Program:
         )
         return [self.view(position, block, 0) for position, block in enumerate(blocks)]
 
-    def view(self, position: int, block: Host, offset: int) -> Host:
+    def view(self, position: int, block: Any, offset: int) -> Any:
         """An array for that result, in a block of bytes."""
         shape, dtype, _, _, strides = self._blanks[position]
+        if isinstance(block, DeviceArray):
+            return DeviceArray(block.device, block.memory, block.offset + offset, shape, dtype, strides)
         return np.ndarray(shape, dtype, block, offset, strides)
 
     def run(self, arguments: Iterable[Host], results: Sequence[Host]) -> None:
