@@ -11,6 +11,7 @@ from benchmarks import BenchmarkError
 from benchmarks.options import add_common_options
 
 SUITES = ["all", "models", "onnx", "startup", "operations", "memory", "small", "sweep", "training", "jax"]
+SUITES += ["torch_compile"]
 SUITES += ["streams", "packages", "precision", "contention", "growth", "opencl", "gpu", "gpu_host"]
 
 

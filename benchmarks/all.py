@@ -35,6 +35,7 @@ AVX2 = (("STRIDEWISE_ISA", "avx2"), ("ONEDNN_MAX_CPU_ISA", "AVX2"))
 RUNS = {
     "headline": Run(f"onnx {HEADLINE} --memory", 31),
     "networks": Run(f"onnx {' '.join(TEN_OTHERS + OTHER_TASKS)}", 7),
+    "torch-compile": Run("torch_compile", 15),
     "streams": Run("streams", 5),
     "packages": Run("packages", 5),
     "precision": Run("precision", 7),

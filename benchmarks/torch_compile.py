@@ -1,0 +1,72 @@
+"""Inference through torch.compile, which checks its weights each call, beside ONNX Runtime and PyTorch."""
+
+from argparse import ArgumentParser, Namespace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import networks
+from benchmarks.harness import OURS, compare_all
+from benchmarks.models import DEFAULT_MODELS, with_runtime
+from benchmarks.options import add_comparison_options, count
+from benchmarks.report import Report, report_comparisons
+from benchmarks.runtimes import load_onnxruntime
+from benchmarks.worker import Call, Contender
+
+# Ours gets the network as timm makes it, and eager PyTorch enters in each layout.
+SETUPS = {
+    OURS: ("stridewise", "contiguous_format"),
+    "pytorch": (None, "contiguous_format"),
+    "pytorch-last": (None, "channels_last"),
+}
+
+
+def with_torch(name: str, weights: Path, key: str, edits: bool, x: np.ndarray, threads: int) -> Call:
+    import torch
+
+    torch.set_num_threads(threads)
+    backend, layout = SETUPS[key][0], getattr(torch, SETUPS[key][1])
+    network = networks.load(name, weights).to(memory_format=layout)
+    torch.compiler.reset()  # Or the last row's guards are checked in every call of this one.
+    run = torch.compile(network, backend=backend) if backend else network
+    first = next(network.parameters()).detach().numpy()
+
+    @torch.inference_mode()
+    def call() -> np.ndarray:
+        if edits:  # By one step of float32, which leaves the results alike.
+            first.flat[0] = np.nextafter(first.flat[0], np.inf)
+        return run(torch.from_numpy(x).contiguous(memory_format=layout)).numpy()
+
+    for _ in range(2):  # Packed weights are kept from the second call on.
+        call()
+    return call
+
+
+def contenders(name: str, options: Namespace) -> dict[str, Contender]:
+    weights, x = networks.weights_file(name, options.work), networks.images(options.batch)
+    in_torch = {key: partial(with_torch, name, weights, key, options.edit, x) for key in SETUPS}
+    if options.edit:
+        return in_torch
+    graph = networks.onnx_file(name, weights, options.batch)
+    return in_torch | {"onnxruntime": partial(with_runtime, load_onnxruntime, graph, x)}
+
+
+def add_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "models",
+        nargs="*",
+        default=DEFAULT_MODELS,
+        metavar="MODEL",
+        help=f"timm's ({', '.join(DEFAULT_MODELS)})",
+    )
+    add("--batch", type=count, default=1, help="images in each call (%(default)s)")
+    add("--edit", action="store_true", help="change a weight before each call, which ONNX Runtime cannot")
+    add_comparison_options(parser, [*SETUPS, "onnxruntime"], seconds=0.1)
+
+
+def run(options: Namespace) -> Report:
+    return report_comparisons(
+        compare_all({name: partial(contenders, name, options) for name in options.models}, options)
+    )
