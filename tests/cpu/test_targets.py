@@ -9,7 +9,7 @@ from common import laid_out, normal, run_python
 
 import stridewise as sw
 from stridewise import frontend
-from stridewise.backends.cpu import isa
+from stridewise.backends.cpu import checksum, isa
 from stridewise.backends.cpu.runtime import codegen, jit
 from stridewise.lang.builder import Builder
 from stridewise.lang.llvm import print_llvm
@@ -73,6 +73,16 @@ def test_kernels_use_the_targets_vectors_and_call_no_helper(rng, monkeypatch, ta
     assembly = assembly_of(programs, target)
     assert len(programs) > 12
     assert re.search(TARGETS[target.name][1], assembly)
+    assert not re.findall(CALL, assembly)
+
+
+@pytest.mark.parametrize("target", isa.ISAS, ids=lambda target: target.name)
+def test_the_checksum_multiplies_in_vectors(monkeypatch, target):
+    programs = traced_for(monkeypatch, target)
+    monkeypatch.setattr(checksum, "CpuExecutable", lambda *_: None)
+    checksum._executable.__wrapped__(1)
+    assembly = assembly_of({key: x for key, x in programs.items() if key[0] == "checksum"}, target)
+    assert re.search(r"pmuludq|um(ull|lal)2?\s+v", assembly)
     assert not re.findall(CALL, assembly)
 
 
