@@ -12,7 +12,7 @@ from benchmarks.options import add_common_options
 
 SUITES = ["all", "models", "onnx", "startup", "operations", "memory", "small", "sweep", "training", "jax"]
 SUITES += ["streams", "packages", "precision", "attention", "audio", "idioms", "contention", "growth"]
-SUITES += ["scaling", "opencl", "gpu", "gpu_host"]
+SUITES += ["torch_compile", "scaling", "opencl", "gpu", "gpu_host"]
 
 
 def parse_options() -> argparse.Namespace:
