@@ -183,3 +183,25 @@ def test_a_quantised_layer_is_one_product_with_its_requantising(rng, dots):
     np.testing.assert_array_equal(y, oracle(proto).run(None, feed)[0])
     assert steps[-1].algorithm == "matmul"
     assert len(steps) <= 1 + (dots != "vnni")  # The others first make x the type that they multiply.
+
+
+def test_a_mask_times_the_lowest_float_quantises_only_what_it_hides(rng):
+    graph = """(uint8[4, 8] x, float[4, 8] hidden) => (uint8[] y) {
+        a = DequantizeLinear(x, s, zero)  b = Mul(hidden, lowest)  c = Add(a, b)
+        y = QuantizeLinear(c, s, zero)
+    }"""
+    x, hidden = rng.integers(1, 256, (4, 8), u8), rng.random((4, 8)) < 0.5
+    proto = model(graph, s=f32(0.1), zero=u8(9), lowest=np.finfo(f32).min)
+    (y,), _ = run(proto, {"x": x, "hidden": f32(hidden)})
+    np.testing.assert_array_equal(y, np.where(hidden, 0, x))
+
+
+def test_a_product_of_no_terms_is_its_bias():
+    graph = """(uint8[2, 0] x) => (float[] y) {
+        a = DequantizeLinear <axis = 0> (x, rows)  b = DequantizeLinear(w, columns)  y = Gemm(a, b, bias)
+    }"""
+    proto = model(
+        graph, rows=f32([1, 2]), w=np.zeros((0, 3), i8), columns=f32([1, 2, 3]), bias=f32([4, 5, 6])
+    )
+    (y,), _ = run(proto, {"x": np.zeros((2, 0), u8)})
+    assert y.tolist() == [[4, 5, 6]] * 2

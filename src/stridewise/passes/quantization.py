@@ -27,6 +27,8 @@ from .patterns import number_in
 
 # A longer sum could overflow int32, which the floats that the graph spells out would not.
 _MOST_TERMS = 2**30 // LARGEST_FACTOR**2
+# Between this and its reciprocal, no product or quotient of two factors leaves float32's range.
+_LARGEST_SCALE = 1e18
 _ONE, _ZERO = scalar(1, FLOAT32), scalar(0, FLOAT32)
 
 
@@ -44,9 +46,8 @@ class _Quantized(NamedTuple):
     def across(self, axes: Collection[int]) -> tuple[Node, Node] | None:
         """The zero points and the scales, if they are the same along those axes, which they then lack."""
         zero, scale = _compact(self.zero), _compact(self.scale)
-        return (
-            None if any(x.shape and x.shape[a] != 1 for x in (zero, scale) for a in axes) else (zero, scale)
-        )
+        varies = any(x.shape and x.shape[axis] != 1 for x in (zero, scale) for axis in axes)
+        return None if varies else (zero, scale)
 
     @property
     def per_tensor(self) -> tuple[Node, Node] | None:
@@ -95,7 +96,8 @@ class _Rewriter:
     def _form(self, node: Node) -> _Quantized | None:
         """The 8-bit array that a float32 one stands for."""
         if node not in self._forms:
-            self._forms[node] = self._new_form(node) if node.dtype == FLOAT32 and node.inputs else None
+            may_have_one = node.dtype == FLOAT32 and node.inputs and node.size
+            self._forms[node] = self._new_form(node) if may_have_one else None
         return self._forms[node]
 
     def _new_form(self, node: Node) -> _Quantized | None:
@@ -147,15 +149,14 @@ class _Rewriter:
         whole = np.isclose(values, np.rint(values), rtol=1e-6, atol=0) & (abs(values) < 2**30)
         if not whole.all() or elementwise("add", cast(sums, FLOAT32), steps).shape != sums.shape:
             return None
-        return self._scaled(
-            apply(sums.primitive, *sums.inputs[:4], cast(elementwise("rint", steps), INT32)), scale
-        )
+        integers = cast(elementwise("rint", steps), INT32)
+        return self._scaled(apply(sums.primitive, *sums.inputs[:4], integers), scale)
 
     def _requantized(self, node: Node, steps: Node, zero: Node) -> Node | None:
         if operation_of(steps) != "divide" or steps.inputs[0].shape != node.shape:
             return None
         y, scale = steps.inputs
-        if not 1e-18 < number_in(scale) < 1e18:  # Within these, no quotient of scales leaves the range.
+        if not 1 / _LARGEST_SCALE < number_in(scale) < _LARGEST_SCALE:
             return None
         if (x := self._form(y)) and x.q.dtype == node.dtype and x.per_tensor == (zero, scale):
             return x.q
@@ -177,8 +178,9 @@ def _divided(y: Node, scale: Node, levels: int) -> Node:
 
 def _absorbed(y: Node, scale: Node, levels: int) -> Node | None:
     operation = operation_of(y)
-    if y.is_constant:
-        return folded_scalar(elementwise("divide", y, scale))
+    if y.is_constant:  # A mask's factor may be the lowest float. As an infinity it would turn 0 into NaN.
+        is_tame = (abs(evaluate([y])[0]) < _LARGEST_SCALE).all()
+        return folded_scalar(elementwise("divide", y, scale)) if is_tame else None
     if not levels or operation not in ("multiply", "add", "subtract", "maximum", "minimum"):
         return None
     (a, b), (new_a, new_b) = y.inputs, (_absorbed(x, scale, levels - 1) for x in y.inputs)

@@ -39,10 +39,10 @@ def _value(k: Builder, term: Term, terms: Sequence[Term], values: Sequence[Value
             return cast(arguments[0], dtype)
         case "quantize":
             return narrow.quantize(arguments[0], arguments[1], dtype)
-        case "dequantize" if (q := terms[positions[0]]).operation == "quantize" and q.arguments[
-            1
-        ] == positions[1]:
-            return narrow.fake_quantize(values[q.arguments[0]], arguments[1], q.dtype)
+        case "dequantize" if (q := terms[positions[0]]).operation == "quantize":
+            steps, zero = q.arguments
+            if zero == positions[1]:
+                return narrow.fake_quantize(values[steps], values[zero], q.dtype)
     value = BODIES[operation](*arguments)
     # A 16-bit float is held as a float32, and fusing must not spare it its rounding.
     return value if operation in _EXACT else cast(value, dtype)
