@@ -325,6 +325,29 @@ def test_quantised_operators_that_give_floats(rng):
     check(rng, "QEmbedLayerNormalization", [IDS, IDS % 2, *values, IDS % 2, *scales, *zeros], ("y", "ends"))
 
 
+@pytest.mark.parametrize(
+    ("position", "value", "message"),
+    [
+        (6, np.ones((2, 3, 1), i32), "a bias of shape .* does not fit"),
+        (6, np.ones(500, i32), "a bias of shape .* does not fit"),
+        (0, np.ones((3, 8), np.int16), "must be int8 or uint8, not int16"),
+        (2, i32(70_000), "a zero point of int32"),
+    ],
+)
+def test_an_integer_gemm_refuses_what_does_not_fit(rng, position, value, message):
+    inputs = [*quantized(rng, (3, 8)), *quantized(rng, (8, 1)), i32(0)]
+    inputs[position] = value
+    proto, feed = node_of(rng, "QGemm", inputs)
+    with pytest.raises(ValueError, match=message):
+        load(proto).run(None, feed)
+
+
+def test_two_float16_scales_do_not_underflow(rng):
+    x, scale = np.full((64, 64), 128, np.uint8), np.float16(2**-14)
+    proto, feed = node_of(rng, "MatMulIntegerToFloat", [x, x, scale, scale])
+    np.testing.assert_array_equal(load(proto).run(None, feed)[0], np.full(x.shape, 2**-8, "f2"), strict=True)
+
+
 def test_a_dynamically_quantised_lstm_is_within_the_rounding_that_it_leaves_out(rng):
     (w, scale, zero), (r, *_) = quantized(rng, (1, 8, 16)), quantized(rng, (1, 4, 16))
     inputs = [X, w, r, (1, 32), *[None] * 4, *[scale[None], zero[None]] * 2]

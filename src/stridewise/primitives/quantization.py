@@ -6,7 +6,9 @@ from dataclasses import field
 
 import numpy as np
 
+from ..errors import ShapeError
 from ..ir.dtypes import INT32, DType
+from ..ir.layout import broadcast_shapes
 from ..ir.node import Host, Node, Primitive, Spec
 from .contraction import Conv, Matmul
 from .elementwise import Elementwise
@@ -51,7 +53,10 @@ class IntegerProduct(Primitive):
     product: Conv | Matmul
 
     def infer(self, *inputs: Node) -> Spec:
-        return self.product.infer(*inputs[:2])._replace(dtype=INT32)
+        sums, bias = self.product.infer(*inputs[:2]), inputs[4]
+        if broadcast_shapes(sums.shape, bias.shape) != sums.shape:
+            raise ShapeError(f"a bias of shape {bias.shape} does not fit sums of shape {sums.shape}")
+        return sums._replace(dtype=INT32)
 
     def reference(self, *arrays: Host) -> Host:
         x, w, x_zero, w_zero, bias = arrays

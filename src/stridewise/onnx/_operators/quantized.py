@@ -90,7 +90,17 @@ def _as_matrices(a: Array, b: Array) -> tuple[Array, Array, tuple[int, ...]]:
     return a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, gained
 
 
+def _check_factor(q: Array, zero: Array) -> None:
+    """The schemas of ONNX Runtime's own operators let any integers pass."""
+    if q.dtype not in (np.int8, np.uint8):
+        raise TypeError(f"its factors must be int8 or uint8, not {q.dtype}")
+    if zero is not None and zero.dtype != q.dtype:
+        raise TypeError(f"a factor of {q.dtype} has a zero point of {zero.dtype}")
+
+
 def matrix_sums(a: Array, b: Array, a_zero: Array, b_zero: Array, bias: Array = None) -> Array:
+    _check_factor(a, a_zero)
+    _check_factor(b, b_zero)
     others = per_line(a_zero, a, -2), per_line(b_zero, b, -1), _spread(None, b, 0) if bias is None else bias
     return frontend.integer_matmul(a, b, others)
 

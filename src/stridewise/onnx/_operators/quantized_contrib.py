@@ -191,7 +191,8 @@ def scaled_matmul(
     b_zero: Integers = None,
     bias: Array = None,
 ) -> Array:
-    y = q.integer_matmul(a, b, a_zero, b_zero).astype(np.float32) * (a_scale * b_scale)
+    scale = a_scale.astype(np.float32) * b_scale  # Two small scales would underflow float16.
+    y = q.integer_matmul(a, b, a_zero, b_zero).astype(np.float32) * scale
     return (y if bias is None else y + bias).astype(a_scale.dtype)
 
 
