@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -16,7 +17,9 @@ import stridewise as sw
 import stridewise.onnx
 from stridewise import models
 from stridewise.backends import cache
+from stridewise.backends.cpu import isa
 from stridewise.cli import main
+from stridewise.ir.dots import MIXED_INT8
 from stridewise.runtime import encoding
 
 NETWORK = """
@@ -177,6 +180,21 @@ def test_no_quantised_weight_is_written_to_the_cache(folder, dtype):
         (y,), made = counted(sw.onnx.load(model.SerializeToString()).run, None, {"x": np.eye(12, dtype="f4")})
         assert (y.tolist(), made) == (w.tolist(), plans)
     assert not any(base64.b64encode(w.tobytes()) in entry.read_bytes() for entry in folder.glob("*.plan"))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("dtype", "precision", "plans"), [("f2", "float32", 0), ("i1", "float32", 1), ("f2", "bfloat16", 1)]
+)
+def test_other_dot_products_need_new_plans_only_for_narrow_types(monkeypatch, dtype, precision, plans):
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+        layer (float[4, 12] x) => (float[4, 12] y) { wide = Cast <to = 1> (w) y = MatMul (x, wide) }""")
+    model.graph.initializer.append(numpy_helper.from_array(np.eye(12, dtype=dtype), "w"))
+    for dots, wanted in (((), 1), ((MIXED_INT8,), plans)):
+        target = replace(isa.current(), dots=dots)
+        monkeypatch.setattr(isa, "current", lambda target=target: target)
+        session = sw.onnx.load(model.SerializeToString(), precision=precision)
+        assert counted(session.run, None, {"x": np.ones((4, 12), "f4")})[1] == wanted
 
 
 def test_an_unpickled_session_stores_its_plans(tmp_path):

@@ -27,6 +27,7 @@ from .size_classes import PlanCache, SizeClass, Sizes
 _MOST_CLASSES = 256  # Of one kind.
 _MOST_BYTES = 8 << 20  # A larger plan holds big tables, and would push many kernels out.
 _CHUNK_BYTES = 1 << 20
+_NARROW_TYPES = ("int8", "uint8", "bfloat16")  # Plans with these depend on the device's dot products.
 
 
 def digest(arrays: Iterable[Host]) -> str:
@@ -112,7 +113,8 @@ class PlanStore:
         return [*self._weights.nodes, *(leaf for leaf in leaves(kind) if isinstance(leaf, Device))]
 
     def _key(self, kind: Hashable) -> str:
-        is_narrow = self._precision != "float32" or any(dtype.itemsize < 4 for dtype in self._weights.dtypes)
+        types = {self._precision, *(dtype.name for dtype in self._weights.dtypes)}
+        is_narrow = not types.isdisjoint(_NARROW_TYPES)
         targets = mapped(kind, lambda x: x.backend.target(is_narrow) if isinstance(x, Device) else x)
         function = self._name, self._weights.fingerprint, self._precision
         return cache.plan_key("plan", *function, backend_of(None).target(is_narrow), targets)
