@@ -18,9 +18,9 @@ from ..primitives.ctc import PAIR_MULTIPLE, Ctc
 from ..primitives.gather import Gather
 from ..primitives.sizes import counting
 from ..runtime.program import backend_of
+from ..trace.gathering import as_indices
 from ..trace.tracing import Traced
 from .checks import unless
-from .indexing import as_indices
 from .losses import check_reduction
 from .windows import whole_number
 

@@ -63,7 +63,8 @@ def _compact(x: Node) -> Node:
 
 def find_integer_arithmetic(outputs: Sequence[Node]) -> list[Node]:
     has_integers = any(x.dtype.itemsize == 1 and x.dtype.kind in "iu" for x in walk_variables(outputs))
-    return rewrite(outputs, _Rewriter().rule) if has_integers else list(outputs)
+    is_readable = not any(y.reads_parameters for y in outputs)  # The rules look at constants' values.
+    return rewrite(outputs, _Rewriter().rule) if has_integers and is_readable else list(outputs)
 
 
 class _Rewriter:
