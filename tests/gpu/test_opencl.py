@@ -11,7 +11,7 @@ from functools import partial
 import devices
 import numpy as np
 import pytest
-from common import OPERATIONS, assert_close, assert_is_result, normal, run_python
+from common import OPERATIONS, assert_close, assert_is_result, compile_with_symbols, normal, run_python
 from device_calls import (
     CALLS,
     COLUMNS,
@@ -403,6 +403,20 @@ def test_a_process_ends_only_after_its_queued_work(tmp_path):
     y = sw.gelu(sw.to_device(np.ones(5, np.float32), "opencl"))
     """
     assert int(run_python(code, POCL_CACHE_DIR=tmp_path).stdout) == cl.command_execution_status.COMPLETE
+
+
+def test_sums_in_vectors_have_one_plan_and_the_same_bits_at_any_length(rng):
+    def reductions(x):
+        return (x * x).sum(1), x.max(1)
+
+    rows = [normal(rng, (3, length)) for length in (21, 32, 3, 36)]
+    any_length = compile_with_symbols(reductions, [{1}])
+    with sw.profile() as profile:
+        results = sw.to_numpy([any_length(there(x)) for x in rows])
+    assert profile.plans == 1
+    for x, result in zip(rows, results):
+        assert_is_result(result, reductions, x)
+    np.testing.assert_equal(sw.to_numpy(sw.compile(reductions)(there(rows[1]))), results[1])
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -51,14 +51,13 @@ def lanes_for(device: Properties, length: int, itemsize: int = 4) -> int:
 def lanes_along(
     device: Properties, length: int, run: Run, *expressions: Expression, is_summed: bool = False
 ) -> int:
-    """Only lanes that are summed change the bits, so only they are worth a class of sizes."""
+    """Lanes that are summed change the bits, so they are as many at any length, and need not divide it."""
     if any(stride_along(x, run) not in (0, 1) for expression in expressions for x in expression.arrays):
         return 1
     if device.has_shared_memory:
         return GPU_LANES if always_divides(GPU_LANES, length) and not is_summed else 1
-    if not is_summed:
-        length = next(n for n in (16, 8, 4, 1) if always_divides(n, length))
-    return lanes_for(device, length, 8 if any("64" in name for name in varying_types(*expressions)) else 4)
+    widest = next(n for n in (16, 8, 4, 1) if is_summed or always_divides(n, length))
+    return lanes_for(device, widest, 8 if any("64" in name for name in varying_types(*expressions)) else 4)
 
 
 def is_channels_last(x: Node) -> bool:

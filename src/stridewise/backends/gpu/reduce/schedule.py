@@ -14,7 +14,7 @@ from ....primitives.reduction import Reduce
 from ....primitives.views import reshape
 from ...shared.reducer import Reducer
 from ...shared.steps import extent, stride_along, writing
-from ..algorithm import GPU_LANES, WARP, GpuAlgorithm, bind, lanes_along, power_of_two_above
+from ..algorithm import GPU_LANES, WARP, GpuAlgorithm, always_divides, bind, lanes_along, power_of_two_above
 from ..driver import Properties
 from ..index_space import IndexSpace
 from ..launch import Launch
@@ -63,13 +63,13 @@ def _launch(device: Properties, nodes: Sequence[Node], source: Expression, ys: l
     kept = merge_axes(x.shape, (a for a in x.order if a not in axes), arrays) or [()]
     is_inner = _is_inner(x, axes)
     along = (reduced if is_inner else kept)[-1]
-    lanes = 1
+    length, lanes = extent(x.shape, along), 1
     # On a GPU, lanes would take turns at a heavy epilogue while other work-items idle.
     if not device.has_shared_memory or all(y.formula.is_light for y in ys):
         expressions = source, *([] if is_inner else ys)
-        lanes = lanes_along(device, extent(x.shape, along), along, *expressions, is_summed=is_inner)
-    results = [extent(x.shape, run) // (lanes if run == along else 1) for run in kept]
-    terms = [extent(x.shape, run) // (lanes if run == along else 1) for run in reduced]
+        lanes = lanes_along(device, length, along, *expressions, is_summed=is_inner)
+    results = [ceil_div(extent(x.shape, run), lanes if run == along else 1) for run in kept]
+    terms = [ceil_div(extent(x.shape, run), lanes if run == along else 1) for run in reduced]
 
     def source_strides(array: MemRef) -> Strides:
         return 0, *(stride_along(array, run) for run in (*kept, *reduced, along))
@@ -82,7 +82,8 @@ def _launch(device: Properties, nodes: Sequence[Node], source: Expression, ys: l
     epilogues = tuple(bind(y, result_strides) for y in ys)
     split_terms = ceil_div(math.prod(terms), splits)
     bits = Team.of(team, device.group_size, is_inner) if device.has_shared_memory else None
-    arguments = ReduceArguments(bind(source, source_strides), epilogues, *spaces, split_terms, bits)
+    ragged = None if always_divides(lanes, length) else length
+    arguments = ReduceArguments(bind(source, source_strides), epilogues, *spaces, split_terms, bits, ragged)
     reducers = tuple(Reducer(stage.reduce.kind, name_of(stage.result.dtype), lanes) for stage in stages)
     schedule = ReduceSchedule(reducers, is_inner)
     groups = ceil_div(splits * math.prod(results) * team, device.group_size)
