@@ -40,6 +40,10 @@ KINDS = {
     "sample",
     "recurrence",
     "trellis",
+    "softmax_statistics",
+    "weighted_sum",
+    "scan",
+    "merge",
 }
 
 
@@ -57,6 +61,9 @@ def every_kind(x, w, depthwise, indices, grid, half, double, huge):
         sw.logsumexp(np.sqrt(double)),
         huge.sum(axis=0),
         sw.grad(sw.ctc_loss)(x[0], indices[:, None], indices, indices),
+        sw.grad(lambda q: sw.scaled_dot_product_attention(q, q, q).sum())(double[None, :, :64]),
+        x.cumsum(2),
+        np.argsort(double[0, :4]),
         [layer(cell, 300)(x.reshape(-1, 2, 4)) for cell in CELLS.values()],
     )
 

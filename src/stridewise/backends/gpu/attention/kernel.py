@@ -21,8 +21,8 @@ from ..index_space import IndexSpace, Item
 
 Role = Literal["statistics", "y", "dq", "dk", "dv"]
 
-# A work-item holds its own token's channels in registers, up to so many. It reads wider ones again.
-_MOST_HELD = 64
+# A work-item holds its own token's channels in registers, up to this size. It reads wider ones again.
+_HELD_BYTES = 256
 
 
 class AttentionSchedule(NamedTuple):
@@ -47,6 +47,7 @@ class AttentionArguments(NamedTuple):
     leading: tuple[Int, ...]
     queries: Int
     keys: Int
+    channels: tuple[Int, Int]  # The schedule's two. A compiler that knew them would hold a wide token too.
 
 
 def softmax_statistics(k: Builder, item: Item, s: AttentionSchedule, a: AttentionArguments) -> None:
@@ -109,20 +110,21 @@ class _Token:
             self.start, self.end = (
                 (own, self.end) if s.walks_queries else (self.start, at_most(own + 1, self.end))
             )
-        self._product = self._dot(x.q, x.k, s.channels)
+        self._product = self._dot(x.q, x.k, s.channels, a.channels[0])
         if s.role in ("dq", "dk"):
-            self._slope = self._dot(x.dy, x.v, s.value_channels)
+            self._slope = self._dot(x.dy, x.v, s.value_channels, a.channels[1])
 
-    def _dot(self, by_query: Tensor, by_key: Tensor, channels: int) -> Callable[[Value], Value]:
+    def _dot(self, by_query: Tensor, by_key: Tensor, channels: int, end: Int) -> Callable[[Value], Value]:
         k, (mine, theirs) = self.k, (by_key, by_query) if self.s.walks_queries else (by_query, by_key)
-        held = [mine.moved(self.own, c).load() for c in range(channels if channels <= _MOST_HELD else 0)]
+        fits = channels * Type(self.s.element).bits <= 8 * _HELD_BYTES
+        held = [mine.moved(self.own, c).load() for c in range(channels if fits else 0)]
 
         def dot(other: Value) -> Value:
             total = k.variable(0.0, Type(self.s.element))
             for channel, value in enumerate(held):
                 total.add_product(value, theirs.moved(other, channel).load())
             if not held:
-                with k.loop(channels) as at:
+                with k.loop(end) as at:
                     total.add_product(mine.moved(self.own, at).load(), theirs.moved(other, at).load())
             return total.value
 

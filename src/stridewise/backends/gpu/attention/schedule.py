@@ -15,8 +15,9 @@ from ..index_space import IndexSpace
 from ..launch import Launch
 from .kernel import AttentionArguments, AttentionSchedule, Role, softmax_statistics, weighted_sum
 
-# Blocked summation takes two registers for each. With a token's own channels that is under the usual 255.
-_MOST_SUMS = 32
+# For a work-item's sums. Blocked summation doubles them, and with a token's own channels they fit the usual
+# 255 registers.
+_SUM_BYTES = 128
 _GRADIENTS: tuple[Role, ...] = "dq", "dk", "dv"
 
 
@@ -35,7 +36,7 @@ class Attending(GpuAlgorithm):
         arrays, (*leading, tokens, columns) = [*prologue.operands, *step.weights], step.shape
         statistics = None if self.role == "statistics" else arrays.pop()
         q, k, v, *_ = arrays
-        parts = ceil_div(int(columns), _MOST_SUMS)
+        parts = ceil_div(int(columns) * step.main.dtype.itemsize, _SUM_BYTES)
         widths = int(q.shape[-1]), int(v.shape[-1]), ceil_div(int(columns), parts)
         schedule = AttentionSchedule(self.weighting, self.role, name_of(step.main.dtype), *widths)
         arguments = AttentionArguments(
@@ -46,6 +47,7 @@ class Attending(GpuAlgorithm):
             leading=tuple(leading),
             queries=q.shape[-2],
             keys=k.shape[-2],
+            channels=widths[:2],
         )
         kernel = weighted_sum if statistics else softmax_statistics
         return over_items(self.device, kernel, schedule, arguments, arguments.space.size)
