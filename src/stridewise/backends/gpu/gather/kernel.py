@@ -26,7 +26,7 @@ class IndexArguments(NamedTuple):
     y: Fused
     space: IndexSpace
     length: Int
-    fault: Fault
+    fault: Fault | None
     terms: Int = 0  # For a scatter: the indices,
     split_terms: Int = 0  # those in each split,
     owners: Int = 0  # and the work-items, a power of two, that own the axis's elements round-robin.
@@ -77,5 +77,6 @@ def _checked(k: Builder, s: IndexSchedule, a: IndexArguments, index: Sequence[In
     element = select(given < 0, given + length, given) if s.wraps else given
     with k.when(element.within(length)):
         yield element.cast(k.index.element)
-    with k.otherwise():
-        a.fault.report(given)
+    if a.fault:
+        with k.otherwise():
+            a.fault.report(given)

@@ -39,6 +39,7 @@ class Indexing(GpuAlgorithm):
 
     indexed: Indexed
     compensates: bool = False
+    can_fault: bool = True  # If so, the call waits to hear whether an index was out of range.
 
     @property
     def name(self) -> str:
@@ -70,10 +71,11 @@ class Indexing(GpuAlgorithm):
         reducer = Reducer(getattr(indexed, "kind", "sum"), compute_element(name_of(x.dtype)), walk.lanes)
         schedule = IndexSchedule(reducer, walk.runs.index((axis,)), indexed.wraps)
         tensors = walk.tensor(x), walk.tensor(indices), walk.bind(y)
-        arguments = IndexArguments(*tensors, walk.space, indexed.length, fault(number), *sizes)
+        report = fault(number) if self.can_fault else None
+        arguments = IndexArguments(*tensors, walk.space, indexed.length, report, *sizes)
         kernel = scatter if scatters else gather
         launch = over_items(self.device, kernel, schedule, arguments, walk.space.size)
-        return replace(launch, error=indexed.error)
+        return replace(launch, error=indexed.error if self.can_fault else None)
 
 
 def lower(device: Properties, node: Node, indexed: Indexed) -> Node:

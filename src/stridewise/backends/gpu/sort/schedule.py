@@ -16,7 +16,7 @@ from ....primitives.sort import Argsort, Sort
 from ...shared.steps import standing_for
 from ..algorithm import GpuAlgorithm, Walk, over_items
 from ..driver import Properties
-from ..gather import schedule as gather
+from ..gather.schedule import Indexing
 from ..launch import Launch
 from .kernel import MergeArguments, merge
 
@@ -54,4 +54,4 @@ def lower(device: Properties, node: Node, sort: Sort | Argsort) -> Node:
     if isinstance(sort, Argsort):
         return order
     lookup = Gather(axis, x.shape[axis], "a sorted order")
-    return gather.lower(device, apply(lookup, x, order), lookup)
+    return apply(Indexing(*standing_for(apply(lookup, x, order)), device, lookup, can_fault=False), x, order)
