@@ -115,6 +115,16 @@ def test_a_replay_follows_sizes(gpu, arrays, rng):
         assert_same_as(results, long, x, w, 1.5)
 
 
+def test_a_plan_that_is_the_same_at_every_length_copies_no_more_than_an_array_holds(gpu, arrays, rng):
+    def first_few(x, w, rates):
+        return long(x * rates[:5], w, 1.0)
+
+    step, kept = sw.compile(first_few), []
+    for length in (8, 4000, 4000, 4000, 9, 9, 9):
+        kept.append(given := list(map(gpu.put, (*arrays, normal(rng, (length,))))))
+        assert_same_as(step(*given), first_few, *sw.to_numpy(given))
+
+
 def test_a_replay_takes_views_and_hundreds_of_arrays(cupy_gpu, arrays, rng):
     def many(x, w, terms):
         return long(x, w, 1.0), [term + term for term in terms]
@@ -249,6 +259,15 @@ def test_a_captured_call_replays_with_its_floats_constants_and_buffers(gpu, arra
             launch()
             assert_same_as(got, lambda x: sw.leaky_relu(closed(x, 3.0), 0.125), abs(x) * scale)
         assert all(sw.to_numpy(other).all() for other in others)
+
+
+def test_a_sort_has_no_indices_to_check_and_is_captured(gpu, arrays):
+    with gpu.stream():
+        in_order, x = sw.compile(lambda x: np.sort(x)), gpu.put(arrays[0])
+        in_order(x)
+        got, launch = gpu.capture(lambda: in_order(x))
+        launch()
+        np.testing.assert_array_equal(sw.to_numpy(got), np.sort(arrays[0]))
 
 
 def test_a_plan_may_be_dropped_during_a_capture(gpu, arrays):

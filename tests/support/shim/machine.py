@@ -203,8 +203,16 @@ class Machine:
         fits = grid[0] and grid[1:] == block[1:] == (1, 1) and block[0] == kernel.most_items
         if not fits or {kernel.gpu, *homes} - {None} != {gpu}:
             raise Refusal("invalid value")
+        if kernel.name.startswith("transfer_"):
+            self._check_copies(*np.frombuffer(values[0], np.int64)[:-1].reshape(3, -1).tolist())
         self.counts["launches"] += 1
         self.enqueue(gpu, stream, Launch(kernel, grid[0], block[0], values))
+
+    def _check_copies(self, sources, targets, sizes):
+        """What lies past an array's end may not be mapped."""
+        for address, size in zip(sources + targets, 2 * sizes):
+            if size and address in self._blocks and size > self._blocks[address][1]:
+                raise Refusal("invalid value")
 
     def record(self, gpu, stream, event):
         self.enqueue(gpu, stream, lambda: self.handles[event].append(time.perf_counter()))

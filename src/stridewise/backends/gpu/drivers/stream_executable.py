@@ -31,7 +31,7 @@ from .transfers import Transfers
 
 # A replay takes up to three launches itself. A call of cuDNN's frontend takes as long as several.
 _FEWEST_TO_REPLAY, _LAUNCHES_IN_LIBRARY_CALL = 8, 4
-_MOST_STREAMS = 16  # For which a plan keeps graphs or scratch.
+_MOST_STREAMS = _MOST_LAYOUTS = 16  # For which a plan keeps graphs or scratch.
 # Scratch of up to this size stays with its plan, which spares an eager call a tenth of its time on the host.
 _MOST_KEPT_BYTES = 256 << 10
 _TIMED_CALLS = 3
@@ -70,14 +70,19 @@ class StreamExecutable(GpuExecutable):
 
     def __init__(self, linked: Linked, constants: Sequence[Host], driver: StreamDriver) -> None:
         super().__init__(linked, constants, driver)
-        self._calls: dict[tuple[bool, ...], _Call] = {}
+        self._calls: dict[Hashable, _Call] = {}
 
     def call_for(self, arrays: Sequence[Any]) -> _Call:
-        """An argument with no axes may be on the host in one call, and on the GPU in another."""
-        are_there = tuple([type(x) is DeviceArray for x in arrays])
-        if are_there not in self._calls:
-            self._calls.setdefault(are_there, _Call(self, self._driver, arrays))
-        return self._calls[are_there]
+        """An argument with no axes may be on the host in one call, and on the GPU in another.
+
+        A plan that reads only `x[:5]` is the same for any length of `x`, but a replay copies all of it.
+        """
+        key = tuple([type(x) is DeviceArray and (x.shape, x.strides) for x in arrays])
+        if (call := self._calls.get(key)) is None:
+            if len(self._calls) >= _MOST_LAYOUTS:
+                self._calls.clear()
+            call = self._calls.setdefault(key, _Call(self, self._driver, arrays))
+        return call
 
     def run(self, arrays: tuple[Any, ...], record: Record | None = None) -> None:
         call = self.call_for(arrays)
