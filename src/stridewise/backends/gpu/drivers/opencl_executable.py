@@ -65,8 +65,11 @@ class OpenClExecutable(GpuExecutable):
 
 
 def _token(array: DeviceArray) -> object:
-    """The same object for as long as a user's array lives. A handle would not do: OpenCL reuses those."""
-    return None if array.source is None else weakref.ref(array.source)
+    """The same object for as long as a user's array lives. A handle would not do: OpenCL reuses those.
+
+    An empty array has no memory of its own, and gets another stand-in at each call.
+    """
+    return None if array.source is None or 0 in array.shape else weakref.ref(array.source)
 
 
 class _OwnKernels:
