@@ -91,13 +91,9 @@ class _Printer:
                 case Loop(counter, start, stop, step, body):
                     i, first, end, stride = map(self._name, (counter, start, stop, step))
                     head = f"for ({self.spell(counter.type)} {i} = {first}; {i} < {end}; {i} += {stride})"
-                    if any(
-                        isinstance(x, Instruction) and x.operation == "shuffle_xor"
-                        for x in program.walk(body)
-                    ):
-                        self.lines.append(
-                            "#pragma unroll 1"
-                        )  # It runs a few times, and copies take registers.
+                    operations = (x.operation for x in program.walk(body) if isinstance(x, Instruction))
+                    if "shuffle_xor" in operations:  # It runs a few times, and copies take registers.
+                        self.lines.append("#pragma unroll 1")
                     self._nested(head, body, indent)
                 case Branch(condition, body, otherwise):
                     self._nested(f"if ({self._name(condition)})", body, indent)

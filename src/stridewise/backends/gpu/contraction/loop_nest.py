@@ -28,9 +28,8 @@ class LoopNest(NamedTuple):
     axes: tuple[LoopAxis, ...]
     # Each is an axis of outputs, its axis of taps, and their window.
     windows: tuple[tuple[int, int, Window], ...] = ()
-    is_transposed: bool = (
-        False  # Whether a has the windows' outputs, and y the elements that they slide over.
-    )
+    # Whether a has the windows' outputs, and y the elements that they slide over.
+    is_transposed: bool = False
 
     def having(self, role: Role) -> tuple[int, ...]:
         return tuple(number for number, axis in enumerate(self.axes) if axis.role == role)

@@ -84,9 +84,8 @@ class Cuda:
 
     def launch(self, kernel: Any, groups: int, group_size: int, parameters: int, stream: int) -> None:
         on = self._stream(stream)
-        if status := self._api.cuLaunchKernel(kernel, groups, 1, 1, group_size, 1, 1, 0, on, parameters, 0)[
-            0
-        ]:
+        (status,) = self._api.cuLaunchKernel(kernel, groups, 1, 1, group_size, 1, 1, 0, on, parameters, 0)
+        if status:
             self._fail("cuLaunchKernel", status)
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
