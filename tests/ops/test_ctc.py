@@ -110,6 +110,16 @@ def test_a_second_derivative_is_refused(rng):
         sw.grad(lambda x: (slope(x) ** 2).sum())(normal(rng, (3, 2)))
 
 
+@pytest.mark.cpu
+def test_targets_that_lie_end_to_end_take_work_in_proportion_to_the_batch(rng):
+    def flops(batch):
+        with sw.profile() as profile:
+            sw.ctc_loss(normal(rng, (2, batch, 3)), *np.ones((3, batch), int))
+        return sum(step.flops for step in profile.steps)
+
+    assert flops(8000) < 2.1 * flops(4000)
+
+
 def test_new_lengths_plan_and_compile_nothing(rng, on_cpu):
     def calls(steps, labels):
         targets, lengths = rng.integers(1, 6, (3, labels)), np.array([[steps], [labels]]) - np.arange(3)

@@ -16,11 +16,11 @@ from ..ir.node import Array
 from ..ir.symbolic import minimum
 from ..primitives.ctc import PAIR_MULTIPLE, Ctc
 from ..primitives.gather import Gather
-from ..primitives.sizes import counting
 from ..runtime.program import backend_of
+from ..trace.gathering import as_indices
+from ..trace.table import positions
 from ..trace.tracing import Traced
 from .checks import unless
-from .indexing import as_indices
 from .losses import check_reduction
 from .windows import whole_number
 
@@ -89,12 +89,12 @@ def _ctc_loss(
     input_lengths = _lengths(input_lengths, "input_lengths", batch, steps)
     target_lengths = _lengths(target_lengths, "target_lengths", batch, targets.shape[-1])
 
-    sequences, most = _counting(targets, batch), targets.shape[-1]
+    most = targets.shape[-1]
     if targets.ndim == 2:
-        starts = sequences * most
+        starts = positions(targets, batch) * most
     else:  # One label more than there are steps is as impossible as any number.
         most = minimum(most, steps + 1, most if longest is None else longest)
-        starts = np.where(sequences < sequences[:, None], target_lengths, 0).sum(1)
+        starts = target_lengths.cumsum() - target_lengths
         message = "ctc_loss's targets lie end to end, so their number must be the sum of target_lengths"
         starts = starts * unless(target_lengths.sum(dtype=np.int64) != targets.size, message)
     counts, pairs = np.minimum(target_lengths, most), round_up(most + 1, PAIR_MULTIPLE)
@@ -110,22 +110,18 @@ def _ctc_loss(
     return losses.sum() if reduction == "sum" else losses.reshape(shape)
 
 
-def _counting(like: Array, count: int, dtype: type = np.int64) -> Array:
-    return like.table(counting, (count,), (count,), dtype)
-
-
 def _lengths(lengths: Array, name: str, batch: int, most: int) -> Array:
     """As int32. One that is not from 0 to `most` raises IndexError."""
     what = f"ctc_loss's `{name}`"
     if lengths.size != batch:
         raise ShapeError(f"{what} has shape {lengths.shape}: it needs a length for each of {batch} sequences")
-    valid = _counting(lengths, most + 1, np.int32)
+    valid = positions(lengths, most + 1, dtype=np.int32)
     return valid.apply(Gather(0, most + 1, what, wraps=False), as_indices(lengths, what).reshape(batch))
 
 
 def _by_pair(labels: Array, starts: Array, counts: Array, pairs: int, blank: int) -> Array:
     """A row for each target: a blank, its `counts` labels from `starts` on, and more blanks."""
-    numbers = _counting(labels, pairs) - 1
+    numbers = positions(labels, pairs) - 1
     is_label = (numbers >= 0) & (numbers < counts[:, None])
     if not labels.size:
         return np.where(is_label, 0, blank)
