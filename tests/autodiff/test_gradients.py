@@ -333,19 +333,19 @@ def test_the_check_fails_on_a_rule_that_is_wrong_only_at_second_order(rng, monke
 
 
 @pytest.mark.parametrize(
-    ("parts", "is_tiled"),
+    ("parts", "is_joined"),
     [
         ([np.s_[:, 4:], np.s_[:, :1], np.s_[:, 1:4]], True),
-        ([np.s_[:, :2], np.s_[:, 3:]], False),
-        ([np.s_[:, :2], np.s_[:, 2:5]], False),
+        ([np.s_[:, :2], np.s_[:, 3:]], True),
+        ([np.s_[:, :2], np.s_[:, 2:5]], True),
         ([np.s_[:, :4], np.s_[:, 2:]], False),
         ([np.s_[1:, :3], np.s_[:, 3:]], False),
     ],
 )
-def test_the_gradient_of_a_split_array_is_a_concatenation(rng, parts, is_tiled):
+def test_the_gradient_of_a_split_array_is_a_concatenation(rng, parts, is_joined):
     x, want = normal(rng, (3, 6)), np.zeros((3, 6))
     for number, part in enumerate(parts, 2):
         want[part] += number * np.cos(x[part].astype(np.float64) * number)
     gradient = sw.grad(lambda x: sum(np.sin(x[part] * n).sum() for n, part in enumerate(parts, 2)))
     np.testing.assert_allclose(sw.compile(gradient)(x), want, atol=1e-5)
-    assert any("pad" in name for name in steps(gradient, x)) != is_tiled
+    assert any("pad" in name for name in steps(gradient, x)) != is_joined

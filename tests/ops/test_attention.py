@@ -186,6 +186,17 @@ def test_heads_need_no_transposing_step(rng, on_cpu):
     )
 
 
+@pytest.mark.cpu
+def test_the_gradients_of_split_heads_are_joined_and_not_padded_and_added(rng):
+    def loss(x):
+        return (attention(*x.reshape(2, 20, 3, 4, 8).transpose(2, 0, 3, 1, 4)) ** 2).sum()
+
+    x = normal(rng, (2, 20, 96))
+    assert_matches_reference(sw.grad(loss), x)
+    names = steps(sw.grad(loss), x)
+    assert set(names[names.index("attention gradient") + 1 :]) <= {"multiply", "copy"}
+
+
 @pytest.mark.parametrize("is_causal", [False, slow(True)])
 def test_one_plan_serves_every_length_with_the_same_bits(rng, is_causal):
     plain = pulled_back(partial(attention, is_causal=is_causal))
