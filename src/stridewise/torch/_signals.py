@@ -68,8 +68,7 @@ def _stft(
 
 @translates("stft", only="functional", also=stft_abs)
 def _stft_abs(*args: Any, **kwargs: Any) -> Array:
-    squares = np.square(_stft(*args, **kwargs)).sum(-1)
-    return np.where(squares == 0, 0, np.sqrt(np.where(squares == 0, 1, squares)))
+    return np.linalg.norm(_stft(*args, **kwargs), axis=-1)
 
 
 @translates("istft", only="functional", also=istft_parts)
