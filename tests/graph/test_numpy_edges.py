@@ -1,5 +1,6 @@
 """NumPy's functions on traced arrays: at awkward values and indices, on long axes, and what they cost."""
 
+import sys
 import tracemalloc
 
 import numpy as np
@@ -112,6 +113,9 @@ def random_program(rng, lines):
                 pick(rng, slice(None), slice(n // 2), slice(1, None), slice(None, None, -2)) for n in a.shape
             )
             at = (int(rng.integers(len(a))),) if a.ndim > 1 and len(a) and rng.integers(2) else at
+            if a.ndim > 1 and a.size and rng.integers(3) == 0:  # A traced integer gives a view too.
+                k = np.zeros_like(x).argmax() + int(rng.integers(-min(a.shape), min(a.shape)))
+                at = pick(rng, k, (..., k), (None, slice(1, None), k), (k, None, k))
             match rng.integers(6):
                 case 0:
                     arrays.append(pick(rng, a[at], a.T, a.reshape(-1), a.copy() if a is arrays[0] else a))
@@ -139,6 +143,50 @@ def test_views_and_assignments_in_any_order(rng, draw):
     for got, want in zip(results, program(x), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-12, strict=True)
     assert (gradient * direction).sum() == pytest.approx(loss(x + direction) - loss(x))
+
+
+@pytest.mark.parametrize("mode", [sw.compile, lambda fn: fn], ids=["compiled", "eager"])
+def test_a_traced_integer_gives_a_view_and_an_index_array_a_copy(mode):
+    def loss(x, pairs, first):
+        x = x.copy()
+        for row, column in pairs:
+            x[row][column] *= 2
+        copy = x[first]
+        copy += 1
+        return (x * x).sum() + x[[pairs[0, 0], pairs[1, 0]]].sum()
+
+    def traced(x, pairs, first):
+        return loss(x, np.array(pairs, like=x), np.array(first, like=x))
+
+    x, pairs, first = np.ones((2, 3)), np.array([[1, 2], [-1, 2], [0, 0]]), np.array(0)
+    value, gradient = mode(sw.value_and_grad(traced))(x, pairs, first)
+    assert (value, gradient.tolist()) == (loss(x, pairs, first), [[8, 2, 2], [4, 4, 40]])
+
+
+def test_a_wrong_index_raises_though_its_view_is_only_written():
+    def fn(x, k):
+        x[k[0]][...] = 0
+        return x
+
+    with pytest.raises(IndexError, match="holds 2"):
+        sw.compile(fn)(np.ones((2, 3)), np.array([2]))
+
+
+def test_a_reshape_of_looked_up_columns_copies_as_in_numpy():
+    def fn(x):
+        rows, columns = x[[0, 1]], x[:, [0, 1]]
+        rows.reshape(-1)[0] = columns.reshape(-1)[0] = 7
+        return rows[0, 0], columns[0, 0]
+
+    assert sw.compile(fn, reference=True)(x := np.ones((3, 3))) == fn(x) == (7, 1)
+
+
+def test_selected_integers_refuse_floats_in_place():
+    def fn(x):
+        x[x > 0] *= 1.5
+
+    with pytest.raises(TypeError, match="cannot store float64"):
+        sw.compile(fn)(np.arange(3))
 
 
 def test_outside_compile_a_mask_may_decide_a_shape():
@@ -262,6 +310,33 @@ def test_a_loop_over_rows_moves_memory_in_proportion_to_them(rng, loss):
         return sum(step.bytes * step.calls for step in profile.steps if step.algorithm != "gather")
 
     assert moved(40) < 2.3 * moved(20)
+
+
+@pytest.mark.parametrize(("keeps_rows", "growth"), [(False, 2.1), (True, 4)])
+def test_tracing_a_loop_that_fills_rows_does_not_revisit_the_earlier_ones(keeps_rows, growth):
+    """Python's calls stand for the time. Rows that are kept are only asked whether they overlap."""
+
+    def calls(count):
+        def fill(x):
+            h, kept = np.zeros_like(x), []
+            for i in range(count):
+                h[i] = x[i] * 2
+                kept += [h[i]] * keeps_rows
+            return h
+
+        events = []
+
+        def fn(x):
+            sys.setprofile(lambda *_: events.append(None))
+            try:
+                sw.grad(lambda x: (fill(x) ** 2).sum())(x)
+            finally:
+                sys.setprofile(None)
+
+        sw.compile(fn, reference=True)(np.ones((count, 2)))
+        return len(events)
+
+    assert calls(120) < growth * calls(60)
 
 
 @pytest.mark.cpu

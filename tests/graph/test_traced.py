@@ -195,7 +195,7 @@ def test_in_place_operators_bind_a_new_array_of_the_same_type():
         (lambda x: (x[x > 0] + x[x > 1]).sum(), sw.TracingError, "two masks"),
         (lambda x: x[:, x[0] > 0], sw.TracingError, "depends on values"),
         (lambda x: np.where(x > 0), sw.TracingError, "one argument.*depends on values"),
-        (lambda x: x[x > 5].max(), IndexError, "selects nothing"),
+        (lambda x: x[x > 5].max(), ValueError, "selects nothing"),
         (lambda x: np.eye(3)[x.argmax(1)], sw.TracingError, "sw.take"),
         (lambda x: np.zeros((2, 3)).__setitem__(..., x), sw.TracingError, "np.zeros_like"),
         (lambda x: np.add.at(np.zeros(3), [0], x[0, 0]), sw.TracingError, "np.zeros_like"),

@@ -81,6 +81,10 @@ class ConcreteTrace(Trace):
     def is_loop(self) -> bool:
         return self._pieces > _FEW_PIECES
 
+    @property
+    def computed(self) -> Container[Node]:
+        return self.known if self._pieces else ()
+
     def register(self, x: Traced) -> int:
         self._recent.append(weakref.ref(x))
         return super().register(x)
@@ -89,17 +93,18 @@ class ConcreteTrace(Trace):
         return apply(table)
 
     def remembered(self, key: object, formula: Callable[[], Any]) -> Any:
-        """`formula()`, whose traced results follow from `key`. A loop meets the same nodes on every turn."""
+        """`formula()`, whose traced results follow from `key`. Training meets the same nodes in each step."""
         key = key, self._arguments, self.device
         if (found := _formulas.get(key)) is None:
             reads, first, y = self._reads, self._arguments, formula()
-            if self._reads == reads:
-                numbers = dict(itertools.islice(reversed(self.known.items()), self._arguments - first))
-                results = tuple(x.node for x in y) if type(y) is tuple else y.node
-                _formulas.keep(key, _Added(results, numbers))
-            return y
-        self.known |= found.numbers
-        self._arguments += len(found.numbers)
+            if self._reads != reads:
+                return y
+            numbers = dict(itertools.islice(reversed(self.known.items()), self._arguments - first))
+            results = tuple(x.node for x in y) if type(y) is tuple else y.node
+            found = _formulas.keep(key, _Added(results, numbers))
+        else:
+            self.known |= found.numbers
+            self._arguments += len(found.numbers)
         nodes = found.results
         return tuple(Traced(self, x) for x in nodes) if isinstance(nodes, tuple) else Traced(self, nodes)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Container, Sequence
 
 import numpy as np
@@ -61,6 +62,31 @@ def _hull(region: Region) -> Region:
     return tuple(Range(r.start, r.last + 1) if r.step > 0 else Range(r.last, r.start + 1) for r in region)
 
 
+def are_apart(a: Region, b: Region) -> bool:
+    """Whether one ends before the other starts, along some axis."""
+    return any(_ends_before(r, s) or _ends_before(s, r) for r, s in zip(a, b))
+
+
+def _ends_before(a: Range, b: Range) -> bool:
+    return (a.last if a.step > 0 else a.start) < (b.start if b.step > 0 else b.last)
+
+
+_chains = weakref.WeakKeyDictionary[Node, tuple[Node, Region]]()
+
+
+def _chain(update: Node) -> tuple[Node, Region]:
+    """The array before a chain of updates that ends in this one, and the hull of all that they write."""
+    unseen, node = list[tuple[Node, Region]](), update
+    while isinstance(node.primitive, Update) and node not in _chains:
+        unseen.append((node, node.primitive.region))
+        node = node.inputs[0]
+    first, hull = _chains.get(node) or (node, unseen[-1][1])
+    for node, region in reversed(unseen):
+        hull = tuple(Range(min(h.start, r.start), max(h.stop, r.stop)) for h, r in zip(hull, region))
+        _chains[node] = first, hull
+    return first, hull
+
+
 def inside(x: Node, place: Region, wanted: Region) -> Node:
     """The `wanted` region of a larger array, in which `x` lies at `place`."""
     shifted = (Range(r.start - p.start, r.stop - p.start, r.step) for r, p in zip(wanted, place))
@@ -76,8 +102,9 @@ def part_of(x: Node, region: Region, stored: Container[Node] = ()) -> Node:
     hull = _hull(region) if isinstance(x.primitive, Update) and all(r.length for r in region) else ()
     while hull and isinstance(source.primitive, Update) and source not in stored:
         written = source.primitive.region
-        if any(h.stop <= w.start or w.stop <= h.start for h, w in zip(hull, written)):
-            source = source.inputs[0]
+        if are_apart(hull, written):  # A loop that fills rows would pass all earlier ones on each turn.
+            first, all_written = _chain(source)
+            source = first if not stored and are_apart(hull, all_written) else source.inputs[0]
         elif all(w.start <= h.start and h.stop <= w.stop for h, w in zip(hull, written)):
             return inside(source.inputs[1], written, region)
         else:

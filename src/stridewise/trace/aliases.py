@@ -10,11 +10,33 @@ import weakref
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ..ir.dtypes import BOOL
 from ..ir.layout import dense_strides, reshape_strides, same_addresses
-from ..ir.node import Array, Node, Spec
+from ..ir.node import Array, Node, Spec, apply, scalar
 from ..primitives import views
-from ..primitives.assemble import part_of, updated
+from ..primitives.assemble import are_apart, part_of, updated
+from ..primitives.elementwise import cast, elementwise
+from ..primitives.gather import Gather, Scatter
 from ..primitives.views import Broadcast, Reshape, Slice, Transpose, View
+
+
+class Pick(NamedTuple):
+    """A step to one place along an axis, by a traced integer. NumPy's result is a view, and ours a lookup."""
+
+    lookup: Gather
+    indices: Node  # Each of their axes has length 1.
+
+    def infer(self, x: Node) -> Spec:
+        shape = tuple(1 if axis == self.lookup.axis else n for axis, n in enumerate(x.shape))
+        return Spec(shape, x.dtype, x.strides)
+
+    def updated(self, x: Node, value: Node) -> Node:
+        one = views.broadcast(scalar(1, self.indices.dtype), self.indices.shape)
+        hits = apply(Scatter(self.lookup.axis, self.lookup.length, self.lookup.what), one, self.indices)
+        return elementwise("where", cast(hits, BOOL), value, x)
+
+
+Step = View | Pick
 
 
 class _Memory:
@@ -27,7 +49,7 @@ class Alias(NamedTuple):
     """An array's place in its memory."""
 
     memory: _Memory
-    path: tuple[View, ...]  # From the whole memory to the array.
+    path: tuple[Step, ...]  # From the whole memory to the array.
     layout: Any  # The shape and strides that NumPy would give it, which decide whether a reshape copies.
 
     @staticmethod
@@ -42,7 +64,7 @@ class Alias(NamedTuple):
     def is_contiguous(self) -> bool:
         return same_addresses(self.layout.shape, self.layout.strides, dense_strides(self.layout.shape))
 
-    def shared_with(self, view: Array, steps: Sequence[View], source: Node) -> Alias | None:
+    def shared_with(self, view: Array, steps: Sequence[Step], source: Node) -> Alias | None:
         """That of a view which these steps make of this array's node, or None if NumPy would have to copy."""
         is_plain = self.layout is source and views.base_of(view.node) is views.base_of(source)
         layout = view.node if is_plain else self.layout  # Usually the nodes lie as NumPy's arrays do.
@@ -55,6 +77,11 @@ class Alias(NamedTuple):
             layout = step.infer(layout)
         self.memory.arrays.append(weakref.ref(view))
         return Alias(self.memory, (*self.path, *steps), layout)
+
+    def is_apart_from(self, other: Alias) -> bool:
+        """Whether their paths part at slices that cannot overlap."""
+        a, b = next((steps for steps in zip(self.path, other.path) if steps[0] != steps[1]), (None, None))
+        return isinstance(a, Slice) and isinstance(b, Slice) and are_apart(a.ranges, b.ranges)
 
     def write(self, value: Node, stored: Container[Node]) -> Iterator[Array]:
         """Changes the memory, and gives the arrays that still show it."""
@@ -69,7 +96,7 @@ class Alias(NamedTuple):
         return followed(self.memory.node, self.path, stored)
 
 
-def followed(x: Node, steps: Sequence[View], stored: Container[Node]) -> Node:
+def followed(x: Node, steps: Sequence[Step], stored: Container[Node]) -> Node:
     for step in steps:
         match step:
             case Slice():
@@ -80,10 +107,12 @@ def followed(x: Node, steps: Sequence[View], stored: Container[Node]) -> Node:
                 x = views.reshape(x, step.shape)
             case Broadcast():
                 x = views.broadcast(x, step.shape)
+            case Pick():
+                x = apply(step.lookup, x, step.indices)
     return x
 
 
-def _written(x: Node, path: Sequence[View], value: Node, stored: Container[Node]) -> Node:
+def _written(x: Node, path: Sequence[Step], value: Node, stored: Container[Node]) -> Node:
     """`x`, once the view that `path` leads to holds that value."""
     sources = [x]
     for step in path[:-1]:
@@ -96,4 +125,6 @@ def _written(x: Node, path: Sequence[View], value: Node, stored: Container[Node]
                 value = views.transpose(value, [step.axes.index(axis) for axis in range(value.ndim)])
             case Reshape():
                 value = views.reshape(value, source.shape)
+            case Pick():
+                value = step.updated(source, value)
     return value

@@ -55,15 +55,15 @@ def full(
 @implements(np.array, arrays=0)
 def array(_like: Array, object: Any, dtype: Any = None) -> Array:
     """Nested lists may hold traced arrays."""
-    if isinstance(object, (list, tuple)) and _holds_traced(object):
+    if isinstance(object, (list, tuple)) and holds_traced(object):
         x: Array = np.stack([array(_like, item) for item in object])
     else:
         x = _like.trace.array(object)
     return x.astype(x.dtype if dtype is None else dtype).as_array()
 
 
-def _holds_traced(value: Any) -> bool:
-    return any(map(_holds_traced, value)) if isinstance(value, (list, tuple)) else is_traced(value)
+def holds_traced(value: Any) -> bool:
+    return any(map(holds_traced, value)) if isinstance(value, (list, tuple)) else is_traced(value)
 
 
 @implements(*_CONVERTERS, arrays=0)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DTypeError, ShapeError, TracingError
-from ..ir.dtypes import FLOAT32, FLOAT64, DType, compute_dtype, is_float
+from ..errors import ShapeError, TracingError
+from ..ir.dtypes import FLOAT32, FLOAT64, compute_dtype, is_float
 from ..ir.node import Array, scalar
 from ..primitives.elementwise import COMPARISONS
 from . import creation, diagonals, products, shapes, sorting, statistics, ufuncs  # noqa: F401  # Their rules.
@@ -121,19 +121,13 @@ def _applied(x: Array, ufunc: np.ufunc, inputs: Sequence[Any]) -> Any:
     return tuple(map(finished, result)) if type(result) is tuple else finished(result)
 
 
-def fit_to_store(result: Array, dtype: DType) -> Array:
-    if not is_float(dtype) and not np.can_cast(result.dtype, dtype, "same_kind"):
-        raise DTypeError(f"an in-place operator cannot store {result.dtype} in an array of {dtype}")
-    return result.astype(dtype)
-
-
 def _stored(name: str, result: Array, out: Any, mask: Any = True) -> Array:
     if not is_traced(out):
         raise TracingError(
             f"numpy.{name} takes no `out` that is a NumPy array, as in `total += x`, with a traced operand: "
             "write `total = total + x`, or start from np.zeros_like(x)"
         )
-    result = fit_to_store(result, out.dtype)
+    result = ufuncs.fit_to_store(result, out.dtype)
     if result.ndim > out.ndim:
         raise ShapeError(f"numpy.{name}'s result has shape {result.shape}, and its `out` {out.shape}")
     out[...] = result if mask is True else np.where(mask, result, out)

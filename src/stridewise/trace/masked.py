@@ -15,8 +15,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from ..errors import TracingError
 from ..ir.dtypes import name_of
 from ..ir.node import Array
-from ..primitives.gather import Gather
+from ..primitives.gather import Refusal
 from ..primitives.reduction import identity
+from . import ufuncs
 from .indexing import axes_of
 from .table import is_traced
 
@@ -24,13 +25,6 @@ NO_SHAPE = (
     "has a shape that depends on values, which compile cannot trace: keep every element, with "
     "np.where(mask, x, 0) or x.sum(where=mask), count with mask.sum(), or select outside the function"
 )
-
-
-class _NotEmpty(Gather):
-    """A lookup at 0 or 1 in an axis of length 1, which makes the call fail for a 1."""
-
-    def error(self, index: int) -> IndexError:
-        return IndexError(f"{self.what} has no value, since the mask selects nothing")
 
 
 def _reduction(name: Any) -> Callable[..., Any]:
@@ -46,7 +40,7 @@ def _reduction(name: Any) -> Callable[..., Any]:
         )
         if needs_elements:
             is_empty = (~mask.any()).astype(np.int64).reshape((1,) * y.ndim)
-            y = y.apply(_NotEmpty(0, 1, f"x[mask].{name}()"), is_empty)
+            y = y.apply(Refusal(0, 1, f"x[mask].{name}() has no value: the mask selects nothing"), is_empty)
         y = y.reshape(y.node.shape[mask.ndim - 1 :])
         return y if keepdims else y.squeeze(axes).copy()
 
@@ -116,7 +110,9 @@ class Masked(NDArrayOperatorsMixin):
             raise TracingError(f"numpy.{ufunc.__name__} of x[mask] {NO_SHAPE}")
         if out is None:
             return Masked.of(values, self._mask)
-        out._values[...] = Masked.of(values, self._mask)._values if type(out) is Masked else self.__array__()
+        if type(out) is not Masked:
+            self.__array__()
+        out._values[...] = Masked.of(ufuncs.fit_to_store(values, out.dtype), self._mask)._values
         return out
 
     def __array_function__(self, function: Any, _: Any, args: Any, options: Any) -> Any:

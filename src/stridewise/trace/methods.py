@@ -15,7 +15,7 @@ from ..ir.layout import broadcast_shapes
 from ..ir.node import Array
 from ..primitives.elementwise import cast
 from ..primitives.views import Broadcast
-from . import dispatch, indexing, reductions, subscripts
+from . import dispatch, indexing, reductions, subscripts, ufuncs
 from .table import sizes_of
 from .unsupported import missing_attribute
 
@@ -29,7 +29,7 @@ def _in_place(ufunc: np.ufunc) -> Callable[..., Array]:
         result = ufunc(x, other)
         if x.weak:
             return result
-        result = dispatch.fit_to_store(result, x.dtype)
+        result = ufuncs.fit_to_store(result, x.dtype)
         if x.is_number or result.node.shape != x.node.shape:  # Neither is changed in NumPy.
             return result
         x.overwrite(result)

@@ -11,8 +11,10 @@ from ..errors import DTypeError, ShapeError, TracingError
 from ..ir.dtypes import BOOL, is_float
 from ..ir.layout import Shape, broadcast_shapes
 from ..ir.node import Array, Host
+from ..primitives.gather import Gather
 from ..primitives.reduction import COMBINERS, Kind
-from . import gathering
+from . import creation, gathering
+from .aliases import Pick, Step
 from .indexing import is_basic, one_axis, slicing, unnamed_axes
 from .masked import NO_SHAPE, Masked
 from .table import implements, is_traced, sizes_of
@@ -58,6 +60,8 @@ def _index_array(x: Array, item: Any) -> Any:
     """NumPy's arrays stay as they are, so that they can be checked now."""
     if type(item) is Masked or is_traced(item) or hasattr(item, "__cuda_array_interface__"):
         array = x.trace.array(item, _INDEX)
+    elif creation.holds_traced(item):
+        array = creation.array(x, item)
     else:
         array = np.asarray(item)
         array = array if array.size or isinstance(item, np.ndarray) else array.astype(np.int64)
@@ -110,7 +114,29 @@ def read(x: Array, index: Any) -> Array:
         points = _points(x, items)
         if points.mask is not None and not points.axis and not x.trace.has_values:
             return Masked.of(points.view, points.mask)
-        return gathering.taken(*points.flattened(), points.axis, _INDEX).copy()
+        flat, indices = points.flattened()
+        y = gathering.taken(flat, indices, points.axis, _INDEX)
+        if y.ndim and all(is_basic(item) or (is_traced(item) and item.is_number) for item in items):
+            return x.share_with(y.copy(), _picking(x, items))
+        if not (points.axis and indices.ndim):
+            return y.copy()
+        # NumPy keeps the points outermost in memory, which decides whether a later reshape copies.
+        own, first = range(points.axis, points.axis + indices.ndim), range(indices.ndim)
+        return np.moveaxis(np.moveaxis(y, own, first).copy(), first, own)
+
+
+def _picking(x: Array, items: tuple[Any, ...]) -> list[Step]:
+    """For an index that is basic but for some traced integers, such as the result of `argmax`."""
+    named = [item for item in items if item is not None]
+    gap = next((place for place, item in enumerate(named) if item is ...), len(named))
+    axes = (place if place < gap else place - len(named) + x.ndim for place in range(len(named)))
+    shape, picks = list(x.shape), list[Step]()
+    for axis, item in zip(axes, named):
+        if is_traced(item):
+            index = gathering.as_indices(item, _INDEX).reshape((1,) * x.ndim)
+            picks.append(Pick(Gather(axis, shape[axis], _INDEX), index.node))
+            shape[axis] = 1
+    return [*picks, *slicing(tuple(shape), [0 if is_traced(item) else item for item in items])]
 
 
 def write(x: Array, index: Any, value: Any) -> None:

@@ -21,7 +21,7 @@ from ..primitives.elementwise import cast, in_order
 from ..primitives.sizes import FromSizes, size_scalar
 from ..primitives.views import Detach, GradientSource, View
 from . import ufuncs
-from .aliases import Alias, followed
+from .aliases import Alias, Step, followed
 from .capture import Captures, constant
 from .methods import NumpyMethods
 
@@ -37,7 +37,6 @@ class Trace:
     specialises = False
     has_shown_shape = False  # To such code.
     has_values = False
-    known: Container[Node] = ()  # The nodes whose values it holds already.
 
     def __init__(
         self,
@@ -59,6 +58,11 @@ class Trace:
     def __call__(self, *args: Any, **options: Any) -> NoReturn:
         """NumPy's method `x.trace()` has the name of the attribute that holds this."""
         raise TracingError("`x.trace()` is not available on traced arrays: use np.trace(x)")
+
+    @property
+    def computed(self) -> Container[Node]:
+        """Once it has computed some nodes, all those whose values it holds."""
+        return ()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -247,16 +251,27 @@ class Traced(NumpyMethods):
         return copy
 
     def viewed(self, *steps: View) -> Traced:
-        view = self.with_node(followed(self.node, steps, self.trace.known))
+        return self.share_with(self.with_node(followed(self.node, steps, self.trace.computed)), steps)
+
+    def share_with(self, view: Traced, steps: Sequence[Step]) -> Traced:
+        """`view`, which holds what these steps lead to, as a part of this array's memory."""
         if not self.is_number:
             view._alias = self.alias.shared_with(view, steps, self.node)
         return view
 
     def overwrite(self, value: Traced) -> None:
         """`self[...] = value`, for one of this shape and type. Every name and every view then sees it."""
-        for array in self.alias.write(value.node, self.trace.known):
+        alias, computed = self.alias, self.trace.computed
+        for array in alias.write(value.node, computed):
+            if array is not self and array.alias.is_apart_from(alias):  # It keeps its values and its serial.
+                if (
+                    type(alias.memory.node.primitive) is GradientSource
+                    and array.serial not in self.trace.marked
+                ):
+                    array.node = array.alias.read(computed)
+                continue
             is_given = array is self and not self.trace.marked  # Or else its owner's marker comes between.
-            new = self.with_node(value.node if is_given else array.alias.read(self.trace.known))
+            new = self.with_node(value.node if is_given else array.alias.read(computed))
             array.node, array.serial = new.node, new.serial
             if not array.alias.path:
                 array.alias.memory.node = new.node  # It may have been marked.

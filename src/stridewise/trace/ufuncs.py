@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..errors import ShapeError
+from ..errors import DTypeError, ShapeError
 from ..ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, compute_dtype, is_float
-from ..ir.node import Node, Scalar, apply, scalar
+from ..ir.node import Array, Node, Scalar, apply, scalar
 from ..primitives.contraction import Matmul
 from ..primitives.elementwise import UFUNCS, cast, elementwise
 from ..primitives.reduction import Reduce
@@ -21,6 +21,12 @@ Promotable = DType | type[int] | type[float]
 _LARGEST_UNROLLED_POWER = 16
 # The exponents that have a formula of their own.
 SIMPLE_POWERS = frozenset([0.5, *range(1, _LARGEST_UNROLLED_POWER + 1)])
+
+
+def fit_to_store(result: Array, dtype: DType) -> Array:
+    if not is_float(dtype) and not np.can_cast(result.dtype, dtype, "same_kind"):
+        raise DTypeError(f"an in-place operator cannot store {result.dtype} in an array of {dtype}")
+    return result.astype(dtype)
 
 
 def common_dtype(types: Sequence[Promotable]) -> DType:
