@@ -273,6 +273,7 @@ def _rotate(g, x):
 
 def _affine_grid(g, x):
     def warp(x, theta, **options):
+        theta = np.zeros_like(x, shape=theta.shape) + theta  # So that a constant is traced with x, not run.
         return sw.grid_sample(x, sw.affine_grid(theta, x.shape, **options), **options)
 
     return _call(warp, g.weights(len(x), x.ndim - 2, x.ndim - 1, terms=2), align_corners=g.flag())
