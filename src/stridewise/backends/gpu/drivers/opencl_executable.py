@@ -43,8 +43,12 @@ class OpenClExecutable(GpuExecutable):
         slots, started = [arena, report, *given, *self.constants], time.perf_counter()
         starts = [array.offset for array in slots]
         with driver.queue(given, is_timed=record is not None) as queue, self._lock:
-            if self._has_run and not self._own:
-                self._own = _OwnKernels(self.steps, len(slots))
+            # A warm call does not wait for a thread that compiles: a later one can make the objects.
+            if self._has_run and not self._own and forks.postponed.acquire(blocking=False):
+                try:
+                    self._own = _OwnKernels(self.steps, len(slots))
+                finally:
+                    forks.postponed.release()
             self._has_run = True
             if own := self._own:
                 own.update(slots, starts, [token, None, *map(_token, given), *self.constants])
@@ -75,10 +79,9 @@ def _token(array: DeviceArray) -> object:
 class _OwnKernels:
     def __init__(self, steps: Sequence[Loaded | LibraryCall], slots: int) -> None:
         self._steps = {number: step for number, step in enumerate(steps) if isinstance(step, Loaded)}
-        with forks.postponed:
-            self.kernels = {
-                n: cl.Kernel(x.kernel.program, x.kernel.function_name) for n, x in self._steps.items()
-            }
+        self.kernels = {
+            n: cl.Kernel(x.kernel.program, x.kernel.function_name) for n, x in self._steps.items()
+        }
         self._readers: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # A step and a position.
         for number, step in self._steps.items():
             for position, (slot, _, _) in enumerate(step.pointers):
