@@ -26,8 +26,13 @@ def launch_elementwise(step: Step) -> Launch:
     lanes = lanes_for_formulas(y)
     order = order_of(shape, y.results[0].strides)
     runs = merge_inner_axes(shape, order, [array.strides for array in y.arrays]) or [()]
-    members = extent(shape, runs[-1])
-    if is_static(members) and members <= lanes // 2 and len(runs) > 1 and extent(shape, runs[-2]) >= lanes:
+    members, outer_length = extent(shape, runs[-1]), extent(shape, runs[-2]) if runs[1:] else 1
+    # These kernels are right for any length, so one that varies is taken for long, with no guard.
+    if (
+        is_static(members)
+        and members <= lanes // 2
+        and (not is_static(outer_length) or outer_length >= lanes)
+    ):
         steps = ((stride_along(result, runs[-2]), stride_along(result, runs[-1])) for result in y.results)
         if members <= _MOST_INTERLEAVED and all(pair == (members, 1) for pair in steps):
             return _launch_interleaving(step, runs, lanes)
