@@ -242,3 +242,10 @@ def test_bad_arguments_are_named(change, error, message):
     arrays = {"query": np.ones((2, 4, 3, 8)), "key": np.ones((2, 4, 5, 8)), "value": np.ones((2, 4, 5, 8))}
     with pytest.raises(error, match=message):
         attention(**arrays | change)
+
+
+@pytest.mark.parametrize("scaled", [lambda s: s * 1e10, lambda s: s / 1e-10], ids=["times", "over"])
+def test_a_large_scale_does_not_overflow_the_queries(rng, scaled):
+    q, k, v = (normal(rng, (2, 9, 8)) * np.float32(size) for size in (1e30, 1e-30, 1))
+    y = sw.compile(lambda q, k, v: sw.softmax(scaled(q @ k.mT)) @ v)(q, k, v)
+    np.testing.assert_array_equal(y, np.take_along_axis(v, (q @ k.mT).argmax(-1)[..., None], 1))

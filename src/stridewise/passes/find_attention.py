@@ -39,6 +39,12 @@ class _Change(NamedTuple):
     def is_scale(self) -> bool:
         return self.operation in ("multiply", "divide")
 
+    @property
+    def enlarges(self) -> bool:
+        """Whether a scale is known to. On the queries it could then overflow, where the scores do not."""
+        size = abs(number_in(self.operand))
+        return size > 1 if self.operation == "multiply" else size < 1
+
 
 def find_attention(outputs: Sequence[Node]) -> list[Node]:
     uses = Counter([*outputs, *(source for node in walk_variables(outputs) for source in node.inputs)])
@@ -101,6 +107,7 @@ def _operands(
     if (
         target is None
         or changes != scales + masks
+        or any(x.enlarges for x in scales)
         or any(shape[-2:] != product.shape[-2:] for shape in shapes)
         or any(x.operand.size > 1 and x.shape != product.shape for x in scales)
     ):
