@@ -9,7 +9,8 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ...ir.layout import ceil_div
@@ -72,6 +73,16 @@ class Tensor(NamedTuple):
         # Backwards, so that lanes past the count are overwritten by the last one that counts.
         for lane in reversed(range(value.type.lanes)):
             (self.data + _clamp(lane, count) * stride).store(value.shuffle([lane]))
+
+
+    def store_tile(self, tile: Sequence[Sequence[Value]]) -> None:
+        for number, vectors in enumerate(tile):
+            for column, vector in enumerate(vectors):
+                self.moved(number, column * vector.type.lanes).store(vector)
+
+
+def local_rows(k: Builder, element: str, rows: int, columns: int) -> Tensor:
+    return Tensor(local_array(k, element, rows * columns), (columns, 1))
 
 
 def _clamp(index: int, count: Int | None) -> Int:
@@ -175,6 +186,39 @@ class Fused(NamedTuple):
         at run time.
         """
         element, lanes = tile[0][0].type
+        if len(tile) > 1 and not self.formula.is_light:
+            copy = local_rows(k, element, len(tile), len(tile[0]) * lanes)
+            copy.store_tile(tile)
+            self.store_rows(k, copy, rows, len(tile), (columns, lanes, last), is_first)
+            return
+        with self._finishing(k, (columns, lanes, last), is_first) as finish:
+            row = self
+            for number, vectors in enumerate(tile):
+                with k.when(number < rows if number else True):
+                    finish([(row, vectors, None)])
+                row = row.moved(1)
+
+    def store_rows(self, k: Builder, copy: Tensor, rows: Value, usual: int, width: Width, is_first: Value) -> None:
+        """`store_tile`, from a copy in memory. The rows are often a multiple of `usual`.
+
+        A loop over a copy has registers left for its constants and sums, and compiles far sooner.
+        """
+        columns, lanes, _ = width
+        starts = range(0, columns, lanes)
+
+        def line(first: Value, number: int) -> _Line:
+            index = at_most(first + number, rows - 1) if number else first
+            vectors = [copy.moved(index, start).load(lanes) for start in starts]
+            return self.moved(index), vectors, first + number < rows if number else None
+
+        together = _rows_together(self.formula, usual, len(starts))
+        with self._finishing(k, width, is_first) as finish, k.loop(0, rows, together) as first:
+            finish([line(first, number) for number in range(together)])
+
+    @contextmanager
+    def _finishing(self, k: Builder, width: Width, is_first: Value) -> Iterator[Callable[[list[_Line]], None]]:
+        """Yields a function that runs the epilogue on some rows at once. The sums are stored at the end."""
+        columns, lanes, last = width
         counts: dict[int, Int] = {start: min(lanes, columns - start) for start in range(0, columns, lanes)}
         if last is not None:
             counts[max(counts)] = last
@@ -183,36 +227,20 @@ class Fused(NamedTuple):
             for at, count in counts.items()
         }
 
-        def finish(*lines: tuple[Fused, Sequence[Value], Value | None]) -> None:
-            """Each is a row, its vectors, and whether it counts, if it may be one that is repeated."""
+        def finish(lines: list[_Line]) -> None:
             places = [(row.moved(0, at), counts[at], x) for row, xs, _ in lines for at, x in zip(counts, xs)]
             terms = iter(self._store_together(k, lanes, places))
             for (*_, is_new), start in itertools.product(lines, counts):
                 for total, value in zip(totals[start], next(terms)):
                     total.value += value if is_new is None else select(is_new, value, 0.0)
 
-        if len(tile) > 1 and not self.formula.is_light:
-            # A loop over a copy of the tile has registers left for its constants, and compiles far sooner.
-            width = len(counts) * lanes
-            copy = Tensor(local_array(k, element, len(tile) * width), (width, 1))
-            for number, vectors in enumerate(tile):
-                for start, vector in zip(counts, vectors):
-                    copy.moved(number, start).store(vector)
-
-            def line(first: Value, number: int) -> tuple[Fused, list[Value], Value | None]:
-                index = at_most(first + number, rows - 1) if number else first
-                vectors = [copy.moved(index, start).load(lanes) for start in counts]
-                return self.moved(index), vectors, first + number < rows if number else None
-
-            together = _rows_together(self.formula, len(tile), len(counts))
-            with k.loop(0, rows, together) as first:
-                finish(*(line(first, number) for number in range(together)))
-        else:
-            row = self
-            for number, vectors in enumerate(tile):
-                with k.when(number < rows if number else True):
-                    finish((row, vectors, None))
-                row = row.moved(1)
+        yield finish
         for start, count in counts.items():
             for tensor, total in zip(self.sums, totals[start]):
                 tensor.moved(0, start).store(total.value, count)
+
+
+# A row's columns, the lanes of its vectors, and those of its last vector if they are known only at run time.
+Width = tuple[int, int, "Int | None"]
+# A row, its accumulated vectors, and whether it counts, if it may be one that is repeated.
+_Line = tuple[Fused, Sequence[Value], Value | None]

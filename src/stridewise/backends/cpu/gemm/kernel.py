@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 from ....ir.dots import Dot
+from ....ir.layout import round_up
 from ....ir.memory import CACHE_LINE
 from ....lang.builder import Builder, Int, Value, Variable, select
 from ....lang.memory import Pointer
@@ -25,7 +26,7 @@ from ....lang.narrow import multiply_add
 from ....lang.program import ANY_LANE, Type
 from ....lang.vectors import at_most, front
 from ....primitives.geometry import Window
-from ...shared.access import Fused, Tensor
+from ...shared.access import Fused, Tensor, local_rows
 from ...shared.summation import BlockedSums
 from ..launch import Tasks
 from ..loops import Grid, Partition, Prefetcher, Span, runs, unravel, vector_loop
@@ -35,6 +36,9 @@ from ..loops import Grid, Partition, Prefetcher, Span, runs, unravel, vector_loo
 # "indirect": indirect convolution. A row is the channels at each tap of a window, or zeros on padding.
 # "offsets":  a row is a window with few channels and no padding, read through a table of offsets.
 Addressing = Literal["rows", "packed", "indirect", "offsets"]
+
+# A long epilogue waits for so many tiles. On each alone, a quarter of its time goes to filling the pipeline.
+_HELD_TILES = 8
 
 
 class RegisterTile(NamedTuple):
@@ -93,7 +97,6 @@ class GemmArguments(NamedTuple):
 
 def gemm(k: Builder, tasks: Tasks, schedule: GemmSchedule, a: GemmArguments) -> None:
     source, epilogue = a.x, a.y.with_scalars_loaded()
-    packed_block = k.variable(-1)
     with k.loop(tasks.first, tasks.end) as task:
         *outer, tile_block, panel_block = a.grid.coordinates(task)
         first_tile, end_tile = a.tile_blocks.span(tile_block)
@@ -102,9 +105,8 @@ def gemm(k: Builder, tasks: Tasks, schedule: GemmSchedule, a: GemmArguments) -> 
         if schedule.addressing == "packed":
             top, bottom = a.tiles.start(first_tile), a.tiles.start(end_tile)
             x = Tensor(tasks.scratch.viewed_as(w.data.storage), (a.depth, 1)).moved(-top)
-            block = task - panel_block * a.grid.steps[-1]
-            with k.when(block != packed_block.value):  # Consecutive tasks often share their rows.
-                packed_block.value = block
+            # Panels are the fastest coordinate here, so the task before has often packed the same rows.
+            with k.when((panel_block == 0) | ((task == tasks.first) & ~tasks.resumes)):
                 _pack_rows(k, a, source.at(*outer), x, top, bottom, schedule.tile.lanes)
 
         row = a.tiles.start(first_tile)
@@ -164,11 +166,25 @@ def multiply_block(
     def run_panel(number: Value, columns: int, last: Int | None = None) -> None:
         ahead = w.at(number + 1).data + tiles[0] * a.prefetch_lead
         panel = _Panel(k, schedule, a, w.at(number).data, columns, k.variable(ahead.address))
-        with k.loop(*tiles) as tile:
-            row, rows = a.tiles.start(tile), a.tiles.length(tile)
-            prefetch(tile, number * schedule.tile.columns, columns)
-            here = y.moved(row, number * schedule.tile.columns)
-            here.store_tile(k, panel.microkernel(x, row, rows), rows, columns, tile == tiles[0], last)
+        column, (height, _, lanes) = number * schedule.tile.columns, schedule.tile
+
+        def multiply(tile: Value) -> list[list[Value]]:
+            prefetch(tile, column, columns)
+            return panel.microkernel(x, a.tiles.start(tile), a.tiles.length(tile))
+
+        if (y.formula.is_light and not y.sums) or height == 1:
+            with k.loop(*tiles) as tile:
+                here = y.moved(a.tiles.start(tile), column)
+                here.store_tile(k, multiply(tile), a.tiles.length(tile), columns, tile == tiles[0], last)
+            return
+        copy = local_rows(k, w.data.storage, _HELD_TILES * height, round_up(columns, lanes))
+        with k.loop(*tiles, _HELD_TILES) as first:
+            end = at_most(first + _HELD_TILES, tiles[1])
+            top, bottom = a.tiles.start(first), a.tiles.start(end)
+            with k.loop(first, end) as tile:
+                copy.moved(a.tiles.start(tile) - top).store_tile(multiply(tile))
+            here = y.moved(top, column)
+            here.store_rows(k, copy, bottom - top, height, (columns, lanes, last), first == tiles[0])
 
     if schedule.has_full_panels:
         with k.loop(first_panel, at_most(end_panel, a.panels - bool(schedule.tails))) as number:

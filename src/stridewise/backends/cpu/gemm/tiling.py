@@ -21,6 +21,8 @@ SUMS_IN_FLIGHT = 8
 L1_BYTES, L2_BYTES = 16 << 10, 128 << 10
 # An array this large comes from beyond L2.
 PREFETCHED_BYTES = 1 << 20
+# So many rows hide the time in which large weights arrive from memory, even if they outgrow L2 themselves.
+_SHARING_ROWS, _MOST_BLOCK_BYTES = 128, 2 << 20
 # Vector multiply-adds in the smallest task, about 2 µs.
 LEAST_WORK = 12_000
 
@@ -108,7 +110,8 @@ def cut_blocks(
     tiles, weight_bytes = ceil_div(rows, tile.rows), panels * depth * tile.columns * itemsize
     # Small weights stay in L2, and a few rows in L1 are multiplied by them all. Large ones come from memory,
     # so as many rows as L2 holds share the cost of fetching each panel.
-    budget = select(less(L2_BYTES, weight_bytes), L2_BYTES, L1_BYTES)
+    deep_bytes = minimum(_SHARING_ROWS * row_bytes, _MOST_BLOCK_BYTES)
+    budget = select(less(L2_BYTES, weight_bytes), maximum(L2_BYTES, deep_bytes), L1_BYTES)
     block_rows = minimum(budget // row_bytes, MOST_TERMS)  # A fused reduction adds up a block's rows.
     fewest = maximum(least, ceil_div(tiles, maximum(1, block_rows // tile.rows)))
     work = tiles * panels * depth * max(tile.rows * tile.vectors, SUMS_IN_FLIGHT)
