@@ -74,7 +74,6 @@ class Tensor(NamedTuple):
         for lane in reversed(range(value.type.lanes)):
             (self.data + _clamp(lane, count) * stride).store(value.shuffle([lane]))
 
-
     def store_tile(self, tile: Sequence[Sequence[Value]]) -> None:
         for number, vectors in enumerate(tile):
             for column, vector in enumerate(vectors):
@@ -198,7 +197,9 @@ class Fused(NamedTuple):
                     finish([(row, vectors, None)])
                 row = row.moved(1)
 
-    def store_rows(self, k: Builder, copy: Tensor, rows: Value, usual: int, width: Width, is_first: Value) -> None:
+    def store_rows(
+        self, k: Builder, copy: Tensor, rows: Value, usual: int, width: Width, is_first: Value
+    ) -> None:
         """`store_tile`, from a copy in memory. The rows are often a multiple of `usual`.
 
         A loop over a copy has registers left for its constants and sums, and compiles far sooner.
@@ -216,7 +217,9 @@ class Fused(NamedTuple):
             finish([line(first, number) for number in range(together)])
 
     @contextmanager
-    def _finishing(self, k: Builder, width: Width, is_first: Value) -> Iterator[Callable[[list[_Line]], None]]:
+    def _finishing(
+        self, k: Builder, width: Width, is_first: Value
+    ) -> Iterator[Callable[[list[_Line]], None]]:
         """Yields a function that runs the epilogue on some rows at once. The sums are stored at the end."""
         columns, lanes, last = width
         counts: dict[int, Int] = {start: min(lanes, columns - start) for start in range(0, columns, lanes)}

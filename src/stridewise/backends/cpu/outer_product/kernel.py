@@ -1,9 +1,10 @@
 """y[row, column] = sum over pixels of narrow[pixel, row] * wide[pixel, column].
 
 This is the weight gradient of a pointwise convolution on channels-last arrays. Both are far larger than the
-result, so neither is packed as a whole. A task *packs* a chunk of its pixels into scratch, the wide array
-through its prologue, and adds the chunk's outer products to its own block of one split's result (split-K).
-Results are padded to whole tiles, and what the padding holds means nothing.
+result, so neither is packed as a whole. A task adds the outer products of a chunk of its pixels to its own
+block of one split's result (split-K). It *packs* the chunk into scratch: the narrow array at once, and the
+wide one through its prologue, a panel at a time, which stays in L1. Results are padded to whole tiles, and
+what the padding holds means nothing.
 """
 
 from __future__ import annotations
@@ -13,14 +14,17 @@ from typing import NamedTuple
 
 from ....ir.dots import Dot
 from ....ir.memory import CACHE_LINE
-from ....lang.builder import Builder, Int, Value, Variable
+from ....lang.builder import Builder, Int, Value, Variable, select
 from ....lang.memory import Pointer
 from ....lang.program import Type
 from ....lang.vectors import at_most
 from ...shared.access import Fused, Tensor
-from ..gemm.kernel import RegisterTile, microkernel_step, prefetch_line
+from ..gemm.kernel import RegisterTile, microkernel_step, prefetch_rows
 from ..launch import Tasks
-from ..loops import Grid, Partition, runs, unravel, vector_loop
+from ..loops import Grid, Partition, Span, runs, unravel, vector_loop
+
+# After so many pixels, about 200 cycles, a tile prefetches a little more of the next chunk.
+_PREFETCH_PERIOD = 32
 
 
 class OuterOperand(NamedTuple):
@@ -49,6 +53,7 @@ class _Block(NamedTuple):
     source: Fused
     first: Value
     width: Value
+    tiles: Value
     packed: Tensor
 
     @staticmethod
@@ -57,38 +62,64 @@ class _Block(NamedTuple):
         source = operand.source.with_scalars_loaded()
         source = source.moved(*[0] * (len(source.operands[0].strides) - 1), first)
         packed = Tensor(scratch + operand.packed_at, (operand.pitch, 1))
-        return _Block(source, first, at_most(end, operand.channels) - first, packed)
+        width = at_most(end, operand.channels) - first
+        return _Block(source, first, width, operand.blocks.length(number), packed)
 
-    def pack(self, k: Builder, pixels: Sequence[Int], top: Value, bottom: Value, lanes: int) -> None:
+    def pack(
+        self, k: Builder, pixels: Sequence[Int], chunk: Span, first: Int, width: Int, lanes: int
+    ) -> None:
+        """Of its channels, `width` from the `first`."""
         row = k.variable(0)
-        with runs(k, top, bottom, pixels) as (index, low, high), k.loop(low, high) as pixel:
-            source, target = self.source.at(*index, pixel), self.packed.at(row.value)
+        with runs(k, *chunk, pixels) as (index, low, high), k.loop(low, high) as pixel:
+            source, target = self.source.at(*index, pixel).moved(first), self.packed.at(row.value)
             row.value += 1
 
-            def vector(at: Value, width: int, count: Value | None) -> None:
+            def vector(at: Int, width: int, count: Value | None) -> None:
                 target.moved(at).store(source.moved(at).load(k, width, count))
 
-            vector_loop(k, k.convert(0), self.width, lanes, vector)
+            if isinstance(width, int):
+                for at in range(0, width, lanes):
+                    vector(at, lanes, None)
+            else:
+                vector_loop(k, k.convert(0), width, lanes, vector, unrolls=False)
+
+
+class _NextChunk:
+    """Prefetches some channels of some pixels, evenly over so many calls of `advance`."""
+
+    def __init__(self, k: Builder, array: Tensor, channels: Value, pixels: Value, calls: Value) -> None:
+        self.k, itemsize = k, array.data.itemsize
+        self.width, self.pitch = channels * itemsize, array.strides[0] * itemsize
+        self.pixel, self.offset = k.variable(array.data.address), k.variable(0)
+        lines = (self.width + (CACHE_LINE - 1)) // CACHE_LINE * pixels
+        self.left, self.each = k.variable(lines), (lines + calls - 1) // calls
+
+    def advance(self) -> None:
+        lines = at_most(self.each, self.left.value)
+        self.left.value -= lines
+        with self.k.loop(lines):
+            pixel, offset = Pointer(self.pixel.value, "uint8"), self.offset.value
+            (pixel + offset).prefetch()
+            goes_on = offset + CACHE_LINE < self.width
+            self.offset.value = select(goes_on, offset + CACHE_LINE, 0)
+            self.pixel.value = (pixel + select(goes_on, 0, self.pitch)).address
 
 
 def outer_products(
-    k: Builder, tasks: Tasks, schedule: tuple[RegisterTile, Dot | None, int], a: OuterArguments
+    k: Builder, tasks: Tasks, schedule: tuple[RegisterTile, Dot | None], a: OuterArguments
 ) -> None:
-    """The schedule is the tile, and how many lines of each pixel in the next chunk a tile prefetches."""
-    (tile, dot, lines), element = schedule, a.y.data.storage
+    (tile, dot), element = schedule, a.y.data.storage
     scratch, vector = tasks.scratch.viewed_as(element), Type(element, tile.lanes)
-    line = CACHE_LINE // scratch.itemsize
 
-    def add_pixels(
-        totals: list[list[Variable]], values: Tensor, w: Tensor, depth: Value, ahead: Sequence[Tensor]
-    ) -> None:
-        fetched = [(k.variable(t.data.address), t.strides[0] * t.data.itemsize) for t in ahead]
-        with k.loop(depth) as pixel:
-            for position, step in fetched:
-                prefetch_line(position, step)
-            microkernel_step(
-                totals, [values.at(pixel).data + i for i in range(tile.rows)], w.at(pixel).data, dot
-            )
+    def products(values: Tensor, w: Tensor, depth: Value, ahead: list[_NextChunk]) -> list[list[Variable]]:
+        totals = [[k.variable(0.0, vector) for _ in range(tile.vectors)] for _ in range(tile.rows)]
+        with k.loop(0, depth, _PREFETCH_PERIOD) as first:
+            for array in ahead:
+                array.advance()
+            with k.loop(first, at_most(first + _PREFETCH_PERIOD, depth)) as pixel:
+                rows = [values.at(pixel).data + i for i in range(tile.rows)]
+                microkernel_step(totals, rows, w.at(pixel).data, dot)
+        return totals
 
     with k.loop(tasks.first, tasks.end) as task:
         split, row_block, column_block = a.grid.coordinates(task)
@@ -96,30 +127,26 @@ def outer_products(
         wide = _Block.of(a.wide, column_block, tile.columns, scratch)
         first, end = a.splits.span(split)
         with k.loop(first, end) as chunk:
-            top, bottom = a.chunks.span(chunk)
-            for block in (narrow, wide):
-                block.pack(k, a.pixels, top, bottom, tile.lanes)
+            top, bottom = span = a.chunks.span(chunk)
             *index, pixel = unravel(bottom, a.pixels)
-            coming = [
-                (t.at(*index).moved(pixel), block.width)
+            calls = narrow.tiles * wide.tiles * ((bottom - top + (_PREFETCH_PERIOD - 1)) // _PREFETCH_PERIOD)
+            ahead = [
+                _NextChunk(k, array.at(*index).moved(pixel), block.width, bottom - top, calls)
                 for block in (narrow, wide)
-                for t in block.source.along_rows
+                for array in block.source.along_rows
             ]
-            channel = k.variable(0)
-            with k.loop(0, wide.width, tile.columns) as column, k.loop(0, narrow.width, tile.rows) as row:
-                totals = [[k.variable(0.0, vector) for _ in range(tile.vectors)] for _ in range(tile.rows)]
-                arrays = totals, narrow.packed.moved(0, row), wide.packed.moved(0, column), bottom - top
-                with k.when((channel.value < wide.width) | (channel.value < narrow.width)):
-                    starts = [channel.value + i * line for i in range(lines)]
-                    add_pixels(*arrays, [t.moved(0, at_most(at, n - 1)) for at in starts for t, n in coming])
-                    channel.value += lines * line
+            narrow.pack(k, a.pixels, span, 0, narrow.width, tile.lanes)
+            with k.loop(0, wide.width, tile.columns) as column:
+                with k.when(column + tile.columns <= wide.width):
+                    wide.pack(k, a.pixels, span, column, tile.columns, tile.lanes)
                 with k.otherwise():
-                    add_pixels(*arrays, [])
-                y = a.y.at(split).moved(narrow.first + row, wide.first + column)
-                targets = (y.moved(i, j * tile.lanes) for i in range(tile.rows) for j in range(tile.vectors))
-                places = list(zip(targets, (total for own in totals for total in own)))
-                with k.when(chunk != first):
-                    for place, total in places:
-                        total.value += place.load(tile.lanes)
-                for place, total in places:
-                    place.store(total.value)
+                    wide.pack(k, a.pixels, span, column, wide.width - column, tile.lanes)
+                with k.loop(0, narrow.width, tile.rows) as row:
+                    y = a.y.at(split).moved(narrow.first + row, wide.first + column)
+                    prefetch_rows(k, Fused.writing(y), tile.rows, tile.columns)
+                    totals = products(narrow.packed.moved(0, row), wide.packed, bottom - top, ahead)
+                    with k.when(chunk != first):
+                        for i, own in enumerate(totals):
+                            for j, total in enumerate(own):
+                                total.value += y.moved(i, j * tile.lanes).load(tile.lanes)
+                    y.store_tile([[total.value for total in own] for own in totals])

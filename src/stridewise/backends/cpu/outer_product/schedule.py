@@ -9,10 +9,9 @@ from collections.abc import Sequence
 
 from ....ir.dots import Dot
 from ....ir.layout import Range, Strides, ceil_div, merge_inner_axes, round_up
-from ....ir.memory import CACHE_LINE
 from ....ir.node import Node, apply
 from ....ir.plan import Expression, MemRef, Step
-from ....ir.symbolic import deferred, hint
+from ....ir.symbolic import deferred
 from ....primitives.contraction import ConvGradWeight
 from ....primitives.views import cut, reshape, transpose
 from ...shared.access import Tensor
@@ -26,12 +25,12 @@ from ..loops import Grid, Partition
 from ..reduce.schedule import partial_sums, sum_splits
 from .kernel import OuterArguments, OuterOperand, outer_products
 
-# Pixels that are packed at once.
-_CHUNK = 128
+# Pixels that are packed at once. A panel of them and a tile's rows of the narrow array fit L1 together.
+_CHUNK = 96
 # The most chunks that one partial sum adds up, which bounds its rounding error.
 _MOST_CHUNKS = 256
 # In multiply-adds: packing a vector of the narrow operand and of the wide, and summing one of a split.
-_NARROW_COST, _WIDE_COST, _PARTIAL_COST = 4, 10, 12
+_NARROW_COST, _WIDE_COST, _PARTIAL_COST = 6, 8, 12
 
 
 class OuterProducts(CpuAlgorithm):
@@ -58,28 +57,24 @@ class OuterProducts(CpuAlgorithm):
         def along(x: MemRef) -> Strides:
             return *(stride_along(x, run) for run in runs), x.strides[1]
 
-        def operand(source: Expression, axis: int, each: int, packed_at: int) -> tuple[OuterOperand, int]:
-            """Also gives where its scratch ends."""
-            tiles, channels = y.shape[axis] // each, source.operands[0].shape[1]
-            pitch = odd_lines(round_up(ceil_div(tiles, grid[axis]) * each, tile.lanes), itemsize)
-            fused, blocks = bind(source, along, tiled=True), Partition.of(tiles, grid[axis])
-            return OuterOperand(fused, channels, blocks, packed_at, pitch), packed_at + _CHUNK * pitch
+        def operand(source: Expression, blocks: int, each: int, packed_at: int, pitch: int) -> OuterOperand:
+            channels = source.operands[0].shape[1]
+            tiles = Partition.of(ceil_div(channels, each), blocks)
+            return OuterOperand(bind(source, along, tiled=True), channels, tiles, packed_at, pitch)
 
-        rows, middle = operand(reading(narrow), 1, tile.rows, 0)
-        columns, end = operand(prologue, 2, tile.columns, middle)
+        height = ceil_div(y.shape[1] // tile.rows, grid[1]) * tile.rows
+        pitch = odd_lines(round_up(height, tile.lanes), itemsize)
         chunks = ceil_div(math.prod(pixels), _CHUNK)
         arguments = OuterArguments(
-            narrow=rows,
-            wide=columns,
+            narrow=operand(reading(narrow), grid[1], tile.rows, _CHUNK * tile.columns, pitch),
+            wide=operand(prologue, grid[2], tile.columns, Fixed(0), Fixed(tile.columns)),
             y=Tensor(y, (*y.strides[:2], Fixed(1))),
             grid=Grid.of(grid),
             pixels=pixels,
             chunks=Partition.of(math.prod(pixels), chunks),
             splits=Partition.of(chunks, grid[0]),
         )
-        # With fewer tiles to a panel than it has cache lines, each must prefetch two.
-        has_few_tiles = y.shape[1] // tile.rows * CACHE_LINE < tile.columns * itemsize * hint(grid[1])
-        schedule, scratch = (tile, self.dot, 1 + has_few_tiles), end * itemsize
+        schedule, scratch = (tile, self.dot), _CHUNK * (tile.columns + pitch) * itemsize
         return Launch(outer_products, schedule, arguments, math.prod(grid), scratch, flushes_denormals=True)
 
 
@@ -102,7 +97,7 @@ def lower(node: Node, conv: ConvGradWeight) -> Node:
     tile = min(tiles_for(columns, lanes_for(node.dtype)), key=cost)
     padded = round_up(rows, tile.rows), round_up(columns, tile.columns)
     grid = _grid(tile, wide.size // columns, *padded, node.dtype.itemsize)
-    result = partial_sums(grid[0], padded, node.dtype)
+    result = partial_sums(grid[0], (padded[0], odd_lines(padded[1], node.dtype.itemsize)), node.dtype)
     algorithm = OuterProducts(conv.label(), conv.flops(node), result, tile, conv.dot, grid)
     dw = sum_splits(cut(apply(algorithm, wide, narrow), {1: Range(rows), 2: Range(columns)}), grid[0])
     return reshape(transpose(dw, (1, 0)) if wide is dy else dw, node.shape)
