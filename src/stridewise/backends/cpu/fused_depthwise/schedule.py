@@ -44,7 +44,7 @@ def launch(step: Step, after: Launch, axes: Sequence[DepthwiseAxis]) -> Launch:
     outputs = OutputPrefetch(Tensor(y, (y.strides[0], y.strides[-1], Fixed(1))), across.outputs, each)
     rate = prefetch_rate(before.schedule, w.dtype.itemsize, ceil_div(pixels(1), tile.rows))
     in_scratch = gemm.y._replace(results=())
-    gemm = gemm._replace(y=in_scratch, prefetch_bytes=rate, prefetch_lead=0, prefetchers=())
+    gemm = gemm._replace(y=in_scratch, prefetch_bytes=rate, prefetch_lead=0, streams_x=0, prefetchers=())
     second = bands, after.arguments._replace(x=None, prefetchers=())
     tasks = math.prod(cast(Shape, bands.grid.extents))
     first = Launch(band_gemm, before.schedule, (bands, gemm, outputs), tasks)

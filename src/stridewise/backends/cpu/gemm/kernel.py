@@ -91,6 +91,7 @@ class GemmArguments(NamedTuple):
     tail: Int | None  # The columns of that last panel, where the schedule has rounded them up to vectors.
     fetched_rows: Int = 0  # Where a block is not contiguous, each tile prefetches for its own epilogue.
     prefetch_lead: Int = 0  # Weights for each tile, where a panel's tasks share out fetching the next.
+    streams_x: Int = 0  # Whether `prefetch_bytes` are of x's next block instead, as the weights stay in cache.
     channels: Int = 0  # At each tap of a window in im2col.
     pitch: Int | None = None  # From one step of depth to the next in w, if it is not packed.
 
@@ -118,7 +119,7 @@ def gemm(k: Builder, tasks: Tasks, schedule: GemmSchedule, a: GemmArguments) -> 
             prefetch_rows(k, y.moved(a.tiles.start(tile), column), a.fetched_rows, columns)
 
         panels = a.panel_blocks.span(panel_block)
-        multiply_block(k, schedule, a, (x, w, y), (first_tile, end_tile), panels, prefetch)
+        multiply_block(k, schedule, a, (x, w, y), (first_tile, end_tile), panels, prefetch, fetched[0])
 
 
 class Pixels(NamedTuple):
@@ -159,13 +160,16 @@ def multiply_block(
     tiles: Span,
     panels: Span,
     prefetch: Callable[[Value, Value, int], None],
+    next_x: Variable | None = None,
 ) -> None:
     """`arrays` are x, w and y less their outer axes. Each tile calls `prefetch(tile, column, columns)`."""
     (x, w, y), (first_panel, end_panel) = arrays, panels
+    ahead = k.variable(next_x.value if next_x else w.data.address)
 
     def run_panel(number: Value, columns: int, last: Int | None = None) -> None:
-        ahead = w.at(number + 1).data + tiles[0] * a.prefetch_lead
-        panel = _Panel(k, schedule, a, w.at(number).data, columns, k.variable(ahead.address))
+        with k.when(k.convert(a.streams_x) == 0):
+            ahead.value = (w.at(number + 1).data + tiles[0] * a.prefetch_lead).address
+        panel = _Panel(k, schedule, a, w.at(number).data, columns, ahead)
         column, (height, _, lanes) = number * schedule.tile.columns, schedule.tile
 
         def multiply(tile: Value) -> list[list[Value]]:

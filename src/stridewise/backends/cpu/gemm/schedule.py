@@ -134,6 +134,11 @@ class Gemm(CpuAlgorithm):
         unroll, is_long = 1 if self.dot == INT16 else unroll_for(tile, depth), w.shape[-2] > MOST_TERMS
         schedule = GemmSchedule(tile, addressing, has_full_panels, tails, unroll, is_long, self.dot)
         fetching_tiles = select(by_panel, tiles, tiles // tile_blocks)
+        rate = prefetch_rate(schedule, x.dtype.itemsize, fetching_tiles)
+        # Where x is the larger stream, a tile that asked for all its lines at once would wait for them.
+        source, (lead, each) = prefetcher(prologue.operands[0], True)
+        streams_x = less(0, each) * less(w.nbytes, L2_BYTES + 1) * (tile.rows > 1)
+        x_rate = minimum(CACHE_LINE, ceil_div(min(unroll, 2) * each, depth))
         arguments = GemmArguments(
             bind(prologue, lambda array: strides(array, is_input=True)),
             Tensor(w, (*(stack[run[-1]] if run else 0 for run in outer), *w.strides[-4:-2], Fixed(1))),
@@ -144,11 +149,12 @@ class Gemm(CpuAlgorithm):
             panel_blocks=Partition.of(panels, panel_blocks),
             depth=depth,
             panels=panels,
-            prefetch_bytes=prefetch_rate(schedule, x.dtype.itemsize, fetching_tiles),
+            prefetch_bytes=select(streams_x, x_rate, rate),
+            streams_x=streams_x,
             prefetch_lead=w.strides[-3] // tiles * by_panel,
             windows=tuple(map(WindowAxis.of, self.windows)),
             table=table,
-            prefetchers=(prefetcher(prologue.operands[0], True), *outputs),
+            prefetchers=((source, Prefetcher(lead, each * (1 - streams_x))), *outputs),
             tail=tail,
             channels=channels,
             fetched_rows=tile.rows * is_scattered * exceeds_l2,
