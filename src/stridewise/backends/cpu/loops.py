@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 from ...ir.memory import CACHE_LINE
@@ -12,6 +13,7 @@ from ...ir.symbolic import select
 from ...lang.builder import Builder, Int, Value, Variable
 from ...lang.memory import Pointer
 from ...lang.vectors import at_least, at_most
+from ..shared.access import Tensor, is_fixed
 
 # `vector_loop` takes this many vectors at once, so that a sum has independent chains to keep two pipes busy.
 INTERLEAVED = 4
@@ -101,6 +103,21 @@ def runs(
             base = (base + position) * extent
         with k.loop(top, bottom) as row:
             yield [*index, row], *bounds(base + row)
+
+
+@contextmanager
+def stepping(k: Builder, count: Int, *tensors: Tensor) -> Iterator[list[Tensor]]:
+    """A short loop that yields each tensor at its index. It adds to their addresses, which multiplying delays."""
+    addresses = [None if is_fixed(t.strides[0], 0) else k.variable(t.data.address) for t in tensors]
+    with k.loop(count):
+        here = [
+            Tensor(replace(t.data, address=address.value), t.strides) if address else t
+            for t, address in zip(tensors, addresses)
+        ]
+        yield [t.at(0) for t in here]
+        for t, address in zip(here, addresses):
+            if address:
+                address.value = t.moved(1).data.address
 
 
 def vector_loop(

@@ -32,7 +32,7 @@ from ...shared.access import Fused, Tensor, is_fixed
 from ...shared.reducer import Reducer
 from ...shared.summation import BlockedSums
 from ..launch import Tasks
-from ..loops import Grid, Partition, Prefetcher, Span, unravel
+from ..loops import Grid, Partition, Prefetcher, Span, stepping, unravel
 from .cuts import Blocks, DepthwiseAxis, Taps, steps_over
 from .packing import PackedBlock
 
@@ -114,10 +114,14 @@ def convolve_strips(
 ) -> None:
     """Without packing. `a.x` is that image alone."""
     y = a.y.with_scalars_loaded()
-    with k.loop(*strips) as strip, k.loop(a.blocks.pieces.parts) as piece:
-        part = y.for_split(strip * a.blocks.pieces.parts + piece).at(image)
-        spans = a.blocks.strips.span(strip), a.blocks.pieces.span(piece), vectors
-        _Block(k, s, a, a.x, part, a.w.at(0), *spans).run_in_place(_convolve)
+    together = 1 if y.sums else strips[1] - strips[0]  # Only partial sums need the strips apart.
+    with k.loop(a.blocks.pieces.parts) as piece:
+        columns, top = a.blocks.pieces.span(piece), k.variable(a.blocks.strips.start(strips[0]))
+        with k.loop(*strips, together) as strip:
+            part = y.for_split(strip * a.blocks.pieces.parts + piece).at(image)
+            rows = top.value, a.blocks.strips.start(strip + together)
+            _Block(k, s, a, a.x, part, a.w.at(0), rows, columns, vectors).run_in_place(_convolve)
+            top.value = rows[1]
 
 
 def _convolve(tile: _Tile, y: Fused, count: Value, is_first: Value) -> None:
@@ -236,8 +240,9 @@ class _Block(NamedTuple):
                     position.value = (array.data + prefetcher.lead).address
 
             def run(vector: Value, channels: int) -> None:
-                for position, prefetcher in zip(fetched, a.prefetchers):
-                    prefetcher.advance(position)
+                with k.when(a.prefetchers[0].bytes_each > 0 if fetched else False):  # All or none are idle.
+                    for position, prefetcher in zip(fetched, a.prefetchers):
+                        prefetcher.advance(position)
                 x = where.x.moved(*[0] * len(a.axes), s.first_input(vector))
                 tile = _Tile(k, s, a, x, where.taps, where.inside, self.w.at(vector).data, channels)
                 compute(tile, where.y.moved(0, vector * s.channels), where.outputs, where.starts_block)
@@ -309,6 +314,13 @@ class _Block(NamedTuple):
         return done - repeated, repeated if self.reads_y else own, [e + repeated * s.stride for e in edges]
 
 
+def _neighbours(x: Fused) -> Iterator[Fused]:
+    """x at each place along its first axis. Three share a register, as x86 can scale an index by 1 or 2."""
+    while True:
+        yield from map(x.moved, range(3))
+        x = x.moved(3)
+
+
 class _Tile(NamedTuple):
     k: Builder
     s: DepthwiseSchedule
@@ -323,10 +335,9 @@ class _Tile(NamedTuple):
         """Calls `body(weights, taps, columns)` for each chunk, window row and input of a group."""
         k, s, lanes = self.k, self.s, self.s.reducer.lanes
 
-        def window_row(x: Fused, row: Int, member: int) -> None:
+        def window_row(x: Fused, w: Pointer, member: int) -> None:
             def chunk(start: Int, size: int) -> None:
-                w = self.w + row * (s.size * lanes) + start * lanes
-                body(w, size, self._columns(x, start, size, member))
+                body(w + start * lanes, size, self._columns(x, start, size, member))
 
             whole = s.size // s.chunk * s.chunk
             if whole == s.chunk:
@@ -339,26 +350,29 @@ class _Tile(NamedTuple):
 
         is_deinterleaved = s.is_packed and s.deinterleaves_groups
         needs_no_shuffle = is_deinterleaved or (self.channels <= s.group_outputs and s.group_inputs > 1)
-        with self._other_taps(self.x, 0, 0) as (x, tap):
+        with self._other_taps(self.x, self.w, 0) as (x, w):
             if needs_no_shuffle:
                 with k.loop(s.group_inputs) as member:
                     own = x.moved(0, member * (lanes if is_deinterleaved else 1))
-                    window_row(own, member + tap * s.group_inputs, 0)
+                    window_row(own, w + member * (s.size * lanes), 0)
             else:
                 for fixed in range(s.group_inputs):
-                    window_row(x, tap * s.group_inputs + fixed, fixed)
+                    window_row(x, w + fixed * s.size * lanes, fixed)
 
     @contextmanager
-    def _other_taps(self, x: Fused, tap: Int, axis: int) -> Iterator[tuple[Fused, Int]]:
+    def _other_taps(self, x: Fused, w: Pointer, axis: int) -> Iterator[tuple[Fused, Pointer]]:
         if axis == len(self.taps):
-            yield x, tap
+            yield x, w
             return
-        other, (_, first, count) = self.a.axes[axis], self.taps[axis]
+        s, (other, *inner, _), (_, first, count) = self.s, self.a.axes[axis:], self.taps[axis]
         tap_step, input_step = other.tap_steps
-        with self.k.loop(count) as step:
-            number = first + other.size * tap + step * tap_step
-            with self._other_taps(x.every(input_step).at(step), number, axis + 1) as innermost:
-                yield innermost
+        each = math.prod([a.size for a in inner], start=s.group_inputs * s.size * s.reducer.lanes)
+        weights = Tensor(w, (each,)).moved(first).every(tap_step)
+        with (
+            stepping(self.k, count, weights, *x.every(input_step).operands) as (own, *operands),
+            self._other_taps(x._replace(operands=tuple(operands)), own.data, axis + 1) as innermost,
+        ):
+            yield innermost
 
     def _columns(self, x: Fused, start: Int, size: int, member: int) -> Iterator[_Column]:
         """Yields each column inside a branch that skips padding, so the caller's code lands there too."""
@@ -369,13 +383,11 @@ class _Tile(NamedTuple):
         x = x.every(a.axes[-1].dilation).moved(start // s.input_dilation)
         for first in [a.first_column] if isinstance(a.first_column, int) else range(s.input_dilation):
             with k.when(a.first_column == first):
-                here = x
-                for column in range(first, count, s.input_dilation):
+                for column, here in zip(range(first, count, s.input_dilation), _neighbours(x)):
                     taps = ((output, column - output * s.stride) for output in range(s.outputs))
                     if uses := [(output, tap) for output, tap in taps if 0 <= tap < size]:
                         with k.when(present & (1 << column) != 0):
                             yield self._value(here, member), uses
-                    here = here.moved(1)
 
     def _value(self, x: Fused, member: int) -> Value:
         """A vector in which each output channel finds that input channel of its own group."""
