@@ -107,7 +107,7 @@ def runs(
 
 @contextmanager
 def stepping(k: Builder, count: Int, *tensors: Tensor) -> Iterator[list[Tensor]]:
-    """A short loop that yields each tensor at its index. It adds to their addresses, which multiplying delays."""
+    """A loop that yields each tensor at its index, by adding to the address, which beats multiplying."""
     addresses = [None if is_fixed(t.strides[0], 0) else k.variable(t.data.address) for t in tensors]
     with k.loop(count):
         here = [
