@@ -129,6 +129,27 @@ def test_a_norm_folds_into_a_linear_layer(rng):
     assert steps(lambda x: normalise(sw.linear(x, w, b)) / 3, x) == ["matmul > add"]
 
 
+@pytest.mark.parametrize("axis", [1, 2])
+def test_a_norm_and_an_activation_move_into_the_parts_of_a_concatenation(rng, axis, on_cpu):
+    small, large = normal(rng, (16, 1, 3, 3)), normal(rng, (16, 1, 5, 5))
+    normalise = norm(rng, 32 if axis == 1 else 16)
+
+    def mixed(x):
+        parts = [sw.conv(x, w, padding="same", groups=16) for w in (small, large)]
+        return sw.silu(normalise(np.concatenate(parts, axis)))
+
+    def also_read(x):
+        y = sw.conv(x, small, padding=1, groups=16)
+        joined = np.concatenate([y, sw.conv(x, large, padding=2, groups=16)], axis)
+        return normalise(joined), y, joined
+
+    x = normal(rng, (2, 16, 9, 11), layout="last")
+    assert_matches_reference(mixed, x)
+    assert_matches_reference(also_read, x)
+    if on_cpu:
+        assert steps(mixed, x) == [f"conv {n}×{n} groups 16 > add, silu, copy" for n in (3, 5)]
+
+
 def test_an_infinite_scale_is_not_folded():
     w = np.float32([[2, -1]])
     assert sw.compile(lambda x: sw.linear(x, w) * np.inf)(np.ones(2, np.float32)).tolist() == [np.inf]

@@ -12,6 +12,7 @@ from ..primitives.contraction import Matmul
 from ..primitives.elementwise import elementwise
 from ..primitives.reduction import Reduce
 from ..primitives.views import base_of, reshape, transpose
+from .distribute import distribute
 from .fold_affine import fold_affine, is_tame, tame_elements
 from .patterns import rewrite_patterns
 
@@ -50,7 +51,7 @@ def fold_scales(outputs: Sequence[Node]) -> tuple[list[Node], Node | None]:
         assumed[reshape(tame_elements(operation, constant), (constant.size,))] = None
         return True
 
-    outputs = fold_affine(rewrite_patterns(outputs), assume_tame)
+    outputs = fold_affine(distribute(rewrite_patterns(outputs)), assume_tame)
     ends = [0, *itertools.accumulate(node.size for node in assumed)]
     regions = tuple((Range(start, end),) for start, end in itertools.pairwise(ends))
     return outputs, apply(Assemble((ends[-1],), regions, (0,)), *assumed) if assumed else None

@@ -9,6 +9,7 @@ from ..ir.node import Node, Spec, walk
 from ..ir.plan import Plan, Workspace
 from ..primitives.elementwise import Elementwise
 from ..primitives.views import View
+from .distribute import distribute
 from .emit import Buffers, emit_step
 from .find_attention import find_attention
 from .fold_affine import fold_affine
@@ -41,7 +42,7 @@ def make_plan(
     _check_sizes(outputs, backend.memory_bytes)
     nodes = merge_updates([*outputs, *index_checks(outputs)])
     nodes = rewrite_patterns(find_attention(nodes) if backend.prefers_fused_attention else nodes)
-    nodes = fold_affine(find_integer_arithmetic(nodes))
+    nodes = fold_affine(distribute(find_integer_arithmetic(nodes)))
     nodes = narrow_products(nodes, backend)
     nodes = lower(nodes, backend, choose)
     results = tuple(spec or Spec.dense(x.shape, x.dtype, x.order) for spec, x in zip(specs, nodes))
