@@ -1,5 +1,6 @@
 """Many sizes, many calls, and graphs and arrays that are large. Work is counted, never timed."""
 
+import collections
 import gc
 import itertools
 import os
@@ -14,6 +15,7 @@ from common import run_python
 import stridewise as sw
 from stridewise.backends import idle
 from stridewise.backends.cpu.runtime import arenas
+from stridewise.runtime import recycling
 
 pytestmark = pytest.mark.cpu
 needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads Linux's /proc")
@@ -93,6 +95,18 @@ def test_a_large_arena_is_kept_while_it_is_needed_and_then_released(monkeypatch)
     finally:
         tracemalloc.stop()
     assert held == [1, 1, 1, 1, 0]
+
+
+def test_the_last_block_is_recycled_whatever_its_size_until_another_size_is_needed(monkeypatch):
+    monkeypatch.setattr(recycling, "_MOST_FREE_BYTES", 3 << 20)
+    monkeypatch.setattr(recycling, "_free", collections.deque())
+    recycling.recycled_bytes(2 << 20)
+    recycling.recycled_bytes(4 << 20)
+    ((kept, _),) = recycling._free
+    assert np.shares_memory(recycling.recycled_bytes(4 << 20), kept)
+    other = recycling.recycled_bytes(5 << 20)
+    assert not recycling._free
+    assert len(other) == 5 << 20
 
 
 IDLE = """

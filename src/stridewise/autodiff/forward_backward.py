@@ -32,7 +32,7 @@ from ..ir.plan import Workspace
 from ..passes.plan_memory import footprint
 from ..primitives.contraction import ConvGradWeight, Convolution, Matmul
 from ..primitives.views import Detach, Marker, View, base_of, reapply
-from ..runtime import checksum
+from ..runtime import checksum, recycling
 from ..runtime.program import Program, ReferenceProgram, native_program, result_spec
 from ..runtime.size_classes import Layout, PlanCache, SizeClasses, Sizes
 from .backward import Nodes, backward, stand_ins, worth_keeping
@@ -41,7 +41,7 @@ from .resizing import Resizable
 T = TypeVar("T")
 Run = Callable[..., None]
 
-_PAGE, _BYTE = 4096, np.dtype(np.uint8)
+_BYTE = np.dtype(np.uint8)
 Cotangents = Sequence[Host | None]  # One for each output. None stands for zeros.
 
 
@@ -165,8 +165,8 @@ class ForwardBackward:
             if program.device:  # First, so that no output takes a part of its last place.
                 memory = block = program.device.allocator([Spec.dense((self.offsets[-1],), _BYTE)])()[0]
             else:
-                memory = np.empty(self.offsets[-1] + _PAGE, np.uint8)
-                arrays = [*arrays, block := _aligned(memory)]
+                memory = block = recycling.recycled_bytes(self.offsets[-1])
+                arrays = [*arrays, block]
             results = [*program.allocate_for(kind, count), *self.residuals_in(block)]
         self.shared.wrap(program.run)(arrays, results)
         return results[:count], results[count:], memory
@@ -185,9 +185,9 @@ class ForwardBackward:
         """
         blocks, first = [], len(self.saved)
         if spent is not None:  # Hooks may have moved the residuals, which is why their places are checked.
-            start = address_of(_aligned(spent))
+            start = address_of(spent)
             if all(address_of(x) == start + offset for x, offset in zip(kept[first:], self.offsets)):
-                blocks = [_aligned(spent)]
+                blocks = [spent]
 
         def plan(graph: _Backward) -> tuple[list[int], Program]:
             *offsets, end = _offsets(graph.residuals)
@@ -270,10 +270,6 @@ def _check_kept(arrays: Sequence[Host], expected: Sequence[tuple[Shape, DType]])
                 f"a tensor that was saved as {dtype} of shape {shape} has become "
                 f"{array.dtype} of shape {array.shape}: leave it alone until the backward pass"
             )
-
-
-def _aligned(memory: Host) -> Host:
-    return memory[-address_of(memory) % _PAGE :]
 
 
 def _arguments(specs: Sequence[Spec]) -> Nodes:
