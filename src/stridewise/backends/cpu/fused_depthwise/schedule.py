@@ -67,7 +67,7 @@ def cut_bands(
     fitting = maximum(1, L2_BYTES // (ceil_div(panels, panel_blocks) * pixel_bytes))
     wanted = minimum(MANY_TASKS, flops // (2 * tile.lanes * LEAST_WORK))
     count = maximum(ceil_div(wanted, images * panel_blocks), pixels // fitting)
-    count = maximum(1, minimum(count, strips.parts, down.length // (2 * halo)))
+    count = maximum(1, minimum(count, strips.parts, down.length // halo))
     return Bands(
         Grid.of((images, panel_blocks, count)),
         Partition.of(panels, panel_blocks),
