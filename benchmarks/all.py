@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from benchmarks import BenchmarkError, overview
+from benchmarks import BenchmarkError, machine, overview
 from benchmarks.models import DEFAULT_MODELS
 from benchmarks.onnx import OTHER_TASKS, TEN_OTHERS
 from benchmarks.options import add_filter_option, chosen
@@ -27,6 +27,7 @@ class Run(NamedTuple):
     arguments: str
     rounds: int
     environment: tuple[tuple[str, str], ...] = ()
+    needs: str = ""  # A feature of the CPU, by LLVM's name. Without it the run is left out.
 
 
 HEADLINE = " ".join(DEFAULT_MODELS)
@@ -41,10 +42,12 @@ RUNS = {
     "precision": Run("precision", 7),
     "attention": Run("attention", 5),
     "idioms": Run("idioms", 5),
-    "autocast": Run("training mobilenetv2_100 efficientnet_b0 mlp --autocast --no-memory", 3),
+    "autocast": Run(
+        "training mobilenetv2_100 efficientnet_b0 mlp --autocast --no-memory", 3, needs="avx512bf16"
+    ),
     "batch-16": Run(f"onnx {HEADLINE} --batch 16", 3),
     "one-thread": Run(f"onnx {HEADLINE} --threads 1", 7),
-    "avx2": Run(f"onnx {HEADLINE} --contenders stridewise,openvino", 7, AVX2),
+    "avx2": Run(f"onnx {HEADLINE} --contenders stridewise,openvino", 7, AVX2, needs="avx512f"),
     "training": Run("training", 3),
     "convolutions": Run("operations --seconds 0.04", 5),
     "memory": Run("memory --seconds 0.04", 5),
@@ -97,6 +100,7 @@ def publish(name: str, report: str) -> None:
     """Replaces what stands between the page's two comments that name the run."""
     page, tables = DOCS / "performance.md", (part for part in report.split("\n\n") if part.startswith("|"))
     text = re.sub(r"-{3,}", "--", re.sub(r" +", " ", "\n\n".join(tables)))
+    text += f"\n\nMeasured on {machine.processor()}."
     between = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)", re.DOTALL)
     page.write_text(between.sub(lambda _: f"{text}\n", page.read_text("utf-8")), "utf-8")
 
@@ -105,6 +109,9 @@ def run(options: Namespace) -> Report:
     outcomes, failures = [], []
     for name in (progress := tqdm(chosen(RUNS, options.filter), unit="suite", disable=None)):
         progress.set_description(name)
+        if (needs := RUNS[name].needs) and needs not in machine.features():
+            outcomes.append({"run": name, "figures": f"none: it needs a CPU with {needs}"})
+            continue
         try:
             report = measure(name, options)
         except BenchmarkError as error:  # A missing peer must not lose the other runs.
@@ -115,7 +122,8 @@ def run(options: Namespace) -> Report:
         if options.publish:
             publish(name, report)
     saved = {path.stem: json.loads(path.read_text()) for path in options.results.glob("*.json")}
-    overview.plot(saved, charts(options) / "speed.png")
+    if saved.keys() >= set(overview.RUNS):
+        overview.plot(saved, charts(options) / "speed.png")
     if failures:
         raise BenchmarkError("; ".join(failures))
     return Report([outcomes], {"runs": outcomes})

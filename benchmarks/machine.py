@@ -19,6 +19,7 @@ PACKAGES = [
     "pyopencl",
     "tinygrad",
 ]
+VECTORS = {"avx512f": "AVX-512", "avx2": "AVX2"}
 
 
 def usable_cores() -> int:
@@ -40,13 +41,23 @@ def versions() -> dict[str, str]:
 
 
 def processor() -> str:
-    """The processor's name and widest vectors. Virtual machines often hide its generation."""
+    """Its name, and from LLVM its generation, which virtual machines often leave out of the name."""
+    from llvmlite.binding import get_host_cpu_name
+
+    name = platform.machine()
     with suppress(OSError):
-        info = Path("/proc/cpuinfo").read_text()
-        if name := re.search(r"model name\s*: (.+)", info):
-            vectors = "AVX-512" if "avx512f" in info else "AVX2" if "avx2" in info else platform.machine()
-            return f"{name[1]} ({vectors})"
-    return platform.machine()
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            name = found[1]
+    vectors = next((title for flag, title in VECTORS.items() if flag in features()), platform.machine())
+    return f"{name} ({get_host_cpu_name()}, {vectors})"
+
+
+def features() -> set[str]:
+    from llvmlite.binding import get_host_cpu_features
+
+    with suppress(RuntimeError):  # LLVM cannot list them on every system.
+        return {name for name, present in get_host_cpu_features().items() if present}
+    return set()
 
 
 def describe() -> dict[str, str | int]:
