@@ -10,7 +10,8 @@ from .backends.cpu.runtime.threads import get_num_threads, set_num_threads
 from .errors import DeviceError, DTypeError, ShapeError, TracingError
 from .graph.compiled import compile
 from .graph.devices import devices, to_device, to_numpy
-from .graph.gradients import grad, value_and_grad, vjp
+from .graph.gradients import grad, value_and_grad
+from .graph.pullbacks import vjp
 from .ops import activations as _activations
 from .ops import patterns as _patterns  # noqa: F401
 from .ops.activations import *  # noqa: F403

@@ -23,10 +23,13 @@ _MAKERS = {
 
 # Version 1 named each class and function where it lay. These have moved since, and all others are in place.
 _MOVED = {
-    "graph.autodiff": ("graph.gradients", "grad", "value_and_grad", "vjp", "_differentiated=Gradient"),
-    "graph.profiling": ("runtime.profiling", "profile", "StepProfile"),
-    "graph.trees": ("trace.trees", "tree_map"),
-    "backends.cpu.threads": ("backends.cpu.runtime.threads", "get_num_threads", "set_num_threads"),
+    "graph.autodiff": {
+        "graph.gradients": ("grad", "value_and_grad", "_differentiated=Gradient"),
+        "graph.pullbacks": ("vjp",),
+    },
+    "graph.profiling": {"runtime.profiling": ("profile", "StepProfile")},
+    "graph.trees": {"trace.trees": ("tree_map",)},
+    "backends.cpu.threads": {"backends.cpu.runtime.threads": ("get_num_threads", "set_num_threads")},
 }
 
 
@@ -45,9 +48,10 @@ def restore(version: int, kind: str, *data: Any) -> Any:
 
 def migrate_version_1() -> None:
     """`pickle` looks a name up in `sys.modules`, so the moved ones are put there."""
-    for old, (new, *names) in _MOVED.items():
+    for old, places in _MOVED.items():
         module = sys.modules[f"{__package__}.{old}"] = types.ModuleType(f"{__package__}.{old}")
-        vars(module).update({name.split("=")[0]: _find(new, name.split("=")[-1]) for name in names})
+        for new, names in places.items():
+            vars(module).update({name.split("=")[0]: _find(new, name.split("=")[-1]) for name in names})
 
 
 def _find(module: str, name: str) -> Any:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..errors import TracingError
 from ..interop.arrays import Location, as_argument, kind_of, locate
 from ..interop.kind import ArrayKind
 from ..ir.devices import Device, on_host
@@ -53,6 +54,23 @@ class _Added(NamedTuple):
 _formulas = PlanCache[_Added]()
 
 
+class Piece(NamedTuple):
+    """A plan, with the nodes that it reads and those of its last results, which are kept."""
+
+    program: NativeProgram
+    leaves: Nodes
+    keep: Nodes
+
+    def run(self, known: dict[Node, Host], kind: ArrayKind | None = None) -> list[Host]:
+        """New arrays for its outputs. The nodes to keep are added to `known`."""
+        program, leaves, keep = self
+        results = program.allocate_for(kind) if kind else program.allocate_recycled()
+        program.run(map(known.__getitem__, leaves), results)
+        outputs = len(results) - len(keep)
+        known.update(zip(keep, results[outputs:]))
+        return results[:outputs]
+
+
 class ConcreteTrace(Trace):
     """Arrays and floats that the function meets become arguments: so a new one plans nothing anew."""
 
@@ -65,14 +83,14 @@ class ConcreteTrace(Trace):
         self._snapshots: dict[Location, tuple[weakref.ref[Any], Node]] = {}
         self.known: dict[Node, Host] = {}
         self.kind: ArrayKind | None = None
-        self._reads = 0  # Of arrays and values, which may differ on the next call.
+        self.reads = 0  # Of arrays and values, which may differ on the next call.
         self._recent: list[weakref.ref[Traced]] = []  # The arrays that have been made since the last piece.
         self._pieces, self._piece_of = 0, dict[Node, int]()
 
-    def fork(self) -> ConcreteTrace:
-        """A trace that starts with these values, for a pullback. Its own can be dropped with it."""
+    def fork(self, known: dict[Node, Host]) -> ConcreteTrace:
+        """A trace that goes on from here with those values, for a pullback. Its own are dropped with it."""
         trace = ConcreteTrace(copies=False)
-        trace.known, trace.kind = dict(self.known), self.kind
+        trace.known, trace.kind = dict(known), self.kind
         trace._arguments, trace._pieces, trace._piece_of = self._arguments, self._pieces, self._piece_of
         trace.device, trace._is_placed = self.device, self._is_placed
         return trace
@@ -96,8 +114,8 @@ class ConcreteTrace(Trace):
         """`formula()`, whose traced results follow from `key`. Training meets the same nodes in each step."""
         key = key, self._arguments, self.device
         if (found := _formulas.get(key)) is None:
-            reads, first, y = self._reads, self._arguments, formula()
-            if self._reads != reads:
+            reads, first, y = self.reads, self._arguments, formula()
+            if self.reads != reads:
                 return y
             numbers = dict(itertools.islice(reversed(self.known.items()), self._arguments - first))
             results = tuple(x.node for x in y) if type(y) is tuple else y.node
@@ -109,7 +127,7 @@ class ConcreteTrace(Trace):
         return tuple(Traced(self, x) for x in nodes) if isinstance(nodes, tuple) else Traced(self, nodes)
 
     def capture(self, value: Any, what: str) -> Node:
-        self._reads += 1
+        self.reads += 1
         self.kind = self.kind or kind_of(value)
         array = as_argument(value, what)
         self.place(array, what)
@@ -125,12 +143,6 @@ class ConcreteTrace(Trace):
     def is_unchanged(self, value: Any, node: Node) -> bool:
         return not self._copies or same_bits(as_argument(value, "an argument"), self.known[node])
 
-    def retain(self, nodes: Container[Node]) -> None:
-        """Keeps only the values of these nodes, and none in memory of the user's."""
-        self.known = {node: array for node, array in self.known.items() if node in nodes}
-        if not self._copies:
-            self.known |= {node: snapshot(x) for node, x in self.known.items() if not node.inputs}
-
     def number(self, value: float, dtype: DType) -> Node:
         if type(value) is int and abs(value) <= _LARGEST_CONSTANT:
             return super().number(value, dtype)
@@ -143,8 +155,13 @@ class ConcreteTrace(Trace):
         return node
 
     def value(self, node: Node) -> Host:
-        self._reads += 1
+        self.reads += 1
         if node not in self.known:
+            if not self.is_open and not all(map(self._has, walk([node], self.known.__contains__))):
+                raise TracingError(
+                    "this array was traced by a call of vjp that has ended, and its values are gone: return "
+                    "it, rather than keep it in a variable outside the function"
+                )
             held = [x.node for reference in self._recent if (x := reference()) is not None]
             self._recent.clear()
             wanted = list(dict.fromkeys([node, *self._unknown_bases(held)]))
@@ -153,6 +170,9 @@ class ConcreteTrace(Trace):
             self._pieces += 1
             self.compute([], keep=wanted)
         return on_host(self.known[node])
+
+    def _has(self, node: Node) -> bool:
+        return node in self.known or type(node.primitive) is not Argument
 
     def _unknown_bases(self, nodes: Iterable[Node]) -> list[Node]:
         return [x for x in dict.fromkeys(map(base_of, nodes)) if not (x in self.known or x.is_known)]
@@ -177,6 +197,10 @@ class ConcreteTrace(Trace):
 
     def compute(self, outputs: Sequence[Node], keep: Sequence[Node] = ()) -> list[Host]:
         """New arrays for the outputs. The nodes to `keep` become known, in whatever layout suits."""
+        return self.piece(outputs, keep).run(self.known, self.kind)
+
+    def piece(self, outputs: Sequence[Node], keep: Sequence[Node] = ()) -> Piece:
+        """It also serves other values of the known nodes, in the same layouts."""
         nodes = *outputs, *keep
         leaves = tuple(node for node in walk(nodes, self.known.__contains__) if node in self.known)
         arrays = [self.known[node] for node in leaves]
@@ -185,10 +209,7 @@ class ConcreteTrace(Trace):
             orders = *(node.order for node in outputs), *(None for _ in keep)
             specs = tuple(map(Spec.of, arrays))
             program = _programs.keep(key, _program(*Outline.of(nodes, leaves), specs, orders, self.device))
-        results = program.allocate_for(self.kind) if self.kind else program.allocate_recycled()
-        program.run(arrays, results)
-        self.known.update(zip(keep, results[len(outputs) :]))
-        return results[: len(outputs)]
+        return Piece(program, leaves, tuple(keep))
 
 
 @functools.lru_cache(maxsize=PlanCache.CAPACITY)

@@ -37,6 +37,7 @@ T = TypeVar("T")
 
 # A layer's parameters have the same shapes in every call, and its kernels are made for those.
 _PARAMETERS = ("weight", "bias", "running_mean", "running_var")
+_LITERALS = {int, float, bool, str, type(None)}
 
 
 def operation(
@@ -75,6 +76,23 @@ def is_operation(fn: Callable[..., Any]) -> bool:
     while type(fn) is functools.partial:
         fn = fn.func
     return isinstance(fn, types.FunctionType) and fn in _operations
+
+
+def call_key(fn: Callable[..., Any], arrays: Sequence[Any]) -> object:
+    """Equal for calls that trace alike. None, unless it is one operation and these are all its arrays."""
+    options: Any = ()
+    if type(fn) is functools.partial:
+        fn, options = fn.func, (fn.args, *fn.keywords.items())
+    if type(fn) is not types.FunctionType or fn not in _operations:
+        return None
+    if not (all(map(is_plain, arrays)) and _is_literal(options)):
+        return None
+    return fn, repr(options), *[(x.shape, x.strides, x.dtype) for x in arrays]
+
+
+def _is_literal(value: Any) -> bool:
+    """Whether its `repr` says all about it."""
+    return all(map(_is_literal, value)) if type(value) in (tuple, list) else type(value) in _LITERALS
 
 
 @dataclass
