@@ -159,3 +159,29 @@ def test_a_weight_gradient_with_few_weights_to_an_output(rng, groups, outputs, l
 def test_a_pointwise_convolution_to_one_or_two_channels(rng, x, outputs):
     x, w = normal(rng, x, layout="last"), normal(rng, (outputs, x[1], *[1] * len(x[2:])))
     check_all_three(rng, x, w, padding=[(0, 0)] * (x.ndim - 2))
+
+
+@pytest.mark.draws(10)
+def test_a_depthwise_convolution_at_a_long_stride(rng):
+    rank, channels = pick(rng, 1, 2, 2, 3), pick(rng, 8, 21, 32, 41, 70)
+    window = [*rng.integers(1, 4, rank - 1).tolist(), int(rng.integers(1, 17))]
+    stride = [*rng.integers(1, 4, rank - 1).tolist(), pick(rng, 5, 8, 11)]
+    dilation = [pick(rng, 1, 1, 2) for _ in window]
+    padding = [tuple(rng.integers(0, size + 2, 2).tolist()) for size in window]
+    lengths = [2 * size + int(rng.integers(3 * step)) for size, step in zip(window, stride)]
+    lengths[-1] += pick(rng, 0, 9 * stride[-1])
+    x = normal(rng, (2, channels, *lengths), pick(rng, np.float32, np.float64), "last")
+    w = normal(rng, (channels, 1, *window), x.dtype)
+    options = {"stride": stride, "dilation": dilation, "padding": padding, "groups": channels}
+    assert_gives(torch_conv(x, w, **options), sw.conv, x, w, **options)
+
+
+def test_a_long_sum_at_a_long_stride_with_an_epilogue(rng):
+    x, w, bias = (
+        normal(rng, (1, 21, 48, 180), layout="last"),
+        normal(rng, (21, 1, 40, 40)),
+        normal(rng, (21,)),
+    )
+    options = {"stride": 20, "padding": [(3, 3)] * 2, "groups": 21}
+    wanted = np.maximum(torch_conv(x, w, **options) + bias[:, None, None], 0)
+    assert_gives(wanted, sw.conv, x, w, bias, activation="relu", **options)

@@ -26,6 +26,7 @@ from .gemm import weight_gradient as gemm_gradient
 from .gemm.tiling import L1_BYTES
 from .library import lower_reference
 from .outer_product import schedule as outer_product
+from .strided_depthwise import schedule as strided_depthwise
 from .winograd import schedule as winograd
 
 # A larger channels-last input with few outputs is read where it lies, since a copy would be as large.
@@ -125,7 +126,11 @@ def _direct(node: Node, conv: Conv, keep_order: bool) -> Node:
         return few_outputs.lower_conv(node)
     if depthwise.suits(conv.groups, inputs, outputs, lanes):
         axes = list(map(DepthwiseAxis.of, conv.windows))
-        return depthwise.lower_conv(node, x, w, axes, conv.groups, keep_order)
+        y = depthwise.lower_conv(node, x, w, axes, conv.groups, keep_order)
+        # One that packs a channels-first x spares a transposing step, and so it stays.
+        if strided_depthwise.suits(node, conv) and not is_channels_first(y.inputs[0]):
+            return strided_depthwise.lower(node, conv)
+        return y
     if keep_order and not conv.dot and is_channels_first(x) and (y := _channels_first(node, conv)):
         return y
     if terms_of(node) > _DEEPEST:

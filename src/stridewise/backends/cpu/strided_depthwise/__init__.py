@@ -1,0 +1,1 @@
+"""Depthwise convolution at a long stride."""
