@@ -54,6 +54,25 @@ def test_an_input_gradient_with_many_phases(rng):
     assert_gives(torch_gradients(dy, x, w, **options)[0], sw.conv_grad_input, dy, w, x.shape, **options)
 
 
+@pytest.mark.draws(8)
+def test_an_input_gradient_with_many_dilated_phases(rng):
+    channels = pick(rng, (1, 3, 2), (1, 16, 4), (3, 1, 1), (2, 2, 8))
+    stride = pick(rng, [67], [80], [9, 11], [10, 8], [1, 70])
+    window = [step + int(rng.integers(2 * step)) for step in stride]
+    dilation = [pick(rng, 2, 3) for _ in window]
+    padding = [tuple(rng.integers(0, size, 2).tolist()) for size in window]
+    x, w = operands(rng, [3 * size + int(rng.integers(30)) for size in window], window, channels)
+    options = {"stride": stride, "dilation": dilation, "padding": padding, "groups": channels[0]}
+    dy = normal(rng, torch_conv(x, w, **options).shape, layout=pick(rng, "first", "last"))
+    assert_gives(torch_gradients(dy, x, w, **options)[0], sw.conv_grad_input, dy, w, x.shape, **options)
+
+
+@pytest.mark.parametrize(("window", "stride", "dilation"), [(64, 32, 3), (70, 32, 2), (9, 32, 7)])
+def test_dilated_phases_take_few_steps(window, stride, dilation):
+    x, w = np.zeros((1, 21, 16, 16), np.float32), np.zeros((21, 4, window, window), np.float32)
+    assert len(planned(partial(sw.conv_transpose, stride=stride, dilation=dilation), x, w).steps) <= 24
+
+
 def test_a_nan_stays_in_its_window_where_phases_have_unequal_taps(rng):
     x = normal(rng, (1, 4, 9))
     x[0, 2, 3] = np.nan
@@ -183,5 +202,5 @@ def test_a_long_sum_at_a_long_stride_with_an_epilogue(rng):
         normal(rng, (21,)),
     )
     options = {"stride": 20, "padding": [(3, 3)] * 2, "groups": 21}
-    wanted = np.maximum(torch_conv(x, w, **options) + bias[:, None, None], 0)
+    wanted = np.maximum(np.asarray(torch_conv(x, w, **options)) + bias[:, None, None], 0)
     assert_gives(wanted, sw.conv, x, w, bias, activation="relu", **options)

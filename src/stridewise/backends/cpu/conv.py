@@ -26,6 +26,7 @@ from .gemm import weight_gradient as gemm_gradient
 from .gemm.tiling import L1_BYTES
 from .library import lower_reference
 from .outer_product import schedule as outer_product
+from .resample import schedule as resample
 from .strided_depthwise import schedule as strided_depthwise
 from .winograd import schedule as winograd
 
@@ -197,7 +198,8 @@ def _grad_input(node: Node, conv: ConvGradInput, name: str, keep_order: bool) ->
         if not transposed.is_sub_pixel(conv, w):
             # One copy for all the phases. Channels-last, each of them writes whole runs of memory.
             dy, keep_order = (_for_nchw(dy), keep_order) if needs_nchw else (with_channels_inside(dy), False)
-    return transposed.lower(node, conv, dy, functools.partial(lower, keep_order=keep_order), keep_order)
+    again = functools.partial(lower, keep_order=keep_order)
+    return transposed.lower(node, conv, dy, again, resample.lower, keep_order)
 
 
 def _grad_weight(node: Node, conv: ConvGradWeight) -> Node:

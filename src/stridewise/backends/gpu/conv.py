@@ -25,6 +25,7 @@ from .driver import Properties
 from .reduce.schedule import reduce_splits
 from .reference import Reference
 from .register_tile import schedule as register_tile
+from .resample import schedule as resample
 
 # A tile has at least this many rows, columns and steps of depth, so narrower groups would leave it empty.
 _TILE_SIDE = 16
@@ -45,7 +46,8 @@ def lower(device: Properties, node: Node, keep_order: bool) -> Node:
         return apply(Reference(*standing_for(node), device, conv), *node.inputs)
     if isinstance(conv, ConvGradInput):
         in_one_pass = _input_gradient(device, node, conv, keep_order)
-        return in_one_pass or transposed.lower(node, conv, node.inputs[0], again, keep_order)
+        fold = functools.partial(resample.lower, device)
+        return in_one_pass or transposed.lower(node, conv, node.inputs[0], again, fold, keep_order)
     if isinstance(conv, ConvGradWeight):
         return _weight_gradient(device, node, conv)
     assert isinstance(conv, Conv)

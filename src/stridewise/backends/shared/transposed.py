@@ -6,6 +6,9 @@ reach it. A few phases with many channels are computed one by one, each into its
 Otherwise phases with equally many taps are the output channels of one convolution, and a copy moves them from
 depth to space. This is sub-pixel convolution. A window of 1024 at a stride of 256 becomes 256 channels and 4
 taps: a GEMM whose sum over the taps is the overlap-add, so the overlapping windows are never stored.
+
+With dilation, neighbouring taps reach phases that lie apart. The channels then follow the taps, and `fold`
+takes the copy's place.
 """
 
 from __future__ import annotations
@@ -21,7 +24,9 @@ from ...ir.node import Node, apply, scalar
 from ...primitives.assemble import assemble_in_place
 from ...primitives.contraction import Conv, ConvGradInput
 from ...primitives.elementwise import in_order
-from ...primitives.geometry import Window, window_over
+from ...primitives.geometry import Window, pads_cheaply, window_over
+from ...primitives.resample import Resample
+from ...primitives.taps import folding_taps
 from ...primitives.unfold import Unfold
 from ...primitives.views import broadcast, cut, reshape, transpose
 
@@ -32,6 +37,8 @@ _MOST_APART = 4
 # Narrow groups would have their phases and channels transposed in small pieces, which takes longer than the
 # convolution. They go one by one while planning that takes under 0.1 s.
 _MOST_NARROW_APART = 64
+# So do dilated phases, which would need a pass that folds them.
+_MOST_DILATED_APART = 64
 
 Lower = Callable[[Node], Node]
 
@@ -89,6 +96,27 @@ def _together(w: Window) -> list[_Phases]:
     return [_phases(w, Range(first, end), origin + first, number) for first, end in runs]
 
 
+def _by_taps(w: Window) -> tuple[Window, list[_Phases]]:
+    """The window that folds the phases into place, and those, in the order of their first taps."""
+    common, size = math.gcd(w.stride, w.dilation), int(w.size)
+    period, gap = min(w.stride // common, size), w.dilation // common
+    after = w.after + -size % period * w.dilation
+    folding, phases = Window(w.length, period, w.stride, w.dilation, w.before, after), []
+    for first, end in itertools.pairwise(sorted({0, size % period, period})):
+        taps = Range(first, size, period).reversed()
+        over = window_over(w.outputs, (1 - taps.length) * gap, folding.outputs, taps.length, 1, gap)
+        phases.append(_Phases(Range(first, end), taps, *over))
+    return folding, phases
+
+
+def _is_folded(conv: ConvGradInput) -> bool:
+    if not any(a.stride > 1 and a.dilation > 1 for a in conv.windows):
+        return False
+    return math.prod(len(_edges(a)) - 1 for a in conv.windows) > _MOST_DILATED_APART and pads_cheaply(
+        conv.windows
+    )
+
+
 def swapped(w: Node, groups: int) -> Node:
     """The weights with each group's inputs and outputs exchanged."""
     outputs, inputs, *window = w.shape
@@ -106,6 +134,8 @@ def without_overlap(conv: ConvGradInput) -> ConvGradInput:
 
 
 def is_sub_pixel(conv: ConvGradInput, w: Node) -> bool:
+    if _is_folded(conv):
+        return True
     phases, outputs = math.prod(min(a.stride, a.length) for a in conv.windows), w.shape[1]
     is_narrow = conv.groups > 1 and max(w.shape[0] // conv.groups, outputs) < _WIDE // 2
     if phases <= _MOST_APART and (outputs >= _WIDE or is_narrow):
@@ -115,9 +145,17 @@ def is_sub_pixel(conv: ConvGradInput, w: Node) -> bool:
     return math.prod(len(_edges(a)) - 1 for a in conv.windows) < phases
 
 
-def lower(node: Node, conv: ConvGradInput, dy: Node, lower_conv: Lower, keep_order: bool) -> Node:
+def lower(
+    node: Node,
+    conv: ConvGradInput,
+    dy: Node,
+    lower_conv: Lower,
+    lower_fold: Callable[[Node, Resample], Node],
+    keep_order: bool,
+) -> Node:
     if is_sub_pixel(conv, node.inputs[1]):
-        return _sub_pixel(node, conv, dy, lower_conv, node.order if keep_order else channels_last(node.ndim))
+        how = node, conv, dy, lower_conv, node.order if keep_order else channels_last(node.ndim)
+        return lower_fold(*_folded(*how)) if _is_folded(conv) else _sub_pixel(*how)
     w, regions, parts, order = swapped(node.inputs[1], conv.groups), [], [], None
     for phases in itertools.product(*map(_apart, conv.windows)):
         regions.append((*map(Range, node.shape[:2]), *(phase.outputs for phase in phases)))
@@ -137,15 +175,44 @@ def _convolution(conv: ConvGradInput, phases: Sequence[_Phases], dy: Node, w: No
 
 
 def _sub_pixel(node: Node, conv: ConvGradInput, dy: Node, lower_conv: Lower, order: Order) -> Node:
-    """It fills blocks, as (image, group, channel, *(block, phase)), and cuts the result from them."""
-    rank, (images, channels), groups = len(conv.windows), node.shape[:2], conv.groups
+    """It fills blocks, and cuts the result from them."""
     blocks = list(map(_Blocks.of, conv.windows))
-    pairs = [n for along in blocks for n in (along.number, along.length)]
+    axes = [(along.number, _together(a)) for along, a in zip(blocks, conv.windows)]
+    whole = _in_blocks(node, conv, dy, lower_conv, axes, order, phases_inside=True)
+    dx = reshape(whole, (*node.shape[:2], *(along.number * along.length for along in blocks)))
+    firsts = ((a.before - along.origin, a.length) for a, along in zip(conv.windows, blocks))
+    return cut(dx, {axis: Range(first, first + length) for axis, (first, length) in enumerate(firsts, 2)})
+
+
+def _folded(
+    node: Node, conv: ConvGradInput, dy: Node, lower_conv: Lower, order: Order
+) -> tuple[Node, Resample]:
+    """The result as a fold that is still to be lowered."""
+    windows, phases = zip(*map(_by_taps, conv.windows))
+    axes = [(a.outputs, along) for a, along in zip(windows, phases)]
+    whole = _in_blocks(node, conv, dy, lower_conv, axes, order, phases_inside=False)
+    whole = transpose(whole, (0, 1, 2, *(n for axis in range(3, whole.ndim, 2) for n in (axis + 1, axis))))
+    fold = Resample("sum", (None, None, *map(folding_taps, windows)), "fold")
+    return apply(fold, reshape(whole, (*node.shape[:2], *(a.size * a.outputs for a in windows)))), fold
+
+
+def _in_blocks(
+    node: Node,
+    conv: ConvGradInput,
+    dy: Node,
+    lower_conv: Lower,
+    along: Sequence[tuple[int, list[_Phases]]],
+    order: Order,
+    phases_inside: bool,
+) -> Node:
+    """(image, group, channel, *(block, phase)), for each axis's number of blocks and its phases."""
+    rank, (images, channels), groups = len(conv.windows), node.shape[:2], conv.groups
+    pairs = [n for number, phases in along for n in (number, phases[-1].outputs.stop)]
     shape, regions, parts = (images, groups, channels // groups, *pairs), [], []
     # A group's columns are (channel, *phase) or (*phase, channel), so that the copy moves the longest runs.
     columns = [*range(1, rank + 1), 0] if order[-1] == 1 else list(range(rank + 1))
-    for phases in itertools.product(*map(_together, conv.windows)):
-        spans = [r for along, phase in zip(blocks, phases) for r in (Range(along.number), phase.outputs)]
+    for phases in itertools.product(*(phases for _, phases in along)):
+        spans = [r for (number, _), phase in zip(along, phases) for r in (Range(number), phase.outputs)]
         regions.append((*map(Range, shape[:3]), *spans))
         if not all(phase.window for phase in phases):
             parts.append(broadcast(scalar(0, node.dtype), tuple(r.length for r in regions[-1])))
@@ -156,11 +223,9 @@ def _sub_pixel(node: Node, conv: ConvGradInput, dy: Node, lower_conv: Lower, ord
         y = reshape(y, (images, groups, *(widths[column] for column in columns), *y.shape[2:]))
         axes = [n for axis in range(rank) for n in (3 + rank + axis, 2 + columns.index(axis + 1))]
         parts.append(transpose(y, (0, 1, 2 + columns.index(0), *axes)))
-    order = tuple(n for axis in order for n in ((2 * axis - 1, 2 * axis) if axis else (0,)))
-    whole = assemble_in_place(shape, regions, parts, order) if parts[1:] else in_order(parts[0], order)
-    dx = reshape(whole, (images, channels, *(along.number * along.length for along in blocks)))
-    firsts = ((a.before - along.origin, a.length) for a, along in zip(conv.windows, blocks))
-    return cut(dx, {axis: Range(first, first + length) for axis, (first, length) in enumerate(firsts, 2)})
+    halves = [(0,), (1, 2), *((n, n + 1) if phases_inside else (n + 1, n) for n in range(3, len(shape), 2))]
+    order = tuple(n for axis in order for n in halves[axis])
+    return assemble_in_place(shape, regions, parts, order) if parts[1:] else in_order(parts[0], order)
 
 
 def _sub_pixel_weights(w: Node, groups: int, phases: Sequence[_Phases], columns: Sequence[int]) -> Node:
