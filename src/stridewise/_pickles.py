@@ -22,7 +22,7 @@ _MAKERS = {
 }
 
 # Version 1 named each class and function where it lay. These have moved since, and all others are in place.
-_MOVED = {
+_MOVED: dict[str, dict[str, tuple[str, ...]]] = {
     "graph.autodiff": {
         "graph.gradients": ("grad", "value_and_grad", "_differentiated=Gradient"),
         "graph.pullbacks": ("vjp",),

@@ -78,7 +78,7 @@ def is_operation(fn: Callable[..., Any]) -> bool:
     return isinstance(fn, types.FunctionType) and fn in _operations
 
 
-def call_key(fn: Callable[..., Any], arrays: Sequence[Any]) -> object:
+def call_key(fn: Any, arrays: Sequence[Any]) -> object:
     """Equal for calls that trace alike. None, unless it is one operation and these are all its arrays."""
     options: Any = ()
     if type(fn) is functools.partial:

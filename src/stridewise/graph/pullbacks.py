@@ -100,10 +100,8 @@ def _pullback(graph: _Graph, known: dict[Node, Host] | None, dy: Any) -> tuple[A
     """`known` is None if `vjp` ran inside another trace."""
     trace, y, arguments, outputs, variables = graph
     own = trace if known is not None and isinstance(trace, ConcreteTrace) else None
-    answer: tuple[Any, ...]
     if own and (arrays := _without_tracing(own, graph, known or {}, dy)) is not None:
-        answer = refilled(arguments, arrays)
-        return answer
+        return tuple(refilled(arguments, arrays))
     with some_trace(functools.partial(own.fork, known or {}) if own else ConcreteTrace) as (later, ours):
         cotangents = _cotangents(later, y, dy)
         if own and ours:
@@ -114,8 +112,7 @@ def _pullback(graph: _Graph, known: dict[Node, Host] | None, dy: Any) -> tuple[A
             gradients = backward(outputs, cotangents, variables)
         else:
             raise TracingError("a pullback that was made inside compile or grad can only be called there")
-    answer = computed(refilled(arguments, (Traced(later, g) for g in gradients)), ours)
-    return answer
+    return tuple(computed(refilled(arguments, (Traced(later, g) for g in gradients)), ours))
 
 
 def _without_tracing(
