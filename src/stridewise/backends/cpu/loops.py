@@ -88,6 +88,9 @@ def runs(
     Yields the index of the other axes, and where the run starts and ends.
     """
     *outer, length = extents
+    if not outer:
+        yield [], start, end
+        return
     first, last = start // length, (end + length - 1) // length
 
     def bounds(run: Value) -> tuple[Value, Value]:
@@ -95,7 +98,7 @@ def runs(
 
     if len(outer) < 2:
         with k.loop(first, last) as run:
-            yield [run][: len(outer)], *bounds(run)
+            yield [run], *bounds(run)
         return
     with runs(k, first, last, outer) as (index, top, bottom):  # Dividing for each short run would cost more.
         base = k.convert(0)
@@ -127,13 +130,19 @@ def vector_loop(
     lanes: int,
     body: Callable[[Value, int, Value | None], object],
     unrolls: bool = True,
+    overlaps: bool = False,
 ) -> None:
-    """Covers a range by `body(position, lanes, count)`: several vectors at once, one, then a masked tail."""
+    """Covers a range by `body(position, lanes, count)`: several vectors at once, one, then a masked tail.
+
+    If it `overlaps`, the tail is a whole vector that repeats some elements, unless the range is too short.
+    """
     position = start
     for width in (INTERLEAVED * lanes, lanes) if unrolls else (lanes,):
-        stop = end - ((end - position) & (width - 1))
+        stop, is_clamped = end - ((end - position) & (width - 1)), overlaps and width == lanes
+        if is_clamped:
+            stop = position + (end - position) * (end - start >= lanes).cast("int64")
         with k.loop(position, stop, width) as at:
-            body(at, width, None)
+            body(at_most(at, end - lanes) if is_clamped else at, width, None)
         position = stop
     with k.when(position < end):
         body(position, lanes, end - position)

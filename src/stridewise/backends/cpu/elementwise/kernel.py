@@ -8,7 +8,7 @@ from ....lang.builder import Builder, Int, Value, select
 from ....lang.vectors import at_most, join, transpose
 from ...shared.access import Fused, Tensor, is_fixed
 from ..launch import Tasks
-from ..loops import Grid, Partition, runs, vector_loop
+from ..loops import Partition, runs, vector_loop
 
 
 class ElementwiseArguments(NamedTuple):
@@ -23,7 +23,11 @@ def elementwise(k: Builder, tasks: Tasks, lanes: int, a: ElementwiseArguments) -
     y = a.y.with_scalars_loaded()
     with runs(k, *tasks.span(a.task_size, a.size), a.extents) as (index, low, high):
         line = y.at(*index)
-        vector_loop(k, low, high, lanes, lambda i, n, count: line.moved(i).store(k, n, count), unrolls=False)
+
+        def vector(at: Value, width: int, count: Value | None) -> None:
+            line.moved(at).store(k, width, count)
+
+        vector_loop(k, low, high, lanes, vector, unrolls=False, overlaps=True)
 
 
 def interleaving(k: Builder, tasks: Tasks, schedule: tuple[int, int], a: ElementwiseArguments) -> None:
@@ -44,37 +48,44 @@ def interleaving(k: Builder, tasks: Tasks, schedule: tuple[int, int], a: Element
 
 class TransposeArguments(NamedTuple):
     y: Fused
-    grid: Grid  # The outer axes, blocks of rows and blocks of columns.
+    extents: tuple[Int, ...]  # The outer axes, blocks of rows and blocks of columns.
     rows: Int
     columns: Int
     row_blocks: Partition  # Of the whole tiles. The last block also takes what is left.
     column_blocks: Partition
+    size: Int  # In blocks.
+    task_size: Int
 
 
-def transposing(k: Builder, tasks: Tasks, side: int, a: TransposeArguments) -> None:
-    """For operands whose contiguous axis is not the result's. It transposes tiles of `side` × `side`."""
-    y = a.y.with_scalars_loaded()
+def transposing(k: Builder, tasks: Tasks, tile: tuple[int, int, int], a: TransposeArguments) -> None:
+    """For operands whose contiguous axis is not the result's.
 
-    def span(block: Value, cut: Partition, blocks: Int, length: Int) -> tuple[Value, Value]:
+    `tile` is a vector's lanes, and then a tile's rows and columns: as many, unless the whole axis has fewer.
+    """
+    (lanes, height, width), y = tile, a.y.with_scalars_loaded()
+
+    def span(block: Value, cut: Partition, blocks: Int, length: Int, side: int) -> tuple[Value, Value]:
         low, high = cut.span(block)
         return low * side, select(block + 1 == blocks, length, high * side)
 
-    def tile(tensor: Tensor) -> list[Value]:
+    def load(tensor: Tensor) -> list[Value]:
         rows, columns = tensor.strides
         if is_fixed(rows, 1) and not (is_fixed(columns, 0) or is_fixed(columns, 1)):
             transposed = Tensor(tensor.data, (columns, rows))
-            return transpose([transposed.at(column).load(side) for column in range(side)])
-        return [tensor.at(row).load(side) for row in range(side)]
+            return transpose([transposed.at(min(n, width - 1)).load(lanes, height) for n in range(lanes)])
+        return [tensor.at(row).load(lanes, width) for row in range(height)]
 
-    with k.loop(tasks.first, tasks.end) as task:
-        *outer, row_block, column_block = a.grid.coordinates(task)
-        top, bottom = span(row_block, a.row_blocks, a.grid.extents[-2], a.rows)
-        left, right = span(column_block, a.column_blocks, a.grid.extents[-1], a.columns)
+    with (
+        runs(k, *tasks.span(a.task_size, a.size), a.extents) as ((*outer, row_block), first, end),
+        k.loop(first, end) as column_block,
+    ):
+        top, bottom = span(row_block, a.row_blocks, a.extents[-2], a.rows, height)
+        left, right = span(column_block, a.column_blocks, a.extents[-1], a.columns, width)
         plane = y.at(*outer)
-        with k.loop(top, bottom, side) as row, k.loop(left, right, side) as column:
+        with k.loop(top, bottom, height) as row, k.loop(left, right, width) as column:
             # The last tile overlaps the one before, which the same task has just written.
-            here = plane.moved(at_most(row, bottom - side), at_most(column, right - side))
-            tiles = [tile(tensor) for tensor in here.operands]
-            for i in range(side):
+            here = plane.moved(at_most(row, bottom - height), at_most(column, right - width))
+            tiles = [load(tensor) for tensor in here.operands]
+            for i in range(height):
                 for tensor, value in zip(here.results, here.evaluate(k, [rows[i] for rows in tiles])):
-                    tensor.at(i).store(value.splat(side))
+                    tensor.at(i).store(value.splat(lanes), width)
