@@ -140,3 +140,15 @@ def test_a_long_signal_takes_little_memory_beside_its_results(name):
     finally:
         tracemalloc.stop()
     assert peak < 3 * (x.nbytes + dy.nbytes)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize(("x", "size"), [((2, 3, 40_001), 37), ((1, 1, 5, 40_001), (3, 150))])
+def test_the_gradient_of_a_deep_shrink_is_mostly_zeros(rng, mode, x, size):
+    shrink = partial(
+        sw.upsample, size=size, mode=mode, align_corners=mode != "nearest" and pick(rng, False, True)
+    )
+    x = normal(rng, x, layout=pick(rng, "first", "last"))
+    assert_matches_reference(
+        with_gradient(shrink), x, normal(rng, shrink(x).shape, layout=pick(rng, "first", "last"))
+    )

@@ -2,22 +2,23 @@
 
 A task takes one piece of a few *rows*. Vectors run along the taps of one output, where those are many
 neighbours. Otherwise they run along the outputs: windows that hold no padding are loads and shuffles, and all
-other taps are *listed* in scratch, once for all the rows.
+other taps are *listed* in scratch, once for all the rows. Where most outputs have no taps, the few others
+are found from the inputs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from ....lang.builder import Builder, Value, select
 from ....lang.program import Type
 from ....lang.vectors import at_least, at_most, first_lanes, join, lane_numbers
 from ...shared.access import Fused, Tensor
 from ...shared.reducer import Reducer
-from ...shared.taps import Sliding, Tap, in_type, with_numbers_loaded
+from ...shared.taps import Interpolating, Sliding, Tap, in_type, with_numbers_loaded
 from ..launch import Tasks
-from ..loops import INTERLEAVED, runs
+from ..loops import INTERLEAVED, runs, vector_loop
 from .kernel import Line, ResampleArguments, Visit
 from .listing import Listing
 from .pixels import Direct, also, each_entry, visit_tap
@@ -37,6 +38,9 @@ def resample_directly(
                 yield Line(k, reducer, a, y, [*index, row])
 
         start, stop = piece * a.piece, at_most((piece + 1) * a.piece, d.outputs)
+        if d.has_gaps:
+            _among_gaps(k, d, each_line, start, stop)
+            return
         if d.tap_lanes:
             with each_line() as line:
                 _along_taps(line, d, start, stop)
@@ -53,6 +57,32 @@ def resample_directly(
                 listing.write()
                 with each_line() as line:
                     listing.apply(line)
+
+
+def _among_gaps(
+    k: Builder, d: Direct, each_line: Callable[[], AbstractContextManager[Line]], first: Value, end: Value
+) -> None:
+    """Stores empty sums, and then over them those of the few outputs that each input reaches."""
+    assert isinstance(d.taps, Interpolating)
+    with each_line() as line:
+
+        def clear(at: Value, width: int, count: Value | None) -> None:
+            line.store(at, width, count, line.identity(width), None)
+
+        vector_loop(k, first * d.inner, end * d.inner, line.reducer.lanes, clear, line.unrolls, overlaps=True)
+
+    with k.loop(d.taps.entries(first)[0], d.taps.entries(end - 1)[1]) as source:
+        low, high = d.taps._replace(is_transposed=False).entries(source)
+        with k.loop(at_least(low, first), at_most(high, end)) as output:
+            entries = d.taps.entries(output)
+            with each_line() as line, k.loop(d.inner) as element:
+
+                def each_tap(visit: Visit) -> None:
+                    with k.loop(*entries) as entry:
+                        tap = d.taps.tap(output, entry)
+                        visit_tap(line, d, visit, tap, lambda x: x.moved(entry * d.inner + element).load(k))
+
+                line.store(output * d.inner + element, 1, None, *line.combined(each_tap, 1))
 
 
 def _along_taps(line: Line, d: Direct, first: Value, end: Value) -> None:

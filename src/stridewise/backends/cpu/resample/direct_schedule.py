@@ -75,7 +75,7 @@ def direct_line(
     listed = 0 if tap_lanes else ceil_div(minimum(pixels, taps.outputs) * inner, GROUP * lanes) * most
     sizes = taps.length, taps.outputs, Fixed(inner), position_step, rows, lines[0], listed
     index = index_type(axis, taps.length, taps.outputs, inner)
-    has_gaps = growth >= 1 and isinstance(axis, Interpolating) and axis.is_transposed
+    has_gaps = growth >= 1 and isinstance(axis, Interpolating) and axis.is_transposed and not tap_lanes
     choices = index, Fixed(tap_lanes), Fixed(stride), Fixed(reach), repeats, has_gaps
     return Direct(axis, *sizes, *choices), pixels
 

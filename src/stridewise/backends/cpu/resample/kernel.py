@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+from ....ir.plan import is_light
 from ....lang.builder import Builder, Int, Value, select
 from ....lang.memory import Pointer
 from ....lang.vectors import at_least, at_most, join, permute, split
@@ -114,6 +115,12 @@ class Line:
             entries = [first + n for n in range(axis.most)]
             self.unrolled[number] = [(entry < end, axis.tap(index[number], entry)) for entry in entries]
 
+    @property
+    def unrolls(self) -> bool:
+        """Whether several vectors may share their taps. A mean's division is slow, but short."""
+        operations = (term.operation for term in self.a.y.formula.terms if term.arguments)
+        return is_light([name for name in operations if name != "divide"]) and not self.indices
+
     def _position(self, index: Sequence[Int]) -> Value:
         return self.k.convert(sum(i * step for i, step in zip(index, self.a.position_steps)))
 
@@ -129,8 +136,7 @@ class Line:
         def vector(at: Value, width: int, count: Value | None) -> None:
             self.store(at, width, count, *self._across_axes(at, width, count))
 
-        unrolls = self.a.y.formula.is_light and not self.indices
-        vector_loop(self.k, first, end, self.reducer.lanes, vector, unrolls)
+        vector_loop(self.k, first, end, self.reducer.lanes, vector, self.unrolls, overlaps=True)
 
     def _resampled(self, terms: Terms, piece: Value, scratch: Pointer) -> None:
         k, lanes = self.k, self.reducer.lanes
@@ -178,7 +184,7 @@ class Line:
             return self.combined(each_term, count * lanes)
 
         assert isinstance(terms.each, Fixed)
-        if 0 < terms.each <= _FEW_TERMS and self.a.y.formula.is_light and not self.indices:
+        if 0 < terms.each <= _FEW_TERMS and self.unrolls:
             whole = at_most(end, k.convert(terms.outputs) >> lanes.bit_length() - 1)
             stop = whole - ((whole - first) & INTERLEAVED - 1)
             with k.loop(first, stop, INTERLEAVED) as vector:

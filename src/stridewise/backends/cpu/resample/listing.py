@@ -59,14 +59,13 @@ class Listing:
     def write(self) -> None:
         k, d, width = self.k, self.d, self.width
         first, end = k.variable(0), k.variable(0)  # Of the last group's terms.
-        count = BLOCK if d.repeats or d.has_gaps else 1
+        count = BLOCK if d.repeats else 1
         with k.loop(self.first, self.end, count * width) as block:
             is_even = self._is_even(block) if count > 1 else None
             with k.loop(block, at_most(block + count * width, self.end), width) as at:
                 with nullcontext() if is_even is None else k.when(~is_even | (at == block)):
                     first.value = end.value
-                    with k.when(~is_even) if is_even is not None and d.has_gaps else nullcontext():
-                        end.value = self._write_terms(self._elements(at, width), end.value)
+                    end.value = self._write_terms(self._elements(at, width), end.value)
                 self._span(at).store(first.value)
                 (self._span(at) + 1).store(end.value)
 
@@ -74,7 +73,7 @@ class Listing:
         """Whether its groups are all alike. Entries never fall as the output rises, so the ends tell."""
         ends = self._pixels(self._elements(block, 2, BLOCK * self.width - 1))
         (low, last_low), (high, last_high) = (split(bound, 2) for bound in self.taps.entries(ends))
-        return (low == last_low) & (high == last_high) if self.d.repeats else last_high <= low
+        return (low == last_low) & (high == last_high)
 
     def _write_terms(self, elements: Value, first: Value) -> Value:
         """Those of a group, from that one on. Returns their end."""

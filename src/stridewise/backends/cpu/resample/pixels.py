@@ -26,7 +26,7 @@ class Direct(NamedTuple):
     stride: int  # If it is not 0, the taps are windows at this stride.
     reach: int  # If it is not 0, a vector of taps mostly lies in so many vectors of x.
     repeats: bool  # Whether a block's outputs often have the same taps, which are then listed once.
-    has_gaps: bool  # Whether they often have none.
+    has_gaps: bool  # Whether most outputs have none, as in the gradient of shrinking.
 
 
 def visit_tap(line: Line, d: Direct, visit: Visit, tap: Tap, read: Callable[[Fused], Value]) -> None:

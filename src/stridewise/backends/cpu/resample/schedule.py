@@ -33,8 +33,14 @@ from .tables import PIECE, reads_within, tap_axis, terms_of
 
 # Where each input is read more often than this, the axes are worth a step each.
 _MOST_READS = 32
-# With larger windows, one addition for each costs less than a comparison for each of their elements.
-_MOST_GATHERED = 64
+# Scattering one value of a window takes as long as comparing so many vectors of its elements.
+_MOST_GATHERED = 3
+# With windows larger than 2×2, it takes so many vectors of channels to repay finding a pixel's windows.
+_GATHERED_VECTORS = 6
+# In a pixel whose taps take longer to find than to apply.
+_FEW_VECTORS = 4
+# Such pixels' own axis gets a step if the other axes then grow so much, which keeps its buffer small.
+_LEAST_GROWTH = 3
 # Lines of outputs in a task that keeps a ring, which it must first fill.
 _FEWEST_ENLARGED = 16
 
@@ -177,9 +183,10 @@ def lower_unpool(node: Node, unpool: Unpool) -> Node | None:
     """If vectors can run along the channels, and the windows are small. Otherwise a scatter is quicker."""
     if not (gather := unpool.as_gather()) or node.inputs[1].strides[1] != 1:
         return None
-    if node.shape[1] < max(2, lanes_for(node.dtype) // 2):
+    lanes, window = lanes_for(node.dtype), math.prod(along.most for along in unpool.taps if along)
+    if node.shape[1] < max(2, lanes // 2) or window > _MOST_GATHERED * lanes:
         return None
-    if math.prod(along.most for along in unpool.taps if along) > _MOST_GATHERED:
+    if node.shape[1] < _GATHERED_VECTORS * lanes and window > 4:
         return None
     adjoint, (dy, argmax) = gather[0], (reshape(source, gather[1]) for source in node.inputs)
     spec = Spec.dense(unpool.shape, node.dtype, channels_last(dy.ndim))
@@ -192,16 +199,17 @@ def lower(node: Node, primitive: Resample | Argmax) -> Node:
     resampling = primitive if isinstance(primitive, Resample) else Resample("max", primitive.taps)
     taps, tapped = primitive.taps, _tapped(primitive.taps)
     if not y and len(tapped) > 1 and primitive.flops(node) > _MOST_READS * maximum(x.size, node.size):
-        for axis in tapped:
-            own_taps = tuple(along if a == axis else None for a, along in enumerate(taps))
-            one = Resample(resampling.kind, own_taps, primitive.label())
-            x = lower(apply(one, x), one)
-        return x
+        return _in_steps(x, resampling, [[axis] for axis in tapped])
     order = [axis for axis in x.order if axis in tapped or x.shape[axis] > 1]
     line = tuple(order[max(map(order.index, tapped)) :])
     if y and any(axis > 1 for axis in line[1:]):  # Positions must not change along the inner axes.
         return lower(apply(primitive, *y, in_order(x)), primitive)
-    if extent(x.shape, line[1:]) >= lanes_for(x.dtype):
+    if (channels := extent(x.shape, line[1:])) >= lanes_for(x.dtype):
+        # Short pixels take their own axis first, while they are few. The others then have long lines.
+        outer = tuple(axis for axis in tapped if axis != line[0])
+        is_short = not y and outer and channels <= _FEW_VECTORS * lanes_for(x.dtype)
+        if is_short and extent(node.shape, outer) >= _LEAST_GROWTH * extent(x.shape, outer):
+            return _in_steps(x, resampling, [line[:1], outer])
         line = ()
     elif len(merge_axes(x.shape, line, [x.strides])) > 1:
         x = in_order(x, x.order)
@@ -211,6 +219,15 @@ def lower(node: Node, primitive: Resample | Argmax) -> Node:
     if main is not None and (main.resample.taps, main.line) != (taps, line):
         main = None
     return apply(Indices(*standing_for(node, x.order), resampling, line, fuses_into=main), *y, x)
+
+
+def _in_steps(x: Node, whole: Resample, steps: Sequence[Sequence[int]]) -> Node:
+    """Each step takes some of the axes."""
+    for axes in steps:
+        taps = tuple(along if axis in axes else None for axis, along in enumerate(whole.taps))
+        part = Resample(whole.kind, taps, whole.label())
+        x = lower(apply(part, x), part)
+    return x
 
 
 def _tapped(taps: AxisTaps) -> list[int]:

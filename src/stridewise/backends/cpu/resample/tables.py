@@ -9,7 +9,7 @@ from ....ir.layout import ceil_div, round_up
 from ....ir.memory import CACHE_LINE, aligned_zeros
 from ....ir.node import Host
 from ....ir.symbolic import deferred
-from ....primitives.taps import Taps, recent_tables
+from ....primitives.taps import Taps, recent_tables, under_windows
 from ...shared.arguments import Fixed
 from ...shared.tap_arguments import computed, unrolled
 from ...shared.taps import MOST_UNROLLED, Computed
@@ -21,8 +21,12 @@ _MOST_UNROLLED_TERMS = 10
 
 
 def tap_axis(taps: Taps, dtype: DType) -> TapAxis | Computed:
-    """Dilated windows take divisions, which a short table spares."""
-    is_plain = taps.sliding and taps.sliding.window.dilation == 1
+    """Dilated windows take divisions, as does the transpose of a long stride. A short table spares those."""
+    if taps.sliding:
+        is_plain = taps.sliding.window.dilation == 1
+    else:
+        window = taps.original.arguments[0] if taps.original.rule is under_windows else None
+        is_plain = window is not None and window.dilation == 1 and window.stride <= MOST_UNROLLED
     return computed(taps) if is_plain or taps.is_long else _listed(taps, dtype)
 
 
