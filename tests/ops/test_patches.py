@@ -105,3 +105,12 @@ def test_a_nan_is_moved_and_never_spread(rng):
 def test_impossible_sizes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(("lengths", "window"), [((12, 35), (4, 7)), ((6, 16), (1, 2)), ((3, 5), (1, 1))])
+def test_windows_that_tile_the_image_fold_back_into_it(rng, lengths, window):
+    x = rng.standard_normal((2, 3, *lengths))
+    columns = sw.unfold(x, window, stride=window)
+    y = sw.fold(columns, lengths, window, stride=window)
+    np.testing.assert_array_equal(y, x)
+    assert not np.shares_memory(y, columns)

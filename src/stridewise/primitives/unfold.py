@@ -40,6 +40,9 @@ class Unfold(View):
 def folded(patches: Array, windows: Windows) -> Array:
     """Adds each value of (batch, channels, *window, *outputs) to the element it was read from: col2im."""
     rank = len(windows)
+    if all(w.stride == w.size == w.reach and w.padded == w.length == w.outputs * w.size for w in windows):
+        blocks = patches.transpose(0, 1, *(2 + axis + side for axis in range(rank) for side in (rank, 0)))
+        return blocks.reshape(*patches.shape[:2], *(w.length for w in windows))  # There is nothing to add.
     pairs = patches.transpose(0, 1, *(2 + axis + side for axis in range(rank) for side in (0, rank)))
     pairs = pairs.reshape(*patches.shape[:2], *(window.size * window.outputs for window in windows))
     return pairs.apply(Resample("sum", (None, None, *map(folding_taps, windows)), "fold"))
