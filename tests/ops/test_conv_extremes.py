@@ -175,8 +175,9 @@ def test_a_weight_gradient_with_few_weights_to_an_output(rng, groups, outputs, l
 
 @pytest.mark.parametrize("outputs", [1, 2])
 @pytest.mark.parametrize("x", [(2, 131, 30, 23), (1, 128, 1), (3, 128, 1, 5, 2)])
-def test_a_pointwise_convolution_to_one_or_two_channels(rng, x, outputs):
-    x, w = normal(rng, x, layout="last"), normal(rng, (outputs, x[1], *[1] * len(x[2:])))
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_a_pointwise_convolution_to_one_or_two_channels(rng, x, outputs, layout):
+    x, w = normal(rng, x, layout=layout), normal(rng, (outputs, x[1], *[1] * len(x[2:])))
     check_all_three(rng, x, w, padding=[(0, 0)] * (x.ndim - 2))
 
 
@@ -204,3 +205,20 @@ def test_a_long_sum_at_a_long_stride_with_an_epilogue(rng):
     options = {"stride": 20, "padding": [(3, 3)] * 2, "groups": 21}
     wanted = np.maximum(np.asarray(torch_conv(x, w, **options)) + bias[:, None, None], 0)
     assert_gives(wanted, sw.conv, x, w, bias, activation="relu", **options)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "options"),
+    [
+        ((2, 67, 5, 7), (2, 67, 3, 3), {}),  # One or two outputs on short rows.
+        ((1, 64, 19), (1, 64, 4), {"stride": 2}),
+        ((2, 5, 4, 51), (7, 5, 3, 3), {}),  # Outputs that fill one vector.
+        ((7, 16, 2, 2), (20, 16, 3, 3), {}),  # Many tiny images.
+        ((6, 32, 3), (40, 16, 5), {"groups": 2}),
+        ((2, 2, 90), (40, 2, 16), {"stride": 8}),  # Fewer windows than outputs.
+        ((1, 17, 6, 7), (18, 17, 3, 4), {"stride": 2}),  # Phases that share one copy of the weights.
+    ],
+)
+def test_few_outputs_and_tiny_images(rng, x, w, options):
+    x, w = normal(rng, x, layout="last"), normal(rng, w)
+    check_all_three(rng, x, w, padding=[(size // 2,) * 2 for size in w.shape[2:]], **options)

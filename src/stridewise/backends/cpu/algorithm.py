@@ -10,7 +10,7 @@ from ...ir.layout import Strides, channels_last
 from ...ir.node import Node
 from ...ir.plan import Expression, MemRef, Step
 from ...ir.symbolic import is_static
-from ...primitives.elementwise import in_order
+from ...primitives.elementwise import Elementwise, in_order
 from ...primitives.geometry import Window, Windows
 from ..shared.access import Fused, Tensor
 from ..shared.arguments import Fixed, Streamed
@@ -61,6 +61,13 @@ def in_three_axes(windows: Windows) -> Windows:
 def with_channels_inside(x: Node) -> Node:
     """`x` itself if vectors can run along its channels, and a channels-last copy otherwise."""
     return x if x.strides[1] == 1 or x.shape[1] == 1 else in_order(x, channels_last(x.ndim))
+
+
+def source_of(x: Node) -> Node:
+    """The node before a chain of elementwise work, by way of the largest and latest inputs."""
+    while isinstance(x.primitive, Elementwise):
+        x = max(x.inputs, key=lambda node: (node.size, node.depth))
+    return x
 
 
 def small_stride(stride: int) -> int:

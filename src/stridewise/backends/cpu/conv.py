@@ -14,7 +14,7 @@ from ...primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convo
 from ...primitives.elementwise import in_order
 from ...primitives.views import cut, reshape
 from ..shared import long_sums, transposed
-from . import few_outputs, fft, fully_connected, trimming
+from . import few_outputs, fft, fully_connected, tiny_images, trimming
 from .algorithm import has_few_channels, is_channels_first, lanes_for, with_channels_inside
 from .depthwise import schedule as depthwise
 from .depthwise import weight_gradient as depthwise_gradient
@@ -38,6 +38,8 @@ _MOVE_COST = 4
 _NCHW_SLOWNESS = 125, 170
 # A weight gradient with fewer weights than this to an output does not repay transposing dy.
 _FEW_WEIGHTS = 64
+# Channels in a vector of AVX2. With wider ones a multiply-add broadcasts its own operand.
+_NARROW = 8
 # Each tile of a GEMM reads a whole panel of weights. One deeper than this, about 3 MB, leaves the caches.
 _DEEPEST = 1 << 15
 # The longest stride whose phases one depthwise tile covers.
@@ -118,13 +120,16 @@ def _direct(node: Node, conv: Conv, keep_order: bool) -> Node:
     inputs, outputs = w.shape[1], w.shape[0] // conv.groups
     if fully_connected.suits(conv):
         return fully_connected.lower_conv(node)
+    if few_outputs.suits(conv, x, outputs):
+        return few_outputs.lower_conv(node)
     if _needs_nchw(x, conv, outputs):
         if overlap_add.suits(node, conv):
             return overlap_add.lower(apply(conv, _for_nchw(x), w), conv, _along_width)
         if y := direct_nchw.lower_conv(node, conv, keep_order, _for_nchw(x)):
             return y
-    if few_outputs.suits(conv, x, outputs):
-        return few_outputs.lower_conv(node)
+    is_narrow = keep_order and not is_channels_first(x) and _fills_one_vector(x, conv, outputs)
+    if is_narrow and (y := direct_nchw.lower_conv(node, conv, keep_order, _for_nchw(x))):
+        return y
     if depthwise.suits(conv.groups, inputs, outputs, lanes):
         axes = list(map(DepthwiseAxis.of, conv.windows))
         y = depthwise.lower_conv(node, x, w, axes, conv.groups, keep_order)
@@ -136,6 +141,8 @@ def _direct(node: Node, conv: Conv, keep_order: bool) -> Node:
         return y
     if terms_of(node) > _DEEPEST:
         return long_sums.lower(node, conv, functools.partial(lower, keep_order=keep_order))
+    if keep_order and tiny_images.suits(node, conv):  # Inside a network it would cost its epilogue a step.
+        return tiny_images.lower(node, conv)
     return gemm.lower_conv(node, conv)
 
 
@@ -177,6 +184,14 @@ def _needs_nchw(x: Node, conv: Convolution, outputs: int) -> bool:
     return is_channels_first(x) or x.shape[1] < lanes_for(x.dtype) or conv.taps >= 4
 
 
+def _fills_one_vector(x: Node, conv: Convolution, outputs: int) -> bool:
+    """Whether a GEMM would load a value for each multiply-add, which costs more than transposing."""
+    lanes, last = lanes_for(x.dtype), conv.windows[-1]
+    if conv.dot or conv.groups > 1 or outputs > min(lanes, _NARROW):
+        return False
+    return conv.taps >= 9 and last.stride == 1 and last.outputs >= 3 * lanes
+
+
 def _for_nchw(x: Node) -> Node:
     """The kernel's own packing gathers a few channels well, and a transposing step many."""
     return x if is_channels_first(x) or x.shape[1] <= 4 or x.nbytes > _MOST_COPIED else in_order(x)
@@ -198,6 +213,9 @@ def _grad_input(node: Node, conv: ConvGradInput, name: str, keep_order: bool) ->
         if not transposed.is_sub_pixel(conv, w):
             # One copy for all the phases. Channels-last, each of them writes whole runs of memory.
             dy, keep_order = (_for_nchw(dy), keep_order) if needs_nchw else (with_channels_inside(dy), False)
+            if not (is_narrow or needs_nchw or w.is_constant) and conv.taps > 4 and w.strides[1] != 1:
+                # Likewise for the weights, of which each phase would else gather its own, one by one.
+                node = apply(conv, node.inputs[0], in_order(w, (*range(2, w.ndim), 0, 1)))
     again = functools.partial(lower, keep_order=keep_order)
     return transposed.lower(node, conv, dy, again, resample.lower, keep_order)
 
@@ -205,13 +223,17 @@ def _grad_input(node: Node, conv: ConvGradInput, name: str, keep_order: bool) ->
 def _grad_weight(node: Node, conv: ConvGradWeight) -> Node:
     (dy, x), inputs, outputs = node.inputs, node.shape[1], node.shape[0] // conv.groups
     lanes = lanes_for(node.dtype)
-    if fully_connected.suits(conv) and x.shape[0] <= outputs:  # More images are worth split-K.
-        return fully_connected.lower_grad_weight(node)
-    if few_outputs.suits(conv, x, outputs):
+    if fully_connected.suits_grad_weight(node, conv):
+        return fully_connected.lower_grad_weight(node, conv)
+    if few_outputs.suits(conv, x, outputs) and not is_channels_first(x):
         return few_outputs.lower_grad_weight(node)
+    if few_outputs.has_short_rows(node, conv):
+        return few_outputs.lower_as_depthwise(node, conv)
     is_shallow = conv.groups == 1 and not conv.dot and inputs * conv.taps < _FEW_WEIGHTS
-    along_width = _needs_nchw(x, conv, outputs) or (
-        is_shallow and is_channels_first(dy) and dy.shape[-1] >= 4 * lanes
+    along_width = (
+        _needs_nchw(x, conv, outputs)
+        or _fills_one_vector(x, conv, outputs)
+        or (is_shallow and is_channels_first(dy) and dy.shape[-1] >= 4 * lanes)
     )
     if along_width and (dw := direct_nchw.lower_grad_weight(node, conv, _for_nchw(x))):
         return dw

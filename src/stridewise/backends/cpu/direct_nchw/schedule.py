@@ -38,6 +38,8 @@ _MOST_COLUMNS = 1024
 _MOST_SCRATCH = 4 << 20
 # With fewer taps than this, writing the result takes longest. It is quicker a few planes at a time.
 _SHALLOW = 64
+# Such a pass takes so many tiles of outputs, which share the work of finding their slots.
+_PASS_TILES = 4
 # In a tile. With two slots they fill the 16 registers of AVX2.
 MOST_OUTPUTS = 6
 # Each slot or tap of a tile keeps a pointer in a general register.
@@ -101,7 +103,8 @@ class DirectNchw(CpuAlgorithm):
             ceil_div(self._wanted_patches, self.images * self.groups * deep.outputs), work // LEAST_WORK
         )
         bands = maximum(ceil_div(down.outputs, rows), minimum(wanted // ranges, down.outputs // down.reach))
-        return bands, maximum(ranges, minimum(wanted // bands, across.outputs // (12 * lanes)))
+        shortest = select(less(self.taps, _SHALLOW), 48, 12)  # In vectors. Writing wants long runs.
+        return bands, maximum(ranges, minimum(wanted // bands, across.outputs // (shortest * lanes)))
 
     @property
     def patches(self) -> tuple[int, ...]:
@@ -160,7 +163,7 @@ class DirectNchw(CpuAlgorithm):
             column_step=small_stride(strides[-1] * across.stride),
             inputs=self.inputs,
             outputs=self.outputs,
-            pass_outputs=self.schedule.outputs * select(less(self.taps, _SHALLOW), 1, tiles),
+            pass_outputs=self.schedule.outputs * select(less(self.taps, _SHALLOW), _PASS_TILES, tiles),
             offsets=self._offsets(strides),
             taps=self.taps,
             packed_rows=self._packed_shape[0],

@@ -11,12 +11,11 @@ from ....ir.layout import Shape, Strides, ceil_div, merge_axes, round_up
 from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, MemRef, Step
 from ....ir.symbolic import less, maximum
-from ....primitives.elementwise import Elementwise
 from ....primitives.reduction import Reduce
 from ....primitives.views import reshape
 from ...shared.reducer import Reducer
 from ...shared.steps import extent, stride_along, writing
-from ..algorithm import FEWEST_SPLITS, TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for_formulas
+from ..algorithm import FEWEST_SPLITS, TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for_formulas, source_of
 from ..launch import Launch
 from ..loops import INTERLEAVED, Partition
 from .kernel import TOTALS_BYTES, ReduceArguments, ReduceSchedule, reduce_inner, reduce_outer
@@ -162,9 +161,7 @@ def _fused_stage(x: Node, reduce: Reduce) -> Node | None:
     pixels, has_batch = Reduce("sum", tuple(range(2, x.ndim))), reduce.axes[0] == 0
     if x.ndim < 3 or Reduce(reduce.kind, reduce.axes[has_batch:]) != pixels:
         return None
-    source = x
-    while isinstance(source.primitive, Elementwise):
-        source = max(source.inputs, key=lambda node: (node.size, node.depth))
+    source = source_of(x)
     if not (isinstance(main := source.primitive, CpuAlgorithm) and source.shape == x.shape):
         return None
     if not (splits := main.reduction_splits(source)):

@@ -1,8 +1,8 @@
 """Depthwise convolution at a long stride, with vectors along the channels.
 
 Neighbouring windows then share few columns, so a tile's independent sums come from elsewhere: it is a few
-outputs by a *block* of several vectors, and only the weights are shared. That also reads each row of x in long
-runs. An output whose window holds padding along the last axis is a tile by itself, of just its own taps.
+outputs by a *block* of several vectors, and only the weights are shared. That also reads each row of x in
+long runs. An output whose window holds padding along the last axis is a tile by itself, of just its own taps.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ....lang.builder import Builder, Int, Value
+from ....lang.builder import Builder, Int
 from ....lang.vectors import at_most
 from ...shared.access import Fused, Tensor
 from ...shared.reducer import Reducer

@@ -16,16 +16,17 @@ from ....primitives.views import reshape, transpose
 from ...shared.reducer import Reducer
 from ...shared.steps import standing_for
 from ...shared.summation import MOST_TERMS
-from ..algorithm import TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for, tensor, with_channels_inside
+from ..algorithm import TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for, source_of, tensor, with_channels_inside
 from ..depthwise.cuts import DepthwiseAxis
+from ..gemm.schedule import ConvGemm
 from ..gemm.tiling import SUMS_IN_FLIGHT
 from ..launch import Launch
 from .kernel import StridedArguments, StridedSchedule, strided_depthwise
 
 # From this stride on, a column serves too few outputs to repay the depthwise kernel's branch for it.
-_LEAST_STRIDE = 4
-# Up to twice that stride it still does, if the window is more strides long than this.
-_MOST_OVERLAP = 4
+_LEAST_STRIDE = 3
+# Under the first stride it still does, if the window is more strides long than the second number.
+_LONG_STRIDE, _MOST_OVERLAP = 8, 4
 # In a block. Each output of a tile keeps a pointer in a general register, so few outputs are best.
 _MOST_VECTORS = 4
 
@@ -65,9 +66,16 @@ def suits(node: Node, conv: Conv) -> bool:
     channels, last = node.shape[1], DepthwiseAxis.of(conv.windows[-1])
     if conv.dot or last.column_stride < _LEAST_STRIDE:
         return False
-    if last.column_stride < 2 * _LEAST_STRIDE and last.size > _MOST_OVERLAP * last.column_stride:
+    if last.column_stride < _LONG_STRIDE and last.size > _MOST_OVERLAP * last.column_stride:
         return False
-    return conv.groups == channels == node.inputs[0].shape[1] and channels >= lanes_for(node.dtype)
+    x = node.inputs[0]
+    return conv.groups == channels == x.shape[1] and channels >= lanes_for(node.dtype) and not _is_expanded(x)
+
+
+def _is_expanded(x: Node) -> bool:
+    """Whether a GEMM makes it from fewer channels. The depthwise kernel takes that in, and never stores x."""
+    gemm = source_of(x)
+    return isinstance(gemm.primitive, ConvGemm) and gemm.inputs[1].shape[-2] < x.shape[1]
 
 
 def lower(node: Node, conv: Conv) -> Node:
