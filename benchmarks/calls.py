@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -90,11 +90,16 @@ class Resampling:
         name = "interpolate" if self.name == "upsample" else f"{self.name}{len(self.x_shape) - 2}d"
         return partial(getattr(functional, name), **self.arguments)
 
-    @cached_property
+    @property
     def y_shape(self) -> tuple[int, ...]:
-        import torch
+        return *self.x_shape[:2], *map(self._outputs, self.x_shape[2:])
 
-        return tuple(self.pytorch_function(torch.empty(self.x_shape, device="meta")).shape)
+    def _outputs(self, length: int) -> int:
+        get = self.arguments.get
+        if window := get("kernel_size"):
+            slack = length + 2 * get("padding", 0) - (window - 1) * get("dilation", 1) - 1
+            return slack // get("stride", window) + 1
+        return get("output_size") or get("size") or length * get("scale_factor")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, lru_cache, partial
 from statistics import median
 from threading import Barrier
 
@@ -51,14 +51,24 @@ def total_rate(calls: Sequence[Callable[[], object]], work: float, seconds: floa
         return sum(pool.map(rate, calls))
 
 
+@cache
+def _kernel(dtype: np.dtype, lanes: int) -> Callable[[np.ndarray, int], None]:
+    address = jit.function("multiply_adds", (dtype, SUMS), partial(multiply_adds, dtype.name, lanes))
+    return ctypes.CFUNCTYPE(None, np.ctypeslib.ndpointer(dtype), ctypes.c_int64)(address)
+
+
 def peak_arithmetic(dtype: np.dtype, threads: int, seconds: float) -> float:
     """Floating-point operations a second."""
     lanes = isa.current().lanes(dtype.itemsize)
-    address = jit.function("multiply_adds", (dtype, SUMS), partial(multiply_adds, dtype.name, lanes))
-    kernel = ctypes.CFUNCTYPE(None, np.ctypeslib.ndpointer(dtype), ctypes.c_int64)(address)
+    kernel = _kernel(dtype, lanes)
     operands = np.random.default_rng(0).random((threads, 1 + SUMS, lanes), dtype)
     calls = [partial(kernel, vectors, STEPS_A_CALL) for vectors in operands]
     return total_rate(calls, 2 * lanes * SUMS * STEPS_A_CALL, seconds)
+
+
+@lru_cache(maxsize=1)  # Fresh pages take longer than the copies that are timed.
+def _pairs(threads: int, length: int) -> np.ndarray:
+    return np.ones((threads, 2, 1, length), np.uint8)
 
 
 def copy_rate(size: int, threads: int, seconds: float) -> float:
@@ -66,6 +76,5 @@ def copy_rate(size: int, threads: int, seconds: float) -> float:
     length = size // (2 * threads)
     # Assigning to row 0 many times over makes NumPy repeat a short copy without coming back for the GIL.
     rows = np.zeros(max(1, BYTES_A_CALL // (2 * length)), np.intp)
-    pairs = np.ones((threads, 2, 1, length), np.uint8)
-    calls = [partial(target.__setitem__, rows, source) for source, target in pairs]
+    calls = [partial(target.__setitem__, rows, source) for source, target in _pairs(threads, length)]
     return total_rate(calls, 2 * length * len(rows), seconds)

@@ -21,6 +21,15 @@ def resize(mode: str, x_shape: tuple[int, ...], **arguments: int) -> Resampling:
     return Resampling("upsample", x_shape, {"mode": mode, **arguments})
 
 
+# Each name below starts with its family's.
+FAMILIES = ["depthwise", "groups", "few channels", "pointwise", "dense", "transposed", "audio", "patches"]
+FAMILIES += ["float64", "max pool", "average pool", "adaptive pool", "resize"]
+
+
+def family(name: str) -> str:
+    return next(filter(name.startswith, FAMILIES))
+
+
 FLOAT32 = {
     "depthwise 3x3 on 57x61": depthwise((4, 96, 57, 61), 3, padding=1),
     "depthwise 3x3 on 14x14": depthwise((16, 384, 14, 14), 3, padding=1),

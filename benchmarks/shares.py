@@ -8,16 +8,13 @@ from benchmarks.calls import ConvolutionCall, ResamplingCall
 from benchmarks.harness import check_agreement
 from benchmarks.worker import Worker
 
-# A cliff is a call under this share, unless it is so short that its fixed cost explains that.
-LEAST_SHARE = 0.3
-LEAST_SECONDS = 100e-6
 # A loss is a call under this ratio to PyTorch, however short.
 LEAST_RATIO = 0.9
 
 
 @dataclass(frozen=True)
 class Job:
-    shape: str  # The operation's name.
+    family: str
     layout: str  # Where the channels lie: "first" or "last".
     call: ConvolutionCall | ResamplingCall
 
@@ -26,20 +23,20 @@ class Job:
 class Outcome:
     """Each figure is a median over rounds."""
 
-    shape: str
+    family: str
     layout: str
     work: str
     seconds: float
     pytorch_seconds: float
-    flop_rate: float  # The machine's limits beside this job, per second.
+    flop_rate: float  # The machine's limits beside this job, per second. 0 if the job has no arithmetic.
     byte_rate: float
     limit: str  # The one that binds.
     share: float
     ratio: float  # PyTorch's time over ours.
 
     @property
-    def is_cliff(self) -> bool:
-        return self.seconds > LEAST_SECONDS and self.share < LEAST_SHARE
+    def is_loss(self) -> bool:
+        return self.ratio < LEAST_RATIO
 
 
 def measure(job: Job, ours: Worker, pytorch: Worker, options: Namespace) -> Outcome:
@@ -54,13 +51,13 @@ def measure(job: Job, ours: Worker, pytorch: Worker, options: Namespace) -> Outc
     for _ in range(options.rounds):
         pytorch_times.append(median(pytorch.take_turn(seconds)))
         times.append(median(ours.take_turn(seconds)))
-        flop_rates.append(peak_arithmetic(call.dtype, threads, seconds / 4))
+        flop_rates.append(peak_arithmetic(call.dtype, threads, seconds / 4) if call.flops else 0)
         byte_rates.append(copy_rate(call.bytes, threads, seconds / 4))
     shares = {
-        "arithmetic": median(call.flops / rate / time for rate, time in zip(flop_rates, times)),
+        "arithmetic": median(rate and call.flops / rate / time for rate, time in zip(flop_rates, times)),
         "memory": median(call.bytes / rate / time for rate, time in zip(byte_rates, times)),
     }
     limit = max(shares, key=shares.get)
     ratio = median(theirs / time for theirs, time in zip(pytorch_times, times))
     medians = map(median, [times, pytorch_times, flop_rates, byte_rates])
-    return Outcome(job.shape, job.layout, call.work, *medians, limit, shares[limit], ratio)
+    return Outcome(job.family, job.layout, call.work, *medians, limit, shares[limit], ratio)
