@@ -275,12 +275,11 @@ class _Panel(NamedTuple):
             if self.schedule.addressing == "offsets":
                 add(corners, self.weights)
             else:
-                with _taps(k, a.windows, x.strides, origins) as (tap, offset, inside):
+                with _taps(k, a.windows, x.strides, origins, skips=True) as (tap, offset, inside):
                     starts = [
                         select_pointer(ok, corner + offset, a.table) for ok, corner in zip(inside, corners)
                     ]
-                    with k.when(functools.reduce(operator.or_, inside)):
-                        add(starts, self.weights + tap * (a.depth * tile.columns))
+                    add(starts, self.weights + tap * (a.depth * tile.columns))
         sums.finish()
         lanes = [[lane if lane < n else ANY_LANE for lane in range(tile.lanes)] for n in widths]
         return [[total.value.shuffle(own) for total, own in zip(line, lanes)] for line in totals]
@@ -338,18 +337,26 @@ def _window_origins(row: Value, rows: Value, height: int, windows: Sequence[Wind
 
 @contextmanager
 def _taps(
-    k: Builder, windows: Sequence[WindowAxis], strides: Sequence[Int], origins: Sequence[Sequence[Value]]
+    k: Builder,
+    windows: Sequence[WindowAxis],
+    strides: Sequence[Int],
+    origins: Sequence[Sequence[Value]],
+    skips: bool = False,
 ) -> Iterator[tuple[Int, Int, list[Value]]]:
-    """Loops over a window. Yields the tap's number, its offset, and for each origin whether it is inside."""
+    """Loops over a window. Yields the tap's number, its offset, and for each origin whether it is inside.
+
+    If it `skips`, it leaves out the taps that are padding for every origin, a whole row of them at once.
+    """
     if not windows:
         yield 0, 0, [k.convert(True, Type("bool"))] * len(origins)
         return
     *outer, axis = windows
-    with _taps(k, outer, strides, origins) as (tap, offset, inside), k.loop(axis.size) as position:
+    with _taps(k, outer, strides, origins, skips) as (tap, offset, inside), k.loop(axis.size) as position:
         shift = position * axis.dilation
         indices = [origin[len(outer)] + shift for origin in origins]
         inside = [ok & index.within(axis.length) for ok, index in zip(inside, indices)]
-        yield position + axis.size * tap, shift * strides[len(outer)] + offset, inside
+        with k.when(functools.reduce(operator.or_, inside) if skips else True):
+            yield position + axis.size * tap, shift * strides[len(outer)] + offset, inside
 
 
 def select_pointer(condition: Value, chosen: Pointer, other: Pointer) -> Pointer:
