@@ -1,4 +1,4 @@
-"""Measures the error of the kernel language's vector functions, and prints the table in docs/operations.md.
+"""Measures the error of the kernel language's vector functions, and prints the table in docs/performance.md.
 
     python tools/measure_error.py [--samples N]
     STRIDEWISE_ISA=generic python tools/measure_error.py    # without fused multiply-add
