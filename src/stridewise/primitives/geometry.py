@@ -96,8 +96,8 @@ def describe(windows: Windows) -> str:
     return " ".join(words)
 
 
-def padded(x: Host, windows: Windows, fill: float = 0) -> Host:
-    return np.pad(x, [(0, 0), (0, 0), *((w.before, w.after) for w in windows)], constant_values=fill)
+def padded(x: Host, windows: Windows) -> Host:
+    return np.pad(x, [(0, 0), (0, 0), *((w.before, w.after) for w in windows)])
 
 
 def inside(x: Host, windows: Windows) -> Host:
