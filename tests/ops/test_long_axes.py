@@ -152,3 +152,17 @@ def test_the_gradient_of_a_deep_shrink_is_mostly_zeros(rng, mode, x, size):
     assert_matches_reference(
         with_gradient(shrink), x, normal(rng, shrink(x).shape, layout=pick(rng, "first", "last"))
     )
+
+
+@pytest.mark.cpu
+def test_the_plan_for_a_deep_shrink_is_not_used_for_a_slight_one(monkeypatch):
+    """Its kernel would take eight times as long there."""
+    has_gaps, choices = direct_schedule._has_gaps, []
+    monkeypatch.setattr(
+        direct_schedule, "_has_gaps", lambda taps: choices.append(has_gaps(taps)) or choices[-1]
+    )
+    shrink = partial(sw.upsample, size=16_000, mode="cubic")
+    gradient = sw.compile(sw.grad(lambda x: shrink(x).sum()))
+    for length in (1_100_001, 1_100_003, 1_100_005, 80_001):
+        gradient(np.zeros((1, 1, length), np.float32))
+        assert choices[-1] == (length > 1_000_000)

@@ -25,6 +25,8 @@ _MANY_OUTPUTS = 64
 # Packing a line is wasted if it has so many elements for each tap.
 _SPARSE = 4
 _PIECE_TAPS = 2048  # Their listing takes half of L1.
+# From so many outputs for each input, finding the few that have taps beats listing them all, on Zen 2.
+_LEAST_GAP = {"nearest": 8, "linear": 16, "cubic": 64}
 _MOST_ROWS = 32  # Listing a tap costs what applying it does in about four.
 
 
@@ -54,6 +56,14 @@ def _has_many_taps(taps: Taps) -> bool:
     )
 
 
+def _has_gaps(taps: Taps) -> bool:
+    """The bits are the same either way, but with narrow gaps the wrong way is so slow that it is guarded."""
+    axis = computed(taps)
+    if not (isinstance(axis, Interpolating) and axis.is_transposed):
+        return False
+    return taps.outputs >= _LEAST_GAP[axis.mode] * taps.length
+
+
 def direct_line(
     taps: Taps, inner: int, is_dense: bool, lines: tuple[int, int], lanes: int, position_step: int
 ) -> tuple[Direct, int]:
@@ -75,8 +85,7 @@ def direct_line(
     listed = 0 if tap_lanes else ceil_div(minimum(pixels, taps.outputs) * inner, GROUP * lanes) * most
     sizes = taps.length, taps.outputs, Fixed(inner), position_step, rows, lines[0], listed
     index = index_type(axis, taps.length, taps.outputs, inner)
-    has_gaps = growth >= 1 and isinstance(axis, Interpolating) and axis.is_transposed and not tap_lanes
-    choices = index, Fixed(tap_lanes), Fixed(stride), Fixed(reach), repeats, has_gaps
+    choices = index, Fixed(tap_lanes), Fixed(stride), Fixed(reach), repeats, not tap_lanes and _has_gaps(taps)
     return Direct(axis, *sizes, *choices), pixels
 
 
