@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 
@@ -136,7 +136,8 @@ class Gemm(CpuAlgorithm):
         fetching_tiles = select(by_panel, tiles, tiles // tile_blocks)
         rate = prefetch_rate(schedule, x.dtype.itemsize, fetching_tiles)
         # Where x is the larger stream, a tile that asked for all its lines at once would wait for them.
-        source, (lead, each) = prefetcher(prologue.operands[0], True)
+        source, ahead = prefetcher(prologue.operands[0], True)
+        each = cast(int, ahead.bytes_each)
         streams_x = less(0, each) * less(w.nbytes, L2_BYTES + 1) * (tile.rows > 1)
         x_rate = minimum(CACHE_LINE, ceil_div(min(unroll, 2) * each, depth))
         arguments = GemmArguments(
@@ -154,7 +155,7 @@ class Gemm(CpuAlgorithm):
             prefetch_lead=w.strides[-3] // tiles * by_panel,
             windows=tuple(map(WindowAxis.of, self.windows)),
             table=table,
-            prefetchers=((source, Prefetcher(lead, each * (1 - streams_x))), *outputs),
+            prefetchers=((source, Prefetcher(ahead.lead, each * (1 - streams_x))), *outputs),
             tail=tail,
             channels=channels,
             fetched_rows=tile.rows * is_scattered * exceeds_l2,
