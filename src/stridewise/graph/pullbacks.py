@@ -99,15 +99,15 @@ def _retained(known: dict[Node, Host], needed: set[Node], is_copied: bool) -> di
 def _pullback(graph: _Graph, known: dict[Node, Host] | None, dy: Any) -> tuple[Any, ...]:
     """`known` is None if `vjp` ran inside another trace."""
     trace, y, arguments, outputs, variables = graph
-    own = trace if known is not None and isinstance(trace, ConcreteTrace) else None
-    if own and (arrays := _without_tracing(own, graph, known or {}, dy)) is not None:
+    own, known = trace if known is not None and isinstance(trace, ConcreteTrace) else None, known or {}
+    if own and (arrays := _without_tracing(own, graph, known, dy)) is not None:
         return tuple(refilled(arguments, arrays))
-    with some_trace(functools.partial(own.fork, known or {}) if own else ConcreteTrace) as (later, ours):
+    with some_trace(functools.partial(own.fork, known) if own else ConcreteTrace) as (later, ours):
         cotangents = _cotangents(later, y, dy)
         if own and ours:
             gradients = ours.backward(outputs, cotangents, variables)
         elif own:
-            gradients = _backward_elsewhere(known or {}, later, outputs, cotangents, variables)
+            gradients = _backward_elsewhere(known, later, outputs, cotangents, variables)
         elif later is trace:
             gradients = backward(outputs, cotangents, variables)
         else:

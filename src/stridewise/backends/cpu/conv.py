@@ -122,13 +122,12 @@ def _direct(node: Node, conv: Conv, keep_order: bool) -> Node:
         return fully_connected.lower_conv(node)
     if few_outputs.suits(conv, x, outputs):
         return few_outputs.lower_conv(node)
-    if _needs_nchw(x, conv, outputs):
-        if overlap_add.suits(node, conv):
-            return overlap_add.lower(apply(conv, _for_nchw(x), w), conv, _along_width)
-        if y := direct_nchw.lower_conv(node, conv, keep_order, _for_nchw(x)):
-            return y
-    is_narrow = keep_order and not is_channels_first(x) and _fills_one_vector(x, conv, outputs)
-    if is_narrow and (y := direct_nchw.lower_conv(node, conv, keep_order, _for_nchw(x))):
+    if (needs_nchw := _needs_nchw(x, conv, outputs)) and overlap_add.suits(node, conv):
+        return overlap_add.lower(apply(conv, _for_nchw(x), w), conv, _along_width)
+    along_width = needs_nchw or (
+        keep_order and not is_channels_first(x) and _fills_one_vector(x, conv, outputs)
+    )
+    if along_width and (y := direct_nchw.lower_conv(node, conv, keep_order, _for_nchw(x))):
         return y
     if depthwise.suits(conv.groups, inputs, outputs, lanes):
         axes = list(map(DepthwiseAxis.of, conv.windows))

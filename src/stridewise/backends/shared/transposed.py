@@ -109,12 +109,14 @@ def _by_taps(w: Window) -> tuple[Window, list[_Phases]]:
     return folding, phases
 
 
+def _sub_pixel_convolutions(conv: ConvGradInput) -> int:
+    return math.prod(len(_edges(a)) - 1 for a in conv.windows)
+
+
 def _is_folded(conv: ConvGradInput) -> bool:
     if not any(a.stride > 1 and a.dilation > 1 for a in conv.windows):
         return False
-    return math.prod(len(_edges(a)) - 1 for a in conv.windows) > _MOST_DILATED_APART and pads_cheaply(
-        conv.windows
-    )
+    return _sub_pixel_convolutions(conv) > _MOST_DILATED_APART and pads_cheaply(conv.windows)
 
 
 def swapped(w: Node, groups: int) -> Node:
@@ -142,7 +144,7 @@ def is_sub_pixel(conv: ConvGradInput, w: Node) -> bool:
         return False
     if phases <= _MOST_NARROW_APART and is_narrow and outputs * conv.groups >= _WIDE:
         return False
-    return math.prod(len(_edges(a)) - 1 for a in conv.windows) < phases
+    return _sub_pixel_convolutions(conv) < phases
 
 
 def lower(

@@ -93,9 +93,7 @@ def _launch_transposing(step: Step, runs: Sequence[Run], lanes: int, tile: Seque
 
     extents = [*outer, *(maximum(1, length // block) for length, block in zip((rows, columns), _BLOCK))]
     cuts = Partition.of(rows // tile[0], extents[-2]), Partition.of(columns // tile[1], extents[-1])
-    size, task_size = (
-        math.prod(extents),
-        maximum(1, TASK_ELEMENTS * extents[-2] * extents[-1] // (rows * columns)),
-    )
+    size = math.prod(extents)
+    task_size = maximum(1, TASK_ELEMENTS * extents[-2] * extents[-1] // (rows * columns))
     arguments = TransposeArguments(bind(y, strides), tuple(extents), rows, columns, *cuts, size, task_size)
     return Launch(transposing, (lanes, *tile), arguments, ceil_div(size, task_size))

@@ -91,9 +91,7 @@ class GemmArguments(NamedTuple):
     tail: Int | None  # The columns of that last panel, where the schedule has rounded them up to vectors.
     fetched_rows: Int = 0  # Where a block is not contiguous, each tile prefetches for its own epilogue.
     prefetch_lead: Int = 0  # Weights for each tile, where a panel's tasks share out fetching the next.
-    streams_x: Int = (
-        0  # Whether `prefetch_bytes` are of x's next block instead, as the weights stay in cache.
-    )
+    streams_x: Int = 0  # Whether x is prefetched in the next panel's place, as the weights stay in cache.
     channels: Int = 0  # At each tap of a window in im2col.
     pitch: Int | None = None  # From one step of depth to the next in w, if it is not packed.
 

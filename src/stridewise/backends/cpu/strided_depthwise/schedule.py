@@ -25,8 +25,8 @@ from .kernel import StridedArguments, StridedSchedule, strided_depthwise
 
 # From this stride on, a column serves too few outputs to repay the depthwise kernel's branch for it.
 _LEAST_STRIDE = 3
-# Under the first stride it still does, if the window is more strides long than the second number.
-_LONG_STRIDE, _MOST_OVERLAP = 8, 4
+# A column serves enough if the window is more strides long than this, unless the stride is a long one.
+_MOST_OVERLAP, _LONG_STRIDE = 4, 8
 # In a block. Each output of a tile keeps a pointer in a general register, so few outputs are best.
 _MOST_VECTORS = 4
 
