@@ -43,6 +43,18 @@ def test_any_number_of_threads_gives_the_same_bits(scope):
         assert all(network(x).tobytes() == want.tobytes() for _ in range(20))
 
 
+def test_a_thread_that_goes_on_with_packed_rows_gives_the_same_bits(rng, scope):
+    """The weights are large, so several tasks multiply each block of rows."""
+    x, w = normal(rng, (3, 64, 9, 9), layout="last"), normal(rng, (400, 32, 3, 3))
+    conv = sw.compile(lambda x: sw.conv(x, w, groups=2, algorithm="matmul"))
+    sw.set_num_threads(1)
+    alone = conv(x)
+    np.testing.assert_allclose(alone, sw.conv(x, w, groups=2, algorithm="reference"), atol=1e-4)
+    for threads in (2, 3, 7) * 5:
+        sw.set_num_threads(threads)
+        np.testing.assert_array_equal(conv(x), alone)
+
+
 def test_concurrent_calls_with_their_own_numbers_of_threads_give_the_same_bits(scope):
     network, x, want = scope
 

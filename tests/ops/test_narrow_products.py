@@ -72,6 +72,16 @@ def test_integer_convolutions_are_exact(rng, dots, groups, inputs, outputs):
     np.testing.assert_array_equal(y, convolved(x, w, **options) + bias)
 
 
+@pytest.mark.parametrize(
+    ("x", "w", "groups", "stride"),
+    [((7, 64, 2, 2), (20, 64, 3, 3), 1, 1), ((2, 21, 7, 30), (21, 1, 3, 3), 21, 3)],
+)
+def test_tiny_images_and_long_strides_are_exact(rng, dots, x, w, groups, stride):
+    options, shapes = {"groups": groups, "stride": stride, "padding": 1}, (x, w, (), (w[0], 1, 1))
+    y, bias, x, w = integer_sums(rng, lambda *arrays: frontend.integer_conv(*arrays, **options), *shapes)
+    np.testing.assert_array_equal(y, convolved(x, w, **options) + bias)
+
+
 @pytest.mark.parametrize("depth", [258, 259, 70_001])
 def test_the_largest_sums_are_exact_and_wrap_as_int32_does(dots, depth):
     x, w = np.full((1, depth, 1), 255, np.uint8), np.full((8, depth, 1), -128, np.int8)

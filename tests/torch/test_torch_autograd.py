@@ -155,6 +155,20 @@ def test_only_the_last_backward_pass_overwrites_what_was_saved(rng, pytestconfig
         loss.backward()
 
 
+def test_a_block_is_recycled_only_when_its_saved_arrays_are_gone(rng, monkeypatch):
+    monkeypatch.setattr("stridewise.runtime.recycling.LEAST_BYTES", 1)
+    step, cases = sw.compile(deep), [deep_case(rng) for _ in range(3)]
+    loss = step(*cases[0][0])
+    saved = [(x, x.clone()) for x in loss.grad_fn.saved_tensors]
+    del loss
+    for _ in range(2):
+        losses = [step(*args) for args, _ in cases]
+        for loss, (args, want) in zip(losses, cases):
+            assert_close(torch.autograd.grad(loss, args), want)
+            step(*args)
+    assert all(torch.equal(*pair) for pair in saved)
+
+
 @pytest.mark.parametrize("least", [0, 1000])
 def test_hooks_may_store_saved_arrays_elsewhere(rng, least):
     args, want = deep_case(rng)
