@@ -14,7 +14,8 @@ from ...shared.arguments import Fixed
 from ..algorithm import MANY_TASKS
 from ..depthwise.cuts import Cut, DepthwiseAxis
 from ..gemm.kernel import RegisterTile
-from ..gemm.schedule import ConvGemm, prefetch_rate
+from ..gemm.prefetching import prefetch_rate
+from ..gemm.schedule import ConvGemm
 from ..gemm.tiling import L2_BYTES, LEAST_WORK
 from ..launch import Launch
 from ..loops import Grid, Partition

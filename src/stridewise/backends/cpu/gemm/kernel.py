@@ -84,11 +84,11 @@ class GemmArguments(NamedTuple):
     panel_blocks: Partition
     depth: Int
     panels: Int
-    prefetch_bytes: Int  # Of the next panel, for every second step of depth.
     windows: tuple[WindowAxis, ...]
     table: Any  # Zeros for "indirect", and the offsets for "offsets".
-    prefetchers: tuple[tuple[Tensor, Prefetcher], ...]  # Axes (*outer, row). They fetch for the next block.
     tail: Int | None  # The columns of that last panel, where the schedule has rounded them up to vectors.
+    prefetch_bytes: Int = 0  # Of the next panel, for every second step of depth.
+    prefetchers: tuple[tuple[Tensor, Prefetcher], ...] = ()  # Axes (*outer, row). They fetch the next block.
     fetched_rows: Int = 0  # Where a block is not contiguous, each tile prefetches for its own epilogue.
     prefetch_lead: Int = 0  # Weights for each tile, where a panel's tasks share out fetching the next.
     streams_x: Int = 0  # Whether x is prefetched in the next panel's place, as the weights stay in cache.

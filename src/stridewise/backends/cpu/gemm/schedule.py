@@ -5,16 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar, cast
+from typing import ClassVar
 
 import numpy as np
 
 from ....ir.dots import INT16, Dot
 from ....ir.layout import Range, Strides, ceil_div, channels_last, merge_axes
-from ....ir.memory import CACHE_LINE
 from ....ir.node import Node, apply
 from ....ir.plan import Expression, MemRef, Step
-from ....ir.symbolic import hint, is_static, less, maximum, minimum, select
+from ....ir.symbolic import hint, is_static, less, maximum, minimum
 from ....primitives.assemble import assemble_in_place
 from ....primitives.contraction import Conv
 from ....primitives.elementwise import in_order
@@ -26,12 +25,12 @@ from ...shared.steps import Run, dot_of, extent, has_even_pixels, standing_for, 
 from ...shared.summation import MOST_TERMS
 from ..algorithm import FEWEST_SPLITS, CpuAlgorithm, bind, lanes_for, with_channels_inside
 from ..launch import Launch
-from ..loops import Grid, Partition, Prefetcher
+from ..loops import Grid, Partition
 from ..pad.schedule import padded, padded_windows
 from .kernel import Addressing, GemmArguments, GemmSchedule, RegisterTile, WindowAxis, gemm
+from .prefetching import Prefetching, Rows
 from .tiling import (
     L2_BYTES,
-    PREFETCHED_BYTES,
     Blocks,
     choose_tile,
     cut_blocks,
@@ -116,30 +115,10 @@ class Gemm(CpuAlgorithm):
         orders = [group, panel_block, *images, tile_block], [*images, tile_block, group, panel_block]
         by_panel = _divides_weights(step.main) * (addressing != "packed")
 
-        is_scattered = less(1, panel_blocks * self.groups)
-        exceeds_l2 = 1 - less(math.prod(step.shape) * x.dtype.itemsize, PREFETCHED_BYTES)
-
-        def prefetcher(array: MemRef, is_input: bool) -> tuple[Tensor, Prefetcher]:
-            *_, row = along = strides(array, is_input)[: len(outer) + 2]
-            is_contiguous = 0 < row <= (channels if is_input else columns) and not (is_input and self.windows)
-            is_fetched = is_contiguous * (1 - less(array.nbytes, PREFETCHED_BYTES)) * (1 - is_scattered)
-            each = ceil_div(row * array.dtype.itemsize * ceil_div(rows, tiles), panels)
-            lead = row * ceil_div(rows, tile_blocks)
-            return Tensor(array, along), Prefetcher(lead, each * is_fetched)
-
-        full = [array for array in step.epilogue.operands if stride_along(array, row_run)]
-        outputs = [prefetcher(array, False) for array in (*step.epilogue.results, *full)]
         has_full_panels, tails, tail = panel_widths(tile, columns)
         # Unrolled, LLVM would make all the products of pairs before it adds one, and spill them.
         unroll, is_long = 1 if self.dot == INT16 else unroll_for(tile, depth), w.shape[-2] > MOST_TERMS
         schedule = GemmSchedule(tile, addressing, has_full_panels, tails, unroll, is_long, self.dot)
-        fetching_tiles = select(by_panel, tiles, tiles // tile_blocks)
-        rate = prefetch_rate(schedule, x.dtype.itemsize, fetching_tiles)
-        # Where x is the larger stream, a tile that asked for all its lines at once would wait for them.
-        source, ahead = prefetcher(prologue.operands[0], True)
-        each = cast(int, ahead.bytes_each)
-        streams_x = less(0, each) * less(w.nbytes, L2_BYTES + 1) * (tile.rows > 1)
-        x_rate = minimum(CACHE_LINE, ceil_div(min(unroll, 2) * each, depth))
         arguments = GemmArguments(
             bind(prologue, lambda array: strides(array, is_input=True)),
             Tensor(w, (*(stack[run[-1]] if run else 0 for run in outer), *w.strides[-4:-2], Fixed(1))),
@@ -150,16 +129,21 @@ class Gemm(CpuAlgorithm):
             panel_blocks=Partition.of(panels, panel_blocks),
             depth=depth,
             panels=panels,
-            prefetch_bytes=select(streams_x, x_rate, rate),
-            streams_x=streams_x,
-            prefetch_lead=w.strides[-3] // tiles * by_panel,
             windows=tuple(map(WindowAxis.of, self.windows)),
             table=table,
-            prefetchers=((source, Prefetcher(ahead.lead, each * (1 - streams_x))), *outputs),
             tail=tail,
             channels=channels,
-            fetched_rows=tile.rows * is_scattered * exceeds_l2,
         )
+
+        def walked(array: MemRef, is_input: bool) -> Rows:
+            width = (0 if self.windows else channels) if is_input else columns
+            return Rows(array, strides(array, is_input)[: len(outer) + 2], width)
+
+        full = [array for array in step.epilogue.operands if stride_along(array, row_run)]
+        outputs = [walked(array, False) for array in (*step.epilogue.results, *full)]
+        is_scattered, nbytes = less(1, panel_blocks * self.groups), math.prod(step.shape) * x.dtype.itemsize
+        prefetching = Prefetching(schedule, blocks, rows, depth, panels, by_panel, is_scattered)
+        arguments = prefetching.added_to(arguments, walked(prologue.operands[0], True), outputs, nbytes)
         packed_rows = ceil_div(tiles, tile_blocks) * tile.rows if addressing == "packed" else 0
         scratch = packed_rows * depth * x.dtype.itemsize
         return Launch(gemm, schedule, arguments, math.prod(grid), scratch, flushes_denormals=True)
@@ -186,11 +170,6 @@ def _divides_weights(node: Node) -> int:
     """Where x fits each thread's cache, the threads take different weights, and not different rows."""
     x, w = node.inputs
     return less(x.nbytes, minimum(w.nbytes, 4 * L2_BYTES))
-
-
-def prefetch_rate(schedule: GemmSchedule, itemsize: int, tiles: int) -> int:
-    """So that a block of that many tiles prefetches the next panel once."""
-    return minimum(CACHE_LINE, ceil_div(min(schedule.unroll, 2) * schedule.tile.columns * itemsize, tiles))
 
 
 def pack(w: Node, stack: int, tile: RegisterTile, least: int = 1) -> Node:

@@ -26,7 +26,8 @@ from ..loops import Grid, Partition, Prefetcher
 from ..pad.schedule import padded_windows
 from ..reduce.schedule import partial_sums, sum_splits
 from .kernel import GemmArguments, GemmSchedule, Pixels, RegisterTile, WindowAxis, split_k_gemm
-from .schedule import pack, prefetch_rate
+from .prefetching import prefetch_rate
+from .schedule import pack
 from .tiling import L2_BYTES, PREFETCHED_BYTES, choose_tile, cut_blocks, panel_widths, unroll_for
 
 # Each split has a whole set of weights. Together they may take this much memory.
