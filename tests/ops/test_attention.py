@@ -148,27 +148,29 @@ def test_the_scale_and_the_seed_may_be_arguments(rng):
     def other(q, k, v, scale):
         return theirs(q * scale, k, v, scale=1.0)
 
-    assert_matches_pytorch(
-        rng, lambda *a: attention(*a[:3], scale=a[3]), other, [q, k, v, np.array(0.7, "f4")]
-    )
+    for scale in (0.7, 0.0):
+        arrays = [q, k, v, np.array(scale, "f4")]
+        assert_matches_pytorch(rng, lambda *a: attention(*a[:3], scale=a[3]), other, arrays)
 
 
+@pytest.mark.parametrize("scale", [0.6, 0.0])
 @pytest.mark.parametrize("mode", ["reference", slow("compiled")])
-def test_second_derivatives(rng, mode):
+def test_second_derivatives(rng, mode, scale):
     """Of each gradient, by each input and by dy."""
     arrays = [normal(rng, (2, 5, 3), "f8"), *qkv(rng, (2,), 5, 6, 4, 3, "f8"), normal(rng, (5, 6), "f8")]
     options = {"is_causal": True, "dropout_p": 0.25, "seed": 1}
     kept = sw.compile(attention, reference=True)(*arrays[1:3], np.eye(6), **options) != 0
-    directions = [normal(rng, x.shape, "f8") for x in arrays[1:]]
+    arrays.append(np.array(scale))
+    directions = [np.asarray(rng.standard_normal(x.shape)) for x in arrays[1:]]
 
     def ours(dy, *inputs):
-        gradients = sw.vjp(partial(attention, **options), *inputs)[1](dy)
+        gradients = sw.vjp(lambda *a: attention(*a[:4], scale=a[4], **options), *inputs)[1](dy)
         return sum((gradient * direction).sum() for gradient, direction in zip(gradients, directions))
 
-    def other(dy, q, k, v, mask):
-        scores = (q @ k.mT / 2 + mask).masked_fill(~torch.ones(5, 6).tril().bool(), -np.inf)
+    def other(dy, q, k, v, mask, scale):
+        scores = (q @ k.mT * scale + mask).masked_fill(~torch.ones(5, 6).tril().bool(), -np.inf)
         y = (scores.softmax(-1) * torch.from_numpy(kept) / 0.75) @ v
-        gradients = torch.autograd.grad(y, (q, k, v, mask), dy, create_graph=True)
+        gradients = torch.autograd.grad(y, (q, k, v, mask, scale), dy, create_graph=True)
         return sum((gradient * tensor(direction)).sum() for gradient, direction in zip(gradients, directions))
 
     assert_matches_pytorch(rng, ours, other, arrays, [mode])
@@ -181,9 +183,7 @@ def test_heads_need_no_transposing_step(rng, on_cpu):
 
     x = normal(rng, (2, 20, 96))
     assert_matches_reference(layer, x)
-    assert steps(layer, x) == (
-        ["multiply > attention"] if on_cpu else ["multiply", "softmax statistics", "attention"]
-    )
+    assert steps(layer, x) == (["attention"] if on_cpu else ["softmax statistics", "attention"])
 
 
 @pytest.mark.cpu
@@ -244,8 +244,19 @@ def test_bad_arguments_are_named(change, error, message):
         attention(**arrays | change)
 
 
-@pytest.mark.parametrize("scaled", [lambda s: s * 1e10, lambda s: s / 1e-10], ids=["times", "over"])
-def test_a_large_scale_does_not_overflow_the_queries(rng, scaled):
-    q, k, v = (normal(rng, (2, 9, 8)) * np.float32(size) for size in (1e30, 1e-30, 1))
-    y = sw.compile(lambda q, k, v: sw.softmax(scaled(q @ k.mT)) @ v)(q, k, v)
-    np.testing.assert_array_equal(y, np.take_along_axis(v, (q @ k.mT).argmax(-1)[..., None], 1))
+@pytest.mark.parametrize(
+    "sizes", [(1e10, 1e-37, 1e29), (1e-37, 1e10, 1e29), (1e-36, 1e37, 1e-3), (1e37, 1e-36, 1e-3)], ids=str
+)
+def test_a_scale_takes_no_query_or_key_out_of_range(rng, sizes):
+    """The scores and the gradients are in range, and `q * scale` or `k * scale` is not."""
+    q, k, v, dy = (np.float32(x) * (1 + rng.random((2, 9, 8), "f4")) for x in (*sizes[:2], 1, 1))
+    scale = sizes[2]
+    dy *= np.float32(1e-8 if scale > 1 else 1e3)
+
+    def results(fn, dtype):
+        y, pullback = sw.vjp(fn, *(x.astype(dtype) for x in (q, k, v)))
+        return y, *pullback(dy.astype(dtype))
+
+    wanted = results(lambda q, k, v: sw.softmax(q @ k.mT * scale) @ v, "f8")
+    for got, want in zip(results(partial(attention, scale=scale), "f4"), wanted):
+        np.testing.assert_allclose(got, want, rtol=0, atol=max(1e-4 * abs(want).max(), 1e-37))

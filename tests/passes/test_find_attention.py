@@ -39,6 +39,10 @@ FOUND = {
     "a row of -inf": lambda q, k, v: sw.softmax(np.where(SEES, q @ k.mT, -np.inf)) @ v,
     "filled": lambda q, k, v: sw.softmax(np.where(~SEES, -1e9, q @ k.mT * BIAS[:, :1, :1])) @ v,
     "in windows": in_windows,
+    "two scales": lambda q, k, v: sw.softmax(q @ k.mT * 3 / (4 + v[:, :, :1, :1])) @ v,
+    "scaled in windows": lambda q, k, v: (
+        sw.softmax((q @ k.mT).reshape(2, 6, 20, 30) * BIAS[0, :6, :1, None]).reshape(4, 3, 20, 30) @ v
+    ),
     "as exported": as_exported,
     "flattened": flattened,
     "rows zeroed": lambda q, k, v: np.where(SEES[..., :1], 0, sw.softmax(q @ k.mT)) @ v,
@@ -80,3 +84,34 @@ def test_a_nan_goes_where_it_went(rng, name):
     with np.errstate(invalid="ignore"):
         y = assert_matches_reference(FOUND[name], q, k, v)
     assert np.isnan(y[0, 0, [3, 5]]).all() == (name == "a row of -inf")
+
+
+# The sizes of q and k, and the scale. In each, `q * scale` or the keys without their scale leave the range.
+EXTREMES = {
+    "times": (lambda q, k, s: q @ k.mT * s, 1e30, 1e-30, 1e10),
+    "over": (lambda q, k, s: q @ k.mT / s, 1e30, 1e-30, 1e-10),
+    "small queries": (lambda q, k, s: q @ k.mT * s, 1e-37, 1e37, 1e-2),
+    "a large divisor": (lambda q, k, s: q @ k.mT / s, 1e18, 2e18, 2e38),
+    "large keys": (lambda q, k, s: q @ (k.mT * s), 1e30, 1e30, 1e-30),
+    "small keys": (lambda q, k, s: q @ (k.mT * s), 1e30, 1e-30, 1e10),
+}
+
+
+@pytest.mark.parametrize("given", ["constant", "argument", "by head"])
+@pytest.mark.parametrize("name", EXTREMES)
+def test_a_scale_stays_where_it_is(rng, name, given):
+    scores, *sizes, scale = EXTREMES[name]
+    q, k, v = ((x + np.sign(x)) * np.float32(size) for x, size in zip(inputs(rng), (*sizes, 1)))
+    scale = np.full((3, 1, 1) if given == "by head" else (), scale, "f4")
+
+    def fn(q, k, v, s):
+        return by_hand(scores(q, k, scale if given == "constant" else s)) @ v
+
+    want = fn(q, k, v, scale)
+    assert np.isfinite(want).all()
+    np.testing.assert_allclose(sw.compile(fn)(q, k, v, scale), want, rtol=0, atol=1e-5)
+    assert "matmul" not in " ".join(steps(fn, q, k, v, scale))
+
+
+def test_an_exporters_scales_take_no_step(rng):
+    assert len(steps(as_exported, *inputs(rng))) == 1

@@ -18,7 +18,7 @@ from stridewise.graph.compiled import _Tracer
 from stridewise.ir.dtypes import is_float
 from stridewise.ir.node import Argument, Spec, walk
 from stridewise.primitives.assemble import Assemble, Update
-from stridewise.primitives.attention import Attention, AttentionGradient, Matrices
+from stridewise.primitives.attention import Attention, AttentionGradient, Matrices, gain
 from stridewise.primitives.contraction import ConvGradWeight, Convolution, Matmul
 from stridewise.primitives.ctc import Ctc, Trellis
 from stridewise.primitives.elementwise import Cast, Copy, Elementwise
@@ -240,8 +240,10 @@ def _attention(primitive, inputs):
         return x._replace(value=x.value.mT, size=x.size.mT)
 
     matrices = Matrices(primitive.weighting, [x.value for x in inputs])
-    (q, k, v, masks, _, dy, delta), dropped = primitive.weighting.named(inputs), matrices.dropped
-    scores = _joined(product(q, turned(k)).size, *(mask.size for mask in masks), 1)
+    (q, k, v, scales, masks, _, dy, delta), dropped = primitive.weighting.named(inputs), matrices.dropped
+    factors = [scale.value for scale in scales]
+    scaled = abs(primitive.weighting.scaled(product(q, turned(k)).size, factors))
+    scores = _joined(scaled, *(mask.size for mask in masks), 1)
     size = matrices.weights * _joined(scores, (matrices.weights * scores).sum(-1, keepdims=True))
     size = np.maximum(size, least_size(q.stored.dtype) * (matrices.weights > 0))
     weights = computed(dropped(matrices.weights), dropped(size))
@@ -250,7 +252,8 @@ def _attention(primitive, inputs):
     if primitive.position == 2:
         return product(turned(weights), dy).size
     slopes = _joined(dropped(product(dy, turned(v)).size), delta.size)
-    d_scores = computed(matrices.d_scores(), _joined(matrices.weights * slopes, size * matrices.d_weights()))
+    size = _joined(matrices.weights * slopes, size * matrices.d_weights())
+    d_scores = computed(matrices.d_scores() * gain(factors), size * abs(gain(factors)))
     return (product(turned(d_scores), q) if primitive.position else product(d_scores, k)).size
 
 

@@ -14,11 +14,12 @@ from typing import NamedTuple
 from ..ir.dtypes import FLOAT32, FLOAT64
 from ..ir.layout import Shape, broadcast_strides, reshape_strides
 from ..ir.node import Node, apply, rewrite, scalar, walk_variables
-from ..primitives.attention import Attention, Weighting
+from ..primitives.attention import Attention, Weighting, multiplies_by_number
 from ..primitives.contraction import Matmul
 from ..primitives.elementwise import Copy, elementwise, operation_of
 from ..primitives.reduction import Reduce
 from ..primitives.views import Marker, Reshape, broadcast, reapply, reshape, transpose
+from .fold_affine import is_tame
 from .patterns import number_in
 
 # Heads are narrow. With more channels than this, the products are large enough to do better as GEMMs.
@@ -38,12 +39,6 @@ class _Change(NamedTuple):
     @property
     def is_scale(self) -> bool:
         return self.operation in ("multiply", "divide")
-
-    @property
-    def enlarges(self) -> bool:
-        """Whether a scale is known to. On the queries it could then overflow, where the scores do not."""
-        size = abs(number_in(self.operand))
-        return size > 1 if self.operation == "multiply" else size < 1
 
 
 def find_attention(outputs: Sequence[Node]) -> list[Node]:
@@ -81,8 +76,8 @@ def _attention(y: Node, uses: Counter[Node], new: Callable[[Node], Node]) -> Nod
         return None
     for product, changes in _ways_from_product(scores, uses, readers=2):
         if _suits_kernel(product, v) and (found := _operands(product, changes, y, new)):
-            inputs, fills = found
-            result = apply(Attention(Weighting(fills, zeroes="all" if zeroes_nan else "none")), *inputs)
+            inputs, weighting = found
+            result = apply(Attention(weighting._replace(zeroes="all" if zeroes_nan else "none")), *inputs)
             result = reshape(result, y.shape)
             return elementwise("where", new(hidden), scalar(0, y.dtype), result) if hidden else result
     return None
@@ -96,31 +91,40 @@ def _suits_kernel(product: Node, v: Node) -> bool:
 
 def _operands(
     product: Node, changes: list[_Change], y: Node, new: Callable[[Node], Node]
-) -> tuple[list[Node], tuple[float, ...]] | None:
-    """The primitive's inputs, and its masks' fills. Reshapes may have given each step other leading axes."""
+) -> tuple[list[Node], Weighting] | None:
+    """The primitive's inputs and weighting. Reshapes may have given each step other leading axes."""
     (q, k), (weights, v) = product.inputs, y.inputs
     shapes = [product.shape, *(change.shape for change in changes), weights.shape]
-    if operation_of(k) == "multiply" and k.inputs[1].size == 1 and k.inputs[0].shape == k.shape:
-        k, changes = k.inputs[0], [_Change("multiply", k.inputs[1], product.shape), *changes]
     scales, masks = ([x for x in changes if x.is_scale == is_scale] for is_scale in (True, False))
     target = next((shape for shape in shapes if all(_is_view(x, shape) for x in masks)), None)
-    if (
-        target is None
-        or changes != scales + masks
-        or any(x.enlarges for x in scales)
-        or any(shape[-2:] != product.shape[-2:] for shape in shapes)
-        or any(x.operand.size > 1 and x.shape != product.shape for x in scales)
-    ):
+    if target is None or changes != scales + masks or any(x[-2:] != product.shape[-2:] for x in shapes):
         return None
-    q = broadcast(new(q), product.shape[:-2] + q.shape[-2:])
-    for operation, factor, *_ in scales:
-        q = elementwise(operation, q, reshape(new(factor), ()) if factor.size == 1 else new(factor))
-    k = transpose(new(k), (*range(k.ndim - 2), k.ndim - 1, k.ndim - 2))
+
+    def by_head(x: Node, whole: Shape) -> Node:
+        return reshape(broadcast(x, whole[:-2] + x.shape[-2:]), target[:-2] + x.shape[-2:])
+
+    # The keys' own factor comes after their views, where a back end finds it.
+    k, *factor = map(new, k.inputs if multiplies_by_number(k) else [k])
+    k = by_head(transpose(k, (*range(k.ndim - 2), k.ndim - 1, k.ndim - 2)), product.shape)
+    k = elementwise("multiply", k, reshape(factor[0], ())) if factor else k
+    scales = list(map(_without_division, scales))
     inputs = [
-        reshape(broadcast(x, whole.shape[:-2] + x.shape[-2:]), target[:-2] + x.shape[-2:])
-        for x, whole in ((q, product), (k, product), (new(v), y))
+        *(by_head(new(q), product.shape), k, by_head(new(v), y.shape)),
+        *(
+            reshape(new(x.operand), ()) if x.operand.size == 1 else by_head(new(x.operand), x.shape)
+            for x in scales
+        ),
+        *(_mask(x, new(x.operand), target) for x in masks),
     ]
-    return [*inputs, *(_mask(x, new(x.operand), target) for x in masks)], tuple(x.fill for x in masks)
+    return inputs, Weighting(tuple(x.operation == "divide" for x in scales), tuple(x.fill for x in masks))
+
+
+def _without_division(scale: _Change) -> _Change:
+    """A constant's reciprocal is quicker, where that is far from overflow and underflow."""
+    operation, divisor, shape, _ = scale
+    if operation == "divide" and divisor.is_constant and is_tame(operation, divisor):
+        return _Change("multiply", elementwise("divide", scalar(1, divisor.dtype), divisor), shape)
+    return scale
 
 
 def _behind_views(node: Node, uses: Counter[Node], readers: int = 1) -> Node:

@@ -1,11 +1,12 @@
-"""Attention, `softmax(q @ k.mT) @ v`, and its gradients.
+"""Attention, `softmax(q @ k.mT * scale) @ v`, and its gradients.
 
-The *scores* are `q @ k.mT` after the masks, and the *weights* are their softmax over the keys. No kernel
-stores either matrix. The formulas here do: they are the reference, and give the rarer gradients.
+The *scores* are `q @ k.mT` after the scales and masks, and the *weights* are their softmax over the keys. No
+kernel stores either matrix. The formulas here do: they are the reference, and give the rarer gradients.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -15,21 +16,25 @@ import numpy as np
 from ..ir.dtypes import BOOL, is_float
 from ..ir.layout import Shape
 from ..ir.node import Array, Host, Node, Primitive, Spec
-from .elementwise import REFERENCES, Elementwise
+from .elementwise import REFERENCES, Elementwise, operation_of
 from .sizes import counting
 
 # Kernels sum over a head's channels in one run, which stays accurate for so many.
 MOST_CHANNELS = 1024
+_SCALE = 3  # Its position among the inputs, where there are gradients.
 
 
 class Weighting(NamedTuple):
     """How `q @ k.mT` becomes the weights.
 
-    Each mask in turn is added to the scores or, if it is boolean, puts its fill where it is False. A row of
-    scores that has a NaN or +inf, or nothing but -inf, has a softmax of NaN. `zeroes` says which of those
-    rows get weights of 0 instead. Gradients are defined only for fills of -inf, and "masked".
+    Each scale in turn multiplies or divides the product. On q it could overflow or underflow where the scores
+    do not. Then each mask is added or, if it is boolean, puts its fill where it is False. A row of scores
+    that has a NaN or +inf, or nothing but -inf, has a softmax of NaN. `zeroes` says which of those rows get
+    weights of 0 instead. Gradients are defined only for one scale that multiplies, fills of -inf, and
+    "masked".
     """
 
+    divides: tuple[bool, ...] = (False,)  # One for each scale.
     fills: tuple[float, ...] = ()  # One for each mask.
     is_causal: bool = False  # Query i sees the keys up to i.
     drops: bool = False  # Dropout zeroes some weights. It leaves the others as they are.
@@ -37,16 +42,43 @@ class Weighting(NamedTuple):
 
     def named(self, inputs: Sequence[Any]) -> Operands:
         q, k, v, *others = inputs
-        masks, dropout = len(self.fills), len(self.fills) + 2 * self.drops
-        return Operands(q, k, v, tuple(others[:masks]), tuple(others[masks:dropout]), *others[dropout:])
+        rest, counts = iter(others), (len(self.divides), len(self.fills), 2 * self.drops)
+        scales, masks, dropout = (tuple(itertools.islice(rest, count)) for count in counts)
+        return Operands(q, k, v, scales, masks, dropout, *rest)
+
+    def scaled(self, product: Any, scales: Sequence[Any]) -> Any:
+        """Of arrays, or of a kernel's values."""
+        for scale, divides in zip(scales, self.divides):
+            product = product / scale if divides else product * scale
+        return product
+
+
+def gain(scales: Sequence[Any]) -> Any:
+    """What `AttentionGradient` multiplies the scores' gradient by: the scale, or 1 for a scale of 0.
+
+    The scale's own gradient follows from q's, by a division by this. Every rule takes it for a constant.
+    """
+    (scale,) = scales
+    return scale + (scale == 0).astype(scale.dtype)
+
+
+def multiplies_by_number(k: Node) -> bool:
+    """Exporters give the keys half of the scale. A kernel can apply that as it reads them."""
+    return (
+        operation_of(k) == "multiply"
+        and not k.is_constant
+        and k.inputs[1].size == 1
+        and k.inputs[0].shape == k.shape
+    )
 
 
 class Operands(NamedTuple):
-    """The primitives' inputs, in order. All but the masks have the same leading axes."""
+    """The primitives' inputs, in order. All but the scales and masks have the same leading axes."""
 
-    q: Any  # (..., queries, channels), with any scale in it
+    q: Any  # (..., queries, channels)
     k: Any  # (..., keys, channels)
     v: Any  # (..., keys, value channels)
+    scales: tuple[Any, ...]  # They broadcast to (..., 1, 1).
     masks: tuple[Any, ...]  # They broadcast to (..., queries, keys).
     dropout: tuple[Any, ...]  # Nothing, or the probability as a float32 and the seed as a uint64.
     dy: Any = None  # Only for a gradient.
@@ -64,10 +96,14 @@ class Attention(Primitive):
         return np.asarray(Matrices(self.weighting, _widened(arrays)).y(), arrays[0].dtype)
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array | None:
-        delta = (y * dy).sum(-1, keepdims=True)
-        if position < 3:
-            return inputs[0].apply(AttentionGradient(self.weighting, position), *inputs[1:], dy, delta)
-        is_mask = position < 3 + len(self.weighting.fills)
+        a, delta = self.weighting.named(inputs), (y * dy).sum(-1, keepdims=True)
+        if position <= _SCALE:
+            primitive = AttentionGradient(self.weighting, 0 if position == _SCALE else position)
+            gained, factor = a.q.apply(primitive, *inputs[1:], dy, delta), gain(a.scales).detach()
+            if position == _SCALE:
+                return (a.q * gained).sum((-2, -1), keepdims=True) / factor
+            return gained if position == 2 else gained * (a.scales[0] / factor)
+        is_mask = position <= _SCALE + len(a.masks)
         return Matrices(self.weighting, (*inputs, dy, delta)).d_scores() if is_mask else None
 
     def flops(self, node: Node) -> int:
@@ -75,7 +111,10 @@ class Attention(Primitive):
 
 
 class AttentionGradient(Primitive):
-    """That of q, k or v. It computes the weights again, so the forward pass keeps nothing but its result."""
+    """That of q, k or v, with the `gain` in place of the scale where that is a factor.
+
+    It computes the weights again, so the forward pass keeps nothing but its result.
+    """
 
     weighting: Weighting
     position: int
@@ -95,6 +134,7 @@ class AttentionGradient(Primitive):
             d_weights = matrices.dropped(a.dy @ dy.mT)
             direct = {of_dy: matrices.dropped(weights) @ dy}
         else:
+            dy = dy * gain(a.scales).detach()
             slope = a.q @ dy.mT if self.position else dy @ a.k.mT
             d_weights, weighted = slope * matrices.d_weights(), slope * weights
             direct = {
@@ -105,9 +145,12 @@ class AttentionGradient(Primitive):
             }
         d_scores = weights * (d_weights - (d_weights * weights).sum(-1, keepdims=True))
         if position < 2:
-            through_scores = d_scores.mT @ a.q if position else d_scores @ a.k
+            d_product = self.weighting.scaled(d_scores, a.scales)
+            through_scores = d_product.mT @ a.q if position else d_product @ a.k
             return through_scores + direct[position] if position in direct else through_scores
-        return d_scores if 3 <= position < 3 + len(a.masks) else direct.get(position)
+        if position == _SCALE:
+            return d_scores * (a.q @ a.k.mT)
+        return d_scores if _SCALE < position <= _SCALE + len(a.masks) else direct.get(position)
 
     def flops(self, node: Node) -> int:
         """Of all three together, which share the scores and the weights' gradient."""
@@ -132,7 +175,7 @@ class Matrices:
 
     def __init__(self, weighting: Weighting, inputs: Sequence[Array]) -> None:
         self.operands = a = weighting.named(inputs)
-        scores = a.q @ a.k.mT
+        scores = weighting.scaled(a.q @ a.k.mT, a.scales)
         for mask, fill in zip(a.masks, weighting.fills):
             scores = np.where(mask, scores, fill) if mask.dtype == BOOL else scores + mask
         if weighting.is_causal:
@@ -153,7 +196,8 @@ class Matrices:
         a = self.operands
         if position == 2:
             return self.dropped(self.weights).mT @ a.dy
-        return self.d_scores().mT @ a.q if position else self.d_scores() @ a.k
+        gained = self.d_scores() * gain(a.scales)
+        return gained.mT @ a.q if position else gained @ a.k
 
     def d_weights(self) -> Array:
         """The weights' gradient, less its weighted mean over the keys."""

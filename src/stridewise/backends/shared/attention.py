@@ -28,17 +28,21 @@ def as_stored(x: Node) -> Node:
 def tensors(
     weighting: Weighting, arrays: Sequence[MemRef], tensor: Callable[[MemRef, Strides], Tensor]
 ) -> Operands:
-    """The inputs as a kernel's arguments. The masks get all the axes of the scores."""
+    """The inputs as a kernel's arguments. The scales and masks get all the axes of the scores."""
     x = weighting.named(arrays)
     scores = *x.q.shape[:-1], x.k.shape[-2]
-    masks = tuple(tensor(mask, broadcast_strides(mask.shape, mask.strides, scores)) for mask in x.masks)
-    return _with_arrays(x, lambda array: tensor(array, array.strides))._replace(masks=masks)
+    scales, masks = (
+        tuple(tensor(array, broadcast_strides(array.shape, array.strides, scores)) for array in group)
+        for group in (x.scales, x.masks)
+    )
+    return _with_arrays(x, lambda array: tensor(array, array.strides))._replace(scales=scales, masks=masks)
 
 
 def of_head(x: Operands, head: Sequence[Value]) -> Operands:
-    """In a kernel: without the leading axes, and with dropout's scalars loaded."""
+    """In a kernel: without the leading axes, and with the scales and dropout's scalars loaded."""
     masks, dropout = tuple(mask.at(*head) for mask in x.masks), tuple(place.load() for place in x.dropout)
-    return _with_arrays(x, lambda tensor: tensor.at(*head))._replace(masks=masks, dropout=dropout)
+    loaded = x._replace(scales=tuple(scale.at(*head).load() for scale in x.scales), dropout=dropout)
+    return _with_arrays(loaded, lambda tensor: tensor.at(*head))._replace(masks=masks)
 
 
 def _with_arrays(x: Operands, change: Callable[[Any], Any]) -> Operands:
@@ -53,6 +57,12 @@ def lowest(element: str) -> float:
 
 def masked(scores: Value, mask: Value, fill: float) -> Value:
     return select(mask, scores, fill) if mask.type.element == "bool" else scores + mask
+
+
+def gain(scales: Sequence[Value]) -> Value:
+    """As in `primitives/attention.py`."""
+    (scale,) = scales
+    return select(scale == 0, 1.0, scale)
 
 
 def is_kept(dropout: Sequence[Value], rows: Value, key: Value) -> Value:

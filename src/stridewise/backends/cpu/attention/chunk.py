@@ -19,7 +19,7 @@ from ....lang.functions import exp_of_nonpositive
 from ....lang.vectors import at_least, at_most, join, lane_numbers, split
 from ....primitives.attention import Operands, Weighting
 from ...shared.access import Fused, Tensor, is_fixed
-from ...shared.attention import is_kept, lowest, masked, of_head, reciprocal
+from ...shared.attention import gain, is_kept, lowest, masked, of_head, reciprocal
 from ..gemm.kernel import RegisterTile
 from ..launch import Tasks
 from ..loops import INTERLEAVED, Grid
@@ -143,13 +143,22 @@ class Chunk:
         with self.k.loop(0, panel.queries, self.lanes) as column:
             yield column, panel.left + column
 
-    def pack_keys(self, block: _Block, source: Tensor, target: Tensor, channels: Int) -> None:
-        pack(self.k, Fused.reading(source.moved(block.first)), target, block.keys, channels, self.lanes)
+    def pack_keys(self, block: _Block, factor: Value | None = None) -> None:
+        keys = Fused.reading(self.operands.k.moved(block.first))
+        pack(self.k, keys, self.scratch.k, block.keys, self.a.channels, self.lanes, factor)
+
+    def pack_values(self, block: _Block) -> None:
+        values = Fused.reading(self.operands.v.moved(block.first))
+        pack(self.k, values, self.scratch.v, block.keys, self.a.value_channels, self.lanes)
 
     def score(self, panel: _Panel, scores: Tensor) -> None:
         k, m, weighting = self.k, self.scratch, self.s.weighting
         shape = panel.keys, self.a.channels, panel.queries
-        multiply(k, self.s.tiles, (m.k, m.q_columns.moved(0, panel.left), scores), shape, overwrite)
+
+        def scaled(place: Tensor, column: Value, product: Value) -> Any:
+            return weighting.scaled(product, self.operands.scales)
+
+        multiply(k, self.s.tiles, (m.k, m.q_columns.moved(0, panel.left), scores), shape, scaled)
         if not (weighting.fills or weighting.is_causal):
             return
         with self.vectors(panel) as (column, query):
@@ -253,7 +262,7 @@ class Chunk:
             then = self.load(m.block_peaks.moved(panel.block.first // self.s.block * keeps), query)
             factor = exp_of_nonpositive(then - self.load(m.peak, query))
             factor *= reciprocal(self.load(m.total, query), self.s.weighting)
-            delta = self.load(m.delta, query)
+            delta, gained = self.load(m.delta, query), gain(self.operands.scales)
             with k.loop(panel.keys) as key:
                 weight, slope = (
                     scores.moved(key, column).load(lanes) * factor,
@@ -261,7 +270,7 @@ class Chunk:
                 )
                 kept = self._kept(panel, query, key) if self.operands.dropout else 1.0
                 scores.moved(key, column).store(weight * kept)
-                d_scores.moved(key, column).store(weight * (slope * kept - delta))
+                d_scores.moved(key, column).store(weight * (slope * kept - delta) * gained)
         if self.s.weighting.is_causal:
             # The gradients of k and v take all panels at once, and their last tile passes the block's end.
             end = (panel.block.keys + (self.s.tiles[0].rows - 1)) & -self.s.tiles[0].rows

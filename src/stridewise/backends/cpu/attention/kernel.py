@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ....lang.builder import Builder, Int, Value, fma
+from ....lang.memory import Pointer
 from ...shared.access import Fused, Tensor
 from ..launch import Tasks
 from ..loops import vector_loop
@@ -20,17 +21,20 @@ class Gradients(NamedTuple):
 
 
 def attention(
-    k: Builder, tasks: Tasks, s: AttentionSchedule, arguments: tuple[AttentionArguments, Fused]
+    k: Builder,
+    tasks: Tasks,
+    s: AttentionSchedule,
+    arguments: tuple[AttentionArguments, Fused, Pointer | None],
 ) -> None:
     """A task is one chunk."""
-    a, y = arguments
+    a, y, key_factor = arguments
     with k.loop(tasks.first, tasks.end) as task:
         *head, number = a.grid.coordinates(task)
         chunk = Chunk(k, s, a, tasks, head, task // a.grid.extents[-1], number * a.chunk)
         m = chunk.scratch
         with chunk.blocks() as block:
-            chunk.pack_keys(block, chunk.operands.k, m.k, a.channels)
-            chunk.pack_keys(block, chunk.operands.v, m.v, a.value_channels)
+            chunk.pack_keys(block, key_factor.load() if key_factor else None)
+            chunk.pack_values(block)
             # All panels use the same columns of scores, which so stay in L1.
             with chunk.panels(block) as panel:
                 chunk.score(panel, m.scores)
@@ -71,7 +75,7 @@ def attention_gradients(
             m, keeps = chunk.scratch, k.convert(g.keeps_scores)
             chunk.pack_dy()
             with chunk.blocks() as block:
-                chunk.pack_keys(block, chunk.operands.k, m.k, a.channels)
+                chunk.pack_keys(block)
                 with chunk.panels(block) as panel:
                     scores = m.scores.moved(block.first * keeps, panel.left)
                     chunk.score(panel, scores)
@@ -80,8 +84,8 @@ def attention_gradients(
                     with chunk.vectors(panel) as (_, query):
                         peaks.moved(0, query).store(chunk.load(m.peak, query))
             with chunk.blocks() as block:
-                chunk.pack_keys(block, chunk.operands.k, m.k, a.channels)
-                chunk.pack_keys(block, chunk.operands.v, m.v, a.value_channels)
+                chunk.pack_keys(block)
+                chunk.pack_values(block)
                 weights = m.scores.moved(block.first * keeps)
                 with chunk.panels(block) as panel:
                     chunk.differentiate(panel, weights.moved(0, panel.left), keeps)

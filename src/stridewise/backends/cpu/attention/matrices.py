@@ -18,13 +18,21 @@ from ..loops import vector_loop
 Update = Callable[[Tensor, Value, Value], Value]  # From a vector's place, its column and its product.
 
 
-def pack(k: Builder, source: Fused, target: Tensor, rows: Int, columns: Int, lanes: int) -> None:
+def pack(
+    k: Builder,
+    source: Fused,
+    target: Tensor,
+    rows: Int,
+    columns: Int,
+    lanes: int,
+    factor: Value | None = None,
+) -> None:
     """Copies from any strides and any type."""
     with k.loop(rows) as row:
 
         def vector(at: Value, width: int, count: Value | None) -> None:
-            value = source.moved(row, at).load(k, width, count)
-            target.moved(row, at).store(value.cast(target.data.storage))
+            value = source.moved(row, at).load(k, width, count).cast(target.data.storage)
+            target.moved(row, at).store(value if factor is None else value * factor)
 
         vector_loop(k, k.convert(0), k.convert(columns), lanes, vector)
 

@@ -6,12 +6,14 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from ....ir.dtypes import DType, name_of
 from ....ir.layout import Range, Shape, Strides, ceil_div, round_up
 from ....ir.node import Node, Spec, apply
 from ....ir.plan import Expression, MemRef, Step
 from ....ir.symbolic import is_static, less, maximum, minimum, select
-from ....primitives.attention import Attention, AttentionGradient, Weighting
+from ....primitives.attention import Attention, AttentionGradient, Weighting, multiplies_by_number
 from ....primitives.views import Slice, reshape
 from ...shared.access import Tensor
 from ...shared.arguments import Fixed
@@ -58,11 +60,16 @@ class _Tiled(CpuAlgorithm):
         return AttentionSchedule(self.weighting, name_of(dtype), tuple(tiles), _BLOCK, pitch)
 
     def _arguments(
-        self, step: Step, prologue: Expression, s: AttentionSchedule, chunk: int, parts: int, kept: int | None
+        self,
+        prologue: Expression,
+        others: Sequence[MemRef],
+        s: AttentionSchedule,
+        chunk: int,
+        parts: int,
+        kept: int | None,
     ) -> tuple[AttentionArguments, int]:
         """With the bytes of scratch. `kept` is None but for a gradient, which keeps so many keys' scores."""
-        assert step.main
-        (q, k, v, *_), itemsize = step.main.inputs, step.main.dtype.itemsize
+        q, (k, v, *_), itemsize = prologue.operands[0], others, np.dtype(s.element).itemsize
         channels = round_up(maximum(q.shape[-1], v.shape[-1]), _ROOM)
         channel_pitch = odd_lines(channels, itemsize)
         by_query, by_key = round_up(chunk, _ROOM) * channel_pitch, _BLOCK * channel_pitch
@@ -72,7 +79,7 @@ class _Tiled(CpuAlgorithm):
         if kept is not None:
             sizes += by_query, by_channel, _BLOCK * s.pitch, s.pitch, kept // _BLOCK * s.pitch
         *offsets, end = itertools.accumulate(sizes, initial=0)
-        operands = tensors(self.weighting, [prologue.operands[0], *step.weights], _tensor)
+        operands = tensors(self.weighting, [q, *others], _tensor)
         arguments = AttentionArguments(
             operands._replace(q=bind(prologue, _strides)),
             Grid.of([*q.shape[:-2], parts]),
@@ -100,6 +107,8 @@ def _chunk(queries: int, chunks: int, s: AttentionSchedule) -> int:
 
 
 class Attending(_Tiled):
+    multiplies_keys: bool  # By a number, which is then its last input.
+
     def takes_epilogue(self, node: Node, operands: Sequence[Strides]) -> bool:
         return True
 
@@ -111,8 +120,10 @@ class Attending(_Tiled):
         wanted = minimum(ceil_div(queries, _CHUNK), ceil_div(MANY_TASKS, heads))
         chunk = _chunk(queries, maximum(wanted, ceil_div(queries, 2 * _CHUNK)), schedule)
         chunks = ceil_div(queries, chunk)
-        shared, scratch = self._arguments(step, prologue, schedule, chunk, chunks, None)
-        arguments = shared, bind(step.epilogue, _strides)
+        arrays = list(step.weights)
+        key_factor = arrays.pop() if self.multiplies_keys else None
+        shared, scratch = self._arguments(prologue, arrays, schedule, chunk, chunks, None)
+        arguments = shared, bind(step.epilogue, _strides), key_factor
         return Launch(attention, schedule, arguments, heads * chunks, scratch, flushes_denormals=True)
 
 
@@ -126,7 +137,7 @@ class Differentiating(_Tiled):
         chunk = _chunk(q.shape[-2], ceil_div(q.shape[-2], _CHUNK), schedule)
         keeps = 1 - less(_MOST_KEPT_KEYS, keys)
         kept = select(keeps, round_up(keys, _BLOCK), _BLOCK)
-        shared, scratch = self._arguments(step, prologue, schedule, chunk, splits, kept)
+        shared, scratch = self._arguments(prologue, step.weights, schedule, chunk, splits, kept)
         parts = tuple(
             (start, (math.prod(shape[1:]), math.prod(shape[-2:]), shape[-1], Fixed(1)))
             for start, shape in _parts(q, k, v)
@@ -156,8 +167,9 @@ def _parts(q: Node, k: Node, v: Node) -> list[tuple[int, Shape]]:
 def lower(node: Node, primitive: Attention) -> Node:
     last, (q, k, v, *others) = node.ndim - 1, node.inputs
     order = *(axis for axis in node.order if axis != last), last
-    algorithm = Attending(*standing_for(node, order), primitive.weighting)
-    return apply(algorithm, q, as_stored(k), as_stored(v), *others)
+    k, *factor = k.inputs if multiplies_by_number(k) else [k]
+    algorithm = Attending(*standing_for(node, order), primitive.weighting, bool(factor))
+    return apply(algorithm, q, as_stored(k), as_stored(v), *others, *factor)
 
 
 def lower_gradient(node: Node, primitive: AttentionGradient) -> Node:

@@ -15,7 +15,7 @@ from ....lang.program import Type
 from ....lang.vectors import at_least, at_most
 from ....primitives.attention import Operands, Weighting
 from ...shared.access import Fused, Tensor
-from ...shared.attention import is_kept, lowest, masked, of_head, reciprocal
+from ...shared.attention import gain, is_kept, lowest, masked, of_head, reciprocal
 from ...shared.summation import MOST_TERMS, BlockedSums
 from ..index_space import IndexSpace, Item
 
@@ -75,8 +75,8 @@ def softmax_statistics(k: Builder, item: Item, s: AttentionSchedule, a: Attentio
 def weighted_sum(k: Builder, item: Item, s: AttentionSchedule, a: AttentionArguments) -> None:
     with a.space.place_of(item) as (*head, part, own):
         token, first = _Token(k, s, a, head, own), part * s.width
-        q, keys, values, _, _, dy, _ = token.operands
-        rows = {"y": values, "dq": keys, "dk": q, "dv": dy}[s.role]
+        x = token.operands
+        rows = {"y": x.v, "dq": x.k, "dk": x.q, "dv": x.dy}[s.role]
         channels = s.channels if s.role in ("dq", "dk") else s.value_channels
         # The last part may reach past the end. It then sums the last channel again, and stores it again.
         columns = [
@@ -134,13 +134,13 @@ class _Token:
         return (other, self.own) if self.s.walks_queries else (self.own, other)
 
     def score(self, other: Value) -> Value:
-        score = self._product(other)
+        score: Value = self.s.weighting.scaled(self._product(other), self.operands.scales)
         for mask, fill in zip(self.operands.masks, self.s.weighting.fills):
             score = masked(score, mask.moved(*self._place(other)).load(), fill)
         return score
 
     def weight(self, other: Value) -> Value:
-        """The softmax's weight, or for the gradients of q and k the score's gradient."""
+        """The softmax's weight, or for the gradients of q and k the score's gradient times the gain."""
         (query, key), x = self._place(other), self.operands
         peak, factor = (self.statistics.moved(query, column).load() for column in range(2))
         weight: Value = exp_of_nonpositive(self.score(other) - peak) * factor
@@ -150,5 +150,5 @@ class _Token:
         kept = is_kept(x.dropout, row, key).cast(self.s.element) if x.dropout else 1.0
         if self.s.role in ("dq", "dk"):
             delta: Value = x.delta.moved(query).load()
-            return weight * (self._slope(other) * kept - delta)
+            return weight * (self._slope(other) * kept - delta) * gain(x.scales)
         return weight * kept

@@ -56,9 +56,9 @@ class Attending(GpuAlgorithm):
 def lower(device: Properties, node: Node, primitive: Attention | AttentionGradient) -> Node:
     """Equal applications are one node, so a result and its gradients share their statistics."""
     weighting, inputs = primitive.weighting, [*map(as_stored, node.inputs[:3]), *node.inputs[3:]]
-    q, _, _, masks, dropout, *_ = weighting.named(inputs)
-    spec = Spec.dense((*q.shape[:-1], 2), node.dtype)
+    x = weighting.named(inputs)
+    spec = Spec.dense((*x.q.shape[:-1], 2), node.dtype)
     finding = Attending("softmax statistics", 0, spec, device, weighting, "statistics")
-    statistics = apply(finding, *inputs[: 3 + len(masks) + len(dropout)])
+    statistics = apply(finding, x.q, x.k, x.v, *x.scales, *x.masks, *x.dropout)
     role = _GRADIENTS[primitive.position] if isinstance(primitive, AttentionGradient) else "y"
     return apply(Attending(*standing_for(node), device, weighting, role), *inputs, statistics)
