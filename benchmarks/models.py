@@ -8,14 +8,13 @@ import numpy as np
 
 from benchmarks import networks
 from benchmarks.harness import OURS, compare_all
-from benchmarks.options import add_comparison_options, count
+from benchmarks.in_torch import EAGER, Setup
+from benchmarks.options import add_comparison_options, add_models_option, count
 from benchmarks.report import Report, report_comparisons
 from benchmarks.runtimes import RUNTIMES, Runtime
 from benchmarks.worker import Call, Contender
 
 DEFAULT_MODELS = ["efficientnet_b0", "mobilenetv2_100", "resnext50_32x4d", "resnet18"]
-# Which layout suits PyTorch depends on the network, so it enters once in each.
-PYTORCH_LAYOUTS = {"pytorch": "contiguous_format", "pytorch-last": "channels_last"}
 
 
 def with_stridewise(name: str, weights: Path, x: np.ndarray, threads: int) -> Call:
@@ -25,16 +24,14 @@ def with_stridewise(name: str, weights: Path, x: np.ndarray, threads: int) -> Ca
     return lambda: model(x)
 
 
-def with_pytorch(name: str, weights: Path, layout: str, x: np.ndarray, threads: int) -> Call:
+def with_pytorch(name: str, weights: Path, setup: Setup, x: np.ndarray, threads: int) -> Call:
     import torch
 
-    torch.set_num_threads(threads)
-    memory_format = getattr(torch, layout)
-    network = networks.load(name, weights).to(memory_format=memory_format)
+    run = setup.prepare(networks.load(name, weights), threads)
 
     @torch.inference_mode()
     def call() -> np.ndarray:
-        return network(torch.from_numpy(x).contiguous(memory_format=memory_format)).numpy()
+        return run(torch.from_numpy(x)).numpy()
 
     return call
 
@@ -49,21 +46,15 @@ def contenders(name: str, batch: int, folder: Path) -> dict[str, Contender]:
     x = networks.images(batch)
     return {
         OURS: partial(with_stridewise, name, weights, x),
-        **{key: partial(with_pytorch, name, weights, layout, x) for key, layout in PYTORCH_LAYOUTS.items()},
+        **{key: partial(with_pytorch, name, weights, setup, x) for key, setup in EAGER.items()},
         **{key: partial(with_runtime, runtime, graph, x) for key, runtime in RUNTIMES.items()},
     }
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "models",
-        nargs="*",
-        default=DEFAULT_MODELS,
-        metavar="MODEL",
-        help=f"any of stridewise.models.names() ({', '.join(DEFAULT_MODELS)})",
-    )
+    add_models_option(parser, DEFAULT_MODELS, "any of stridewise.models.names()")
     parser.add_argument("--batch", type=count, default=1, help="images in each call (%(default)s)")
-    add_comparison_options(parser, [OURS, *PYTORCH_LAYOUTS, *RUNTIMES], seconds=0.1)
+    add_comparison_options(parser, [OURS, *EAGER, *RUNTIMES], seconds=0.1)
 
 
 def run(options: Namespace) -> Report:

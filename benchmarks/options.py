@@ -30,6 +30,11 @@ def add_common_options(parser: ArgumentParser) -> None:
     add("--json", type=Path, metavar="FILE", help="also write the results and their conditions here")
 
 
+def add_models_option(parser: ArgumentParser, default: list[str], which: str) -> None:
+    text = f"{which} ({', '.join(default)})"
+    parser.add_argument("models", nargs="*", default=default, metavar="MODEL", help=text)
+
+
 def add_filter_option(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--filter", type=pattern, default="", metavar="REGEX", help="run only the cases whose name matches"

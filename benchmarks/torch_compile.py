@@ -7,36 +7,28 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import networks
-from benchmarks.harness import OURS, compare_all
+from benchmarks.harness import compare_all
+from benchmarks.in_torch import SETUPS
 from benchmarks.models import DEFAULT_MODELS, with_runtime
-from benchmarks.options import add_comparison_options, count
+from benchmarks.options import add_comparison_options, add_models_option, count
 from benchmarks.report import Report, report_comparisons
 from benchmarks.runtimes import load_onnxruntime
 from benchmarks.worker import Call, Contender
-
-# Ours gets the network as timm makes it, and eager PyTorch enters in each layout.
-SETUPS = {
-    OURS: ("stridewise", "contiguous_format"),
-    "pytorch": (None, "contiguous_format"),
-    "pytorch-last": (None, "channels_last"),
-}
 
 
 def with_torch(name: str, weights: Path, key: str, edits: bool, x: np.ndarray, threads: int) -> Call:
     import torch
 
-    torch.set_num_threads(threads)
-    backend, layout = SETUPS[key][0], getattr(torch, SETUPS[key][1])
-    network = networks.load(name, weights).to(memory_format=layout)
+    network = networks.load(name, weights)
     torch.compiler.reset()  # Or the last row's guards are checked in every call of this one.
-    run = torch.compile(network, backend=backend) if backend else network
+    run = SETUPS[key].prepare(network, threads)
     first = next(network.parameters()).detach().numpy()
 
     @torch.inference_mode()
     def call() -> np.ndarray:
         if edits:  # By one step of float32, which leaves the results alike.
             first.flat[0] = np.nextafter(first.flat[0], np.inf)
-        return run(torch.from_numpy(x).contiguous(memory_format=layout)).numpy()
+        return run(torch.from_numpy(x)).numpy()
 
     for _ in range(2):  # Packed weights are kept from the second call on.
         call()
@@ -53,14 +45,8 @@ def contenders(name: str, options: Namespace) -> dict[str, Contender]:
 
 
 def add_options(parser: ArgumentParser) -> None:
+    add_models_option(parser, DEFAULT_MODELS, "timm's")
     add = parser.add_argument
-    add(
-        "models",
-        nargs="*",
-        default=DEFAULT_MODELS,
-        metavar="MODEL",
-        help=f"timm's ({', '.join(DEFAULT_MODELS)})",
-    )
     add("--batch", type=count, default=1, help="images in each call (%(default)s)")
     add("--edit", action="store_true", help="change a weight before each call, which ONNX Runtime cannot")
     add_comparison_options(parser, [*SETUPS, "onnxruntime"], seconds=0.1)

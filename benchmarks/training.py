@@ -12,7 +12,8 @@ import numpy as np
 from benchmarks import BenchmarkError, networks
 from benchmarks.footprint import STATUS, memory_row, peak_bytes
 from benchmarks.harness import OURS, compare_all, relative_error
-from benchmarks.options import add_comparison_options, count
+from benchmarks.in_torch import SETUPS, Setup
+from benchmarks.options import add_comparison_options, add_models_option, count
 from benchmarks.report import Report, report_comparisons
 from benchmarks.worker import Call, Contender
 
@@ -21,8 +22,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MODELS = ["mobilenetv2_100", "efficientnet_b0", "resnext50_32x4d"]
 EAGER = "pytorch-last"
-# Stridewise and the first peer get the network as timm makes it, and the others the faster channels-last.
-BACKENDS = {OURS: "stridewise", "pytorch": None, EAGER: None, "inductor": "inductor"}
+BACKENDS = SETUPS | {"inductor": Setup("inductor", "channels_last")}  # That is its faster layout.
 # Channels-last, PyTorch's logits lie 3e-4 from float64's, and channels-first 4e-6. So ours are held to the
 # first peer's by the usual limit, and the other peers by this one.
 PEER_TOLERANCE = 1e-2
@@ -45,23 +45,20 @@ def training_step(name: str, weights: Path | None, key: str, options: Namespace,
     """
     import torch
 
-    torch.set_num_threads(threads)
-    backend, batch, side = BACKENDS[key], options.batch, options.side
-    layout = torch.contiguous_format if key in (OURS, "pytorch") else torch.channels_last
     torch.manual_seed(0)
-    network = (mlp() if name == MLP else networks.load(name, weights)).train().to(memory_format=layout)
+    network = (mlp() if name == MLP else networks.load(name, weights)).train()
     head = network[-1] if name == MLP else network.get_classifier()
-    run = torch.compile(network, backend=backend) if backend else network
+    run = BACKENDS[key].prepare(network, threads)
     optimizer = torch.optim.SGD(network.parameters(), RATE)
     rng = np.random.default_rng(0)
-    shape = (MLP_BATCH, 1, 28, 28) if name == MLP else (batch, 3, side, side)
+    shape = (MLP_BATCH, 1, 28, 28) if name == MLP else (options.batch, 3, options.side, options.side)
     images = torch.from_numpy(rng.standard_normal(shape, np.float32))
     labels = torch.from_numpy(rng.integers(head.out_features, size=len(images)))
 
     def step() -> tuple[np.ndarray, ...]:
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=options.autocast):
-            loss = torch.nn.functional.cross_entropy(run(images.contiguous(memory_format=layout)), labels)
+            loss = torch.nn.functional.cross_entropy(run(images), labels)
         loss.backward()
         optimizer.step()
         return loss.detach().numpy(), head.weight.grad.numpy()
@@ -76,14 +73,8 @@ def contenders(name: str, options: Namespace) -> dict[str, Contender]:
 
 
 def add_options(parser: ArgumentParser) -> None:
+    add_models_option(parser, DEFAULT_MODELS, f"timm's, or {MLP}")
     add = parser.add_argument
-    add(
-        "models",
-        nargs="*",
-        default=DEFAULT_MODELS,
-        metavar="MODEL",
-        help=f"timm's, or {MLP} ({', '.join(DEFAULT_MODELS)})",
-    )
     add("--batch", type=count, default=16, help="images in each step (%(default)s)")
     add("--side", type=count, default=224, help="height and width of each image (%(default)s)")
     add("--autocast", action="store_true", help="run the forward pass under torch.autocast, in bfloat16")
