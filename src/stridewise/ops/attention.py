@@ -74,7 +74,7 @@ def _attention(
         leading = [*leading[:-1], *query.shape[-4:-2]]
     q, k, v = (np.broadcast_to(x, (*leading, *x.shape[-2:])) for x in (query, key, value))
     factor = max(channels, 1) ** -0.5 if scale is None else scale
-    inputs: list[Array] = [q, k, v, q.with_node(q.trace.node(factor, q.dtype)), *masks]
+    inputs: list[Array] = [q, k, v, query.with_node(query.trace.node(factor, query.dtype)), *masks]
     inputs += [] if seed is None else _dropout_inputs(query, dropout_p, seed)
     weighting = Weighting(fills=(-math.inf,) * len(masks), is_causal=is_causal, drops=seed is not None)
     if 0 < channels <= MOST_CHANNELS and value.shape[-1] <= MOST_CHANNELS:
