@@ -11,31 +11,22 @@ import math
 
 import numpy as np
 
-from ..ir.layout import Shape, ceil_div
+from ..ir.layout import Shape, Strides, ceil_div
 from ..ir.node import Array, Host, Node, Primitive, Spec
 from .resample import Resample
 from .taps import Entries, Taps, rows
-from .views import View
+from .views import Overlapping
 
 
-class Frames(View):
+class Frames(Overlapping):
     """Shows (batch, samples) as (batch, frames, size), with a frame every `hop` samples."""
 
     size: int
     hop: int
 
-    def _view(self, shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    def layout(self, shape: Shape, strides: Strides) -> tuple[Shape, Strides]:
         (batch, samples), (row, sample) = shape, strides
         return (batch, (samples - self.size) // self.hop + 1, self.size), (row, self.hop * sample, sample)
-
-    def infer(self, *inputs: Node) -> Spec:
-        (x,) = inputs
-        shape, strides = self._view(x.shape, x.strides)
-        return Spec(shape, x.dtype, strides)
-
-    def reference(self, *arrays: Host) -> Host:
-        (x,) = arrays
-        return np.lib.stride_tricks.as_strided(x, *self._view(x.shape, x.strides), writeable=False)
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
         return overlap_add(dy, self.hop, dy.shape[1], inputs[0].shape[1])

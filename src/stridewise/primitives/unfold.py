@@ -2,36 +2,25 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from ..ir.layout import Shape
-from ..ir.node import Array, Host, Node, Spec
+from ..ir.layout import Shape, Strides
+from ..ir.node import Array
 from .geometry import Windows
 from .resample import Resample
 from .taps import folding_taps
-from .views import View
+from .views import Overlapping
 
 
-class Unfold(View):
+class Unfold(Overlapping):
     """Shows an array as (batch, channels, *window, *outputs). The windows have no padding."""
 
     windows: Windows
 
-    def _view(self, shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    def layout(self, shape: Shape, strides: Strides) -> tuple[Shape, Strides]:
         axes = list(zip(self.windows, strides[2:]))
         return (
             (*shape[:2], *(w.size for w, _ in axes), *(w.outputs for w, _ in axes)),
             (*strides[:2], *(w.dilation * step for w, step in axes), *(w.stride * step for w, step in axes)),
         )
-
-    def infer(self, *inputs: Node) -> Spec:
-        (x,) = inputs
-        shape, strides = self._view(x.shape, x.strides)
-        return Spec(shape, x.dtype, strides)
-
-    def reference(self, *arrays: Host) -> Host:
-        (x,) = arrays
-        return np.lib.stride_tricks.as_strided(x, *self._view(x.shape, x.strides), writeable=False)
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
         return folded(dy, self.windows)

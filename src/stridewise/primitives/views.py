@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..ir.dtypes import DType, name_of
-from ..ir.layout import Order, Range, Shape, broadcast_strides, reshape_strides, same_addresses
+from ..ir.layout import Order, Range, Shape, Strides, broadcast_strides, reshape_strides, same_addresses
 from ..ir.node import Array, Host, Node, Primitive, Spec, apply
+from ..ir.symbolic import is_static
 from .elementwise import Bfloat16Bits, Cast, Copy, in_order
 from .pad import pad
 
@@ -103,6 +104,23 @@ class Broadcast(View):
         return dy
 
 
+class Overlapping(View):
+    """One that may show an element several times, as windows do."""
+
+    def layout(self, shape: Shape, strides: Strides) -> tuple[Shape, Strides]:
+        """From the input's to its own. The strides may count elements or bytes."""
+        raise NotImplementedError
+
+    def infer(self, *inputs: Node) -> Spec:
+        (x,) = inputs
+        shape, strides = self.layout(x.shape, x.strides)
+        return Spec(shape, x.dtype, strides)
+
+    def reference(self, *arrays: Host) -> Host:
+        (x,) = arrays
+        return np.lib.stride_tricks.as_strided(x, *self.layout(x.shape, x.strides), writeable=False)
+
+
 class Words(View):
     """The last axis as one word (`ir/dots.py`). `reapply` sees to it that the array has no gaps."""
 
@@ -165,7 +183,9 @@ def cut(x: Node, ranges: Mapping[int, Range]) -> Node:
     """Keeps those indices of some axes."""
     whole = tuple(map(Range, x.shape))
     kept = tuple(ranges.get(axis, ranges.get(axis - x.ndim, whole[axis])) for axis in range(x.ndim))
-    return x if kept == whole else apply(Slice(kept), x)
+    # A table of positions is cut to a call's length. Asking whether that is all of it would cost a plan.
+    is_whole = (is_static(kept) or not x.is_constant) and kept == whole
+    return x if is_whole else apply(Slice(kept), x)
 
 
 def broadcast(x: Node, shape: Shape) -> Node:
