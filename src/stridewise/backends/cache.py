@@ -148,13 +148,23 @@ def _source_digest(of_kernels: bool = True) -> str:
 
 def sources(of_kernels: bool = True) -> list[str]:
     """The files that can shape a kernel, or else all the others."""
-    package, found = os.path.dirname(os.path.dirname(__file__)), []
-    for directory, folders, names in os.walk(package):
-        folders[:] = set(folders) - {"__pycache__"}
-        layer = directory[len(package) + 1 :].partition(os.sep)[0]
-        if (layer in _KERNEL_LAYERS) == of_kernels:
-            found += [os.path.join(directory, name) for name in names if name.endswith((".py", ".pyc"))]
-    return sorted(found)
+    package = os.path.dirname(os.path.dirname(__file__))
+    chosen = (entry for entry in _listing(package) if (entry.name in _KERNEL_LAYERS) == of_kernels)
+    return sorted(path for entry in chosen for path in _sources_in(entry))
+
+
+def _sources_in(entry: os.DirEntry[str]) -> list[str]:
+    if entry.name.endswith((".py", ".pyc")):
+        return [entry.path]
+    is_package = entry.name != "__pycache__" and entry.is_dir(follow_symlinks=False)
+    return [path for inner in _listing(entry.path) for path in _sources_in(inner)] if is_package else []
+
+
+def _listing(directory: str) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(directory))
+    except OSError:
+        return []
 
 
 def _contents(path: str) -> bytes:
