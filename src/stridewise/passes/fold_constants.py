@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..backends import forks
 from ..ir.budget import budget, check_budget
 from ..ir.layout import round_up
 from ..ir.memory import CACHE_LINE, aligned_bytes
@@ -17,6 +18,7 @@ from ..primitives.sizes import FromSizes
 from ..primitives.views import Reshape, View
 
 _LEAVES = Constant, FromSizes
+_SHARED_BYTES = 1 << 19  # A copy of this size takes about as long as starting a thread.
 _folded: weakref.WeakKeyDictionary[Node, Host] = weakref.WeakKeyDictionary()
 
 
@@ -69,9 +71,25 @@ def fold(nodes: Sequence[Node]) -> list[Host]:
         for node in new:
             allowed.keep(node, node.nbytes)
     block = aligned_bytes(starts[-1])
+    arrays, copies = {}, []
     for node, start in sorted(zip(new, starts), key=lambda pair: -pair[0].nbytes):
         strides = [stride * node.dtype.itemsize for stride in node.strides]
-        array = np.ndarray(node.shape, node.dtype, block, start, strides)
-        (array[...],) = evaluate([node])
-        _folded[node] = array
+        arrays[node] = np.ndarray(node.shape, node.dtype, block, start, strides)
+        (value,) = evaluate([node])
+        if node.nbytes >= _SHARED_BYTES and _is_view_of_source(value, node):
+            copies.append((arrays[node], value))
+        else:
+            arrays[node][...] = value
+        del value
+    if copies:
+        with forks.postponed:
+            from ..backends.cpu.runtime import compile_threads, threads
+        compile_threads.side_by_side(lambda pair: np.copyto(*pair), copies, threads.get_num_threads())
+    _folded.update(arrays)
     return [n.primitive.reference() if isinstance(n.primitive, _LEAVES) else _folded[n] for n in nodes]
+
+
+def _is_view_of_source(value: Host, node: Node) -> bool:
+    """As most packed weights are. Such a value takes no memory, so it can wait for a thread to copy it."""
+    sources = (x.primitive for x in walk([node]))
+    return any(isinstance(x, Constant) and np.may_share_memory(value, x.array) for x in sources)
