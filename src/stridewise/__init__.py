@@ -4,8 +4,12 @@ The public interface is the names here and in `stridewise.models`, `stridewise.o
 `stridewise.jax`. Every other module is private.
 """
 
+import importlib as _importlib
+from typing import TYPE_CHECKING
+
 from . import _pickles
 from ._version import __version__
+from .backends import forks as _forks
 from .backends.cpu.runtime.threads import get_num_threads, set_num_threads
 from .errors import DeviceError, DTypeError, ShapeError, TracingError
 from .graph.compiled import compile
@@ -15,31 +19,6 @@ from .graph.pullbacks import vjp
 from .ops import activations as _activations
 from .ops import patterns as _patterns  # noqa: F401
 from .ops.activations import *  # noqa: F403
-from .ops.affine import affine_grid, rotate
-from .ops.attention import scaled_dot_product_attention
-from .ops.blocks import fold, pixel_shuffle, pixel_unshuffle, unfold
-from .ops.conv import conv, conv_algorithms, conv_grad_input, conv_grad_weight, conv_transpose
-from .ops.ctc import ctc_loss
-from .ops.dropout import dropout
-from .ops.indexing import scatter, take
-from .ops.linear import linear, matmul
-from .ops.losses import cross_entropy
-from .ops.mel import mel_filterbank
-from .ops.normalization import (
-    batch_norm,
-    batch_norm_train,
-    group_norm,
-    instance_norm,
-    layer_norm,
-    log_softmax,
-    logsumexp,
-    rms_norm,
-    softmax,
-)
-from .ops.padding import pad
-from .ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, lp_pool, max_pool
-from .ops.resize import grid_sample, upsample
-from .ops.spectra import istft, spectrogram, stft
 from .runtime.profiling import profile
 from .trace.trees import tree_map
 
@@ -103,7 +82,66 @@ __all__ = [
 ]
 __all__ += _activations.__all__
 
-for _name in __all__:  # So a pickle names a function as `stridewise.conv`, wherever it lies.
-    if _name.islower() and callable(globals()[_name]):
-        globals()[_name].__module__ = __name__
+# The modules in `ops` that load when one of their names is first used. A stored plan runs without them.
+_FAMILIES = (
+    "affine attention blocks conv ctc dropout indexing linear losses mel normalization padding pooling "
+    "resize spectra"
+)
+
+
+def _publish(names: dict[str, object]) -> None:
+    for name in names.keys() & __all__:
+        if name.islower() and callable(names[name]):
+            names[name].__module__ = __name__  # So a pickle names it as `stridewise.conv`, wherever it lies.
+        globals()[name] = names[name]
+
+
+if TYPE_CHECKING:
+    from .ops.affine import affine_grid, rotate
+    from .ops.attention import scaled_dot_product_attention
+    from .ops.blocks import fold, pixel_shuffle, pixel_unshuffle, unfold
+    from .ops.conv import conv, conv_algorithms, conv_grad_input, conv_grad_weight, conv_transpose
+    from .ops.ctc import ctc_loss
+    from .ops.dropout import dropout
+    from .ops.indexing import scatter, take
+    from .ops.linear import linear, matmul
+    from .ops.losses import cross_entropy
+    from .ops.mel import mel_filterbank
+    from .ops.normalization import (
+        batch_norm,
+        batch_norm_train,
+        group_norm,
+        instance_norm,
+        layer_norm,
+        log_softmax,
+        logsumexp,
+        rms_norm,
+        softmax,
+    )
+    from .ops.padding import pad
+    from .ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, lp_pool, max_pool
+    from .ops.resize import grid_sample, upsample
+    from .ops.spectra import istft, spectrogram, stft
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        with _forks.postponed:
+            for family in _FAMILIES.split():
+                module = _importlib.import_module(f"{__name__}.ops.{family}")
+                _publish(
+                    {
+                        key: x
+                        for key, x in vars(module).items()
+                        if getattr(x, "__module__", "") == module.__name__
+                    }
+                )
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+_publish(globals())
 _pickles.migrate_version_1()

@@ -134,3 +134,16 @@ def test_importing_loads_little_and_changes_nothing_of_the_interpreter():
     """
     loaded = subprocess.check_output([sys.executable, "-c", textwrap.dedent(code)], text=True)
     assert set(loaded.split()) - {"threadpoolctl"} == {"stridewise"}
+
+
+def test_operations_load_at_their_first_use_even_while_tracing():
+    code = """
+    import pickle, sys, numpy, stridewise as sw
+    assert "stridewise.ops.pooling" not in sys.modules and "max_pool" in dir(sw) and not hasattr(sw, "pool")
+    pooled, x = sw.compile(lambda x: sw.max_pool(x, 2), reference=True), numpy.arange(4.0).reshape(1, 1, 4)
+    assert pooled(x).tolist() == [[[1, 3]]]
+    functions = [getattr(sw, name) for name in sw.__all__ if name.islower() and name != "__version__"]
+    assert {function.__module__ for function in functions} == {"stridewise"}
+    assert pickle.loads(pickle.dumps(functions)) == functions
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(code)], check=True)
