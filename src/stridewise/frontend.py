@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -33,10 +33,8 @@ from .ir.symbolic import deferred, is_static, specialised
 from .ir.templates import fill, with_holes
 from .ops.conv import conv_primitive
 from .ops.dropout import uniform
-from .ops.recurrence import recurrence
 from .ops.windows import padding_pair, sizes, spatial_shape
 from .passes.fold_sizes import SMALL, elements_of, specialised_value
-from .primitives.cells import ACTIVATIONS, Activation, Cell, Gru, Lstm, Rnn
 from .primitives.contraction import Conv, Matmul
 from .primitives.elementwise import Elementwise
 from .primitives.gather import Sample, Scatter
@@ -50,7 +48,7 @@ from .primitives.views import Reshape, base_of
 from .runtime import profiling
 from .runtime.encoding import decode, encode
 from .runtime.parameters import Kept, ParameterPlan, Parameters
-from .runtime.plan_store import Weights, digest
+from .runtime.plan_store import Weights, digest, read_with_digest
 from .runtime.profiling import table
 from .runtime.program import native_program
 from .runtime.size_classes import PlanCache, SizeClasses, integers_in, with_integers
@@ -85,10 +83,25 @@ __all__ = [  # noqa: RUF022
     # Profiles and reports
     "is_profiling", "step_recorder", "table",
     # Plain data, and the disk cache
-    "with_holes", "fill", "encode", "digest", "remember", "recall",
+    "with_holes", "fill", "encode", "digest", "read_with_digest", "remember", "recall",
     # The machine and the cache
     "find_device", "describe_machine", "compile_for", "cache_state", "clear_cache",
 ]  # fmt: skip
+
+if TYPE_CHECKING:
+    from .ops.recurrence import recurrence
+    from .primitives.cells import ACTIVATIONS, Activation, Cell, Gru, Lstm, Rnn
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Those names take 4 ms to load, and a stored plan seldom needs them."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        with forks_postponed:
+            from .ops.recurrence import recurrence
+            from .primitives import cells
+        return recurrence if name == "recurrence" else getattr(cells, name)
+
 
 Run = Callable[[Iterable[Host], Sequence[Host]], None]  # Reads the arguments, and writes into the results.
 

@@ -15,7 +15,7 @@ from onnx import numpy_helper
 
 import stridewise as sw
 import stridewise.onnx
-from stridewise import models
+from stridewise import frontend, models
 from stridewise.backends import cache
 from stridewise.backends.cpu import isa
 from stridewise.cli import main
@@ -82,7 +82,8 @@ def in_new_process(path, folder, before=""):
     {before}
     with sw.profile() as p:
         (y,) = sw.onnx.load({str(path)!r}).run(None, dict(x=np.ones((1, 3, 22, 30), "f4")))
-    heavy = {{"onnx", "stridewise.onnx._operators", "stridewise.passes.pipeline"}} & set(sys.modules)
+    heavy = {{"onnx", "stridewise.onnx._operators", "stridewise.passes.pipeline", "stridewise.ops.pooling"}}
+    heavy &= set(sys.modules)
     print(p.plans, p.kernels_compiled > 0, bool(heavy), y.sum().item().hex())
     """
     return run_python(code, STRIDEWISE_CACHE_DIR=folder).stdout.split()
@@ -285,3 +286,33 @@ def test_a_bad_range_is_refused(shape, cause, capsys, monkeypatch):
     with pytest.raises(SystemExit):
         raise SystemExit(main(["cache", "warm", "resnet18", f"--shape={shape}"]))
     assert cause in capsys.readouterr().err
+
+
+POSITIONS = """
+<ir_version: 8, opset_import: ["": 17]>
+positions (float[tokens, 512] x) => (float[tokens, 768] y) {
+    first = Constant <value = int64[1] {0}> ()
+    length = Shape <end = 1> (x)
+    used = Slice (table, first, length, first)
+    placed = Add (x, used)
+    y = MatMul (placed, w)
+}
+"""
+
+
+def test_a_file_of_several_chunks_has_one_plan_up_to_its_last_position(tmp_path, rng):
+    """Threads read the file and pack `w`."""
+    model, path = onnx.parser.parse_model(POSITIONS), tmp_path / "model.onnx"
+    table, w, x = (rng.standard_normal(shape, np.float32) for shape in ((48, 512), (512, 768), (48, 512)))
+    model.graph.initializer.extend([numpy_helper.from_array(table, "table"), numpy_helper.from_array(w, "w")])
+    onnx.save(model, path)
+    for source, tokens, plans in ((path, 47, 1), (path, 48, 0), (path.read_bytes(), 46, 0)):
+        (y,), made = counted(sw.onnx.load(source).run, None, {"x": x[:tokens]})
+        np.testing.assert_allclose(y, (x + table)[:tokens] @ w, rtol=0, atol=1e-3)
+        assert made == plans
+
+
+def test_a_file_that_shrinks_while_it_is_read_raises(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(bytes(3 << 19))
+    with path.open("rb") as file, pytest.raises(OSError, match="cut short"):
+        frontend.read_with_digest(file, 3 << 20)

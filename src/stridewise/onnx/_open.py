@@ -7,6 +7,8 @@ has been read is remembered under its file's digest: the graph, and where in the
 from __future__ import annotations
 
 import math
+import os
+import stat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,8 +40,8 @@ class _Place(NamedTuple):
 
 
 def open_model(source: Path | bytes, size_limit: int | None) -> tuple[Model, Weights]:
-    data = _contents(source)
-    key = f"{frontend.digest([data])} {size_limit}"
+    data, digest = _contents(source)
+    key = f"{digest} {size_limit}"
     if remembered := frontend.recall(key):
         template, places = remembered
         data = np.require(data, requirements="W")
@@ -68,16 +70,22 @@ def weights_of(model: Model) -> Weights:
     return Weights(arrays, frontend.digest([np.frombuffer(outline, np.uint8), *arrays]))
 
 
-def _contents(source: Path | bytes) -> np.ndarray:
+def _contents(source: Path | bytes) -> tuple[np.ndarray, str]:
+    """With their digest."""
     what = repr(str(source)) if isinstance(source, Path) else "the data"
-    size = source.stat().st_size if isinstance(source, Path) else len(source)
-    if size >= _LARGEST_FILE:
-        raise ModelError(f"{what} has {size:,} bytes, and an ONNX file has under 2 GiB")
+
+    def checked(size: int) -> int:
+        if size >= _LARGEST_FILE:
+            raise ModelError(f"{what} has {size:,} bytes, and an ONNX file has under 2 GiB")
+        return size
+
     if isinstance(source, bytes):
-        return np.frombuffer(source, np.uint8)
-    if not source.is_file():
+        data = np.frombuffer(source, np.uint8, checked(len(source)))
+        return data, frontend.digest([data])
+    if not stat.S_ISREG(source.stat().st_mode):
         raise ModelError(f"{what} is not a file")
-    return np.fromfile(source, np.uint8)
+    with source.open("rb") as file:
+        return frontend.read_with_digest(file, checked(os.fstat(file.fileno()).st_size))
 
 
 def _places(text: bytes, arrays: list[np.ndarray]) -> list[Any] | None:

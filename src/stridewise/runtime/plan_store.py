@@ -10,8 +10,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from io import BufferedReader
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,6 +26,8 @@ from .encoding import UnencodableError, decode, encode
 from .program import backend_of
 from .size_classes import PlanCache, SizeClass, Sizes
 
+T = TypeVar("T")
+
 _MOST_CLASSES = 256  # Of one kind.
 _MOST_BYTES = 8 << 20  # A larger plan holds big tables, and would push many kernels out.
 _CHUNK_BYTES = 1 << 20
@@ -34,8 +38,27 @@ def digest(arrays: Iterable[Host]) -> str:
     """SHA-256 of their bytes, a chunk at a time so that threads can share the work."""
     flat = (np.ravel(array).view(np.uint8) for array in arrays)
     chunks = [x[start : start + _CHUNK_BYTES] for x in flat for start in range(0, len(x), _CHUNK_BYTES)]
-    most = threads.get_num_threads() if sum(map(len, chunks)) > _CHUNK_BYTES else 0
-    digests = compile_threads.side_by_side(lambda chunk: hashlib.sha256(chunk.data).digest(), chunks, most)
+    return _digest(lambda chunk: chunk, chunks, sum(map(len, chunks)))
+
+
+def read_with_digest(file: BufferedReader, size: int) -> tuple[Host, str]:
+    """A file's first bytes, and their `digest`. One thread reads while the others hash."""
+    data, lock = np.empty(size, np.uint8), threading.Lock()
+
+    def read(start: int) -> Host:
+        chunk = data[start : start + _CHUNK_BYTES]
+        with lock:
+            file.seek(start)
+            if file.readinto(chunk.data) < len(chunk):
+                raise OSError(f"{file.name!r} was cut short while it was read")
+        return chunk
+
+    return data, _digest(read, range(0, size, _CHUNK_BYTES), size)
+
+
+def _digest(chunk_of: Callable[[T], Host], items: Sequence[T], size: int) -> str:
+    most = threads.get_num_threads() if size > _CHUNK_BYTES else 0
+    digests = compile_threads.side_by_side(lambda x: hashlib.sha256(chunk_of(x).data).digest(), items, most)
     return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
