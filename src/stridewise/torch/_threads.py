@@ -50,8 +50,8 @@ def taking_turns(run: Callable[..., T]) -> Callable[..., T]:
 def _follow_pytorch() -> int:
     """Sets Stridewise's number of threads to the smaller of its own and PyTorch's."""
     global _chosen, _followed
-    if (current := sw.get_num_threads()) != _followed:
-        _chosen = current
-    if (_followed := min(_chosen, torch.get_num_threads())) != current:
-        sw.set_num_threads(_followed)
+    if sw.get_num_threads() != _followed:
+        _chosen = sw.get_num_threads()
+    _followed = min(_chosen, torch.get_num_threads())
+    sw.set_num_threads(_followed)
     return _followed
