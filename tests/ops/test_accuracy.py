@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from common import normal, run_python
+from common import assert_is_result, normal, run_python
 
 import stridewise as sw
 
@@ -77,6 +77,14 @@ def test_winograd_with_masks_and_any_weights(rng, dtype, weights, operation, sha
         "outlier": np.where(np.arange(9).reshape(3, 3) == 8, 1e6, 1),
     }[weights]
     assert_within_own_window(operation, x, w, WINOGRAD_BOUND, algorithm="winograd", **options)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("inputs", "dtype"), [(1, "f8"), (2, "f4"), (4, "f4")])
+def test_winograd_where_a_windows_few_terms_are_small_by_chance(rng, inputs, dtype):
+    x, w = normal(rng, (200, inputs, 6, 6), dtype), normal(rng, (64, inputs, 3, 3), dtype)
+    options = {"padding": 2, "algorithm": "winograd"}
+    assert_is_result(sw.conv(x, w, **options), sw.conv, x, w, **options)
 
 
 @pytest.mark.cpu

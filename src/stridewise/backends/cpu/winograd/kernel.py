@@ -47,9 +47,6 @@ WEIGHT_TRANSFORMS = {
         (0, 0, 1),
     ),
 }
-# An output passes the check if its terms' magnitudes add up to this share of its tile's scale. A larger share
-# tightens the bound on the error, but puts more outputs in doubt: 1/256 slows a trained ResNet-18 by 6%.
-_LEAST_SHARE = 1 / 1024
 # An output that is in doubt must show this many times as much, which costs little since it is rare.
 _MARGIN = 4
 
@@ -84,6 +81,7 @@ class WinogradSchedule(NamedTuple):
     output_tail: int
     unroll: int
     is_long: bool  # Whether the GEMMs' sums need blocked summation.
+    least_share: float  # Of its tile's scale, which an output's terms must reach to pass the check.
 
     @property
     def inputs(self) -> int:
@@ -292,7 +290,7 @@ class _Checker:
         k, s, lanes = self.k, self.s, self.s.lanes
         magnitudes = [abs(outputs.moved(0, number).load(lanes)) for number in range(s.outputs**2)]
         scale = functools.reduce(_larger, magnitudes, scale)
-        limit = fma(scale, _LEAST_SHARE, scale - scale)  # NaN if anything is not finite, so that none passes.
+        limit = fma(scale, s.least_share, scale - scale)  # NaN if anything is not finite, so none passes.
         doubtful, count = local_array(k, "int64", len(magnitudes)), k.convert(0)
         for i, size in enumerate(magnitudes):  # With no branch, which would be mispredicted.
             (doubtful + count).store(k.convert(i))

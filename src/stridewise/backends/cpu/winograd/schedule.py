@@ -34,6 +34,12 @@ from .kernel import WEIGHT_TRANSFORMS, Image, WinogradArguments, WinogradSchedul
 
 # With fewer blocks of tiles than this, tasks divide the weights too, and share one transform of the inputs.
 _FEW_BLOCKS = 8
+# A larger share tightens the bound on the error, but puts more outputs in doubt: 1/256 slows a trained
+# ResNet-18 by 6%.
+_LEAST_SHARE = 1 / 1024
+# With fewer input channels, a window's terms are often all small by chance, and the error would reach 5,000
+# epsilons of them. The smaller tile errs a tenth as much, and this share leaves an eighth of that.
+_FEW_INPUTS, _SHARE_WITH_FEW_INPUTS = 8, 1 / 128
 # In vector multiply-adds, measured on AMD EPYCs: a vector's transform either way, by the side of a tile.
 _TRANSFORM_COSTS = {2: 130, 4: 500}
 # Finding a tile's pixels, once for each group.
@@ -145,7 +151,11 @@ def can_run(windows: Windows) -> bool:
 
 def cost(node: Node, conv: Conv) -> float:
     """In vector multiply-adds."""
-    return minimum(*(_cost(node, conv, side) for side in WEIGHT_TRANSFORMS))
+    return functools.reduce(minimum, (_cost(node, conv, side) for side in _sides(node.inputs[1])))
+
+
+def _sides(w: Node) -> list[int]:
+    return [2] if w.shape[1] < _FEW_INPUTS else list(WEIGHT_TRANSFORMS)
 
 
 def _cost(node: Node, conv: Conv, side: int) -> float:
@@ -202,7 +212,7 @@ def _gains(w: Node) -> Node:
 
 def lower(node: Node, conv: Conv) -> Node:
     (x, w), groups, windows = node.inputs, conv.groups, in_three_axes(conv.windows)
-    side = min(WEIGHT_TRANSFORMS, key=functools.partial(_cost, node, conv))
+    side = min(_sides(w), key=functools.partial(_cost, node, conv))
     tiles = math.prod(_tiles(x.shape[0], windows, side))
     outputs, inputs = w.shape[0] // groups, w.shape[1]
     register_tile, depth = _register_tile(node, conv), inputs * windows[0].size
@@ -210,7 +220,8 @@ def lower(node: Node, conv: Conv) -> Node:
         register_tile = register_tile._replace(rows=_rows_for(tiles, register_tile))
     x, lanes = with_channels_inside(x), register_tile.lanes
     tails, unroll = (inputs % lanes, outputs % lanes), unroll_for(register_tile, depth)
-    s = WinogradSchedule(side, register_tile, name_of(x.dtype), *tails, unroll, depth > MOST_TERMS)
+    share = _SHARE_WITH_FEW_INPUTS if inputs < _FEW_INPUTS else _LEAST_SHARE
+    s = WinogradSchedule(side, register_tile, name_of(x.dtype), *tails, unroll, depth > MOST_TERMS, share)
     plain = reshape(w, (groups, outputs, inputs, windows[0].size, 9))
     packed = pack(transpose(plain, (0, 1, 4, 3, 2)), 1, register_tile)
     by_tap = reshape(packed, (*packed.shape[:2], 9, depth * register_tile.columns))
