@@ -11,7 +11,7 @@ import itertools
 import os
 import sys
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...ir.dots import BFLOAT16, INT8, INT16, MIXED_INT8, Dot
@@ -84,7 +84,8 @@ class Isa:
     cpu: str  # LLVM's name for the least CPU that has it.
     host: str = ""  # The host's CPU and features, if the code is tuned for them as by -march=native.
     extensions: tuple[str, ...] = ()  # Those of `EXTENSIONS` that the code may use.
-    dots: tuple[Dot, ...] = ()  # The widening dot products that beat float32.
+    # The widening dot products that beat float32. They shape plans and no kernel, so kernels' keys omit them.
+    dots: tuple[Dot, ...] = field(default=(), repr=False)
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
