@@ -76,11 +76,11 @@ def on_a_clone(function):
     return lambda x, *args, **kwargs: function(x.clone(), *args, **kwargs)
 
 
-def outcome(run, leaves):
+def outcome(run, leaves, nested):
     """The results, the gradients along a random direction, and the arguments afterwards."""
     leaves = [x.detach().clone().requires_grad_(x.requires_grad) for x in leaves]
     torch.manual_seed(1)
-    results = run(*leaves)
+    results = run(*nested(leaves))
     tracked, wanted = [y for y in results if y.requires_grad], [x for x in leaves if x.requires_grad]
     gradients = ()
     if tracked:
@@ -93,27 +93,27 @@ def check(label, function, sample):
     """Returns whether all of it ran in Stridewise."""
     leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
     tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
-    positions = [i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
 
-    def fn(*tensors):
-        given = list(leaves)
-        for position, tensor in zip(positions, tensors):
-            given[position] = tensor
-        x, args, kwargs = structure.unflatten(given)
+    def nested(tensors):
+        """Outside `fn`, since Dynamo takes longer to trace this than the operation."""
+        given = iter(tensors)
+        return structure.unflatten([next(given) if isinstance(x, torch.Tensor) else x for x in leaves])
+
+    def fn(x, args, kwargs):
         results = function(x, *args, **kwargs)
         # PyTorch takes a returned view itself, so a view's rule runs only if something reads it.
         results = results if isinstance(results, (tuple, list)) else [results]
         return [y * 2 if y.is_floating_point() else y for y in results]
 
     try:
-        want = outcome(fn, tensors)
+        want = outcome(fn, tensors, nested)
     except (TypeError, RuntimeError):  # Not every sample suits the method, or the in-place form.
         assert label.startswith(("method", "in-place"))
         return False
     torch.compiler.reset()
     token = watched.set(graphs := [])
     try:
-        got = outcome(compiled(fn), tensors)
+        got = outcome(compiled(fn), tensors, nested)
     finally:
         watched.reset(token)
     torch.testing.assert_close(got, want, equal_nan=True, msg=lambda message: f"{label}\n{message}")
