@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from tqdm import tqdm
 
 from benchmarks import BenchmarkError, gpu_contenders, memory, networks, operations
-from benchmarks.harness import OURS, Case, Comparison, compare
+from benchmarks.harness import OURS, Case, Comparison, check_agreement, compare
 from benchmarks.options import add_comparison_options, chosen, count
 from benchmarks.report import Report
 from benchmarks.rows import ROWS, report_rows, summarise
@@ -121,6 +121,7 @@ def outcomes(
 ) -> Iterator[tuple[str, Comparison | BenchmarkError, dict[str, int]]]:
     """With each contender's peak memory. After a failure the processes start anew, and the run goes on."""
     workers: dict[str, Worker] = {}
+    check = partial(check_agreement, peer_tolerance=options.peer_tolerance)
     with tqdm(total=len(cases) * options.rounds, leave=False, disable=None) as progress, ExitStack() as stack:
 
         def worker_for(key: str) -> Worker:
@@ -130,7 +131,7 @@ def outcomes(
         for name, case in cases.items():
             progress.set_description(name)
             try:
-                outcome = compare(name, case, options, worker_for, progress)
+                outcome = compare(name, case, options, check, worker_for, progress)
                 measured = outcome.times if options.device != "cpu" else ()
                 peaks = {key: workers[key].apply(gpu_contenders.peak_bytes) for key in measured}
             except BenchmarkError as error:
