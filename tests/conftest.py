@@ -67,6 +67,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     is_quick, is_elsewhere = not config.getoption("--slow"), config.getoption("--device") != "cpu"
     left_out = {"slow": is_quick, "cpu": is_elsewhere, "large": is_quick and is_elsewhere}
+    left_out["subprocess"] = is_elsewhere or config.getoption("--symbolic") or config.getoption("--schedules")
     left_out |= gpu_options.left_out(config)
 
     def is_kept(item):
@@ -121,6 +122,12 @@ def dots(monkeypatch, request):
     target = replace(isa.current(), dots=DOTS[request.param])
     monkeypatch.setattr(isa, "current", lambda: target)
     return request.param
+
+
+@pytest.fixture
+def fixed_sizes(monkeypatch):
+    """Undoes `--symbolic`, for a test of what only a known length allows."""
+    monkeypatch.setattr(size_classes, "_Kind", VaryingKind.__base__)
 
 
 @pytest.fixture

@@ -51,6 +51,7 @@ def test_a_model_pickles_and_saves_with_its_edits(each_device, resnet, tmp_path)
 
 
 @pytest.mark.cpu
+@pytest.mark.subprocess
 def test_classify_agrees_with_the_cpu(each_device):
     """In a new process, so with the driver as users have it."""
     code = "from stridewise.cli import main; main(['classify', {!r}, '--device', {!r}])"

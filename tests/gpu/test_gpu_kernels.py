@@ -82,14 +82,14 @@ def test_with_channels_last_all_moves_by_16_bytes(layer):
 
 
 @pytest.mark.parametrize("layer", ["depthwise", "groups of 4"])
-def test_with_channels_first_rows_move_by_16_bytes(layer):
+def test_with_channels_first_rows_move_by_16_bytes(layer, fixed_sizes):
     """Weights and the columns beside a tile are single floats."""
     launches = convolutions(layer, channels_last=False)
     assert all(warps.wide_share(launch)["load"] > 0.5 for launch in launches)
     assert [warps.wide_share(launch)["store"] for launch in launches if not launch.arguments.cuts] == [1, 1]
 
 
-def test_strides_that_break_the_alignment_take_single_floats():
+def test_strides_that_break_the_alignment_take_single_floats(fixed_sizes):
     for columns, share in ((64, 1), (65, 0)):
         launch = only_launch(sw.relu, h100.blank((64, columns))[:, :32])
         assert warps.wide_share(launch) == {"load": share, "store": share}
@@ -141,6 +141,7 @@ def test_opencl_fuses_only_where_a_kernel_asks():
     ("family", "wavefront", "features"),
     [("cuda", 32, "vectors shuffles joins"), ("hip", 64, "shuffles"), ("hip", 32, "shuffles")],
 )
+@pytest.mark.subprocess
 def test_the_shim_runs_them_as_the_reference_does(family, wavefront, features, tmp_path):
     command = [sys.executable, "gpu_features.py", tmp_path, family, str(wavefront), *features.split()]
     done = subprocess.run(command, cwd=ROOT / "tests/support", capture_output=True, text=True, timeout=600)
@@ -148,6 +149,7 @@ def test_the_shim_runs_them_as_the_reference_does(family, wavefront, features, t
     assert done.stdout.split() == features.split()
 
 
+@pytest.mark.subprocess
 def test_a_misaligned_vector_fails_under_the_shim(tmp_path):
     code = f"""
     import runpy, sys

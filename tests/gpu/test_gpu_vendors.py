@@ -161,6 +161,7 @@ def test_what_is_missing_is_named():
 @pytest.mark.parametrize(
     ("family", "chosen"), [("cuda", ""), ("hip", "not torch_gets_gradients and not test_torch_gpu")]
 )
+@pytest.mark.subprocess
 def test_the_drivers_pass_their_tests_over_the_shim(family, chosen):
     tests = [
         Path(__file__).with_name(f"test_{name}.py") for name in ("streams", "replay", "cudnn", "torch_gpu")
@@ -173,6 +174,7 @@ def test_the_drivers_pass_their_tests_over_the_shim(family, chosen):
     assert "skipped" not in done.stdout
 
 
+@pytest.mark.subprocess
 def test_the_shim_has_real_barriers(tmp_path):
     """Without its barriers a kernel is wrong, and one that only some items reach is refused."""
     code = f"""
@@ -195,6 +197,7 @@ def test_the_shim_has_real_barriers(tmp_path):
     assert divergent.endswith("CUDA_ERROR_LAUNCH_FAILED")
 
 
+@pytest.mark.subprocess
 def test_the_gpu_checks_fail_with_no_gpu_and_say_why(tmp_path):
     hidden = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"], "")
     variables = os.environ | hidden | {"PYTHON": sys.executable}
@@ -221,16 +224,24 @@ def test_the_hosts_benchmark_finds_one_graph_in_a_warm_step(tmp_path):
     assert step["graphs, warm call"] > 0.9
 
 
-@pytest.mark.slow
-def test_the_gpu_benchmark_runs_with_the_cpu_in_its_place(tmp_path):
-    cases, report = (
-        "3x3 to 3, last|average pool 3, first|training: mob|first result",
-        tmp_path / "report.json",
-    )
+def gpu_benchmark(cases, contenders, report):
     command = [sys.executable, "-m", "benchmarks", "gpu", "--device", "cpu", "--filter", cases]
     command += ["--batch", "2", "--rounds", "1", "--seconds", "0.001", "--json", report]
-    command += ["--megabytes", "0", "--contenders", "stridewise,pytorch,pytorch-tf32"]
-    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
-    data = json.loads(report.read_text())
+    command += ["--megabytes", "0", "--contenders", contenders]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(report.read_text())
+
+
+@pytest.mark.subprocess
+def test_the_gpu_benchmark_times_a_case(tmp_path):
+    data = gpu_benchmark("average pool 3, first, forward", "stridewise,pytorch", tmp_path / "report.json")
+    assert [case["ratio"] > 0 for case in data["cases"]] == [True]
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_with_the_cpu_in_its_place(tmp_path):
+    cases = "3x3 to 3, last|average pool 3, first|training: mob|first result"
+    data = gpu_benchmark(cases, "stridewise,pytorch,pytorch-tf32", tmp_path / "report.json")
     assert [case["ratio"] >= case["ratio_with_tf32"] > 0 for case in data["cases"]] == [True] * 5
     assert [{"stridewise", "pytorch"} <= set(figure) for figure in data["figures"].values()] == [True] * 3

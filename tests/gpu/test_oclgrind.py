@@ -17,7 +17,7 @@ from stridewise.graph.devices import why_not
 
 devices.require(why_not("opencl") if shutil.which("oclgrind") else "oclgrind is not installed")
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.subprocess]
 
 # It edits each kernel's text after the cache, so nothing that is planted is kept.
 PROGRAM = """

@@ -12,6 +12,7 @@ MUTANTS = 150
 
 @pytest.mark.cpu
 @pytest.mark.draws(1)
+@pytest.mark.subprocess
 def test_mutated_models(rng):
     command = [
         sys.executable,

@@ -35,12 +35,14 @@ def accuracy(done):
     return float(re.search(r"held-out accuracy: ([\d.]+)%", done.stdout)[1])
 
 
+@pytest.mark.subprocess
 def test_the_depthwise_network_learns_the_digits():
     done = run("train_digits.py")
     assert accuracy(done) > 97
     assert "100%" in done.stderr  # The progress bar.
 
 
+@pytest.mark.subprocess
 def test_the_recogniser_learns_to_hear_keys():
     done = run("train_recogniser.py", "--steps=150")
     assert done.returncode == 0, done.stderr
@@ -49,6 +51,7 @@ def test_the_recogniser_learns_to_hear_keys():
     assert after < 10
 
 
+@pytest.mark.subprocess
 def test_a_model_tuned_on_a_folder_reloads_with_the_same_predictions(tmp_path):
     digits = load_digits(n_class=3)
     for index, (image, label) in enumerate(zip(digits.images[:40], digits.target)):
@@ -107,6 +110,7 @@ def test_fine_tuning_follows_pytorchs_losses(name, weights, dtype, epsilons):
     np.testing.assert_allclose(losses, expected, rtol=epsilons * np.finfo(dtype).eps)
 
 
+@pytest.mark.subprocess
 def test_a_folder_with_no_images_is_refused(tmp_path):
     done = run("fine_tune.py", tmp_path)
     assert done.returncode == 1
@@ -120,12 +124,14 @@ def unet_overlaps(*arguments):
     return {name: float(share) for name, share in re.findall(r"(\w+): ([\d.]+)% intersection", done.stdout)}
 
 
+@pytest.mark.subprocess
 def test_the_unet_soon_finds_the_shapes():
     """Calling every pixel background would score about 82."""
     assert unet_overlaps("--steps=40")["background"] > 95
 
 
 @pytest.mark.slow
+@pytest.mark.subprocess
 def test_the_unet_learns_to_tell_discs_from_squares():
     overlaps = unet_overlaps()
     assert min(overlaps["disc"], overlaps["square"]) > 90

@@ -7,7 +7,7 @@ import sys
 import pytest
 from common import ROOT
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.subprocess]
 
 EXAMPLES = ROOT / "examples"
 

@@ -12,7 +12,7 @@ from common import run_python
 from stridewise.backends.cpu.runtime import threads
 from stridewise.backends.cpu.runtime.threads import _quotas
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.subprocess]
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 needs_timers = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers")
 

@@ -44,6 +44,7 @@ SLOW = pytest.mark.slow
         pytest.param("sw.upsample(x, (50, 60), mode='linear', antialias=True)", marks=SLOW),
     ],
 )
+@pytest.mark.subprocess
 def test_over_2000_sizes_memory_levels_off_and_kernels_are_rarely_new(call):
     code = f"""
     sizes = rng.permutation([(1, 3, height, width) for height in range(12, 100) for width in range(12, 100)])
@@ -60,6 +61,7 @@ def test_over_2000_sizes_memory_levels_off_and_kernels_are_rarely_new(call):
 
 
 @needs_proc
+@pytest.mark.subprocess
 def test_over_100000_calls_memory_stays_flat():
     code = """
     x = np.ones((1, 3, 8, 8), np.float32)
@@ -125,6 +127,7 @@ IDLE = """
 
 
 @needs_proc
+@pytest.mark.subprocess
 def test_an_idle_process_gives_its_memory_back_and_so_does_its_child():
     code = """
     def gives_back():
@@ -141,6 +144,7 @@ def test_an_idle_process_gives_its_memory_back_and_so_does_its_child():
     assert run_python(IDLE + code).stdout == "0\n"
 
 
+@pytest.mark.subprocess
 def test_memory_is_never_released_under_a_call():
     code = """
     from concurrent.futures import ThreadPoolExecutor
