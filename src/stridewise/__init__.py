@@ -4,7 +4,7 @@ The public interface is the names here and in `stridewise.models`, `stridewise.o
 `stridewise.jax`. Every other module is private.
 """
 
-import importlib as _importlib
+# ruff: noqa: F403, F405
 from typing import TYPE_CHECKING
 
 from . import _pickles
@@ -18,7 +18,7 @@ from .graph.gradients import grad, value_and_grad
 from .graph.pullbacks import vjp
 from .ops import activations as _activations
 from .ops import patterns as _patterns  # noqa: F401
-from .ops.activations import *  # noqa: F403
+from .ops.activations import *
 from .runtime.profiling import profile
 from .trace.trees import tree_map
 
@@ -82,12 +82,6 @@ __all__ = [
 ]
 __all__ += _activations.__all__
 
-# The modules in `ops` that load when one of their names is first used. A stored plan runs without them.
-_FAMILIES = (
-    "affine attention blocks conv ctc dropout indexing linear losses mel normalization padding pooling "
-    "resize spectra"
-)
-
 
 def _publish(names: dict[str, object]) -> None:
     for name in names.keys() & __all__:
@@ -97,46 +91,15 @@ def _publish(names: dict[str, object]) -> None:
 
 
 if TYPE_CHECKING:
-    from .ops.affine import affine_grid, rotate
-    from .ops.attention import scaled_dot_product_attention
-    from .ops.blocks import fold, pixel_shuffle, pixel_unshuffle, unfold
-    from .ops.conv import conv, conv_algorithms, conv_grad_input, conv_grad_weight, conv_transpose
-    from .ops.ctc import ctc_loss
-    from .ops.dropout import dropout
-    from .ops.indexing import scatter, take
-    from .ops.linear import linear, matmul
-    from .ops.losses import cross_entropy
-    from .ops.mel import mel_filterbank
-    from .ops.normalization import (
-        batch_norm,
-        batch_norm_train,
-        group_norm,
-        instance_norm,
-        layer_norm,
-        log_softmax,
-        logsumexp,
-        rms_norm,
-        softmax,
-    )
-    from .ops.padding import pad
-    from .ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, lp_pool, max_pool
-    from .ops.resize import grid_sample, upsample
-    from .ops.spectra import istft, spectrogram, stft
+    from .ops.public import *
 else:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with _forks.postponed:
-            for family in _FAMILIES.split():
-                module = _importlib.import_module(f"{__name__}.ops.{family}")
-                _publish(
-                    {
-                        key: x
-                        for key, x in vars(module).items()
-                        if getattr(x, "__module__", "") == module.__name__
-                    }
-                )
+            from .ops import public
+        _publish(vars(public))
         return globals()[name]
 
     def __dir__() -> list[str]:
