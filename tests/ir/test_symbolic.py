@@ -105,3 +105,9 @@ def test_a_settled_plan_takes_no_new_guard():
     assert env.inputs[0] > 1
     with pytest.raises(TracingError, match="settled"):
         bool(env.inputs[0] > 3)
+
+
+@pytest.mark.parametrize("kind", [np.int64, type("Subclass", (int,), {})])
+def test_an_extreme_of_a_symbol_and_any_kind_of_integer_is_a_number(kind):
+    (size,) = ShapeEnv((5,)).inputs
+    assert minimum(kind(2), size) < maximum(size, kind(9)) - 6
