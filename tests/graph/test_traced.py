@@ -1,11 +1,14 @@
 """A traced array follows NumPy: each function here runs on real arrays too, and that is the answer."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from common import assert_close, assert_matches_reference, laid_out, normal, pick
 from terms import DRIFT
 
 import stridewise as sw
+from stridewise.backends.cpu import isa
 
 pytestmark = pytest.mark.kernels
 
@@ -130,6 +133,13 @@ def test_long_float32_sums_stay_accurate(shape, axis):
     x = np.full(shape, 0.1, np.float32)
     total = x.sum(axis, np.float64)
     assert_close(sw.compile(lambda x: x.sum(axis))(x), total, sizes=DRIFT / 2 * total)
+
+
+@pytest.mark.cpu
+def test_a_long_sum_stays_accurate_with_narrow_vectors(monkeypatch):
+    target = replace(isa.current(), vector_bytes=16)
+    monkeypatch.setattr(isa, "current", lambda: target)
+    test_long_float32_sums_stay_accurate((20_000_000,), 0)
 
 
 @pytest.mark.parametrize("layout", ["first", "last", "sliced"])

@@ -15,6 +15,7 @@ from ....primitives.reduction import Reduce
 from ....primitives.views import reshape
 from ...shared.reducer import Reducer
 from ...shared.steps import extent, stride_along, writing
+from .. import isa
 from ..algorithm import FEWEST_SPLITS, TASK_ELEMENTS, CpuAlgorithm, bind, lanes_for_formulas, source_of
 from ..launch import Launch
 from ..loops import INTERLEAVED, Partition
@@ -23,6 +24,8 @@ from .kernel import TOTALS_BYTES, ReduceArguments, ReduceSchedule, reduce_inner,
 # The most terms in one split, along the vectors and across them. Either way an accumulator adds up a few
 # hundred, which bounds the rounding error, and a long reduction becomes many tasks.
 _INNER_TERMS, _OUTER_TERMS = 8192, 256
+# That is for vectors of this many bytes or more. Narrower ones hold fewer accumulators, and take fewer terms.
+_WIDE_VECTOR = 32
 # The last stage takes this many partial results. Across the vectors that is 256 bands to an accumulator.
 _MOST_PARTIALS = 2048
 # A sum of more pixels than this is split even if it is short, so that all layers have two stages at any size.
@@ -153,7 +156,9 @@ def _reduces_inner_axis(x: Node, axes: Sequence[int]) -> bool:
 
 
 def _most_terms(x: Node, reduce: Reduce) -> int:
-    return _INNER_TERMS if _reduces_inner_axis(x, reduce.axes) else _OUTER_TERMS
+    if not _reduces_inner_axis(x, reduce.axes):
+        return _OUTER_TERMS
+    return _INNER_TERMS * min(isa.current().vector_bytes, _WIDE_VECTOR) // _WIDE_VECTOR
 
 
 def _fused_stage(x: Node, reduce: Reduce) -> Node | None:
