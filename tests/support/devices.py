@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 import numpy as np
+import pocl
 import pytest
 
 from stridewise.backends.gpu.backend import GpuBackend
@@ -66,7 +67,8 @@ class _Executable:
 
 def install(name, like_h100):
     """Memory is poisoned, and has its exact size so that a checker sees each stray access."""
-    driver = vendors.default(name)
+    with pocl.large_stacks():
+        driver = vendors.default(name)
     if like_h100:
         driver.properties = H100._replace(memory_bytes=driver.properties.memory_bytes)
     allocate = driver.allocate

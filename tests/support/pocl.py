@@ -4,8 +4,12 @@ Most of its time for a small kernel goes to parsing the declarations of every bu
 optimising. So the text declares the few that it calls, and is not optimised. A new process is not affected.
 """
 
+import ctypes
 import re
+from contextlib import contextmanager
 
+# Unoptimised, each value takes stack for every work-item of a group. A few powers in float64 overflow 8 MB.
+_STACK_BYTES = 64 << 20
 _FLOATS = ("float", "double")
 _TYPES = (*_FLOATS, "char", "short", "int", "long", "uchar", "ushort", "uint", "ulong")
 _SPACES = ("__global", "__local")
@@ -32,6 +36,23 @@ def hurry(monkeypatch):
         return build(context, device, text, options)
 
     monkeypatch.setattr(opencl, "build", build_quickly)
+
+
+@contextmanager
+def large_stacks():
+    """For the threads that start meanwhile, as PoCL's do when its device is found. It takes glibc."""
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "pthread_setattr_default_np"):
+        yield
+        return
+    usual, large = ((ctypes.c_int64 * 16)() for _ in range(2))  # Room for any pthread_attr_t.
+    assert libc.pthread_getattr_default_np(usual) == libc.pthread_getattr_default_np(large) == 0
+    assert libc.pthread_attr_setstacksize(large, ctypes.c_size_t(_STACK_BYTES)) == 0
+    assert libc.pthread_setattr_default_np(large) == 0
+    try:
+        yield
+    finally:
+        libc.pthread_setattr_default_np(usual)
 
 
 def _declarations(text):
