@@ -59,7 +59,7 @@ RUNS = {
     "scaling": Run("scaling", 15),
     "audio": Run("audio", 7),
     "jax": Run("jax", 3),
-    "opencl": Run("opencl", 5),
+    "opencl": Run("opencl", 3),
 }
 
 
