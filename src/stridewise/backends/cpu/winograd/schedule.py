@@ -40,6 +40,8 @@ _LEAST_SHARE = 1 / 1024
 # With fewer input channels, a window's terms are often all small by chance, and the error would reach 5,000
 # epsilons of them. The smaller tile errs a tenth as much, and this share leaves an eighth of that.
 _FEW_INPUTS, _SHARE_WITH_FEW_INPUTS = 8, 1 / 128
+# Reading what another core has just written takes so many times as long as reading a constant.
+_REMOTE_COST = 4
 # In vector multiply-adds, measured on AMD EPYCs: a vector's transform either way, by the side of a tile.
 _TRANSFORM_COSTS = {2: 130, 4: 500}
 # Finding a tile's pixels, once for each group.
@@ -113,6 +115,8 @@ class Winograd(WinogradStep):
         grid = (self.groups, self.blocks(x, is_shared), select(is_shared, panels, 1))
         block, itemsize = ceil_div(register_tiles, grid[1]) * s.register_tile.rows, x.dtype.itemsize
         input_pitch, product_pitch = (odd_lines(block * width, itemsize) for width in (depth, s.columns))
+        # Threads divide the first coordinate. Tiles that another core transformed cost more than weights do.
+        by_block = less(outputs, _REMOTE_COST * self.tile_count(x))
         source = shared[0] if shared else x
         pitch = select(is_shared, source.strides[1], input_pitch)
         packed_at = s.positions * product_pitch + (s.positions + 1) * select(is_shared, 0, input_pitch)
@@ -124,7 +128,7 @@ class Winograd(WinogradStep):
             Tensor(transformed, (*transformed.strides[:3], Fixed(1))),
             Tensor(plain, (plain.strides[0], *plain.strides[2:], plain.strides[1])),
             Tensor(gains, (gains.strides[0], Fixed(1))),
-            Grid.of(grid, (0, 2, 1)),
+            Grid.either(by_block, grid, (0, 1, 2), (0, 2, 1)),
             tile_blocks=Partition.of(register_tiles, grid[1]),
             panel_blocks=Partition.of(panels, grid[2]),
             outputs=outputs,
