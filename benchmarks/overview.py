@@ -41,7 +41,7 @@ def groups(saved: Mapping[str, Any]) -> dict[str, dict[str, float]]:
             "Models with attention (mean)": geometric_mean(transformers.values()),
         },
         "A training step at batch 16": {NAMES[name]: x for name, x in ratios(saved["training"]).items()},
-        "Single operations, with their gradients": {
+        "Single operations, forward and with gradients": {
             f"{title} (mean)": geometric_mean(x for name, x in single.items() if name.startswith(family))
             for family, title in FAMILIES.items()
         },
