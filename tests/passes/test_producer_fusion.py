@@ -114,6 +114,7 @@ def test_rows_too_long_for_a_cache_are_not_fused(rng):
     assert not is_fused(steps(lambda x: sw.conv(sw.conv(x, expand), depthwise, groups=32), x))
 
 
+@pytest.mark.cpu
 def test_a_chain_of_any_length_moves_into_an_algorithm_that_takes_it(rng, monkeypatch):
     plans, weights = [], normal(rng, (4, 16, 16, 1, 1))
     monkeypatch.setattr(ConvGemm, "takes_producers", lambda self, node, chain: len(chain) <= 2)
@@ -131,6 +132,7 @@ def test_a_chain_of_any_length_moves_into_an_algorithm_that_takes_it(rng, monkey
     assert plans[0].arena_bytes == first.epilogue.results[0].nbytes
 
 
+@pytest.mark.cpu
 def test_the_kernels_of_a_chain_run_in_order_on_each_task(monkeypatch):
     def append_digit(k, tasks, digit, y):
         number = tasks.scratch.viewed_as("int64")
