@@ -76,7 +76,7 @@ def test_no_length_is_pinned(rng, call):
     assert sum(plans_over(proto, feeds)) <= 2
 
 
-def test_an_assignment_to_a_known_slice_leaves_no_scatter(rng):
+def test_an_assignment_to_a_known_slice_leaves_no_scatter(rng, fixed_sizes):
     feed = {"x": floats(rng, 6, 5), "u": floats(rng, 3)}
     proto = model(
         "(float[6, 5] x, float[3] u) => (float[] y) { y = ScatterND(x, i, u) }", i=[[1, 2], [1, 3], [5, 0]]

@@ -219,7 +219,7 @@ def test_a_depthwise_call_into_out_needs_under_a_megabyte(layout):
 
 
 @pytest.mark.cpu
-def test_groups_cost_no_allocations_and_no_steps():
+def test_groups_cost_no_allocations_and_no_steps(fixed_sizes):
     x, counts = np.ones((4, 256, 64), np.float32), []
     for groups in (256, 1):
         call = partial(

@@ -115,7 +115,7 @@ def test_rows_too_long_for_a_cache_are_not_fused(rng):
 
 
 @pytest.mark.cpu
-def test_a_chain_of_any_length_moves_into_an_algorithm_that_takes_it(rng, monkeypatch):
+def test_a_chain_of_any_length_moves_into_an_algorithm_that_takes_it(rng, monkeypatch, fixed_sizes):
     plans, weights = [], normal(rng, (4, 16, 16, 1, 1))
     monkeypatch.setattr(ConvGemm, "takes_producers", lambda self, node, chain: len(chain) <= 2)
     monkeypatch.setattr(CpuBackend, "link", lambda self, plan: plans.append(plan))
