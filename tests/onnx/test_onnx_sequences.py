@@ -5,6 +5,8 @@ import pytest
 from onnx_support import floats, load, model, oracle
 
 from stridewise.onnx import ModelError
+from stridewise.onnx._limits import bytes_in
+from stridewise.onnx._sequence import TensorSequence
 
 
 def assert_same(proto, **feed):
@@ -76,6 +78,23 @@ def test_a_loop_that_inserts_for_ever_meets_the_size_limit(rng, length):
     feed = {"x": floats(rng, length), "turns": np.array(2**62), "keeps": np.array(True)}
     with pytest.raises(ModelError, match="the limit is 100,000"):
         load(model(GATHERING), size_limit=100_000).run(None, feed)
+
+
+def test_an_insertion_or_erasure_measures_only_its_own_tensor():
+    class Measured(np.ndarray):
+        times = 0
+
+        @property
+        def nbytes(self):
+            Measured.times += 1
+            return 8
+
+    sequence = TensorSequence.of(())
+    for count in range(100):
+        sequence = sequence.inserted(count // 2, np.zeros(1).view(Measured))
+        assert bytes_in(sequence) == (count + 1) * bytes_in(np.zeros(1))
+    assert bytes_in(sequence.erased(3)) == 99 * bytes_in(np.zeros(1))
+    assert Measured.times == 101
 
 
 @pytest.mark.parametrize("is_given", [False, True])

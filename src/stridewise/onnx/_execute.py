@@ -18,13 +18,14 @@ from stridewise.frontend import Array, Budget, Size, Weights
 from stridewise.onnx._errors import ModelError, TerminatedError, UnsupportedError
 from stridewise.onnx._graph import Graph, HostStep, Node, Part, Port, Program, open_axes
 from stridewise.onnx._limits import bytes_in
+from stridewise.onnx._sequence import TensorSequence
 
 # The most elements of a value that decides a shape or a branch. Each becomes a symbol of its own.
 MOST_SIZES = 64
 
 default_seed: int | None = None  # For the random operators that have none of their own.
 
-Values = dict[str, Any]  # By name: an array, a list of them for a sequence, or None for an empty optional.
+Values = dict[str, Any]  # By name: an array, a sequence, or None for an empty optional.
 
 
 class Scope(NamedTuple):
@@ -122,7 +123,7 @@ class _Compiled:
 
 
 def _tensor(values: Values, name: str) -> Array:
-    if (value := values[name]) is None or type(value) is list:
+    if (value := values[name]) is None or type(value) is TensorSequence:
         raise ModelError(f"{name!r} must be a tensor, and is {'a sequence' if value else 'empty'}")
     return value
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from stridewise import DeviceError, DTypeError, ShapeError
+from stridewise import DeviceError, DTypeError, ShapeError, to_numpy
 from stridewise.frontend import Array, host_view
 from stridewise.onnx._graph import Model, Port
+from stridewise.onnx._sequence import TensorSequence
 
 
 def checked_feed(model: Model, feed: Mapping[str, Any], device: str) -> dict[str, Array]:
@@ -35,7 +36,7 @@ def _contained(port: Port, value: Any, device: str) -> Any:
         return _checked(port, value, device)
     if not isinstance(value, list | tuple):
         raise TypeError(f"input {port.name!r} takes a list of arrays, not {type(value).__name__}")
-    return [_checked(port._replace(shape=None), item, device) for item in value]
+    return TensorSequence.of(to_numpy([_checked(port._replace(shape=None), item, device) for item in value]))
 
 
 def _checked(port: Port, value: Any, device: str) -> Array:

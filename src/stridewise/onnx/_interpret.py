@@ -15,6 +15,7 @@ from stridewise.onnx._errors import ModelError
 from stridewise.onnx._graph import Graph, Node, type_name
 from stridewise.onnx._limits import check_size
 from stridewise.onnx._operators import OPERATORS
+from stridewise.onnx._sequence import TensorSequence
 
 
 class Interpreter:
@@ -96,12 +97,12 @@ def _check_types(node: Node, inputs: Sequence[Any]) -> None:
     """An optional that holds something is that thing. What is empty has any type of element."""
     bound: dict[str, str] = {}
     for name, x, rule in zip(node.inputs, inputs, node.types):
-        if x is None or (type(x) is list and not x):
+        if x is None or (type(x) is TensorSequence and not x):
             container, what = ("optional(", "optional") if x is None else ("seq(", "sequence")
             if name and not any(container in allowed for allowed in rule.allowed):
                 raise ModelError(f"its input {name!r} is an empty {what}, which ONNX does not allow there")
             continue
-        actual = f"seq({type_name(x[0].dtype)})" if type(x) is list else type_name(x.dtype)
+        actual = f"seq({type_name(x.tensors[0].dtype)})" if type(x) is TensorSequence else type_name(x.dtype)
         if actual not in rule.allowed and f"optional({actual})" not in rule.allowed:
             raise ModelError(f"its input {name!r} is a {actual}, which ONNX does not allow there")
         if rule.variable and bound.setdefault(rule.variable, actual) != actual:

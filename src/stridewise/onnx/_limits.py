@@ -9,6 +9,7 @@ import numpy as np
 
 from stridewise.frontend import Budget, BudgetError, budget
 from stridewise.onnx._errors import ModelError
+from stridewise.onnx._sequence import TensorSequence
 
 # By default a model may take this much, and so many times its files: for its weights and their packed forms.
 DEFAULT_BYTES, DEFAULT_COPIES = 1 << 32, 3
@@ -62,6 +63,5 @@ def reserve_sequence(count: int) -> None:
 
 def bytes_in(value: Any) -> int:
     """Of a tensor on any device, a sequence or an optional."""
-    if type(value) is list:
-        return _ARRAY_BYTES * len(value) + sum(x.nbytes for x in value)
-    return 0 if value is None else _ARRAY_BYTES + int(value.nbytes)
+    arrays = len(value) if type(value) is TensorSequence else 1
+    return 0 if value is None else _ARRAY_BYTES * arrays + int(value.nbytes)

@@ -18,6 +18,7 @@ from stridewise.onnx._feed import checked_feed
 from stridewise.onnx._graph import Model, Part, Port, Program, as_plain_data, from_plain_data, type_name
 from stridewise.onnx._limits import limited_to
 from stridewise.onnx._open import open_model, weights_of
+from stridewise.onnx._sequence import TensorSequence
 
 
 def load(
@@ -140,8 +141,10 @@ def _are_new(program: Program) -> list[bool]:
 
 def _own(value: Any, budget: Budget) -> Any:
     """What comes from the host may be a view of an input, a weight or another output."""
-    if value is None or type(value) is list:
-        return value and [_own(x, budget) for x in value]
+    if value is None:
+        return None
+    if type(value) is TensorSequence:
+        return [_own(x, budget) for x in value.tensors]
     budget.check(value.nbytes, "an output")
     budget.held += value.nbytes
     return np.array(value, order="C")

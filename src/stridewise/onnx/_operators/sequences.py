@@ -1,4 +1,4 @@
-"""Sequences and optionals, on the host. A sequence is a list, and an optional its content or None."""
+"""Sequences and optionals, on the host. An optional is its content or None."""
 
 import itertools
 from typing import Any
@@ -9,12 +9,13 @@ from stridewise import ShapeError
 from stridewise.frontend import Array
 from stridewise.onnx._limits import reserve, reserve_sequence
 from stridewise.onnx._operators.table import Flag, operator, single_axis
+from stridewise.onnx._sequence import TensorSequence
 from stridewise.onnx._values import cut
 
 _gives_container = {"on_host": True, "gives_tensors": False}
 
 
-def _place(sequence: list[Array], position: Array, spare: int = 0) -> int:
+def _place(sequence: TensorSequence, position: Array, spare: int = 0) -> int:
     """Counted from the front. It may lie up to `spare` past the last tensor, and by default does."""
     count = len(sequence)
     place: int = count + spare - 1 if position is None else position.item()
@@ -24,41 +25,39 @@ def _place(sequence: list[Array], position: Array, spare: int = 0) -> int:
 
 
 @operator("SequenceEmpty", ignores=["dtype"], **_gives_container)
-def empty() -> list[list[Array]]:
-    return [[]]
+def empty() -> TensorSequence:
+    return TensorSequence.of(())
 
 
 @operator("SequenceConstruct", **_gives_container)
-def construct(*tensors: Array) -> list[list[Array]]:
-    return [list(tensors)]
+def construct(*tensors: Array) -> TensorSequence:
+    return TensorSequence.of(tensors)
 
 
 @operator("SequenceInsert", **_gives_container)
-def insert(sequence: list[Array], x: Array, position: Array = None) -> list[list[Array]]:
-    if sequence and sequence[0].dtype != x.dtype:
-        raise TypeError(f"it cannot insert a tensor of {x.dtype} into a sequence of {sequence[0].dtype}")
-    place = _place(sequence, position, spare=1)
-    return [[*sequence[:place], x, *sequence[place:]]]
+def insert(sequence: TensorSequence, x: Array, position: Array = None) -> TensorSequence:
+    if sequence and (dtype := sequence.tensors[0].dtype) != x.dtype:
+        raise TypeError(f"it cannot insert a tensor of {x.dtype} into a sequence of {dtype}")
+    return sequence.inserted(_place(sequence, position, spare=1), x)
 
 
 @operator("SequenceErase", **_gives_container)
-def erase(sequence: list[Array], position: Array = None) -> list[list[Array]]:
-    place = _place(sequence, position)
-    return [sequence[:place] + sequence[place + 1 :]]
+def erase(sequence: TensorSequence, position: Array = None) -> TensorSequence:
+    return sequence.erased(_place(sequence, position))
 
 
 @operator("SequenceAt", on_host=True)
-def at(sequence: list[Array], position: Array) -> Array:
-    return sequence[_place(sequence, position)]
+def at(sequence: TensorSequence, position: Array) -> Array:
+    return sequence.tensors[_place(sequence, position)]
 
 
 @operator("SequenceLength", on_host=True)
-def length(sequence: list[Array]) -> Array:
+def length(sequence: TensorSequence) -> Array:
     return np.array(len(sequence), np.int64)
 
 
 @operator("SplitToSequence", **_gives_container)
-def split(x: Array, lengths: Array = None, *, axis: int = 0, keepdims: Flag = 1) -> list[list[Array]]:
+def split(x: Array, lengths: Array = None, *, axis: int = 0, keepdims: Flag = 1) -> TensorSequence:
     """`lengths` has each piece's, or one for all. Without it they have length 1, and may lose the axis."""
     axis = single_axis(axis, x.ndim)
     whole, given = x.shape[axis], 1 if lengths is None else lengths.tolist()
@@ -71,15 +70,15 @@ def split(x: Array, lengths: Array = None, *, axis: int = 0, keepdims: Flag = 1)
     else:
         raise ShapeError(f"it cannot split an axis of length {whole} into pieces of {lengths}")
     pieces = [cut(x, axis, slice(*span)).copy() for span in itertools.pairwise(edges)]
-    return [pieces if keepdims or lengths is not None else [piece.squeeze(axis) for piece in pieces]]
+    return TensorSequence.of(pieces if keepdims or lengths is not None else (x.squeeze(axis) for x in pieces))
 
 
 @operator("ConcatFromSequence", on_host=True)
-def concatenate(sequence: list[Array], *, axis: int, new_axis: Flag = 0) -> Array:
-    if not sequence:
+def concatenate(sequence: TensorSequence, *, axis: int, new_axis: Flag = 0) -> Array:
+    if not (tensors := sequence.tensors):
         raise ValueError("its sequence is empty")
-    reserve([sum(x.size for x in sequence)], sequence[0].dtype)
-    return np.stack(sequence, axis) if new_axis else np.concatenate(sequence, axis)
+    reserve([sum(x.size for x in tensors)], tensors[0].dtype)
+    return np.stack(tensors, axis) if new_axis else np.concatenate(tensors, axis)
 
 
 @operator("Optional", ignores=["type"], **_gives_container)
