@@ -87,7 +87,7 @@ def _publish(names: dict[str, object]) -> None:
     for name in names.keys() & __all__:
         if name.islower() and callable(names[name]):
             names[name].__module__ = __name__  # So a pickle names it as `stridewise.conv`, wherever it lies.
-        globals()[name] = names[name]
+        globals().setdefault(name, names[name])
 
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ else:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return sorted({*globals(), *__all__} - {"TYPE_CHECKING"})
 
 
 _publish(globals())

@@ -13,52 +13,54 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from .autodiff.forward_backward import ForwardBackward, Planner
-from .backends import cache
-from .backends.cpu.runtime.threads import call_threads, checked_threads
 from .backends.forks import postponed as forks_postponed
-from .backends.gpu.drivers import vendors
-from .errors import DeviceError
-from .graph import devices
-from .graph.compiled import Compiled, Explanation, Pure, Size
-from .graph.devices import place_of
-from .interop.arrays import as_argument, gpu_tensor_view, host_view, is_plain
-from .interop.torch import TORCH, is_tracked, view_tensor
-from .ir.budget import Budget, BudgetError, budget
-from .ir.devices import device_of
-from .ir.dtypes import FLOAT32, FLOAT64, check_dtype, compute_dtype, is_float
-from .ir.layout import Shape, broadcast_shapes, order_of
-from .ir.node import Argument, Array, Host, Spec, apply
-from .ir.symbolic import deferred, is_static, specialised
-from .ir.templates import fill, with_holes
-from .ops.conv import conv_primitive
-from .ops.dropout import uniform
-from .ops.windows import padding_pair, sizes, spatial_shape
-from .passes.fold_sizes import SMALL, elements_of, specialised_value
-from .primitives.contraction import Conv, Matmul
-from .primitives.elementwise import Elementwise
-from .primitives.gather import Sample, Scatter
-from .primitives.interpolation import cubic_filter
-from .primitives.quantization import Dequantize, IntegerProduct, Quantize
-from .primitives.reduction import Kind
-from .primitives.resample import Resample
-from .primitives.sizes import FromSizes, counting, listed
-from .primitives.taps import Taps, repeated
-from .primitives.views import Reshape, base_of
-from .runtime import profiling
-from .runtime.encoding import decode, encode
-from .runtime.parameters import Kept, ParameterPlan, Parameters
-from .runtime.plan_store import Weights, digest, read_with_digest
-from .runtime.profiling import table
-from .runtime.program import native_program
-from .runtime.size_classes import PlanCache, SizeClasses, integers_in, with_integers
-from .trace import trees
-from .trace.gathering import checked_indices, flat_indices, scattered
-from .trace.gathering import gathered as take_along_axis
-from .trace.indexing import axes_of
-from .trace.precision import PRECISIONS, checked_precision, in_precision
-from .trace.tracing import Trace, Traced, current, placeholder
-from .trace.ufuncs import SIMPLE_POWERS, product
+
+with forks_postponed:  # Some of these load only now, and a forked child's first operation needs them too.
+    from .autodiff.forward_backward import ForwardBackward, Planner
+    from .backends import cache
+    from .backends.cpu.runtime.threads import call_threads, checked_threads
+    from .backends.gpu.drivers import vendors
+    from .errors import DeviceError
+    from .graph import devices
+    from .graph.compiled import Compiled, Explanation, Pure, Size
+    from .graph.devices import place_of
+    from .interop.arrays import as_argument, gpu_tensor_view, host_view, is_plain
+    from .interop.torch import TORCH, is_tracked, view_tensor
+    from .ir.budget import Budget, BudgetError, budget
+    from .ir.devices import device_of
+    from .ir.dtypes import FLOAT32, FLOAT64, check_dtype, compute_dtype, is_float
+    from .ir.layout import Shape, broadcast_shapes, order_of
+    from .ir.node import Argument, Array, Host, Spec, apply
+    from .ir.symbolic import deferred, is_static, specialised
+    from .ir.templates import fill, with_holes
+    from .ops.conv import conv_primitive
+    from .ops.dropout import uniform
+    from .ops.windows import padding_pair, sizes, spatial_shape
+    from .passes.fold_sizes import SMALL, elements_of, specialised_value
+    from .primitives.contraction import Conv, Matmul
+    from .primitives.elementwise import Elementwise
+    from .primitives.gather import Sample, Scatter
+    from .primitives.interpolation import cubic_filter
+    from .primitives.quantization import Dequantize, IntegerProduct, Quantize
+    from .primitives.reduction import Kind
+    from .primitives.resample import Resample
+    from .primitives.sizes import FromSizes, counting, listed
+    from .primitives.taps import Taps, repeated
+    from .primitives.views import Reshape, base_of
+    from .runtime import profiling
+    from .runtime.encoding import decode, encode
+    from .runtime.parameters import Kept, ParameterPlan, Parameters
+    from .runtime.plan_store import Weights, digest, read_with_digest
+    from .runtime.profiling import table
+    from .runtime.program import native_program
+    from .runtime.size_classes import PlanCache, SizeClasses, integers_in, with_integers
+    from .trace import trees
+    from .trace.gathering import checked_indices, flat_indices, scattered
+    from .trace.gathering import gathered as take_along_axis
+    from .trace.indexing import axes_of
+    from .trace.precision import PRECISIONS, checked_precision, in_precision
+    from .trace.tracing import Trace, Traced, current, placeholder
+    from .trace.ufuncs import SIMPLE_POWERS, product
 
 __all__ = [  # noqa: RUF022
     # Arrays and their types

@@ -287,6 +287,29 @@ def test_the_default_respects_a_control_groups_quota(cores, monkeypatch, tmp_pat
     assert cores() == count
 
 
+def test_the_core_loads_only_while_forks_wait():
+    """A child would wait for ever for a module that another thread had been loading."""
+    code = """
+    import sys
+    from stridewise.backends import forks
+
+    class Watcher:
+        def find_spec(self, name, *_):
+            if name.startswith("stridewise.") and not forks.postponed._is_owned():
+                print(name.split(".")[1])
+
+    sys.meta_path.insert(0, Watcher())
+    import stridewise.models, stridewise.onnx
+
+    sw.grad(lambda w: sw.conv(np.ones((1, 3, 8, 8), "f4"), w).sum())(np.ones((3, 3, 3, 3), "f4"))
+    """
+    assert set(run_python(code).stdout.split()) == {"frontend", "models", "onnx"}
+
+
+def test_loading_the_operations_keeps_a_name_that_was_assigned():
+    assert run_python("sw.conv = 'mine'; sw.max_pool; print(sw.conv)").stdout == "mine\n"
+
+
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
 def test_a_forked_child_counts_its_own_cores_unless_a_number_was_set():
     code = """

@@ -364,7 +364,7 @@ def unguarded(function: F) -> F:
         if type(a) is int is type(b):  # A size function calls this a thousand times.
             return function(a, b)
         if isinstance(a, Symbol) or isinstance(b, Symbol):
-            # A result of another type than int, such as a subclass, would give a symbol that is no number.
+            # A subclass of int, such as `Fixed`, would give a plain Symbol and not a SymInt.
             plain = (int(x) if isinstance(x, (int, np.integer)) else x for x in (a, b))
             return (a if isinstance(a, Symbol) else b).env.apply(lifted, *plain)
         return function(a, b)

@@ -115,7 +115,7 @@ class Winograd(WinogradStep):
         grid = (self.groups, self.blocks(x, is_shared), select(is_shared, panels, 1))
         block, itemsize = ceil_div(register_tiles, grid[1]) * s.register_tile.rows, x.dtype.itemsize
         input_pitch, product_pitch = (odd_lines(block * width, itemsize) for width in (depth, s.columns))
-        # Threads divide the first coordinate. Tiles that another core transformed cost more than weights do.
+        # Threads divide the blocks of tiles, or else the panels: another core's tiles cost more than weights.
         by_block = less(outputs, _REMOTE_COST * self.tile_count(x))
         source = shared[0] if shared else x
         pitch = select(is_shared, source.strides[1], input_pitch)
