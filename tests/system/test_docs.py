@@ -17,7 +17,7 @@ from common import ROOT
         "docs/reliability.md",
         "docs/gradients.md",
         "docs/migrating.md",
-        "docs/torch.md",
+        pytest.param("docs/torch.md", marks=pytest.mark.cpu),  # Only the CPU reads edited weights in place.
         "docs/jax.md",
         "docs/precision.md",
         "docs/extending.md",
