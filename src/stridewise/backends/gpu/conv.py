@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ...ir.dtypes import name_of
 from ...ir.layout import ceil_div, channels_last
 from ...ir.node import Argument, Node, Spec, apply
-from ...ir.symbolic import maximum, minimum
+from ...ir.symbolic import is_static, maximum, minimum
 from ...primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution
 from ...primitives.elementwise import in_order
 from ...primitives.reduction import Reduce
@@ -89,7 +89,9 @@ def lower_matmul(device: Properties, node: Node) -> Node:
         shape = typical(count), typical(height), power_of_two_above(width) if b.ndim > 2 else width
         tiling = tile_schedule(device, nest, a, b, node, shape)._replace(dot=dot_of(node))
         return apply(Tiled(*identity, device, nest, tiling, 1), a, b)
-    schedule = _direct_schedule(device, nest, a, node, nest.having("row")[0], nest.having("column"))
+    # Vectors must divide the columns, so where those vary, each remainder would need a plan of its own.
+    is_scalar, (row_axis,) = b.ndim > 2 and not is_static(b.shape[-1]), nest.having("row")
+    schedule = _direct_schedule(device, nest, a, node, row_axis, nest.having("column"), is_scalar)
     return apply(
         Direct(*identity, device, nest, schedule._replace(dot=dot_of(node)), (1,) * len(nest.axes)), a, b
     )
@@ -161,14 +163,20 @@ def _takes_tiles(device: Properties, conv: Convolution, w: tuple[int, ...]) -> b
 
 
 def _direct_schedule(
-    device: Properties, nest: LoopNest, a: Node, y: Node, row_axis: int, channels: Sequence[int]
+    device: Properties,
+    nest: LoopNest,
+    a: Node,
+    y: Node,
+    row_axis: int,
+    channels: Sequence[int],
+    is_scalar: bool = False,
 ) -> DirectSchedule:
     """Vectors may run along one of `channels`: the columns, or the groups if each has just one channel."""
     (vector_axis,), itemsize = nest.having("column"), a.dtype.itemsize
     threads = nest.by_stride(tuple(n for n, axis in enumerate(nest.axes) if axis.role != "depth"), "y", y)
     if GROUP in channels[:-1] and nest.axes[vector_axis].extent == 1 == nest.strides("a", a)[GROUP]:
         vector_axis = GROUP
-    width, length = nest.axes[vector_axis].extent, nest.axes[row_axis].extent
+    width, length = 1 if is_scalar else nest.axes[vector_axis].extent, nest.axes[row_axis].extent
     lanes = lanes_for(device, width, itemsize) if vector_axis in channels else 1
     if device.has_shared_memory:  # A GEMM of a few rows. Neighbouring work-items take neighbouring columns.
         most_vectors, accumulators = 1, 4
