@@ -58,9 +58,8 @@ def pytest_configure(config):
         wanted = next(target for target in isa.ISAS if target.name == name)
         # The dot products of that set's best CPUs too, as the kernel language spells them out.
         shape = {"vector_bytes": wanted.vector_bytes, "registers": wanted.registers}
-        target = replace(
-            isa.current(), **shape, extensions=(), dots=wanted.extended(isa.EXTENSIONS.get(name, ())).dots
-        )
+        dots = wanted.extended(isa.EXTENSIONS.get(name, ())).dots
+        target = replace(isa.current(), **shape, extensions=(), dots=dots, matrix_dots=())
         isa.current = lambda: target
 
 
@@ -114,12 +113,19 @@ def forget_plans(monkeypatch):
 
 
 DOTS = {"vnni": (MIXED_INT8, INT16, BFLOAT16), "arm": (INT8, BFLOAT16), "avx2": (INT16,), "none": ()}
+# For a host without it: AVX-512's schedules, with every instruction and the matrix registers spelled out.
+AMX = {"vector_bytes": 64, "registers": 32, "extensions": ()}
+AMX |= {"dots": DOTS["vnni"], "matrix_dots": (MIXED_INT8, BFLOAT16)}
 
 
-@pytest.fixture(params=DOTS)
+@pytest.fixture(params=[*DOTS, "amx"])
 def dots(monkeypatch, request):
     """Plans take the widening dot products of such a CPU: the host's own instructions, where it has them."""
-    target = replace(isa.current(), dots=DOTS[request.param])
+    target = isa.current()
+    if request.param != "amx":
+        target = replace(target, dots=DOTS[request.param], matrix_dots=())
+    elif not target.matrix_dots:
+        target = replace(target, **AMX)
     monkeypatch.setattr(isa, "current", lambda: target)
     return request.param
 

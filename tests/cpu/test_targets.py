@@ -102,6 +102,7 @@ def narrow_layers(x, y):
     ("name", "extensions", "instructions"),
     [
         ("avx512", ["avx512vnni", "avx512bf16"], ["vpdpbusd.*zmm", "vdpbf16ps.*zmm", "vcvtneps2bf16"]),
+        ("avx512", ["avx512vnni", "avx512bf16", *isa.MATRIX_EXTENSIONS], ["tdpbusd", "tdpbf16ps"]),
         ("avx512", [], ["vpmaddwd.*zmm"]),
         ("avx2", ["avxvnni"], [r"\{vex\}\s+vpdpbusd.*ymm"]),
         ("avx2", [], ["vpmaddwd.*ymm"]),

@@ -209,6 +209,7 @@ class Builder:
     converts_halves = False  # To float16 and back.
     rounds_bfloat16 = False
     dots: Collection[Dot] = ()
+    matrix_dots: Collection[Dot] = ()
 
     def __init__(self, index: Type = INDEX) -> None:
         self.index = index

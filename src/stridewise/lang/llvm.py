@@ -35,6 +35,7 @@ _DOTS = {
     ("aarch64", INT8): ("aarch64.neon.sdot.v4i32.v16i8", "i8"),
     ("aarch64", BFLOAT16): ("aarch64.neon.bfdot.v4f32.v8bf16", "bfloat"),
 }
+_MATRIX_DOTS = {MIXED_INT8: "x86.tdpbusd", BFLOAT16: "x86.tdpbf16ps"}
 
 
 def print_llvm(function: program.Function, name: str, architecture: str) -> str:
@@ -324,6 +325,27 @@ class _Printer:
         to_write, once = instruction.detail
         hints = f"i32 {to_write:d}", f"i32 {0 if once else 2}"
         return self._intrinsic("void", "prefetch.p0", _typed(address), *hints, "i32 1")
+
+    # AMX
+
+    def _print_matrix_configure(self, _: Instruction, layout: Operand) -> str:
+        return self._intrinsic("void", "x86.ldtilecfg", _typed(layout))
+
+    def _print_matrix_release(self, _: Instruction) -> str:
+        return self._intrinsic("void", "x86.tilerelease")
+
+    def _print_matrix_clear(self, instruction: Instruction) -> str:
+        return self._intrinsic("void", "x86.tilezero", f"i8 {instruction.detail}")
+
+    def _print_matrix_load(self, instruction: Instruction, *rows: Operand) -> str:
+        return self._intrinsic("void", "x86.tileloadd64", f"i8 {instruction.detail}", *map(_typed, rows))
+
+    def _print_matrix_store(self, instruction: Instruction, *rows: Operand) -> str:
+        return self._intrinsic("void", "x86.tilestored64", f"i8 {instruction.detail}", *map(_typed, rows))
+
+    def _print_matrix_dot(self, instruction: Instruction) -> str:
+        dot, *registers = instruction.detail
+        return self._intrinsic("void", _MATRIX_DOTS[dot], *(f"i8 {number}" for number in registers))
 
     # What the thread pool needs
 

@@ -29,7 +29,8 @@ class CpuBackend:
         return f"cpu {isa.host_cpu()} {isa.current().name}"
 
     def target(self, is_narrow: bool) -> object:
-        return isa.TRIPLE, isa.portable(isa.current()), isa.current().dots if is_narrow else ()
+        target = isa.current()
+        return isa.TRIPLE, isa.portable(target), (target.dots, target.matrix_dots) if is_narrow else ()
 
     def gains_by(self, node: Node, dot: Dot) -> bool:
         return dot in isa.current().dots and _lowering().gains_by(node, dot)

@@ -23,7 +23,7 @@ from .direct_nchw import overlap_add
 from .direct_nchw import schedule as direct_nchw
 from .gemm import schedule as gemm
 from .gemm import weight_gradient as gemm_gradient
-from .gemm.tiling import L1_BYTES
+from .gemm.tiling import L1_BYTES, MATRIX_GAIN, needs_matrices, suits_matrices
 from .library import lower_reference
 from .outer_product import schedule as outer_product
 from .resample import schedule as resample
@@ -88,20 +88,25 @@ def gains_by(node: Node, dot: Dot) -> bool:
     w = node if isinstance(conv, ConvGradWeight) else node.inputs[1]
     inputs, outputs = w.shape[1], w.shape[0] // conv.groups
     if isinstance(conv, ConvGradWeight):
-        return min(inputs, outputs) >= lanes and not depthwise.suits(conv.groups, inputs, outputs, lanes)
+        is_wide = min(inputs, outputs) >= lanes and not depthwise.suits(conv.groups, inputs, outputs, lanes)
+        return is_wide and not needs_matrices(dot)
     if isinstance(conv, ConvGradInput):
         inputs, outputs = outputs, inputs
     # Words that are a third padding, as for the three colours in pairs, do not repay being made.
-    if 3 * ceil_div(inputs, dot.group) >= 2 * inputs or has_few_channels(outputs * conv.groups, node.dtype):
+    words = ceil_div(inputs, dot.group)
+    if 3 * words >= 2 * inputs or has_few_channels(outputs * conv.groups, node.dtype):
         return False
     if dot != BFLOAT16:  # Integers must be summed directly, to be exact.
         return True
+    is_gemm = not depthwise.suits(conv.groups, words, outputs, lanes)
+    if needs_matrices(dot) and not (is_gemm and suits_matrices(dot, words, words * conv.taps)):
+        return False
     if isinstance(conv, ConvGradInput):
         if any(window.stride > 1 for window in conv.windows):
             return True
         node = apply(conv.sibling(Conv), node, w)  # It has the same costs.
     costs = _costs(node, conv.sibling(Conv))
-    return costs["direct"] / dot.group <= min(costs.values())
+    return costs["direct"] / (dot.group * (MATRIX_GAIN if needs_matrices(dot) else 1)) <= min(costs.values())
 
 
 def _costs(node: Node, conv: Conv) -> dict[str, float]:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from ...ir.dots import BFLOAT16, INT8, INT16, MIXED_INT8, Dot
 
 # Linux's names for the features that LLVM spells otherwise.
-_LLVM_NAMES = {"bmi1": "bmi", "abm": "lzcnt", "amx_bf16": "amx-bf16"}
+_LLVM_NAMES = {"bmi1": "bmi", "abm": "lzcnt", "amx_bf16": "amx-bf16", "amx_int8": "amx-int8"}
 _LLVM_NAMES |= {name: name.replace("_", "") for name in ("avx512_vnni", "avx512_bf16", "avx_vnni")}
 # The entry of the auxiliary vector, and the bit, by which Linux announces each on Arm.
 _HWCAPS = {"dotprod": (16, 20), "bf16": (26, 14)}
@@ -83,9 +83,11 @@ class Isa:
     registers: int  # Vector registers that a tile may fill.
     cpu: str  # LLVM's name for the least CPU that has it.
     host: str = ""  # The host's CPU and features, if the code is tuned for them as by -march=native.
-    extensions: tuple[str, ...] = ()  # Those of `EXTENSIONS` that the code may use.
+    extensions: tuple[str, ...] = ()  # Those of `EXTENSIONS` and `MATRIX_EXTENSIONS` that the code may use.
     # The widening dot products that beat float32. They shape plans and no kernel, so kernels' keys omit them.
     dots: tuple[Dot, ...] = field(default=(), repr=False)
+    # Those of them that a GEMM runs on matrix registers.
+    matrix_dots: tuple[Dot, ...] = field(default=(), repr=False)
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
@@ -93,7 +95,10 @@ class Isa:
     def extended(self, features: Collection[str]) -> Isa:
         """With those of its extensions that are among the features."""
         found = {name: dot for name, dot in EXTENSIONS.get(self.name, {}).items() if name in features}
-        return replace(self, extensions=tuple(found), dots=(*found.values(), *self.dots))
+        amx = {name: dot for name, dot in MATRIX_EXTENSIONS.items() if name in features}
+        amx = amx if self.name == "avx512" else {}
+        dots = *found.values(), *self.dots
+        return replace(self, extensions=(*found, *amx), dots=dots, matrix_dots=tuple(amx.values()))
 
     @property
     def native_dots(self) -> list[Dot]:
@@ -123,6 +128,7 @@ EXTENSIONS = {
     "avx2": {"avxvnni": MIXED_INT8},
     "neon": {"dotprod": INT8, "bf16": BFLOAT16},
 }
+MATRIX_EXTENSIONS = {"amx-int8": MIXED_INT8, "amx-bf16": BFLOAT16}
 _FAMILIES = {"x86_64": ("avx512", "avx2"), "aarch64": ("neon",)}
 
 _assumed: Isa | None = None
@@ -136,6 +142,17 @@ def _usable() -> list[Isa]:
     return [isa for isa, needs in ISAS.items() if _HOST.features.issuperset(needs)]
 
 
+def _permitted_features() -> frozenset[str]:
+    """A process must ask Linux for AMX's registers. No other system has been tried."""
+    if _HOST.features.isdisjoint(MATRIX_EXTENSIONS):
+        return _HOST.features
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    if sys.platform == "linux" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0:
+        return _HOST.features
+    # These cores run the vector form of bfloat16 at half the speed of float32.
+    return _HOST.features - {*MATRIX_EXTENSIONS, "avx512bf16"}
+
+
 @functools.cache
 def current() -> Isa:
     """The one that STRIDEWISE_ISA names, or else the host's best, tuned for the host's own CPU."""
@@ -144,10 +161,7 @@ def current() -> Isa:
     usable = _usable()
     wanted = os.environ.get("STRIDEWISE_ISA", "").strip().lower()
     if not wanted:
-        # Intel's cores with AMX run the vector form of bfloat16 at half the speed of float32.
-        best = usable[0].extended(
-            _HOST.features - ({"avx512bf16"} if "amx-bf16" in _HOST.features else set())
-        )
+        best = usable[0].extended(_permitted_features())
         return replace(best, host=" ".join([host_cpu(), *sorted(_HOST.features)]))
     for isa in usable:
         if isa.name == wanted:
@@ -175,4 +189,4 @@ def runnable() -> Isa:
 def portable(target: Isa) -> Isa:
     """The same schedules, for any CPU that has the instruction set, with no extension."""
     plain = next(isa for isa in ISAS if isa.name == target.name)
-    return replace(target, host="", extensions=(), dots=plain.dots)
+    return replace(target, host="", extensions=(), dots=plain.dots, matrix_dots=())

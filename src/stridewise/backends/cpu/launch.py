@@ -65,6 +65,7 @@ class Launch(NamedTuple):
         """kernel(argument words, base addresses, *tasks). A location takes two words."""
         k, target = Builder(), isa.current()
         k.converts_halves, k.dots = target.name != "generic", target.native_dots
+        k.matrix_dots = [dot for name, dot in isa.MATRIX_EXTENSIONS.items() if name in target.extensions]
         k.rounds_bfloat16 = "avx512bf16" in target.extensions
         words, bases = Pointer(k.parameter(), "int64"), Pointer(k.parameter(), "pointer")
         first, end = k.parameter(INDEX), k.parameter(INDEX)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 
 from ...ir.dots import Dot
+from ...ir.layout import ceil_div
 from ...ir.node import Node
 from ...ir.plan import Plan, Step
 from ...primitives.attention import Attention, AttentionGradient
-from ...primitives.contraction import Convolution, Matmul
+from ...primitives.contraction import Convolution, Matmul, terms_of
 from ...primitives.ctc import Ctc, Trellis
 from ...primitives.fourier import Fourier
 from ...primitives.gather import Indexed, Sample
@@ -27,6 +28,7 @@ from .ctc import schedule as ctc
 from .elementwise.schedule import launch_elementwise
 from .gather import schedule as gather
 from .gemm import schedule as gemm
+from .gemm.tiling import needs_matrices, suits_matrices
 from .launch import Launch, LibraryCall
 from .pad import schedule as pad
 from .recurrence import schedule as recurrence
@@ -44,7 +46,10 @@ def algorithms(node: Node) -> list[str]:
 
 
 def gains_by(node: Node, dot: Dot) -> bool:
-    return isinstance(node.primitive, Matmul) or conv.gains_by(node, dot)
+    if not isinstance(node.primitive, Matmul):
+        return conv.gains_by(node, dot)
+    words = ceil_div(terms_of(node), dot.group)
+    return not needs_matrices(dot) or suits_matrices(dot, words, words)
 
 
 def lower(node: Node, keep_order: bool) -> Node:

@@ -14,13 +14,14 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal, NamedTuple
 
 from ....ir.dots import Dot
 from ....ir.layout import round_up
 from ....ir.memory import CACHE_LINE
 from ....lang.builder import Builder, Int, Value, Variable, select
+from ....lang.matrices import SIDE
 from ....lang.memory import Pointer
 from ....lang.narrow import multiply_add
 from ....lang.program import ANY_LANE, Type
@@ -30,6 +31,7 @@ from ...shared.access import Fused, Tensor, local_rows
 from ...shared.summation import BlockedSums
 from ..launch import Tasks
 from ..loops import Grid, Partition, Prefetcher, Span, runs, unravel, vector_loop
+from .matrix_tile import MatrixTile, matrix_tile
 
 # "rows":     each row is contiguous.
 # "packed":   likewise, once a block of rows has been packed into scratch, by im2col or through the prologue.
@@ -49,6 +51,11 @@ class RegisterTile(NamedTuple):
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it lies in matrix registers, and not in vectors."""
+        return self.rows > SIDE
 
 
 class GemmSchedule(NamedTuple):
@@ -166,7 +173,7 @@ def multiply_block(
     (x, w, y), (first_panel, end_panel) = arrays, panels
     ahead = k.variable(next_x.value if next_x else w.data.address)
 
-    def run_panel(number: Value, columns: int, last: Int | None = None) -> None:
+    def run_panel(unit: MatrixTile | None, number: Value, columns: int, last: Int | None = None) -> None:
         with k.when(k.convert(a.streams_x) == 0):
             ahead.value = (w.at(number + 1).data + tiles[0] * a.prefetch_lead).address
         panel = _Panel(k, schedule, a, w.at(number).data, columns, ahead)
@@ -176,32 +183,40 @@ def multiply_block(
             prefetch(tile, column, columns)
             return panel.microkernel(x, a.tiles.start(tile), a.tiles.length(tile))
 
-        if (y.formula.is_light and not y.sums) or height == 1:
+        def multiply_into(copy: Tensor, tile: Value) -> None:
+            if unit is None:
+                copy.store_tile(multiply(tile))
+                return
+            prefetch(tile, column, columns)
+            factors = x.moved(a.tiles.start(tile)), Tensor(panel.weights, (schedule.tile.columns, 1))
+            fetch = functools.partial(prefetch_line, ahead, a.prefetch_bytes)
+            unit.for_columns(columns).multiply(*factors, a.tiles.length(tile), a.depth, copy, fetch)
+
+        if unit is None and ((y.formula.is_light and not y.sums) or height == 1):
             with k.loop(*tiles) as tile:
                 here = y.moved(a.tiles.start(tile), column)
                 here.store_tile(k, multiply(tile), a.tiles.length(tile), columns, tile == tiles[0], last)
             return
-        copy = local_rows(k, w.data.storage, _HELD_TILES * height, round_up(columns, lanes))
-        with k.loop(*tiles, _HELD_TILES) as first:
-            end = at_most(first + _HELD_TILES, tiles[1])
+        held = _HELD_TILES if unit is None else 1
+        copy = local_rows(k, w.data.storage, held * height, round_up(columns, lanes))
+        with k.loop(*tiles, held) as first:
+            end = at_most(first + held, tiles[1])
             top, bottom = a.tiles.start(first), a.tiles.start(end)
             with k.loop(first, end) as tile:
-                copy.moved(a.tiles.start(tile) - top).store_tile(multiply(tile))
+                multiply_into(copy.moved(a.tiles.start(tile) - top), tile)
             here = y.moved(top, column)
             here.store_rows(k, copy, bottom - top, height, (columns, lanes, last), first == tiles[0])
 
-    if schedule.has_full_panels:
-        with k.loop(first_panel, at_most(end_panel, a.panels - bool(schedule.tails))) as number:
-            run_panel(number, schedule.tile.columns)
-    for width in schedule.tails:
-        last = None if a.tail is None else a.tail - (width - schedule.tile.lanes)
-        fits = (
-            k.convert(last - 1).within(schedule.tile.lanes)
-            if last is not None and schedule.tails[1:]
-            else True
-        )
-        with k.when(end_panel == a.panels), k.when(fits):
-            run_panel(end_panel - 1, width, last)
+    lanes, dot = schedule.tile.lanes, schedule.dot
+    with matrix_tile(k, dot, a.tiles.each) if dot and schedule.tile.is_matrix else nullcontext() as unit:
+        if schedule.has_full_panels:
+            with k.loop(first_panel, at_most(end_panel, a.panels - bool(schedule.tails))) as number:
+                run_panel(unit, number, schedule.tile.columns)
+        for width in schedule.tails:
+            last = None if a.tail is None else a.tail - (width - lanes)
+            fits = k.convert(last - 1).within(lanes) if last is not None and schedule.tails[1:] else True
+            with k.when(end_panel == a.panels), k.when(fits):
+                run_panel(unit, end_panel - 1, width, last)
 
 
 def prefetch_rows(k: Builder, y: Fused, rows: Int, columns: int) -> None:

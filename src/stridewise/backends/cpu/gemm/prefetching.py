@@ -47,6 +47,8 @@ class Prefetching(NamedTuple):
         x_rate = minimum(CACHE_LINE, ceil_div(min(self.schedule.unroll, 2) * x_bytes, self.depth))
         shares = [(x, x_bytes * (1 - streams_x)), *((y, self._bytes_each(y)) for y in ys)]
         block = ceil_div(self.rows, tile_blocks)
+        # On matrix registers a tile is so brief that even a small result's cache misses show.
+        is_waited_for = 1 if tile.is_matrix else 1 - less(result_bytes, PREFETCHED_BYTES)
         return a._replace(
             prefetch_bytes=select(streams_x, x_rate, rate),
             streams_x=streams_x,
@@ -55,7 +57,7 @@ class Prefetching(NamedTuple):
                 (Tensor(array, strides), Prefetcher(strides[-1] * block, each))
                 for (array, strides, _), each in shares
             ),
-            fetched_rows=tile.rows * self.is_scattered * (1 - less(result_bytes, PREFETCHED_BYTES)),
+            fetched_rows=tile.rows * self.is_scattered * is_waited_for,
         )
 
     def _bytes_each(self, rows: Rows) -> int:

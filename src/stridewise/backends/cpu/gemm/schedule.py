@@ -13,7 +13,7 @@ from ....ir.dots import INT16, Dot
 from ....ir.layout import Range, Strides, ceil_div, channels_last, merge_axes
 from ....ir.node import Node, apply
 from ....ir.plan import Expression, MemRef, Step
-from ....ir.symbolic import hint, is_static, less, maximum, minimum
+from ....ir.symbolic import hint, is_static, less, maximum, minimum, select
 from ....primitives.assemble import assemble_in_place
 from ....primitives.contraction import Conv
 from ....primitives.elementwise import in_order
@@ -23,7 +23,7 @@ from ...shared.access import Tensor
 from ...shared.arguments import Fixed, offsets
 from ...shared.steps import Run, dot_of, extent, has_even_pixels, standing_for, stride_along
 from ...shared.summation import MOST_TERMS
-from ..algorithm import FEWEST_SPLITS, CpuAlgorithm, bind, lanes_for, with_channels_inside
+from ..algorithm import FEWEST_SPLITS, MANY_TASKS, CpuAlgorithm, bind, lanes_for, with_channels_inside
 from ..launch import Launch
 from ..loops import Grid, Partition
 from ..pad.schedule import padded, padded_windows
@@ -31,11 +31,13 @@ from .kernel import Addressing, GemmArguments, GemmSchedule, RegisterTile, Windo
 from .prefetching import Prefetching, Rows
 from .tiling import (
     L2_BYTES,
+    MATRIX_TILE,
     Blocks,
     choose_tile,
     cut_blocks,
     matmul_tile,
     panel_widths,
+    suits_matrices,
     unroll_for,
 )
 
@@ -83,7 +85,10 @@ class Gemm(CpuAlgorithm):
         is_packed = self.addressing == "packed"
         row_bytes = w.shape[-2] * x.dtype.itemsize if is_packed else maximum(x.nbytes // (batch * rows), 1)
         least = FEWEST_SPLITS if has_sums else 1
-        return cut_blocks(self.tile, batch, rows, row_bytes, w.shape[-2], panels, x.dtype.itemsize, least)
+        # A packed block goes through all the panels, so each further one would fetch large weights again.
+        tasks = select(is_packed * _divides_weights(node), minimum(panels, MANY_TASKS), MANY_TASKS)
+        sizes = batch, rows, row_bytes, w.shape[-2], panels, x.dtype.itemsize
+        return cut_blocks(self.tile, *sizes, least, tasks)
 
     def launch(self, step: Step, prologue: Expression) -> Launch:
         assert step.main
@@ -100,7 +105,8 @@ class Gemm(CpuAlgorithm):
 
         blocks = self._blocks(step.main, math.prod(extents), rows, bool(step.epilogue.sums))
         (tile, tiles, tile_blocks, panel_blocks), panels = blocks, self._panels(step.main)
-        addressing = "packed" if len(prologue.formula.terms) > 1 else self.addressing
+        is_apart = tile.is_matrix and prologue.operands[0].strides[axis] != 1
+        addressing = "packed" if len(prologue.formula.terms) > 1 or is_apart else self.addressing
         table, depth = None, w.shape[-2]
         if addressing == "indirect":
             table, depth = np.zeros(int(channels), x.dtype), channels
@@ -201,11 +207,12 @@ def pack(w: Node, stack: int, tile: RegisterTile, least: int = 1) -> Node:
 def lower_matmul(node: Node) -> Node:
     (a, b), dot = node.inputs, dot_of(node)
     *stack, depth, columns = b.shape
-    tile = matmul_tile(columns, lanes_for(node.dtype), dot)
+    in_matrices = suits_matrices(dot, depth, depth) and a.shape[-2] != 1
+    tile = MATRIX_TILE if in_matrices else matmul_tile(columns, lanes_for(node.dtype), dot)
     w = reshape(transpose(b, (*range(len(stack)), b.ndim - 1, b.ndim - 2)), (*stack, 1, columns, depth))
     w = pack(w, len(stack) + 1, tile, 1 if is_static(columns) else 2)  # An axis of 1 would need a guard.
     # Rows are read value by value, so any strides do. But a cache line for each is too slow to repeat.
-    is_read_in_place = a.strides[-1] == 1 or w.shape[-3] == 1
+    is_read_in_place = a.strides[-1] == 1 or (w.shape[-3] == 1 and not in_matrices)
     a = broadcast(a if is_read_in_place else in_order(a), (*node.shape[:-1], depth))
     return apply(Gemm(*standing_for(node), tile, dot), a, broadcast(w, (*node.shape[:-2], *w.shape[-4:])))
 
@@ -215,6 +222,8 @@ def lower_conv(node: Node, conv: Conv, im2col: bool = False) -> Node:
     x, w = node.inputs
     # The tile decides the splits of fused sums, so a symbol must not get another than a plain int.
     tile = choose_tile(int(w.shape[0] // conv.groups), lanes_for(node.dtype), conv.dot)
+    if suits_matrices(conv.dot, w.shape[1], math.prod(w.shape[1:])) and math.prod(node.shape[2:]) != 1:
+        tile, im2col = MATRIX_TILE, True  # A matrix's rows must be evenly spaced.
     algorithm = ConvGemm(*standing_for(node, channels_last(node.ndim)), tile, conv.dot, conv.groups)
     if all(window.size == 1 and window.padded == window.length for window in conv.windows):
         # A stride only picks pixels. Gathered first, they fill the cache's sets evenly and need no taps.

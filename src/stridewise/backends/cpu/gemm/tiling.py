@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ....ir.dots import INT16, Dot
+from ....ir.dots import BFLOAT16, INT16, Dot
 from ....ir.layout import ceil_div, round_up
 from ....ir.memory import CACHE_LINE
 from ....ir.symbolic import deferred, is_static, less, maximum, minimum, select, specialised
+from ....lang.matrices import SIDE
 from ...shared.summation import MOST_TERMS
 from .. import isa
 from ..algorithm import MANY_TASKS
@@ -25,6 +26,21 @@ PREFETCHED_BYTES = 1 << 20
 _SHARING_ROWS, _MOST_BLOCK_BYTES = 128, 2 << 20
 # Vector multiply-adds in the smallest task, about 2 µs.
 LEAST_WORK = 12_000
+MATRIX_TILE = RegisterTile(2 * SIDE, 2, SIDE)
+# With all that surrounds them, matrix registers multiply words about so many times as fast as vectors.
+MATRIX_GAIN = 3
+# Their sums have one level of blocks, of 16 words. So many keep equal terms within 1e-5.
+_DEEPEST_IN_MATRICES = SIDE * MOST_TERMS // 2
+
+
+def needs_matrices(dot: Dot) -> bool:
+    """On a core that has matrix registers, vectors multiply bfloat16 at half the speed of float32."""
+    return dot == BFLOAT16 and dot in isa.current().matrix_dots
+
+
+def suits_matrices(dot: Dot | None, run: int, depth: int) -> bool:
+    """For sums of `depth` words, of which each `run` lies together. It changes the bits, so it is guarded."""
+    return dot in isa.current().matrix_dots and run >= SIDE and depth <= _DEEPEST_IN_MATRICES
 
 
 def tiles_for(columns: int, lanes: int, dot: Dot | None = None) -> list[RegisterTile]:
@@ -101,8 +117,9 @@ def cut_blocks(
     panels: int,
     itemsize: int,
     least: int = 1,
+    tasks: int = MANY_TASKS,
 ) -> Blocks:
-    """Cuts each GEMM of a batch into tasks. A row adds `row_bytes` to what a block of them reads.
+    """Cuts a batch of GEMMs into about so many `tasks`. A row adds `row_bytes` to what a block reads.
 
     There are at least `least` blocks of rows, if there are that many tiles.
     """
@@ -115,7 +132,8 @@ def cut_blocks(
     block_rows = minimum(budget // row_bytes, MOST_TERMS)  # A fused reduction adds up a block's rows.
     fewest = maximum(least, ceil_div(tiles, maximum(1, block_rows // tile.rows)))
     work = tiles * panels * depth * max(tile.rows * tile.vectors, SUMS_IN_FLIGHT)
-    wanted = maximum(1, minimum(ceil_div(MANY_TASKS, batch), work // LEAST_WORK))
+    work //= MATRIX_GAIN if tile.is_matrix else 1
+    wanted = maximum(1, minimum(ceil_div(tasks, batch), work // LEAST_WORK))
 
     # More tasks come from the larger of the two first: the weights, or the rows.
     weights_first = less(minimum(rows * row_bytes, L2_BYTES), weight_bytes)
