@@ -37,7 +37,7 @@ def check(fn, *arrays):
 
 @pytest.mark.draws(6)
 def test_matrix_products_of_any_shape(rng):
-    rows, depth, columns = rng.integers((2, 32, 1), (pick(rng, 17, 100), pick(rng, 100, 700), 80)).tolist()
+    rows, depth, columns = rng.integers((1, 32, 1), (pick(rng, 17, 100), pick(rng, 100, 700), 80)).tolist()
     x = laid_out(rng, halves(rng, (*pick(rng, (), (3,)), rows, depth)))
     check(sw.matmul, x, laid_out(rng, halves(rng, (depth, columns))))
 
@@ -49,6 +49,29 @@ def test_convolutions_of_any_shape(rng):
     x = halves(rng, (pick(rng, 1, 2), groups * inputs, *rng.integers(7, 12, 2)))
     w = halves(rng, (groups * outputs, inputs, *pick(rng, (1, 1), (3, 3), (1, 2))))
     check(lambda x, w: sw.conv(x, w, groups=groups, **options), laid_out(rng, x), w)
+
+
+@pytest.mark.parametrize(
+    ("fn", "x", "w"),
+    [
+        (sw.matmul, (40, 1, 64), (64, 48)),
+        (sw.conv, (40, 64, 1, 1), (48, 64, 1, 1)),
+        (sw.conv, (5, 64, 3, 3), (48, 64, 3, 3)),
+        (sw.conv_transpose, (5, 64, 1, 1), (64, 32, 4, 4)),
+        (lambda x, w: sw.conv(x, w, padding=1), (7, 64, 2, 2), (48, 64, 3, 3)),
+    ],
+)
+def test_batches_of_single_rows_and_tiny_images(rng, fn, x, w):
+    check(fn, halves(rng, x), halves(rng, w))
+
+
+def test_a_window_that_is_mostly_padding_stays_in_float32(rng):
+    def both(x, short, long):
+        return sw.conv(x, short, padding=1) + sw.conv(x, long, padding=50)
+
+    with sw.profile() as profile:
+        check(both, *(halves(rng, shape) for shape in ((2, 32, 12), (32, 32, 3), (32, 32, 101))))
+    assert sum("bfloat16 conv" in step.name for step in profile.steps) == 1
 
 
 def test_a_row_that_is_broadcast_along_the_depth(rng):
@@ -89,11 +112,13 @@ def test_a_rows_bits_do_not_depend_on_the_rows_around_it(rng):
     x, w = halves(rng, (70, 100)), halves(rng, (100, 40))
     product = sw.compile(lambda x, w: x.astype(np.float32) @ w.astype(np.float32))
     whole = product(x, w)
-    for rows in (2, 15, 16, 17, 32, 33, 65):
+    for rows in (1, 2, 15, 16, 17, 32, 33, 65):
         np.testing.assert_array_equal(product(x[:rows], w), whole[:rows])
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(2, 64, 1), (33, 100, 47), (16, 1001, 32)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 70, 40), (2, 64, 1), (33, 100, 47), (16, 1001, 32)]
+)
 @pytest.mark.parametrize("extreme", [False, True])
 def test_sums_of_bytes_are_exact(rng, rows, depth, columns, extreme):
     x = rng.integers(255 * extreme, 256, (rows, depth), np.uint8)

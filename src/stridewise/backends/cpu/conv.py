@@ -23,7 +23,7 @@ from .direct_nchw import overlap_add
 from .direct_nchw import schedule as direct_nchw
 from .gemm import schedule as gemm
 from .gemm import weight_gradient as gemm_gradient
-from .gemm.tiling import L1_BYTES, MATRIX_GAIN, needs_matrices, suits_matrices
+from .gemm.tiling import L1_BYTES, MATRIX_GAIN, needs_matrices, windows_suit_matrices
 from .library import lower_reference
 from .outer_product import schedule as outer_product
 from .resample import schedule as resample
@@ -99,7 +99,7 @@ def gains_by(node: Node, dot: Dot) -> bool:
     if dot != BFLOAT16:  # Integers must be summed directly, to be exact.
         return True
     is_gemm = not depthwise.suits(conv.groups, words, outputs, lanes)
-    if needs_matrices(dot) and not (is_gemm and suits_matrices(dot, words, words * conv.taps)):
+    if needs_matrices(dot) and not (is_gemm and windows_suit_matrices(dot, words, conv.windows)):
         return False
     if isinstance(conv, ConvGradInput):
         if any(window.stride > 1 for window in conv.windows):

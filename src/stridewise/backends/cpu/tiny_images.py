@@ -15,13 +15,17 @@ from ...primitives.contraction import Conv
 from ...primitives.geometry import Window
 from ...primitives.views import reshape, transpose
 from .gemm import schedule as gemm
+from .gemm.tiling import windows_suit_matrices
 
 # In a usual tile. Longer rows of pixels give tiles that skip taps as they are, and fewer images give none.
 _ROWS = 6
 
 
 def suits(node: Node, conv: Conv) -> bool:
-    if node.inputs[1].shape[1] < gemm.FEW_CHANNELS or len(conv.windows) > 2:
+    channels = node.inputs[1].shape[1]
+    if channels < gemm.FEW_CHANNELS or len(conv.windows) > 2:
+        return False
+    if windows_suit_matrices(conv.dot, channels, conv.windows):  # They skip no tap.
         return False
     real, padded = math.prod(a.length for a in conv.windows), math.prod(a.padded for a in conv.windows)
     return bool(less(_ROWS - 1, node.shape[0]) * less(node.shape[-1], _ROWS) * less(3 * real, 2 * padded))

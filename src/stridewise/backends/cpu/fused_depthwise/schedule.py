@@ -32,6 +32,7 @@ def launch(step: Step, after: Launch, axes: Sequence[DepthwiseAxis]) -> Launch:
     assert producer.prologue
     assert isinstance(producer.main.primitive, ConvGemm)
     before = producer.main.primitive.launch(producer, producer.prologue)
+    assert before.schedule.addressing != "packed"
     gemm, tile = before.arguments, before.schedule.tile
     (w,), images = producer.weights, step.shape[0]
     bands = cut_bands(axes, after.arguments.blocks.strips, tile, w, images, step.flops)

@@ -39,6 +39,7 @@ from .tiling import (
     panel_widths,
     suits_matrices,
     unroll_for,
+    windows_suit_matrices,
 )
 
 # With fewer channels than this, finding each tap's rows costs more than padding the input first.
@@ -86,7 +87,9 @@ class Gemm(CpuAlgorithm):
         row_bytes = w.shape[-2] * x.dtype.itemsize if is_packed else maximum(x.nbytes // (batch * rows), 1)
         least = FEWEST_SPLITS if has_sums else 1
         # A packed block goes through all the panels, so each further one would fetch large weights again.
-        tasks = select(is_packed * _divides_weights(node), minimum(panels, MANY_TASKS), MANY_TASKS)
+        tasks = MANY_TASKS
+        if is_packed and self.tile.is_matrix:
+            tasks = select(less(L2_BYTES, w.nbytes) * _divides_weights(node), minimum(panels, tasks), tasks)
         sizes = batch, rows, row_bytes, w.shape[-2], panels, x.dtype.itemsize
         return cut_blocks(self.tile, *sizes, least, tasks)
 
@@ -207,7 +210,7 @@ def pack(w: Node, stack: int, tile: RegisterTile, least: int = 1) -> Node:
 def lower_matmul(node: Node) -> Node:
     (a, b), dot = node.inputs, dot_of(node)
     *stack, depth, columns = b.shape
-    in_matrices = suits_matrices(dot, depth, depth) and a.shape[-2] != 1
+    in_matrices = suits_matrices(dot, depth, depth)
     tile = MATRIX_TILE if in_matrices else matmul_tile(columns, lanes_for(node.dtype), dot)
     w = reshape(transpose(b, (*range(len(stack)), b.ndim - 1, b.ndim - 2)), (*stack, 1, columns, depth))
     w = pack(w, len(stack) + 1, tile, 1 if is_static(columns) else 2)  # An axis of 1 would need a guard.
@@ -222,7 +225,7 @@ def lower_conv(node: Node, conv: Conv, im2col: bool = False) -> Node:
     x, w = node.inputs
     # The tile decides the splits of fused sums, so a symbol must not get another than a plain int.
     tile = choose_tile(int(w.shape[0] // conv.groups), lanes_for(node.dtype), conv.dot)
-    if suits_matrices(conv.dot, w.shape[1], math.prod(w.shape[1:])) and math.prod(node.shape[2:]) != 1:
+    if windows_suit_matrices(conv.dot, w.shape[1], conv.windows):
         tile, im2col = MATRIX_TILE, True  # A matrix's rows must be evenly spaced.
     algorithm = ConvGemm(*standing_for(node, channels_last(node.ndim)), tile, conv.dot, conv.groups)
     if all(window.size == 1 and window.padded == window.length for window in conv.windows):

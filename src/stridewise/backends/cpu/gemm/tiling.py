@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from ....ir.dots import BFLOAT16, INT16, Dot
@@ -9,6 +10,7 @@ from ....ir.layout import ceil_div, round_up
 from ....ir.memory import CACHE_LINE
 from ....ir.symbolic import deferred, is_static, less, maximum, minimum, select, specialised
 from ....lang.matrices import SIDE
+from ....primitives.geometry import Windows
 from ...shared.summation import MOST_TERMS
 from .. import isa
 from ..algorithm import MANY_TASKS
@@ -29,7 +31,7 @@ LEAST_WORK = 12_000
 MATRIX_TILE = RegisterTile(2 * SIDE, 2, SIDE)
 # With all that surrounds them, matrix registers multiply words about so many times as fast as vectors.
 MATRIX_GAIN = 3
-# Their sums have one level of blocks, of 16 words. So many keep equal terms within 1e-5.
+# They add 16 words at a time to one total. Up to this depth, a sum of equal terms errs by under 1e-5.
 _DEEPEST_IN_MATRICES = SIDE * MOST_TERMS // 2
 
 
@@ -41,6 +43,15 @@ def needs_matrices(dot: Dot) -> bool:
 def suits_matrices(dot: Dot | None, run: int, depth: int) -> bool:
     """For sums of `depth` words, of which each `run` lies together. It changes the bits, so it is guarded."""
     return dot in isa.current().matrix_dots and run >= SIDE and depth <= _DEEPEST_IN_MATRICES
+
+
+def windows_suit_matrices(dot: Dot | None, channels: int, windows: Windows) -> bool:
+    """Vectors skip the taps that meet padding, so they keep a window that is far larger than its input."""
+    taps = math.prod(window.size for window in windows)
+    if not suits_matrices(dot, channels, channels * taps):
+        return False
+    inside = math.prod(minimum(a.size, ceil_div(a.length, a.dilation)) for a in windows)
+    return taps <= MATRIX_GAIN * inside
 
 
 def tiles_for(columns: int, lanes: int, dot: Dot | None = None) -> list[RegisterTile]:
@@ -123,7 +134,7 @@ def cut_blocks(
 
     There are at least `least` blocks of rows, if there are that many tiles.
     """
-    tile = tile._replace(rows=1) if rows == 1 else tile
+    tile = tile._replace(rows=1) if rows == 1 and not tile.is_matrix else tile
     tiles, weight_bytes = ceil_div(rows, tile.rows), panels * depth * tile.columns * itemsize
     # Small weights stay in L2, and a few rows in L1 are multiplied by them all. Large ones come from memory,
     # so as many rows as L2 holds share the cost of fetching each panel.
