@@ -107,4 +107,4 @@ def test_profile_and_info_name_the_device(each_device, tmp_path, capsys):
     assert f"2 calls on {find(each_device).name}" in out
     assert re.search(r"matmul +4×4 +direct +2 ", out)
     assert re.search(f"^Device {each_device} +{re.escape(name)}", out, re.MULTILINE)
-    assert re.search(r"^Device cuda +.+\. CUDA and cuDNN have not run on hardware$", out, re.MULTILINE)
+    assert re.search(r"^Device hip +.+\. ROCm has not run on hardware$", out, re.MULTILINE)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ..driver import Driver
 
 NAMES = ("opencl", "cuda", "hip")
-CAVEATS = {"cuda": "CUDA and cuDNN have not run on hardware", "hip": "ROCm has not run on hardware"}
+CAVEATS = {"hip": "ROCm has not run on hardware"}
 
 
 def default(name: str) -> Driver:
