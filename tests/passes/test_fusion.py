@@ -277,3 +277,14 @@ def test_recomputing_changes_no_layout():
 
     x, y, z = np.random.default_rng(0).standard_normal((3, 64, 64))
     assert_gives(formula(x.T, y, z), sw.compile(formula), x.T, y, z)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("each", "loops"), [(7, 1), (9, 2)])
+def test_loops_stay_apart_if_their_small_operands_would_outgrow_a_kernels_arguments(rng, each, loops):
+    def fn(x, *rows):
+        return [sum(x * row for row in half) for half in (rows[:each], rows[each:])]
+
+    arrays = normal(rng, (8, 16)), *normal(rng, (2 * each, 16))
+    assert len(steps(fn, *arrays)) == loops
+    assert_matches_reference(fn, *arrays)

@@ -23,7 +23,7 @@ from .rematerialize import Recomputed, only_summed, operations_of
 # A longer formula would spill registers and take long to compile, for one pass over memory saved.
 _LONGEST_FORMULA = 48
 # Each array takes up to 40 bytes of a GPU kernel's arguments, for which OpenCL promises only 1024.
-_MOST_OPERANDS = 16
+MOST_OPERANDS = 16
 
 
 @dataclass(eq=False)
@@ -53,7 +53,7 @@ class FusionGroup:
     def takes_epilogue(self, nodes: Sequence[Node]) -> bool:
         formula = [*self.epilogue, *nodes]
         arrays = {source for node in formula for source in node.inputs if source.size > 1}.difference(formula)
-        if len(formula) > _LONGEST_FORMULA or len(arrays) > _MOST_OPERANDS:
+        if len(formula) > _LONGEST_FORMULA or len(arrays) > MOST_OPERANDS:
             return False
         operands = _operand_strides(nodes, self.first.shape)
         operands += [node.strides for node in nodes if isinstance(node.primitive, Copy)]

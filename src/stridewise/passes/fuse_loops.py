@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..ir.layout import Order, is_short_vector
 from ..ir.node import Node
 from ..primitives.views import base_of
-from .fuse import FusionGroup, parts_of
+from .fuse import MOST_OPERANDS, FusionGroup, parts_of
 
 # A shorter vector is in L1 when the next step reads it.
 _LEAST_SIZE = 4096
@@ -91,6 +91,7 @@ def _can_share(earlier: _Step, later: _Step) -> bool:
         and len(a.terms) + len(b.terms) <= _MOST_TERMS
         and len(a.sums) + len(b.sums) <= _MOST_SUMS
         and len((a.arrays | b.arrays).difference(a.terms)) <= _MOST_ARRAYS
+        and len((earlier.sources | later.sources) - earlier.makes) <= MOST_OPERANDS
         and not is_short_vector(a.first.shape, _LEAST_SIZE)
     )
 
