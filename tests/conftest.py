@@ -1,5 +1,6 @@
 """Every test runs with a kernel cache of its own, and with poisoned results and buffers."""
 
+import gc
 import hashlib
 import os
 import sys
@@ -78,6 +79,10 @@ def pytest_collection_modifyitems(config, items):
     kept = {item: is_kept(item) for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not kept[item]])
     items[:] = filter(kept.get, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection spends half a second on PyTorch's and JAX's modules.
 
 
 def pytest_generate_tests(metafunc):
