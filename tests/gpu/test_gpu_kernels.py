@@ -63,16 +63,22 @@ def test_a_training_step_of_mobilenet_takes_under_600_launches(batch):
     assert len(h100.training_step("mobilenetv2_100", batch)) < 600
 
 
-@pytest.mark.parametrize("room", [1024, 4096])
-def test_steps_are_joined_only_while_their_arguments_fit(room):
+def joined_launches(properties):
     def many(xs):
         return [sum(xs[i : i + 12]).T + 1 for i in range(0, len(xs), 12)] + [-x for x in xs[:8]]
 
     arrays = [h100.blank((3, 4, 5, 6), channels_last=i % 2) for i in range(72)]
-    launches = [x for _, x in h100.launches(many, arrays, properties=H100._replace(argument_bytes=room))]
-    sizes = [16 * len(x.arrays) + 8 * len(x.numbers) for x in launches if x.kernel.__name__ == "joined"]
-    assert sizes
-    assert max(sizes) <= room
+    return [x for _, x in h100.launches(many, arrays, properties=properties) if x.kernel.__name__ == "joined"]
+
+
+def test_steps_are_joined_only_while_their_arguments_fit():
+    launches = joined_launches(H100._replace(argument_bytes=1024))
+    assert max(16 * len(x.arrays) + 8 * len(x.numbers) for x in launches) <= 1024
+
+
+def test_joined_steps_do_not_far_outgrow_amds_scalar_registers():
+    """A pointer and an offset take two registers each. With 172, clang reserves local memory for gfx942."""
+    assert max(4 * len(x.arrays) + len(x.numbers) for x in joined_launches(H100)) < 172
 
 
 @pytest.mark.parametrize("layer", LAYERS)

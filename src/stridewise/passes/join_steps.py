@@ -19,6 +19,8 @@ from .fuse import FusionGroup, parts_of
 _MOST_BYTES = 24 << 20
 # Each set of steps is a kernel to compile, and larger sets repeat less often.
 _MOST_STEPS = 6
+# AMD's GPUs hold arguments in about 100 scalar registers. Far more make the compiler reserve local memory.
+_MOST_ARGUMENT_BYTES = 2048
 
 
 class _Set(NamedTuple):
@@ -83,5 +85,5 @@ def _put_off(sets: Sequence[_Set], room: int) -> Iterator[_Set]:
 
 def _joined(a: _Set, b: _Set, room: int) -> _Set | None:
     size, groups = (a.argument_bytes or 0) + (b.argument_bytes or 0), a.groups + b.groups
-    fits = size <= room and len(groups) <= _MOST_STEPS
+    fits = size <= min(room, _MOST_ARGUMENT_BYTES) and len(groups) <= _MOST_STEPS
     return _Set(groups, a.makes | b.makes, a.needs | b.needs, size) if fits else None
