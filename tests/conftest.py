@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import math
 import os
 import sys
 import tempfile
@@ -36,7 +37,7 @@ def pytest_addoption(parser):
         "--symbolic", action="store_true", help="plan every size as a symbol, from the first call"
     )
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
-    parser.addoption("--draws", type=int, default=1, help="multiply the cases of each property test")
+    parser.addoption("--draws", type=float, default=1, help="multiply the cases of each property test")
 
 
 class VaryingKind(size_classes._Kind):
@@ -88,7 +89,7 @@ def pytest_collection_finish():
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("draws"):
         metafunc.fixturenames.append("draw")
-        metafunc.parametrize("draw", range(marker.args[0] * metafunc.config.getoption("--draws")))
+        metafunc.parametrize("draw", range(math.ceil(marker.args[0] * metafunc.config.getoption("--draws"))))
 
 
 @pytest.fixture

@@ -15,8 +15,12 @@ from stridewise.errors import DTypeError, ShapeError
 
 pytestmark = pytest.mark.large
 
+# The larger EfficientNets have B0's blocks, wider and more of them.
+SCALED = [f"efficientnet_b{number}" for number in range(1, 5)]
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SCALED)) for name in models.names()]
 
-@pytest.fixture(scope="module", params=models.names())
+
+@pytest.fixture(scope="module", params=NAMES)
 def pair(request, tmp_path_factory):
     """Our model and timm's, with the same seeded weights."""
     theirs = oracle.seeded(request.param)
@@ -65,7 +69,7 @@ def test_default_weights_are_timms(name):
     assert models._catalog.find(name).repo == timm.get_pretrained_cfg(name).hf_hub_id
 
 
-@pytest.mark.parametrize("name", models.names())
+@pytest.mark.parametrize("name", NAMES)
 def test_random_weights_keep_the_signal_alive(name):
     model = models.load(name, "random")
     cat, coffee = model(model.preprocess([CAT, COFFEE])[:, :, :97, :131])
