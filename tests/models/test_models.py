@@ -15,8 +15,8 @@ from stridewise.errors import DTypeError, ShapeError
 
 pytestmark = pytest.mark.large
 
-# The larger EfficientNets have B0's blocks, wider and more of them.
-SCALED = [f"efficientnet_b{number}" for number in range(1, 5)]
+# These have the blocks of EfficientNet-B0 or of ResNeXt-50, at other sizes.
+SCALED = ["resnet50", *(f"efficientnet_b{number}" for number in range(1, 5))]
 NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SCALED)) for name in models.names()]
 
 
@@ -107,10 +107,10 @@ def last_stage(layer):
 @pytest.mark.parametrize(
     ("name", "train", "transform"),
     [
-        pytest.param("resnet18", True, sw.compile, id="resnet18"),
+        pytest.param("resnet18", True, sw.compile, id="resnet18", marks=pytest.mark.slow),
         pytest.param("resnet18", last_stage, lambda fn: fn, id="resnet18-last-stage-eager"),
         pytest.param("mobilenetv2_100", True, sw.compile, id="mobilenetv2_100"),
-        pytest.param("efficientnet_b0", True, sw.compile, id="efficientnet_b0"),
+        pytest.param("efficientnet_b0", True, sw.compile, id="efficientnet_b0", marks=pytest.mark.slow),
     ],
 )
 def test_training_matches_timm(name, train, transform):
