@@ -51,6 +51,7 @@ class Launch(NamedTuple):
     flushes_denormals: bool = False
     error: Callable[[int], Exception] | None = None  # For the index that its kernel reports.
     producers: tuple[Launch, ...] = ()  # Fused kernels. They run each task first, in the same scratch.
+    reread_bytes: int = 0  # What it reads over and over, where that may take longer than its arithmetic.
 
     @property
     def stages(self) -> list[Launch]:

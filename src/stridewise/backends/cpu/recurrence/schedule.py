@@ -35,7 +35,7 @@ class Recurring(CpuAlgorithm):
         return "recurrence"
 
     def launch(self, step: Step, prologue: Expression) -> Launch:
-        cell, (_, batch, directions, hidden) = self.primitive.cell, step.shape
+        cell, (steps, batch, directions, hidden) = self.primitive.cell, step.shape
         weights, dtype = step.weights[: len(cell.stages)], step.weights[0].dtype
         panel = _panel(dtype)
         # Fewer rows take more panels at once, to keep as many sums in flight.
@@ -58,7 +58,10 @@ class Recurring(CpuAlgorithm):
         )
         schedule = RecurrenceSchedule(cell, panel.lanes, panel.vectors, tiles, hidden > MOST_TERMS)
         scratch = panel.rows * pitch * dtype.itemsize
-        return Launch(recurrence, schedule, arguments, directions * blocks, scratch, flushes_denormals=True)
+        tasks, reread = directions * blocks, steps * blocks * sum(r.nbytes for r in weights)
+        return Launch(
+            recurrence, schedule, arguments, tasks, scratch, flushes_denormals=True, reread_bytes=reread
+        )
 
 
 def _panel(dtype: DType) -> RegisterTile:

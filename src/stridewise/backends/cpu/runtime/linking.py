@@ -20,7 +20,7 @@ from .executable import RUNTIME, Linked, Target, locate
 from .scheduler import LaunchWord, PlanWord
 
 # A guess at what one core does in a microsecond. Ten times too hopeful would still hear Ctrl-C in a second.
-_VECTOR_OPERATIONS, _BYTES = 4000, 2000
+_VECTOR_OPERATIONS, _BYTES, _REREAD_BYTES = 4000, 2000, 20_000
 # What the guess counts for an operation that is not light: `exp` takes about 15 operations, and `power` 100.
 _HEAVY_OPERATIONS = 40
 # Work is counted in arithmetic operations, and a byte of memory traffic as this many.
@@ -57,7 +57,7 @@ def link(plan: Plan, launches: Sequence[Launch | LibraryCall]) -> Linked:
         Words.of(words.numbers),
         np.array(words.relocations, np.int64).reshape(-1, 2),
         tuple(words.targets),
-        Words.of(list(map(_microseconds, plan.steps))),
+        Words.of(list(map(_microseconds, plan.steps, launches))),
         calls,
         {number: x.error for number, x in enumerate(launches) if isinstance(x, Launch) and x.error},
         plan.arguments,
@@ -127,7 +127,7 @@ class _Words:
         self.numbers.append(offset)
 
 
-def _microseconds(step: Step) -> int:
+def _microseconds(step: Step, launch: Launch | LibraryCall) -> int:
     """About how long one core takes."""
     operations, itemsize = step.flops, 4
     for expression in filter(None, (step.prologue, step.epilogue, *(p.epilogue for p in step.producers))):
@@ -135,4 +135,6 @@ def _microseconds(step: Step) -> int:
         if heavy := sum(not is_light([term.operation]) for term in terms if term.arguments):
             operations += _HEAVY_OPERATIONS * heavy * maximum(0, *(math.prod(x.shape) for x in arrays))
         itemsize = max([itemsize, *(array.dtype.itemsize for array in arrays)])
-    return operations // (isa.current().lanes(itemsize) * _VECTOR_OPERATIONS) + step.nbytes // _BYTES
+    rereading = launch.reread_bytes // _REREAD_BYTES if isinstance(launch, Launch) else 0
+    arithmetic = operations // (isa.current().lanes(itemsize) * _VECTOR_OPERATIONS)
+    return arithmetic + step.nbytes // _BYTES + rereading
