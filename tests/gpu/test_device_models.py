@@ -50,6 +50,7 @@ def test_a_model_pickles_and_saves_with_its_edits(each_device, resnet, tmp_path)
     assert models.load("resnet18", tmp_path / "model.safetensors").params["fc.bias"].tolist() == [7, 7, 7]
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 @pytest.mark.subprocess
 def test_classify_agrees_with_the_cpu(each_device):

@@ -58,7 +58,7 @@ def llvm_of_opencl(launch, *options):
     return subprocess.run(command, input=text, text=True, capture_output=True, check=True).stdout
 
 
-@pytest.mark.parametrize("batch", [64, 128])
+@pytest.mark.parametrize("batch", [64, pytest.param(128, marks=pytest.mark.slow)])
 def test_a_training_step_of_mobilenet_takes_under_600_launches(batch):
     assert len(h100.training_step("mobilenetv2_100", batch)) < 600
 
@@ -101,6 +101,7 @@ def test_strides_that_break_the_alignment_take_single_floats(fixed_sizes):
         assert warps.wide_share(launch) == {"load": share, "store": share}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", ["depthwise", "groups of 4"])
 def test_the_compilers_keep_the_vectors(layer):
     launch = convolutions(layer)[0]

@@ -159,7 +159,11 @@ def test_what_is_missing_is_named():
 
 
 @pytest.mark.parametrize(
-    ("family", "chosen"), [("cuda", ""), ("hip", "not torch_gets_gradients and not test_torch_gpu")]
+    ("family", "chosen"),
+    [
+        ("cuda", ""),
+        pytest.param("hip", "not torch_gets_gradients and not test_torch_gpu", marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.subprocess
 def test_the_drivers_pass_their_tests_over_the_shim(family, chosen):

@@ -303,6 +303,7 @@ def test_rotate_says_that_its_sine_needs_float64(narrow_queue):
         check_operation("rotate", narrow_queue)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in OPERATIONS if name != "rotate"])
 def test_no_other_operation_needs_float64(narrow_queue, name):
     """Nor does its gradient, which is only planned and built."""

@@ -198,6 +198,7 @@ def warm(folder, *arguments, before="", check=True):
     return run_python(code, check, STRIDEWISE_CACHE_DIR=folder)
 
 
+@pytest.mark.slow
 @needs_posix
 def test_a_folder_warmed_on_a_lesser_cpu_serves_read_only_with_no_compile():
     """As root, another user runs from it."""
@@ -271,6 +272,7 @@ def test_warming_that_cannot_work_fails_in_one_line(tmp_path, options, cause):
     assert re.fullmatch(f"stridewise: error: {cause}.*\n", done.stderr)
 
 
+@pytest.mark.slow
 def test_the_key_covers_every_file_that_runs_while_a_kernel_is_written(monkeypatch):
     package, ran, launches = Path(sw.__file__).parent, set(), []
     monkeypatch.setattr(linking, "link", lambda plan, found: launches.extend(found))

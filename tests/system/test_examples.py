@@ -51,6 +51,7 @@ def test_the_recogniser_learns_to_hear_keys():
     assert after < 10
 
 
+@pytest.mark.slow
 @pytest.mark.subprocess
 def test_a_model_tuned_on_a_folder_reloads_with_the_same_predictions(tmp_path):
     digits = load_digits(n_class=3)
@@ -90,7 +91,10 @@ def pytorch_losses(model, images, labels, options):
 
 @pytest.mark.parametrize(
     ("name", "weights", "dtype", "epsilons"),
-    [("efficientnet_b0", "random", np.float32, 100), ("resnet18", None, np.float64, 10_000)],
+    [
+        pytest.param("efficientnet_b0", "random", np.float32, 100, marks=pytest.mark.slow),
+        ("resnet18", None, np.float64, 10_000),
+    ],
 )
 def test_fine_tuning_follows_pytorchs_losses(name, weights, dtype, epsilons):
     """EfficientNet is smooth, so its 80 layers each add about one float32 rounding to the loss.

@@ -19,6 +19,7 @@ def run(name, *arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_two_ranks_learn_what_they_learn_in_eager_pytorch():
     output = run("train_distributed.py")
     assert "in 4 plans" in output  # Forward and backward, for each of two buckets.
