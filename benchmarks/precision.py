@@ -8,6 +8,7 @@ from functools import partial
 from importlib import resources
 from pathlib import Path
 from statistics import geometric_mean
+from typing import NamedTuple
 
 import numpy as np
 
@@ -109,33 +110,35 @@ def contenders(precision: str, name: str, folder: Path, count: int) -> dict[str,
     }
 
 
-def distances(precision: str, name: str, options: Namespace) -> dict[str, float]:
-    """From ONNX Runtime's float32 results over all the samples, as a share of their norm."""
+class Accuracy(NamedTuple):
+    """Against ONNX Runtime's float32 results, over all the samples."""
 
+    distance: float  # As a share of their norm.
+    same_class: int | None  # How many samples keep their first class, if the network is a classifier.
+
+
+def accuracies(precision: str, name: str, options: Namespace) -> dict[str, Accuracy]:
     def results(key: str, contender: Contender) -> np.ndarray:
         with Worker(key, options.threads) as worker:
             return worker.load(contender)[0]
 
-    exact = results(
-        "float32", partial(ready, open_onnxruntime, float_file(name, options.work), name, SAMPLES)
-    )
-    wanted = (
-        pair
-        for pair in contenders(precision, name, options.work, SAMPLES).items()
-        if pair[0] in options.contenders
-    )
-    return {
-        key: float(np.linalg.norm(results(key, run) - exact) / np.linalg.norm(exact)) for key, run in wanted
-    }
+    def accuracy(found: np.ndarray) -> Accuracy:
+        same_class = int(np.sum(found.argmax(-1) == exact.argmax(-1))) if name in CLASSIFIERS else None
+        return Accuracy(float(np.linalg.norm(found - exact) / np.linalg.norm(exact)), same_class)
+
+    original = float_file(name, options.work)
+    exact = results("float32", partial(ready, open_onnxruntime, original, name, SAMPLES))
+    runs = contenders(precision, name, options.work, SAMPLES)
+    return {key: accuracy(results(key, run)) for key, run in runs.items() if key in options.contenders}
 
 
-def row_of(comparison: Comparison, errors: dict[str, float]) -> tuple[dict[str, str], float | None]:
+def row_of(comparison: Comparison, errors: dict[str, Accuracy]) -> tuple[dict[str, str], float | None]:
     """Also gives the ratio against the fastest peer, if one ran beside ours."""
     times = comparison.medians
     peers = [seconds for key, seconds in times.items() if key not in (OURS, FLOAT32)]
     row = {"case": comparison.name}
     row |= {
-        f"{key} (ms; distance)": f"{t * 1e3:.2f}; {errors[key]:.3f}"
+        f"{key} (ms; distance)": f"{t * 1e3:.2f}; {errors[key].distance:.3f}"
         for key, t in times.items()
         if key != FLOAT32
     }
@@ -143,6 +146,8 @@ def row_of(comparison: Comparison, errors: dict[str, float]) -> tuple[dict[str, 
     row |= {"ratio": f"{ratio:.2f}"} if ratio else {}
     if OURS in times and FLOAT32 in times:
         row["over our float32"] = f"{times[FLOAT32] / times[OURS]:.2f}"
+    if OURS in errors and errors[OURS].same_class is not None:
+        row[f"our same class, of {SAMPLES}"] = str(errors[OURS].same_class)
     return row, ratio
 
 
@@ -156,7 +161,7 @@ def run(options: Namespace) -> Report:
     cases = {title: partial(contenders, *pair, options.work, 1) for title, pair in work.items()}
     # No tolerance holds between libraries that round every layer, so each one's distance stands by its time.
     comparisons = compare_all(cases, options, check=lambda _: {})
-    errors = {c.name: distances(*work[c.name], options) for c in comparisons}
+    errors = {c.name: accuracies(*work[c.name], options) for c in comparisons}
     rows, ratios = zip(*(row_of(c, errors[c.name]) for c in comparisons))
     by_title = dict(zip((c.name for c in comparisons), ratios))
     groups = {
@@ -172,6 +177,8 @@ def run(options: Namespace) -> Report:
     }
     summary = [{"ratios of": group, "geometric mean": f"{mean:.2f}"} for group, mean in means.items()]
     data = [
-        comparison_data(c) | {"distances": errors[c.name], "ratio": by_title[c.name]} for c in comparisons
+        comparison_data(c)
+        | {"accuracy": {key: x._asdict() for key, x in errors[c.name].items()}, "ratio": by_title[c.name]}
+        for c in comparisons
     ]
     return Report([list(rows), summary], {"cases": data, "geometric_means": means})
