@@ -28,19 +28,19 @@ def groups(saved: Mapping[str, Any]) -> dict[str, dict[str, float]]:
         return {name.partition(",")[0]: ratio for name, ratio in ratios(saved[run]).items()}
 
     networks = ratios(saved["networks"], saved["headline"])
-    single, transformers = (
-        ratios(saved["convolutions"], saved["memory"]),
-        ratios(saved["attention"]["models"]),
-    )
+    single = ratios(saved["convolutions"], saved["memory"])
+    transformers, steps = ratios(saved["attention"]["models"]), ratios(saved["training"])
     return {
         "Whole jobs on inputs of changing size, start-up included": jobs("streams"),
         "Whole jobs in unchanged packages, over ONNX Runtime": jobs("packages"),
-        "Warm inference at batch 1": {title: networks[name] for name, title in NAMES.items()}
+        "Warm inference, batch 1, over ONNX Runtime or OpenVINO": {
+            title: networks[name] for name, title in NAMES.items()
+        }
         | {
             "Ten other classifiers (mean)": geometric_mean(map(networks.get, TEN_OTHERS)),
             "Models with attention (mean)": geometric_mean(transformers.values()),
         },
-        "A training step at batch 16": {NAMES[name]: x for name, x in ratios(saved["training"]).items()},
+        "A training step, batch 16, over PyTorch": {NAMES[name]: x for name, x in steps.items()},
         "Single operations, forward and with gradients": {
             f"{title} (mean)": geometric_mean(x for name, x in single.items() if name.startswith(family))
             for family, title in FAMILIES.items()
@@ -64,8 +64,8 @@ def plot(saved: Mapping[str, Any], path: Path) -> None:
     conditions = saved["headline"]["machine"]
     axes.set_xlim(0, 1.12 * max(ratio for bars in kinds.values() for ratio in bars.values()))
     axes.set_xlabel(
-        "Speed over the fastest of ONNX Runtime, OpenVINO and PyTorch\n"
-        f"float32, {conditions['processor']}, {conditions['cores']} cores"
+        "Speed over the fastest peer (means are geometric)\n"
+        f"float32, warm disk cache, {conditions['processor']}, {conditions['cores']} cores"
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)

@@ -127,9 +127,9 @@ def run(options: Namespace) -> Report:
         starts.append({
             "job": name,
             "empty cache (ms)": f"{job[COLD] * 1e3:.0f}",
-            "over onnxruntime": f"{job[COLD] / job['onnxruntime']:.2f}",
+            "times onnxruntime's job": f"{job[COLD] / job['onnxruntime']:.2f}",
             "first result (ms)": f"{first[OURS] * 1e3:.0f}",
-            "over onnxruntime's": f"{first[OURS] / first['onnxruntime']:.2f}",
+            "times onnxruntime's first": f"{first[OURS] / first['onnxruntime']:.2f}",
             "a new size adds (ms)": f"{new_size * 1e3:.2f}",
         })  # fmt: skip
         cases.append({"name": name, "seconds": times, "new_size_seconds": new_size, "ratio": ratio})
