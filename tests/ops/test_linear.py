@@ -1,6 +1,8 @@
+import re
+
 import numpy as np
 import pytest
-from common import assert_gives, assert_matches_reference, normal, pick
+from common import assert_gives, assert_matches_reference, normal, pick, tensor
 
 import stridewise as sw
 
@@ -17,6 +19,42 @@ def test_matmul_matches_numpy(rng):
     want = a.astype(np.float64) @ b
     assert_gives(want, sw.matmul, a, b)
     assert_matches_reference(lambda a: a @ b, a, want=want)
+
+
+@pytest.mark.draws(12)
+def test_stacks_that_repeat_a_matrix(rng):
+    stack, dtype = (2, 3, 2)[: pick(rng, 1, 2, 3)], pick(rng, "f2", "f4", "f8")
+    a, b = (normal(rng, (*(pick(rng, 1, n) for n in stack), *shape), dtype) for shape in [(4, 5), (5, 6)])
+    whole_a, whole_b = (np.broadcast_to(x, stack + x.shape[-2:]) for x in (a, b))
+    want = whole_a.astype(np.float64) @ whole_b
+    assert_matches_reference(sw.matmul, whole_a, whole_b, want=want)
+    assert_matches_reference(lambda a: np.broadcast_to(a, whole_a.shape) @ whole_b, a, want=want)
+
+
+@pytest.mark.draws(12)
+def test_each_matrix_gets_the_gradients_of_all_the_products_that_share_it(rng):
+    left, right = ([pick(rng, 1, n) for n in (2, 3, 2)[rng.integers(3) :]] for _ in range(2))
+    a, b = normal(rng, (*left, 4, 5), "f8", layout=None), normal(rng, (*right, 5, 6), "f8", layout=None)
+    dy, tensors = normal(rng, (a @ b).shape, "f8"), [tensor(x).requires_grad_() for x in (a, b)]
+    (tensors[0] @ tensors[1]).backward(tensor(dy))
+    gradients = sw.grad(lambda a, b: (a @ b * dy).sum(), argnums=(0, 1))
+    assert_gives(tuple(x.grad.numpy() for x in tensors), gradients, a, b)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+@pytest.mark.parametrize("how", ["argument", "constant", "traced", "gradient"])
+def test_a_shared_matrix_is_not_copied_for_each_product(rng, how, dtype):
+    x, w = normal(rng, (64, 2, 128), dtype), normal(rng, (1, 128, 128), dtype)
+    repeated = np.broadcast_to(w, (64, 128, 128))
+    fn, given = {
+        "argument": (lambda x, w: x @ w, repeated),
+        "constant": (lambda x, _: x @ repeated, w),
+        "traced": (lambda x, w: x @ np.broadcast_to(w, repeated.shape), w),
+        "gradient": (sw.grad(lambda x, w: (x @ w).sum(), argnums=1), w),
+    }[how]
+    megabytes = re.findall(r"([\d.]+) MB", sw.compile(fn).explain(x, given))
+    assert len(megabytes) >= 2
+    assert sum(map(float, megabytes)) * 1e6 < repeated.nbytes / 4
 
 
 @pytest.mark.parametrize("shape", [(33,), (1, 33), (300, 33), (2, 5, 33), (0, 33)])

@@ -28,3 +28,8 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DType) -> Host:
 def address_of(array: Host) -> int:
     address: int = array.__array_interface__["data"][0]
     return address
+
+
+def without_repeats(array: Host) -> Host:
+    """A view that undoes broadcasting: each axis of stride 0 has a length of at most 1."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]

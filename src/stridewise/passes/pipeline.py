@@ -24,6 +24,7 @@ from .narrow_products import narrow_products
 from .patterns import rewrite_patterns
 from .quantization import find_integer_arithmetic
 from .rematerialize import by_depth, rematerialize
+from .unbroadcast import unbroadcast
 from .widen_late import widen_late
 
 # Below this, offsets and sizes are safe in 64 bits.
@@ -43,7 +44,7 @@ def make_plan(
     nodes = merge_updates([*outputs, *index_checks(outputs)])
     nodes = rewrite_patterns(find_attention(nodes) if backend.prefers_fused_attention else nodes)
     nodes = fold_affine(distribute(find_integer_arithmetic(nodes)))
-    nodes = narrow_products(nodes, backend)
+    nodes = narrow_products(unbroadcast(nodes), backend)
     nodes = lower(nodes, backend, choose)
     results = tuple(spec or Spec.dense(x.shape, x.dtype, x.order) for spec, x in zip(specs, nodes))
     roots = widen_late(rematerialize([*into_results(nodes, results), *nodes[len(results) :]]))

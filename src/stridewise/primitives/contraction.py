@@ -176,11 +176,15 @@ class Matmul(Contraction):
         a, b = inputs
         if not position:
             return dy.apply(self, b.mT)
-        if b.ndim == 2:  # One deep GEMM, rather than a batch of them and their sum.
-            rows = math.prod(a.shape[:-1])
-            a, dy = a.reshape(rows, b.shape[0]), dy.reshape(rows, b.shape[1])
+        # Neighbours in the stack that share b's matrix take one deep GEMM, not a batch of them and a sum.
+        shared = next((axis for axis, n in enumerate(b.shape[-3::-1]) if n != 1), dy.ndim - 2)
+        a, dy = (
+            x.reshape(*x.shape[: -2 - shared], math.prod(x.shape[-2 - shared : -1]), x.shape[-1])
+            for x in (a, dy)
+        )
         is_row_major = b.node.order[-1] == b.ndim - 1  # The gradient gets b's order, with no copy.
-        return a.mT.apply(self, dy) if is_row_major else dy.mT.apply(self, a).mT
+        db = a.mT.apply(self, dy) if is_row_major else dy.mT.apply(self, a).mT
+        return db.reshape(db.shape[:-2] + b.shape[-2 - shared :])
 
     def flops(self, node: Node) -> int:
         return self._operations * node.size * node.inputs[0].shape[-1]

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..backends import forks
 from ..ir.devices import DeviceArray
+from ..ir.memory import without_repeats
 from ..ir.node import Host
 from .snapshots import same_bits, snapshot
 
@@ -28,7 +29,7 @@ def watch(array: Any) -> Callable[[Any], bool]:
 
 def checksum(array: Host) -> int | bytes:
     if not array.flags.c_contiguous:
-        array = array[tuple(slice(None if stride else 1) for stride in array.strides)]  # Undoes broadcasting.
+        array = without_repeats(array)
         array = np.ascontiguousarray(array.transpose(np.argsort(array.strides)[::-1]))
     data = array.reshape(-1).view(np.uint8)
     return zlib.crc32(data.data) if len(data) < _WORTH_A_KERNEL else checksums([data])()

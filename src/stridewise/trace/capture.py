@@ -12,7 +12,9 @@ import numpy as np
 from ..interop.arrays import Location, host_view, kind_of, locate
 from ..ir.budget import made_in_budget
 from ..ir.devices import DeviceArray, on_host
+from ..ir.memory import without_repeats
 from ..ir.node import Constant, Host, Node, apply, scalar
+from ..primitives.views import broadcast
 
 _Copies = dict[Location, tuple[weakref.ref[Any], Node]]  # The owner of the memory, and its constant.
 
@@ -40,7 +42,8 @@ class Captures:
             return known[1]
         if kind_of(value):
             self._foreign[location.owner] = owner, what
-        self._by_memory[location] = owner, (node := self.copy(on_host(view)))
+        node = broadcast(self.copy(without_repeats(on_host(view))), view.shape)
+        self._by_memory[location] = owner, node
         return node
 
     def has_new_views(self) -> bool:
