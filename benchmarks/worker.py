@@ -76,9 +76,11 @@ class Worker:
             reply = self.connection.recv()
         except (EOFError, ConnectionError):
             raise BenchmarkError(f"{self.name} died with status {self.process.wait()}") from None
-        self.process.send_signal(signal.SIGSTOP)
         if isinstance(reply, BenchmarkError):
             raise BenchmarkError(f"{self.name} failed: {reply}")
+        self.process.send_signal(signal.SIGSTOP)
+        # Until it has stopped its threads spin, and the next contender's might all be woken on one core.
+        os.waitpid(self.process.pid, os.WUNTRACED)
         return reply
 
 
