@@ -34,7 +34,9 @@ from .winograd import schedule as winograd
 _MOST_COPIED = 32 << 20
 # Transposing or packing one element takes as long as so many multiply-adds of vectors, on Zen 2.
 _MOVE_COST = 4
-# There a multiply-add along the width takes this percentage of a GEMM's: if its tile fits L1, and if not.
+# And starting to pack a row, on Zen 5.
+_ROW_COST = 32
+# On Zen 2 a multiply-add along the width takes this percentage of a GEMM's: if its tile fits L1, and if not.
 _NCHW_SLOWNESS = 125, 170
 # A weight gradient with fewer weights than this to an output does not repay transposing dy.
 _FEW_WEIGHTS = 64
@@ -161,7 +163,7 @@ def _channels_first(node: Node, conv: Conv) -> Node | None:
     (x, w), lanes, last = node.inputs, lanes_for(node.dtype), conv.windows[-1]
     is_pointwise = all(window.is_pointwise for window in conv.windows)
     row = math.prod(node.shape[2:]) if is_pointwise else node.shape[-1]
-    if 5 * row < 4 * round_up(row, lanes):
+    if row < lanes or 5 * row < 4 * round_up(row, lanes):
         return None
     # A tile reads about two cache lines of each packed row, and wants them all in L1.
     packed_rows = w.shape[1] * conv.taps // last.size * min(last.stride, last.size)
@@ -172,7 +174,10 @@ def _channels_first(node: Node, conv: Conv) -> Node | None:
     # Its columns are whole vectors, and a tile of one vector takes as long as one and a half.
     columns = outputs if is_pointwise else max(round_up(outputs, lanes), 3 * lanes // 2)
     gemm_cost = (inputs * conv.taps * columns + _MOVE_COST * lanes * moved) * row
-    if slowness * inputs * conv.taps * outputs * round_up(row, lanes) <= 100 * gemm_cost:
+    # A row of results packs each phase of the rows that a stride spans, at each depth of the window.
+    phases = math.prod(a.stride for a in conv.windows[-2:]) * math.prod(a.size for a in conv.windows[:-2])
+    packing = _ROW_COST * lanes * inputs * phases
+    if slowness * inputs * conv.taps * outputs * round_up(row, lanes) <= 100 * (gemm_cost - packing):
         return direct_nchw.lower_conv(node, conv, True, x)
     if not is_pointwise:
         return None
