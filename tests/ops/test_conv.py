@@ -107,6 +107,17 @@ def test_padding_by_name():
     assert (squares.ravel().tolist(), squares.dtype) == ([6, 20, 50, 100, 134], np.float32)
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize(
+    ("lengths", "stride"), [((125,), 2), ((5, 95), 3), ((6, 32), (2, 1)), ((3, 4, 63), 2), ((29, 29), 2)]
+)
+def test_a_window_of_one_pixel_at_a_stride(rng, lengths, stride, groups):
+    x, w = normal(rng, (2, 20 * groups, *lengths)), normal(rng, (24 * groups, 20, *[1] * len(lengths)))
+    b, options = normal(rng, len(w)), {"stride": stride, "groups": groups}
+    want = torch_conv(x, w, b, padding=[(0, 0)] * len(lengths), **options).numpy()
+    assert_matches_reference(lambda x, w: sw.conv(x, w, b, **options), x, w, want=want)
+
+
 def test_a_group_reads_its_own_channels():
     x = np.ones((1, 2, 8, 8), np.float32) * np.float32([1, 2])[:, None, None]
     assert sw.conv(x, np.ones((32, 1, 3, 3)), groups=2)[0, :, 0, 0].tolist() == [9] * 16 + [18] * 16

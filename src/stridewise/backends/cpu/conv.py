@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from dataclasses import replace
 
 from ...ir.dots import BFLOAT16, Dot
 from ...ir.layout import Range, ceil_div, round_up
@@ -12,6 +13,7 @@ from ...ir.memory import CACHE_LINE
 from ...ir.node import Node, apply
 from ...primitives.contraction import Conv, ConvGradInput, ConvGradWeight, Convolution, Matmul, terms_of
 from ...primitives.elementwise import in_order
+from ...primitives.geometry import Window
 from ...primitives.views import cut, reshape
 from ..shared import long_sums, transposed
 from . import few_outputs, fft, fully_connected, tiny_images, trimming
@@ -165,6 +167,11 @@ def _channels_first(node: Node, conv: Conv) -> Node | None:
     row = math.prod(node.shape[2:]) if is_pointwise else node.shape[-1]
     if row < lanes or 5 * row < 4 * round_up(row, lanes):
         return None
+    if not is_pointwise and all(a.size == 1 and a.padded == a.length for a in conv.windows):
+        # A stride only picks pixels. Packing would copy the others too.
+        picked = cut(x, {axis: Range(0, a.length, a.stride) for axis, a in enumerate(conv.windows, 2)})
+        conv = replace(conv, windows=tuple(Window(length, 1) for length in picked.shape[2:]))
+        return _channels_first(apply(conv, in_order(picked), w), conv)
     # A tile reads about two cache lines of each packed row, and wants them all in L1.
     packed_rows = w.shape[1] * conv.taps // last.size * min(last.stride, last.size)
     slowness = _NCHW_SLOWNESS[packed_rows * 2 * CACHE_LINE > 3 * L1_BYTES // 2]
