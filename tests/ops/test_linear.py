@@ -2,7 +2,7 @@ import re
 
 import numpy as np
 import pytest
-from common import assert_gives, assert_matches_reference, normal, pick, tensor
+from common import assert_gives, assert_matches_reference, normal, pick, steps, tensor
 
 import stridewise as sw
 
@@ -55,6 +55,23 @@ def test_a_shared_matrix_is_not_copied_for_each_product(rng, how, dtype):
     megabytes = re.findall(r"([\d.]+) MB", sw.compile(fn).explain(x, given))
     assert len(megabytes) >= 2
     assert sum(map(float, megabytes)) * 1e6 < repeated.nbytes / 4
+
+
+@pytest.mark.draws(12)
+def test_a_matrix_times_a_vector(rng):
+    rows, depth = pick(rng, (3, 70_000), (70_000, 3), (300, 500), (1, 5000), (40, 0))
+    stack, dtype = pick(rng, (), (), (2,)), pick(rng, "f2", "f4", "f8")
+    matrix, vector = (normal(rng, (*stack, n, depth), dtype, layout=None) for n in (rows, 1))
+    want = matrix.astype(np.float64) @ vector.swapaxes(-1, -2)
+    assert_matches_reference(lambda m, v: m @ v.mT, matrix, vector, want=want)
+    assert_matches_reference(lambda m, v: v @ m.mT, matrix, vector, want=want.swapaxes(-1, -2))
+
+
+@pytest.mark.cpu
+def test_a_matrix_is_not_packed_for_one_vector(rng):
+    matrix, vector = normal(rng, (300, 300)), normal(rng, 300)
+    for operands in (matrix, vector), (vector, matrix), (vector, matrix.T):
+        assert steps(sw.matmul, *operands) == ["multiply > sum"]
 
 
 @pytest.mark.parametrize("shape", [(33,), (1, 33), (300, 33), (2, 5, 33), (0, 33)])
