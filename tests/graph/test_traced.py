@@ -175,6 +175,15 @@ def test_operands_in_opposite_orders(rng, shape, dtype):
     assert_follows_numpy(lambda a, b: a * 3 + b.T, a, b)
 
 
+@pytest.mark.parametrize("captured", [True, False])
+def test_a_broadcast_operand_leaves_the_order_to_the_other(rng, captured):
+    x, bias = normal(rng, (2, 8, 5, 6), layout="last"), normal(rng, (8, 1, 1))
+    repeated = np.broadcast_to(bias, x.shape)
+    got = sw.compile(lambda x, b: x + (repeated if captured else np.broadcast_to(b, x.shape)))(x, bias)
+    np.testing.assert_array_equal(got, x + bias)
+    assert got.strides == x.strides
+
+
 def test_in_place_operators_bind_a_new_array_of_the_same_type():
     def fn(x):
         x += np.ones(3)

@@ -144,7 +144,8 @@ class Elementwise(Primitive):
 
     def infer(self, *inputs: Node) -> Spec:
         # The order follows the largest input, and of several the latest, whose step this can fuse into.
-        leader = max(inputs, key=lambda node: (node.size, node.ndim, node.depth))
+        # One that is only large through broadcasting has no order to give.
+        leader = max(inputs, key=lambda node: (node.size, node.ndim, _axes_in_memory(node), node.depth))
         try:
             shape = broadcast_shapes(*[node.shape for node in inputs])
         except ValueError:
@@ -164,6 +165,10 @@ class Elementwise(Primitive):
 
     def label(self) -> str:
         return self.operation
+
+
+def _axes_in_memory(x: Node) -> int:
+    return sum(bool(stride or length == 1) for length, stride in zip(x.shape, x.strides))
 
 
 class Bound(Elementwise):
