@@ -177,6 +177,7 @@ class Matmul(Contraction):
         if not position:
             return dy.apply(self, b.mT)
         # Neighbours in the stack that share b's matrix take one deep GEMM, not a batch of them and a sum.
+        # `shared` counts the last axes of the stack that b lacks or has a length of 1 in.
         shared = next((axis for axis, n in enumerate(b.shape[-3::-1]) if n != 1), dy.ndim - 2)
         a, dy = (
             x.reshape(*x.shape[: -2 - shared], math.prod(x.shape[-2 - shared : -1]), x.shape[-1])

@@ -42,6 +42,7 @@ class Captures:
             return known[1]
         if kind_of(value):
             self._foreign[location.owner] = owner, what
+        # The copy of a broadcast array holds each element once, and is broadcast in its turn.
         node = broadcast(self.copy(without_repeats(on_host(view))), view.shape)
         self._by_memory[location] = owner, node
         return node

@@ -36,7 +36,7 @@ from .winograd import schedule as winograd
 _MOST_COPIED = 32 << 20
 # Transposing or packing one element takes as long as so many multiply-adds of vectors, on Zen 2.
 _MOVE_COST = 4
-# And starting to pack a row, on Zen 5.
+# Starting to pack a row, however short, takes as long as so many of them, on Zen 5.
 _ROW_COST = 32
 # On Zen 2 a multiply-add along the width takes this percentage of a GEMM's: if its tile fits L1, and if not.
 _NCHW_SLOWNESS = 125, 170
@@ -165,7 +165,7 @@ def _channels_first(node: Node, conv: Conv) -> Node | None:
     (x, w), lanes, last = node.inputs, lanes_for(node.dtype), conv.windows[-1]
     is_pointwise = all(window.is_pointwise for window in conv.windows)
     row = math.prod(node.shape[2:]) if is_pointwise else node.shape[-1]
-    if row < lanes or 5 * row < 4 * round_up(row, lanes):
+    if row < lanes or 5 * row < 4 * round_up(row, lanes):  # No vector is whole, or a fifth of the lanes idle.
         return None
     if not is_pointwise and all(a.size == 1 and a.padded == a.length for a in conv.windows):
         # A stride only picks pixels. Packing would copy the others too.
@@ -184,7 +184,7 @@ def _channels_first(node: Node, conv: Conv) -> Node | None:
     # A row of results packs each phase of the rows that a stride spans, at each depth of the window.
     phases = math.prod(a.stride for a in conv.windows[-2:]) * math.prod(a.size for a in conv.windows[:-2])
     packing = _ROW_COST * lanes * inputs * phases
-    if slowness * inputs * conv.taps * outputs * round_up(row, lanes) <= 100 * (gemm_cost - packing):
+    if slowness * inputs * conv.taps * outputs * round_up(row, lanes) + 100 * packing <= 100 * gemm_cost:
         return direct_nchw.lower_conv(node, conv, True, x)
     if not is_pointwise:
         return None
