@@ -42,7 +42,7 @@ def test_each_matrix_gets_the_gradients_of_all_the_products_that_share_it(rng):
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4"])
-@pytest.mark.parametrize("how", ["argument", "constant", "traced", "gradient"])
+@pytest.mark.parametrize("how", ["argument", "constant", "traced", "gradient", "left gradient"])
 def test_a_shared_matrix_is_not_copied_for_each_product(rng, how, dtype):
     x, w = normal(rng, (64, 2, 128), dtype), normal(rng, (1, 128, 128), dtype)
     repeated = np.broadcast_to(w, (64, 128, 128))
@@ -51,6 +51,7 @@ def test_a_shared_matrix_is_not_copied_for_each_product(rng, how, dtype):
         "constant": (lambda x, _: x @ repeated, w),
         "traced": (lambda x, w: x @ np.broadcast_to(w, repeated.shape), w),
         "gradient": (sw.grad(lambda x, w: (x @ w).sum(), argnums=1), w),
+        "left gradient": (sw.grad(lambda x, w: (w @ x.mT).sum(), argnums=1), w),
     }[how]
     megabytes = re.findall(r"([\d.]+) MB", sw.compile(fn).explain(x, given))
     assert len(megabytes) >= 2
@@ -67,11 +68,21 @@ def test_a_matrix_times_a_vector(rng):
     assert_matches_reference(lambda m, v: v @ m.mT, matrix, vector, want=want.swapaxes(-1, -2))
 
 
+@pytest.mark.draws(12)
+def test_a_shared_matrix_times_a_stack_of_few_columns(rng):
+    stack, dtype = pick(rng, (2,), (20,), (3, 5)), pick(rng, "f2", "f4", "f8")
+    a = normal(rng, (*pick(rng, (), (1,), stack[-1:]), pick(rng, 3, 40), 33), dtype, layout=None)
+    b = normal(rng, (*stack, 33, pick(rng, 1, 2, 4)), dtype, layout=None)
+    want = a.astype(np.float64) @ b
+    assert_matches_reference(sw.matmul, a, b, want=want)
+    assert_matches_reference(lambda b: a @ b, b, want=want)
+
+
 @pytest.mark.cpu
 def test_a_matrix_is_not_packed_for_one_vector(rng):
     matrix, vector = normal(rng, (300, 300)), normal(rng, 300)
     for operands in (matrix, vector), (vector, matrix), (vector, matrix.T):
-        assert steps(sw.matmul, *operands) == ["multiply > sum"]
+        assert steps(sw.matmul, *operands)[0] == "multiply > sum"
 
 
 @pytest.mark.parametrize("shape", [(33,), (1, 33), (300, 33), (2, 5, 33), (0, 33)])

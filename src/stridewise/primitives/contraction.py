@@ -174,11 +174,13 @@ class Matmul(Contraction):
 
     def gradient(self, position: int, dy: Array, y: Array, *inputs: Array) -> Array:
         a, b = inputs
-        if not position:
-            return dy.apply(self, b.mT)
+        if position:
+            return self._gradient_of_right(dy, a, b)
+        return self._gradient_of_right(dy.mT, b.mT, a.mT).mT if _shared_axes(a, dy) else dy.apply(self, b.mT)
+
+    def _gradient_of_right(self, dy: Array, a: Array, b: Array) -> Array:
         # Neighbours in the stack that share b's matrix take one deep GEMM, not a batch of them and a sum.
-        # `shared` counts the last axes of the stack that b lacks or has a length of 1 in.
-        shared = next((axis for axis, n in enumerate(b.shape[-3::-1]) if n != 1), dy.ndim - 2)
+        shared = _shared_axes(b, dy)
         a, dy = (
             x.reshape(*x.shape[: -2 - shared], math.prod(x.shape[-2 - shared : -1]), x.shape[-1])
             for x in (a, dy)
@@ -192,3 +194,8 @@ class Matmul(Contraction):
 
     def label(self) -> str:
         return self._named("matmul")
+
+
+def _shared_axes(x: Array, product: Array) -> int:
+    """How many of the last axes of the product's stack x lacks, or has a length of 1 in."""
+    return next((axis for axis, n in enumerate(x.shape[-3::-1]) if n != 1), product.ndim - 2)

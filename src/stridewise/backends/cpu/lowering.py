@@ -21,7 +21,7 @@ from ...primitives.scan import Scan
 from ...primitives.sort import Argsort, Sort
 from ..shared import long_sums
 from ..shared.ctc import lower_likelihood
-from . import conv, fourier, matrix_vector, sort
+from . import conv, fourier, sort, thin_products
 from .algorithm import CpuAlgorithm
 from .attention import schedule as attention
 from .ctc import schedule as ctc
@@ -56,8 +56,10 @@ def lower(node: Node, keep_order: bool) -> Node:
     match primitive := node.primitive:
         case Convolution():
             return conv.lower(node, keep_order)
-        case Matmul() if matrix_vector.suits(node):
-            return matrix_vector.lower(node)
+        case Matmul() if thin_products.suits_transposing(node):
+            return thin_products.lower_transposed(node, functools.partial(lower, keep_order=False))
+        case Matmul() if thin_products.suits_reducing(node):
+            return thin_products.lower_reduction(node)
         case Matmul() if long_sums.is_too_long(node):
             return long_sums.lower_matmul(node, functools.partial(lower, keep_order=False))
         case Matmul():
