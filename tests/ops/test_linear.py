@@ -31,10 +31,11 @@ def test_stacks_that_repeat_a_matrix(rng):
     assert_matches_reference(lambda a: np.broadcast_to(a, whole_a.shape) @ whole_b, a, want=want)
 
 
-@pytest.mark.draws(12)
+@pytest.mark.draws(24)
 def test_each_matrix_gets_the_gradients_of_all_the_products_that_share_it(rng):
     left, right = ([pick(rng, 1, n) for n in (2, 3, 2)[rng.integers(3) :]] for _ in range(2))
-    a, b = normal(rng, (*left, 4, 5), "f8", layout=None), normal(rng, (*right, 5, 6), "f8", layout=None)
+    a = normal(rng, (*left, 4, 5), "f8", layout=None)
+    b = normal(rng, (*right, 5, pick(rng, 1, 2, 6)), "f8", layout=None)
     dy, tensors = normal(rng, (a @ b).shape, "f8"), [tensor(x).requires_grad_() for x in (a, b)]
     (tensors[0] @ tensors[1]).backward(tensor(dy))
     gradients = sw.grad(lambda a, b: (a @ b * dy).sum(), argnums=(0, 1))
@@ -56,6 +57,13 @@ def test_a_shared_matrix_is_not_copied_for_each_product(rng, how, dtype):
     megabytes = re.findall(r"([\d.]+) MB", sw.compile(fn).explain(x, given))
     assert len(megabytes) >= 2
     assert sum(map(float, megabytes)) * 1e6 < repeated.nbytes / 4
+
+
+@pytest.mark.cpu
+def test_the_gradient_of_a_small_left_matrix_does_not_expand_a_broadcast_stack(rng):
+    w, x = normal(rng, (4, 128)), np.broadcast_to(normal(rng, (128, 128)), (128, 128, 128))
+    plan = sw.compile(sw.grad(lambda w, x: np.tanh(w @ x).sum())).explain(w, x)
+    assert float(re.search(r"([\d.]+) MB of buffers", plan)[1]) * 1e6 < x.nbytes / 4
 
 
 @pytest.mark.draws(12)

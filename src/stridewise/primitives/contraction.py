@@ -176,7 +176,11 @@ class Matmul(Contraction):
         a, b = inputs
         if position:
             return self._gradient_of_right(dy, a, b)
-        return self._gradient_of_right(dy.mT, b.mT, a.mT).mT if _shared_axes(a, dy) else dy.apply(self, b.mT)
+        # A deep GEMM would need dy and b transposed, which pays if they are smaller than a's matrix.
+        rows, depth = a.shape[-2:]
+        if _shared_axes(a, dy) and (rows + depth) * b.shape[-1] < rows * depth:
+            return self._gradient_of_right(dy.mT, b.mT, a.mT).mT
+        return dy.apply(self, b.mT)
 
     def _gradient_of_right(self, dy: Array, a: Array, b: Array) -> Array:
         # Neighbours in the stack that share b's matrix take one deep GEMM, not a batch of them and a sum.
