@@ -37,7 +37,10 @@ def launch_elementwise(step: Step) -> Launch:
         steps = ((stride_along(result, runs[-2]), stride_along(result, runs[-1])) for result in y.results)
         if members <= _MOST_INTERLEAVED and all(pair == (members, 1) for pair in steps):
             return _launch_interleaving(step, runs, lanes)
-        runs[-2:] = runs[-1], runs[-2]  # Strided lanes that are all used beat a vector that is mostly masked.
+        if members > 2 and all(stride_along(array, runs[-1]) in (0, 1) for array in y.arrays):
+            lanes = 1 << (int(members) - 1).bit_length()  # A narrow vector beats gathering and scattering.
+        else:  # Strided lanes that are all used beat a vector that is mostly masked.
+            runs[-2:] = runs[-1], runs[-2]
     elif (across := crossing_run(y.operands, runs, lanes // 2 + 1)) and all(
         tile := [_side(extent(shape, run), lanes) for run in (across, runs[-1])]
     ):
