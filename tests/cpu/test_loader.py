@@ -120,7 +120,8 @@ def test_a_listing_that_is_missing_or_short_is_not_used(monkeypatch, listing):
 
 
 @pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
-def test_an_emulated_cpu_is_not_taken_for_the_real_one():
+def test_an_emulated_cpu_is_not_taken_for_the_real_one(monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # It would give NumPy kernels for the real one.
     code = "from stridewise.backends.cpu import isa; print(isa._usable()[0].name)"
     command = "qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", code
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "generic\n"
